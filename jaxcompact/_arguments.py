@@ -1,0 +1,100 @@
+"""Checks of the arguments that the public functions share. `name` is the caller's."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.extend import core
+
+from jaxcompact._backends.layout import index_dtype
+
+_X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
+
+
+def check_array(name: str, argument: str, x: Any) -> Any:
+    """`x` as something that jit accepts. Like jax.numpy, refuses lists."""
+    if isinstance(x, Array | np.ndarray):
+        return x
+    if isinstance(x, np.generic | int | float | complex):
+        return np.asarray(x) if isinstance(x, np.generic) else jnp.asarray(x)
+    if hasattr(x, "__jax_array__"):
+        return jnp.asarray(x)
+    raise TypeError(
+        f"{name}: {argument} must be an array, got {type(x).__name__}. Convert it with jnp.asarray."
+    )
+
+
+def check_mask(name: str, argument: str, mask: Any) -> Array:
+    """An array whose elements can be compared with zero and indexed."""
+    mask = check_array(name, argument, mask)
+    if not any(jnp.issubdtype(mask.dtype, kind) for kind in (jnp.bool_, jnp.number)):
+        raise TypeError(f"{name}: {argument} must hold booleans or numbers, got {mask.dtype}")
+    _check_indexable(name, f"{argument} has {mask.size} elements", mask.size)
+    aval = jax.typeof(mask)
+    if any(aval.sharding.spec):
+        raise ValueError(
+            f"{name}: {argument} is sharded along an axis that is searched: {aval}. Replicate it "
+            "with jax.reshard(x, jax.P()), or vmap over the sharded axis."
+        )
+    return mask
+
+
+def check_size(name: str, size: Any) -> int | None:
+    """A static, non-negative size; it may be a symbolic dimension."""
+    if size is None or jax.export.is_symbolic_dim(size):
+        return size
+    if isinstance(size, Array):
+        hint = f"{name}: size must be static. Pass a Python int, or list it in static_argnames."
+        size = jax.device_get(core.concrete_or_error(None, size, hint))
+    try:
+        size = operator.index(size)
+    except TypeError:
+        raise TypeError(f"{name}: size must be an integer or None, got {size!r}") from None
+    if size < 0:
+        raise ValueError(f"{name}: size must be 0 or more, got {size}")
+    _check_indexable(name, f"size is {size}", size)
+    return size
+
+
+def check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:
+    """One integer scalar for each of `ndim` axes, or None for zeros."""
+    if fill_value is None:
+        return None
+    if not isinstance(fill_value, tuple):
+        return (_check_index_fill(name, fill_value),) * ndim
+    if len(fill_value) != ndim:
+        raise ValueError(
+            f"{name}: a tuple fill_value must have one entry for each of the result's {ndim} "
+            f"axes, got {len(fill_value)}"
+        )
+    return tuple(_check_index_fill(name, fill) for fill in fill_value)
+
+
+def _check_index_fill(name: str, fill: Any) -> Array:
+    if not isinstance(fill, int):
+        dtype = getattr(fill, "dtype", None)
+        if dtype is None or not (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_):
+            got = repr(fill) if dtype is None else dtype
+            raise TypeError(f"{name}: fill_value pads indices, so it must be an integer, got {got}")
+        if fill.ndim:
+            raise ValueError(
+                f"{name}: fill_value must be a scalar or a tuple of scalars, got shape {fill.shape}"
+            )
+        if isinstance(fill, Array):
+            return fill
+    limits = np.iinfo(index_dtype())
+    if not limits.min <= int(fill) <= limits.max:
+        raise ValueError(f"{name}: fill_value must fit the {limits.dtype} indices, got {fill}")
+    # An explicit transfer, which jax.transfer_guard allows.
+    return jax.device_put(np.asarray(fill, limits.dtype))
+
+
+def _check_indexable(name: str, subject: str, count: int) -> None:
+    limits = np.iinfo(index_dtype())
+    if not jax.export.is_symbolic_dim(count) and count > limits.max:
+        raise ValueError(
+            f"{name}: {subject}, but {limits.dtype} indices reach only {limits.max}. {_X64_HINT}"
+        )

@@ -1,0 +1,10 @@
+"""Backends: plain array functions that know nothing of primitives or options.
+
+Each has the same functions, which treat leading axes as a batch and return a list:
+
+    tile_count(flags, *, dtype)          -> [words, counts]
+    block_scan(counts)                   -> [ends]
+    scatter(words, ends, fill, *, size)  -> [indices]
+
+`layout` describes the arrays that pass between them.
+"""

@@ -1,0 +1,69 @@
+"""Steps within a block of threads."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcompact._backends.gpu._intrinsics import WARP, Pointer, as_scalar, barrier, shuffle, spread
+from jaxcompact._backends.gpu._warp import warp_scan
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    index: Array  # in the grid
+    thread: Array  # in the block
+    warps: int
+
+    @property
+    def threads(self) -> int:
+        return self.warps * WARP
+
+    @property
+    def lane(self) -> Array:
+        return self.thread & WARP - 1
+
+    @property
+    def warp(self) -> Array:
+        return self.thread >> 5
+
+    def positions(self, items: int) -> list[Array]:
+        """Each thread's share of `items * threads` positions.
+
+        A warp owns one run of them, in stripes, so that its accesses coalesce.
+        """
+        first = self.warp * (items * WARP) + self.lane
+        return [first + item * WARP for item in range(items)]
+
+    def scan(self, values: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:
+        """The inclusive prefix sums of the values at `positions`, and their total.
+
+        `totals` is shared memory for one value per warp. Takes one barrier.
+        """
+        lane, warp = self.lane, self.warp
+        scanned, before = [], spread(jnp.zeros((), values[0].dtype))
+        for stripe in (warp_scan(value, lane) for value in values):
+            scanned.append(before + stripe)
+            before += shuffle("idx", stripe, WARP - 1)
+        totals.store(warp, before, lane == 0)
+        barrier()
+        ends = warp_scan(totals.load(lane, lane < self.warps), lane, self.warps)
+        start = shuffle("idx", ends, warp) - before
+        return [start + value for value in scanned], shuffle("idx", ends, self.warps - 1)
+
+    def sweep(
+        self, start: ArrayLike, stop: ArrayLike, items: int, step: Callable[[list[Array]], None]
+    ) -> None:
+        """Calls `step` with `items` positions per thread until they cover start..stop.
+
+        Positions may pass `stop`. Threads diverge, so `step` must not shuffle or wait.
+        """
+        stride, stop = items * self.threads, as_scalar(spread(jnp.asarray(stop, jnp.int32)))
+
+        def advance(position: Array) -> Array:
+            step([spread(position) + item * self.threads for item in range(items)])
+            return position + stride
+
+        lax.while_loop(lambda position: position < stop, advance, as_scalar(self.thread + start))

@@ -1,0 +1,62 @@
+"""Launches a kernel."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from jaxcompact._backends.gpu._block import Block
+from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, thread_index
+
+_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+)
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Sequence[Array],
+    outputs: Sequence[tuple[tuple[int, ...], DTypeLike]],
+    *,
+    name: str,
+    blocks: int,
+    threads: int = WARPGROUP,
+    shared: Mapping[str, tuple[int, DTypeLike]],
+) -> list[Array]:
+    """Runs `body(block, *inputs, *outputs, **shared)`, each buffer as a `Pointer`.
+
+    `outputs` gives shapes and dtypes, and `shared` the lengths and dtypes of shared arrays.
+    """
+
+    def run(buffers: Sequence[Any], **scratch: Any) -> None:
+        # For offsets into large buffers. Every other dtype in a kernel is explicit.
+        with jax.enable_x64(True):
+            block = Block(lax.axis_index("block"), thread_index(), threads // WARP)
+            body(block, *map(Pointer, buffers), **{k: Pointer(ref) for k, ref in scratch.items()})
+
+    # plgpu.kernel takes no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
+    def entry(*buffers: Any) -> None:
+        scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
+        pl.run_scoped(
+            lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch
+        )
+
+    name = f"jaxcompact_{name}"
+    mesh = plgpu.Mesh(
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=threads // WARPGROUP,
+        thread_name="warpgroup",
+        kernel_name=name,
+    )
+    out_types = [
+        jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=jax.sharding.ManualAxisType())
+        for shape, dtype in outputs
+    ]
+    return list(pl.kernel(entry, out_types, mesh=mesh, compiler_params=_PARAMS, name=name)(*inputs))

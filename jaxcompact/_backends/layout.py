@@ -1,0 +1,30 @@
+"""The packed form of a mask. It is the same on every backend, so their steps can be mixed.
+
+words:  uint32; bit b of word w is element 32 w + b. Bits past the mask's end are 0.
+counts: the number of set bits in each tile of TILE elements.
+ends:   the inclusive prefix sum of counts. The last entry is the total.
+"""
+
+import jax
+import numpy as np
+
+WORD = 32
+TILE = 8192
+TILE_WORDS = TILE // WORD
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def word_count(length: int) -> int:
+    return ceil_div(length, WORD)
+
+
+def tile_total(length: int) -> int:
+    return ceil_div(length, TILE)
+
+
+def index_dtype() -> np.dtype:
+    """int64 under jax_enable_x64, else int32."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))

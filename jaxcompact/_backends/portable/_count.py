@@ -1,0 +1,42 @@
+"""Packs and counts flags."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._backends.layout import TILE_WORDS, WORD, ceil_div
+
+
+def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
+    words = _reduce_groups(_pack, flags, WORD)
+    count = lambda tiles: lax.population_count(tiles).astype(dtype).sum(-1, dtype=dtype)
+    return [words, _reduce_groups(count, words, TILE_WORDS)]
+
+
+def block_scan(counts: Array) -> list[Array]:
+    return [lax.cumsum(counts, counts.ndim - 1)]
+
+
+def _pack(flags: Array) -> Array:
+    """One word from the flags along the last axis."""
+    last = flags.ndim - 1
+    bits = jnp.uint32(1) << lax.broadcasted_iota(jnp.uint32, flags.shape, last)
+    # Used as a condition, a bool byte of 2 would count as false: XLA tests only its lowest bit.
+    chosen = jnp.where(flags.astype(jnp.uint8) != 0, bits, 0)
+    return lax.reduce(chosen, np.uint32(0), lax.bitwise_or, (last,))
+
+
+def _reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
+    """Applies `reduce` to each group of `width` elements along the last axis."""
+    *batch, length = x.shape
+    if jax.export.is_symbolic_dim(length):
+        groups = ceil_div(length, width)
+        padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, groups * width - length)])
+        return reduce(padded.reshape(*batch, groups, width))
+    # Padding puts a bounds check in the inner loop, which doubles the time on a CPU.
+    whole = length // width
+    parts = [x[..., : whole * width].reshape(*batch, whole, width), x[..., None, whole * width :]]
+    return jnp.concatenate([reduce(part) for part in parts if 0 not in part.shape[-2:]], axis=-1)

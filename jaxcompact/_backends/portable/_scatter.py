@@ -1,0 +1,38 @@
+"""Finds the set bits by scattering once per word, not once per element."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._backends.layout import WORD
+
+
+def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]:
+    # vmap keeps the batch axes apart, so XLA can partition them.
+    find = functools.partial(_find_in_row, size=size)
+    for _ in words.shape[:-1]:
+        find = jax.vmap(find)
+    return [find(words, ends, fill)]
+
+
+def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
+    dtype = ends.dtype
+    word_ends = lax.cumsum(lax.population_count(words).astype(dtype))
+    # A slot belongs to the first word that ends after it.
+    closings = jnp.zeros(size, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
+    owner = lax.cumsum(closings)
+    take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
+    slot = lax.iota(dtype, size)
+    bit = _nth_highest_bit(take(words), (take(word_ends) - slot).astype(jnp.uint32))
+    return jnp.where(slot < ends[-1], WORD * owner + bit.astype(dtype), fill)
+
+
+def _nth_highest_bit(word: Array, n: Array) -> Array:
+    """The position of the n-th set bit from the top, counting from 1."""
+    position = jnp.zeros_like(word)
+    for width in (16, 8, 4, 2, 1):
+        higher = position + width
+        position = jnp.where(lax.population_count(word >> higher) >= n, higher, position)
+    return position

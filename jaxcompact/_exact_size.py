@@ -1,0 +1,53 @@
+"""Results of exact length, for calls without `size=`.
+
+A new output shape costs a compilation. So the work runs at one of a few padded sizes, and the
+result is trimmed afterwards.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+Tree = TypeVar("Tree")
+
+_SMALLEST_CAPACITY = 1 << 17  # Padding this far takes microseconds.
+_HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than compiling a slice.
+
+# Set by `explain`, which traces calls whose count can't be known.
+assuming_sizes = jax.make_user_context(False)
+
+
+def at_exact_size(name: str, run: Callable[[int], Tree], total: Array, length: int) -> Tree:
+    """`run(size)` with each leaf cut to `total` rows; `length` is the most that `total` can be."""
+    if assuming_sizes.value:
+        return run(length)
+    hint = (
+        f"{name}: the length of the result depends on the data, which jit and vmap don't allow. "
+        "Pass a static size=, and return_count=True to learn whether it was enough."
+    )
+    # device_get is an explicit transfer, which jax.transfer_guard allows.
+    count = int(jax.device_get(core.concrete_or_error(None, total, hint)))
+    capacity = min(length, max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length()))
+    return jax.tree.map(lambda padded: _trim(padded, count), run(capacity))
+
+
+def _trim(padded: Array, count: int) -> Array:
+    if len(padded) == count:
+        return padded
+    if not _suits_the_host(padded):
+        return lax.slice_in_dim(padded, 0, count)
+    kept = jax.device_get(padded)[:count]
+    if 2 * count < len(padded):
+        kept = np.array(kept)  # On a CPU a view would keep the padding alive.
+    return jax.device_put(kept, padded.sharding if padded.committed else None)
+
+
+def _suits_the_host(x: Array) -> bool:
+    if isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1:
+        return False
+    (device,) = x.sharding.device_set
+    return device.platform == "cpu" or x.nbytes <= _HOST_TRIM_BYTES

@@ -1,0 +1,205 @@
+"""Functions that return the indices of selected elements."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcompact._arguments import check_array, check_index_fills, check_mask, check_size
+from jaxcompact._exact_size import at_exact_size
+from jaxcompact._predicates import apply_predicate
+from jaxcompact._primitives import scatter
+from jaxcompact._selection import Selection, select
+
+Fill = ArrayLike | tuple[ArrayLike, ...] | None
+Predicate = Callable[[Array], ArrayLike]
+Form = Literal["axes", "flat", "rows"]
+
+
+# fmt: off
+@overload
+def nonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+            return_count: Literal[False] = ...) -> tuple[Array, ...]: ...
+@overload
+def nonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+            return_count: Literal[True]) -> tuple[tuple[Array, ...], Array]: ...
+# fmt: on
+def nonzero(
+    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+) -> Any:
+    """The indices of the nonzero elements of `a`, one array per axis, like `jnp.nonzero`.
+
+    Args:
+        a: an array of any numeric or boolean dtype, with at least one axis.
+        size: the static length of the result, needed under jit and vmap. The first `size`
+            hits, in row-major order, are kept. Without it the length is exact.
+        fill_value: the integer that pads a result with fewer hits than `size`, or a tuple with
+            one for each axis. It may be traced. The default is 0.
+        return_count: whether to return `(indices, count)`. The count is not clipped to `size`.
+
+    Example:
+        >>> rows, columns = jaxcompact.nonzero(jnp.array([[0, 7], [3, 0]]), size=3, fill_value=-1)
+        >>> print(rows, columns)
+        [ 0  1 -1] [ 1  0 -1]
+    """
+    mask = check_mask("nonzero", "a", a)
+    if mask.ndim == 0:
+        raise ValueError("nonzero: a must have at least one axis. Use jnp.atleast_1d(a).")
+    return _find("nonzero", mask, size, fill_value, return_count, "axes")
+
+
+# fmt: off
+@overload
+def flatnonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+                return_count: Literal[False] = ...) -> Array: ...
+@overload
+def flatnonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+                return_count: Literal[True]) -> tuple[Array, Array]: ...
+# fmt: on
+def flatnonzero(
+    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+) -> Any:
+    """The indices of the nonzero elements of the flattened `a`, like `jnp.flatnonzero`.
+
+    The arguments are those of `nonzero`.
+
+    Example:
+        >>> print(*jaxcompact.flatnonzero(jnp.array([[0, 7], [3, 5]]), size=2, return_count=True))
+        [1 2] 3
+    """
+    mask = check_mask("flatnonzero", "a", a)
+    return _find("flatnonzero", mask, size, fill_value, return_count, "flat")
+
+
+# fmt: off
+@overload
+def argwhere(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+             return_count: Literal[False] = ...) -> Array: ...
+@overload
+def argwhere(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
+             return_count: Literal[True]) -> tuple[Array, Array]: ...
+# fmt: on
+def argwhere(
+    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+) -> Any:
+    """The coordinates of the nonzero elements of `a`, one row each, like `jnp.argwhere`.
+
+    The arguments are those of `nonzero`.
+
+    Example:
+        >>> print(jaxcompact.argwhere(jnp.array([[0, 7], [3, 0]])))
+        [[0 1]
+         [1 0]]
+    """
+    mask = check_mask("argwhere", "a", a)
+    return _find("argwhere", mask, size, fill_value, return_count, "rows")
+
+
+# fmt: off
+@overload
+def findall(mask: ArrayLike | Predicate, x: ArrayLike | None = ..., *, size: int | None = ...,
+            fill_value: Fill = ..., return_count: Literal[False] = ...) -> Array: ...
+@overload
+def findall(mask: ArrayLike | Predicate, x: ArrayLike | None = ..., *, size: int | None = ...,
+            fill_value: Fill = ..., return_count: Literal[True]) -> tuple[Array, Array]: ...
+@overload
+def findall(*, predicate: Predicate, x: ArrayLike, size: int | None = ...,
+            fill_value: Fill = ..., return_count: bool = ...) -> Any: ...
+# fmt: on
+def findall(
+    mask: ArrayLike | Predicate | None = None,
+    x: ArrayLike | None = None,
+    *,
+    predicate: Predicate | None = None,
+    size: int | None = None,
+    fill_value: Fill = None,
+    return_count: bool = False,
+) -> Any:
+    """The flat indices where a mask, or an elementwise predicate of `x`, is true.
+
+    Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is traced once, on the
+    whole of `x`, and may close over other values. The other arguments are those of `nonzero`.
+
+    Example:
+        >>> print(jaxcompact.findall(lambda v: v > 2, jnp.array([5, 1, 3]), size=3, fill_value=-1))
+        [ 0  2 -1]
+    """
+    if predicate is None and callable(mask):
+        predicate, mask = mask, None
+    if predicate is None and x is None:
+        flags = check_mask("findall", "mask", mask)
+    elif callable(predicate) and x is not None and mask is None:
+        result = apply_predicate("findall", predicate, check_array("findall", "x", x))
+        flags = check_mask("findall", "x", result)
+    else:
+        raise TypeError(
+            "findall takes either a mask, or a callable predicate and then x. Call "
+            "findall(mask, size=...) or findall(predicate, x, size=...)."
+        )
+    return _find("findall", flags, size, fill_value, return_count, "flat")
+
+
+def _find(
+    name: str, mask: Array, size: Any, fill_value: Fill, return_count: bool, form: Form
+) -> Any:
+    size = check_size(name, size)
+    shape = (mask.size,) if form == "flat" else mask.shape
+    fills = check_index_fills(name, fill_value, max(len(shape), 1))
+    if size is not None:
+        return _find_at_size(mask, fills, size, shape, form, bool(return_count))
+    selection = select(mask)
+    run = lambda size: _locate(selection, None, size, shape, form)
+    found = at_exact_size(name, run, selection.total, mask.size)
+    return (found, selection.total) if return_count else found
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _find_at_size(
+    mask: Array,
+    fills: tuple[Array, ...] | None,
+    size: int,
+    shape: tuple[int, ...],
+    form: Form,
+    return_count: bool,
+) -> Any:
+    selection = select(mask)
+    found = _locate(selection, fills, size, shape, form)
+    return (found, selection.total) if return_count else found
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _locate(
+    selection: Selection,
+    fills: tuple[Array, ...] | None,
+    size: int,
+    shape: tuple[int, ...],
+    form: Form,
+) -> Any:
+    """The positions of the selected elements in an array of `shape`."""
+    dtype = selection.total.dtype
+    find = lambda fill: scatter(selection.words, selection.ends, jnp.asarray(fill, dtype), size)
+    if fills is None:
+        axes = _unravel(find(0), shape)
+    elif len(shape) <= 1:
+        axes = [find(fills[0])]
+    else:
+        flat = find(-1)
+        pairs = zip(fills, _unravel(flat, shape), strict=True)
+        axes = [jnp.where(flat < 0, fill.astype(dtype), axis) for fill, axis in pairs]
+    if form == "rows":
+        return jnp.stack(axes, axis=1)[:, : len(shape)]
+    return tuple(axes) if form == "axes" else axes[0]
+
+
+def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:
+    """jnp.unravel_index without its clipping and its care for negative indices."""
+    axes = []
+    for length in shape[:0:-1]:
+        divisor = jnp.asarray(1 if length == 0 else length, flat.dtype)
+        axes.append(lax.rem(flat, divisor))
+        flat = lax.div(flat, divisor)
+    return [flat, *reversed(axes)]
