@@ -16,7 +16,9 @@ def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> A
     """`predicate(x)`; raises if its value at one element visibly depends on another."""
     try:
         traced, result = jax.make_jaxpr(predicate, return_shape=True)(x)
-    except jax.errors.TracerBoolConversionError as error:
+    except (jax.errors.TracerBoolConversionError, ValueError) as error:
+        if isinstance(error, ValueError) and "truth value" not in str(error):
+            raise
         raise TypeError(
             f"{name}: predicate must be elementwise array code, but it asked for one Python bool. "
             "Write &, |, ~ and jnp.where for and, or, not and if."
@@ -28,7 +30,8 @@ def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> A
             f"got {got}"
         )
     _follow_elements(name, traced.jaxpr, traced.jaxpr.invars, x.shape)
-    return core.jaxpr_as_fun(traced)(x)[0]
+    with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
+        return core.jaxpr_as_fun(traced)(x)[0]
 
 
 def _follow_elements(
@@ -65,7 +68,7 @@ def _mixes(eqn: core.JaxprEqn, used: list[bool], source: Any, shape: tuple[int, 
     if primitive == "transpose":
         return source.shape == shape and eqn.params["permutation"] != tuple(range(len(shape)))
     if primitive.startswith(_MIXING):
-        return source.shape == shape
+        return source.shape in (shape, (source.size,))
     return bool(eqn.outvars) and all(_is_smaller(v.aval, source) for v in eqn.outvars)
 
 

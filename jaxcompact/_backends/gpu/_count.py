@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARPGROUP, Pointer, ballot, barrier
+from jaxcompact._backends.gpu._intrinsics import WARPGROUP, Pointer, ballot, barrier, select
 from jaxcompact._backends.gpu._launch import launch
 from jaxcompact._backends.gpu._tiles import (
     WORDS_PER_THREAD,
@@ -89,7 +89,7 @@ def _load_words(
         if tiling.groups_rows:
             row, column = divide(position, tiling.row_words)
             start, end = row * length + column * WORD, (row + 1) * length
-        width = jnp.where(position < share.words, jnp.minimum(end - start, WORD), 0)
+        width = select(position < share.words, jnp.minimum(end - start, WORD), 0)
         whole_parts = aligned and not (tiling.groups_rows and length % _VECTOR)
         words.append(_cut_word(bits, skew + start, width, whole_parts))
     return words

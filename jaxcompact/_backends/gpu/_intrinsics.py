@@ -29,6 +29,12 @@ def spread(x: ArrayLike) -> Array:
     return plgpu.layout_cast(jnp.broadcast_to(x, (WARPGROUP,)), _LANES)
 
 
+def select(condition: Array, if_true: ArrayLike, if_false: ArrayLike) -> Array:
+    """jnp.where for kernels. Given a scalar `if_true`, Mosaic would treat the result as unsigned."""
+    dtype = jnp.result_type(if_true, if_false)
+    return jnp.where(condition, *(spread(jnp.asarray(x, dtype)) for x in (if_true, if_false)))
+
+
 def as_scalar(x: Array) -> Array:
     """Each thread's own value of `x`, typed as a scalar so that it can steer a loop or a branch.
 

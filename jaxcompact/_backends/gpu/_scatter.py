@@ -19,6 +19,7 @@ from jaxcompact._backends.gpu._intrinsics import (
     as_scalar,
     barrier,
     highest_bit,
+    select,
     spread,
 )
 from jaxcompact._backends.gpu._launch import launch
@@ -112,7 +113,7 @@ class _Target:
 
 def _fetch_offsets(block: Block, share: Share, ends: Pointer, tiles: int, offsets: Pointer) -> None:
     """Two threads put the tile's output offset and its row's total in shared memory."""
-    index = jnp.minimum(jnp.where(block.thread == 0, share.tile, tiles), tiles) - 1
+    index = jnp.minimum(select(block.thread == 0, share.tile, tiles), tiles) - 1
     value = (ends + share.row * tiles).load(index, (block.thread < 2) & (index >= 0))
     offsets.store(block.thread, value, block.thread < 2)
 
@@ -160,6 +161,6 @@ def _write_rows(target: _Target, share: Share, hits: Pointer, rows: RowRanks) ->
         start, count = rows.span(row, where)
         index = hits.load(_cell(start + k), where & (k < count)) - row * (rows.row_words * WORD)
         fill = target.fill.load(row, where & (k >= count))
-        return jnp.where(k < count, index.astype(fill.dtype), fill)
+        return select(k < count, index.astype(fill.dtype), fill)
 
     target.sweep(wide(0), share.rows * target.size, value)

@@ -17,7 +17,16 @@ def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
 
 
 def block_scan(counts: Array) -> list[Array]:
-    return [lax.cumsum(counts, counts.ndim - 1)]
+    return [prefix_sum(counts)]
+
+
+def prefix_sum(x: Array) -> Array:
+    """lax.cumsum along the last axis. That itself becomes a serial loop when exported for a GPU."""
+    batch, length = x.ndim - 1, x.shape[-1]
+    if length == 0:
+        return x
+    window, padding = (1,) * batch + (length,), [(0, 0)] * batch + [(length - 1, 0)]
+    return lax.reduce_window(x, x.dtype.type(0), lax.add, window, (1,) * x.ndim, padding)
 
 
 def _pack(flags: Array) -> Array:
@@ -26,7 +35,7 @@ def _pack(flags: Array) -> Array:
     bits = jnp.uint32(1) << lax.broadcasted_iota(jnp.uint32, flags.shape, last)
     # Used as a condition, a bool byte of 2 would count as false: XLA tests only its lowest bit.
     chosen = jnp.where(flags.astype(jnp.uint8) != 0, bits, 0)
-    return lax.reduce(chosen, np.uint32(0), lax.bitwise_or, (last,))
+    return chosen.sum(last, dtype=jnp.uint32)
 
 
 def _reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:

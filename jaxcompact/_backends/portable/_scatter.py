@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.layout import WORD
+from jaxcompact._backends.portable._count import prefix_sum
 
 
 def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]:
@@ -19,10 +20,12 @@ def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]
 
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     dtype = ends.dtype
-    word_ends = lax.cumsum(lax.population_count(words).astype(dtype))
+    word_ends = prefix_sum(lax.population_count(words).astype(dtype))
     # A slot belongs to the first word that ends after it.
-    closings = jnp.zeros(size, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
-    owner = lax.cumsum(closings)
+    # Unsigned, or XLA would share these zeros with a zero fill and keep a second copy of them.
+    closings = jnp.zeros(size, f"uint{8 * dtype.itemsize}")
+    closings = closings.at[word_ends].add(1, mode="drop", indices_are_sorted=True)
+    owner = prefix_sum(closings).astype(dtype)
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
     slot = lax.iota(dtype, size)
     bit = _nth_highest_bit(take(words), (take(word_ends) - slot).astype(jnp.uint32))

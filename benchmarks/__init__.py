@@ -1,0 +1,1 @@
+"""Times jaxcompact beside its peers. Run `python -m benchmarks --help`."""

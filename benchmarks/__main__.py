@@ -1,0 +1,78 @@
+"""Checks and times jaxcompact beside jnp, NumPy, PyTorch and CuPy, on JAX's default device."""
+
+import argparse
+import json
+import os
+import pathlib
+import platform
+import re
+import sys
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need memory too.
+
+import jax
+
+from benchmarks import indices, report
+from benchmarks.peers import installed_peers, on_gpu
+from benchmarks.race import OURS, race
+
+SUITES = {"indices": indices}
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--lengths", nargs="+", type=positive, help="default: 1M, 4M and 16M elements")
+    add("--large", action="store_true", help="add 64M elements, as on a GPU")
+    add("--rows", type=positive, default=4096, help="rows of 1,000 in the vmap cases")
+    add("--rounds", type=positive, default=11)
+    add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
+    settings = parser.parse_args()
+    large = settings.large or (on_gpu() and not settings.lengths)
+    settings.lengths = (settings.lengths or [10**6, 4 * 10**6, 16 * 10**6]) + [64 * 10**6] * large
+    return settings
+
+
+def positive(text):
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
+
+
+def describe_machine(peers):
+    info = pathlib.Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return {
+        "device": jax.devices()[0].device_kind,
+        "host": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
+        "jax": jax.__version__,
+        **{peer.name: peer.module.__version__ for peer in peers},
+    }
+
+
+def main():
+    settings, peers = parse_arguments(), installed_peers()
+    settings.output.mkdir(parents=True, exist_ok=True)
+    results, figures = [], {}
+    for suite in (SUITES[name] for name in settings.suites):
+        for case in suite.cases(settings, peers):
+            results.append(race(case, settings.rounds))
+            ours = results[-1]["wall_ms"][OURS]
+            print(f"[{len(results)}] {case.group}, {case.label}: {ours:.3g} ms", file=sys.stderr)
+        figures |= suite.figures(settings)
+    clocks = [clock for clock in report.CLOCKS if clock in results[0]]
+    summary = {
+        "machine": describe_machine(peers),
+        "speedups": {clock: report.speedups(results, clock) for clock in clocks},
+        "figures": figures,
+        "results": results,
+    }
+    table = report.render(summary)
+    (settings.output / "results.md").write_text(table)
+    (settings.output / "results.json").write_text(json.dumps(summary, indent=1) + "\n")
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

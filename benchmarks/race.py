@@ -1,0 +1,93 @@
+"""Checks contenders against an expected result, then times them in interleaved rounds."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchmarks.peers import on_gpu
+from jaxcompact._options import Options, current_options
+
+OURS = "jaxcompact"
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    call: Callable[[], Any]  # returns when the device has finished
+    fetch: Callable  # brings the result to the host, in the expected result's form
+    on_device: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    group: str  # cases of one group share a geometric mean
+    label: str
+    expected: Any
+    contenders: dict[str, Contender]
+
+
+def jitted(fn, *args, backend="auto"):
+    def call(*args):
+        with current_options(Options(backend)):
+            return fn(*args)
+
+    compiled, args = jax.jit(call), jax.device_put(args)
+    return Contender(lambda: jax.block_until_ready(compiled(*args)), jax.device_get)
+
+
+def from_peer(peer, fn, *args, fetch=lambda x: x):
+    args = [peer.put(x) for x in args]
+
+    def call():
+        result = fn(*args)
+        peer.wait()
+        return result
+
+    return Contender(call, lambda x: fetch(jax.tree.map(peer.get, x)), peer.name != "numpy")
+
+
+def race(case, rounds):
+    """The median milliseconds of each contender, by wall clock and, on a GPU, in kernels."""
+    for name, contender in case.contenders.items():
+        same = jax.tree.map(np.array_equal, contender.fetch(contender.call()), case.expected)
+        if not jax.tree.all(same):
+            raise SystemExit(f"{name} gave a wrong result for {case.group}, {case.label}")
+    result = {"group": case.group, "label": case.label}
+    result["wall_ms"] = _medians(_wall_ms, case.contenders, rounds)
+    if on_gpu():
+        on_device = {name: c for name, c in case.contenders.items() if c.on_device}
+        result["kernel_ms"] = _medians(_kernel_ms, on_device, rounds)
+    return result
+
+
+def _medians(clock, contenders, rounds):
+    times = {name: [] for name in contenders}
+    order = np.random.default_rng(0)
+    for _ in range(rounds):
+        # A shuffled order, so that nobody always inherits the same caches and free lists.
+        for name in map(str, order.permutation(list(contenders))):
+            times[name].append(clock(contenders[name].call))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _wall_ms(call):
+    start = time.perf_counter()
+    result = call()
+    elapsed = time.perf_counter() - start
+    del result  # Freed outside the timed part.
+    return 1e3 * elapsed
+
+
+def _kernel_ms(call):
+    """The summed durations of the kernels that `call` launches, from CUPTI."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    def run():
+        call()
+
+    run.trace = run.lower = NotImplemented  # The profiler would jit a function without these.
+    return profiler.Cupti(finalize=False).measure(run)()[1]

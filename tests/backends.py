@@ -1,0 +1,48 @@
+"""Builds a function for each backend, so that one suite can test them all."""
+
+import functools
+
+import jax
+
+from jaxcompact._backends.gpu import support
+from jaxcompact._options import Options, current_options
+from tests.emulator import compiler
+from tests.emulator.program import EmulatedProgram
+
+
+def has_gpu():
+    return jax.default_backend() == "gpu"
+
+
+@functools.cache
+def no_kernels():
+    """Why the Pallas kernels can neither run nor be emulated here, or None."""
+    if has_gpu():
+        return support.obstacle(jax.devices(), forced=True)
+    missing = compiler.missing_tool()
+    return missing and f"no GPU, and the emulator lacks {missing}: pip install '.[emulator]'"
+
+
+def forcing(backend):
+    return current_options(Options(backend))
+
+
+def _build(backend, device, fn, args):
+    with forcing(backend):
+        compiled = jax.jit(lambda *a: fn(*a)).lower(*compiler.placed_on(device, args)).compile()
+    return lambda *args: jax.device_get(compiled(*jax.device_put(args, device)))
+
+
+def build_cpu(fn, *args):
+    return _build("xla", jax.devices("cpu")[0], fn, args)
+
+
+def build_portable(fn, *args):
+    return _build("portable", jax.devices()[0], fn, args)
+
+
+def build_pallas(fn, *args):
+    if has_gpu():
+        return _build("pallas", jax.devices()[0], fn, args)
+    with forcing("pallas"):
+        return EmulatedProgram(fn, *args)

@@ -1,0 +1,10 @@
+"""Runs programs compiled for an NVIDIA GPU on a machine that has none.
+
+compiler     compiles with XLA's real pipeline and collects each kernel's PTX and grid
+program      runs the whole program, with each kernel launch going to the emulator
+ffi          lets XLA:CPU call Python in a kernel's place
+machine      schedules a grid's threads
+instructions what each PTX instruction does
+memory       checks and counts every access
+ptx          parses PTX
+"""

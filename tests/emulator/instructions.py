@@ -1,0 +1,237 @@
+"""What each PTX instruction does, for many threads at once. An unknown one raises."""
+
+import functools
+import operator
+import re
+
+import numpy as np
+
+from tests.emulator.memory import buffer_address
+
+U64 = np.uint64
+TYPES = {"pred": np.bool_, "f32": np.float32, "f64": np.float64} | {
+    f"{kind}{bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{bits // 8}").type
+    for kind in "bus"
+    for bits in (8, 16, 32, 64)
+}
+WARP_WIDE = {"shfl", "vote", "elect"}
+_UNSUPPORTED_MODIFIERS = {"sat", "ftz", "cc", "rn", "rz", "rm", "rp", "shiftamt", "relu"}
+_HANDLERS = {}
+
+
+class Step:
+    """One instruction on the given threads."""
+
+    def __init__(self, machine, instruction, threads):
+        self.machine, self.threads = machine, threads
+        _, self.opcode, self.operands = instruction
+        self.type = self.opcode[-1]
+
+    def execute(self):
+        handler = _HANDLERS.get(self.opcode[0])
+        if handler is None or _UNSUPPORTED_MODIFIERS.intersection(self.opcode):
+            self.unsupported()
+        if (result := handler(self)) is not None:
+            self.put(self.operands[0], result)
+
+    def unsupported(self):
+        raise NotImplementedError(f"the emulator lacks {'.'.join(self.opcode)}")
+
+    @property
+    def bits(self):
+        return int(self.type[1:])
+
+    def get(self, name, as_type=None):
+        return self.machine.get(name, as_type or self.type, self.threads)
+
+    def source(self, k, as_type=None):
+        return self.get(self.operands[k], as_type)
+
+    def group(self, k):
+        return re.findall(r"[^{},\s]+", self.operands[k])
+
+    def put(self, name, value):
+        self.machine.put(name, value, self.threads)
+
+    def address(self, k):
+        """The memory and the addresses that operand k names."""
+        base, _, offset = self.operands[k].strip("[] ").replace(" ", "").partition("+")
+        shared = "shared" in self.opcode
+        if not shared and "global" not in self.opcode:
+            self.unsupported()
+        addresses = self.get(base, "s32" if shared else "s64").astype(np.int64) + int(offset or 0)
+        return self.machine.shared if shared else self.machine.memory, addresses
+
+
+def _handles(*names):
+    def register(handler):
+        _HANDLERS.update(dict.fromkeys(names, handler))
+        return handler
+
+    return register
+
+
+_PLAIN = {
+    "add": np.add,
+    "sub": np.subtract,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "not": np.invert,
+    "neg": np.negative,
+    "abs": np.abs,
+    "min": np.minimum,
+    "max": np.maximum,
+    "popc": np.bitwise_count,
+}
+
+
+@_handles(*_PLAIN)
+def _plain(step):
+    if step.type[0] == "f":
+        step.unsupported()
+    return _PLAIN[step.opcode[0]](*(step.source(k) for k in range(1, len(step.operands))))
+
+
+@_handles("fence", "griddepcontrol")
+def _ordering(step):
+    """Memory is sequentially consistent here, and kernels never overlap."""
+
+
+@_handles("mov")
+def _move(step):
+    if step.operands[0].startswith("{"):
+        parts = step.group(0)
+        whole = step.source(1)
+        for k, name in enumerate(parts):
+            step.put(name, whole >> k * (step.bits // len(parts)))
+        return None
+    if step.operands[1].startswith("{"):
+        parts = step.group(1)
+        width = step.bits // len(parts)
+        words = (step.get(x, f"u{width}").astype(U64) << k * width for k, x in enumerate(parts))
+        return functools.reduce(operator.or_, words)
+    return step.source(1)
+
+
+@_handles("cvta")
+def _convert_address(step):
+    return step.source(1) if "global" in step.opcode else step.unsupported()
+
+
+@_handles("cvt")
+def _convert(step):
+    if "f" in (step.type[0], step.opcode[-2][0]):
+        step.unsupported()
+    return step.source(1).astype(TYPES[step.opcode[-2]])
+
+
+@_handles("mul", "mad")
+def _multiply(step):
+    half = step.opcode[1]
+    double = f"{step.type[0]}{2 * step.bits}"
+    if half == "lo":
+        result_type, product = step.type, step.source(1) * step.source(2)
+    elif half in ("wide", "hi") and double in TYPES:
+        result_type, product = double, step.source(1).astype(TYPES[double]) * step.source(2)
+        if half == "hi":
+            result_type, product = step.type, (product >> step.bits).astype(TYPES[step.type])
+    else:
+        step.unsupported()
+    return product + step.source(3, result_type) if step.opcode[0] == "mad" else product
+
+
+@_handles("shl", "shr")
+def _shift(step):
+    # NumPy saturates oversized shifts, as PTX does.
+    distance = np.minimum(step.source(2, "u32"), 64).astype(TYPES[step.type])
+    return step.source(1) << distance if step.opcode[0] == "shl" else step.source(1) >> distance
+
+
+@_handles("shf")
+def _funnel_shift(step):
+    distance = step.source(3).astype(U64)
+    distance = np.minimum(distance, 32) if "clamp" in step.opcode else distance & 31
+    both = step.source(2).astype(U64) << 32 | step.source(1)
+    return (both << distance >> 32 if step.opcode[1] == "l" else both >> distance).astype(np.uint32)
+
+
+@_handles("bfind")
+def _find_highest_bit(step):
+    return np.frexp(step.source(1))[1] - 1 if step.type == "u32" else step.unsupported()
+
+
+@_handles("bfe")
+def _extract_bits(step):
+    if step.type[0] != "u":
+        step.unsupported()
+    return step.source(1).astype(U64) >> step.source(2, "u8") & (U64(1) << step.source(3, "u8")) - 1
+
+
+@_handles("prmt")
+def _permute_bytes(step):
+    if len(step.opcode) > 2:
+        step.unsupported()
+    both, result = step.source(2).astype(U64) << 32 | step.source(1), 0
+    for k in range(4):
+        selector = step.source(3) >> 4 * k
+        byte = both >> 8 * (selector & 7) & 255
+        result = result | np.where(selector & 8, (byte >> 7) * 255, byte) << 8 * k
+    return result
+
+
+@_handles("setp")
+def _compare(step):
+    if step.type[0] == "f" or "|" in step.operands[0]:
+        step.unsupported()
+    result = getattr(operator, step.opcode[1])(step.source(1), step.source(2))
+    if len(step.operands) == 4:
+        return _PLAIN[step.opcode[2]](result, step.source(3, "pred"))
+    return result
+
+
+@_handles("selp")
+def _select(step):
+    return np.where(step.source(3, "pred"), step.source(1), step.source(2))
+
+
+@_handles("ld")
+def _load(step):
+    if "param" in step.opcode:
+        parameter = int(re.search(r"(\d+)\]", step.operands[1])[1])
+        return np.full(step.threads.size, buffer_address(step.machine.kernel.buffers[parameter]))
+    names = step.group(0)
+    memory, addresses = step.address(1)
+    data = memory.load(addresses, len(names) * step.bits // 8, step.threads)
+    for name, column in zip(names, data.view(TYPES[step.type]).T, strict=True):
+        step.put(name, column)
+    return None
+
+
+@_handles("st")
+def _store(step):
+    memory, addresses = step.address(0)
+    data = np.stack([step.get(name) for name in step.group(1)], axis=1)
+    memory.store(addresses, data.view(np.uint8), step.threads)
+
+
+@_handles("elect")
+def _elect(step):
+    step.put(step.operands[0].split("|")[1], step.threads % 32 == 0)
+
+
+@_handles("shfl")
+def _shuffle(step):
+    mode, lane, operand = step.opcode[2], step.threads % 32, step.source(2, "s32") & 31
+    whole_warp = (step.source(3) == (0 if mode == "up" else 31)) & (step.source(4, "s32") == -1)
+    if mode not in ("up", "idx") or not whole_warp.all():
+        step.unsupported()
+    peer = operand if mode == "idx" else np.where(lane >= operand, lane - operand, lane)
+    return step.machine.get(step.operands[1], step.type, step.threads - lane + peer)
+
+
+@_handles("vote")
+def _ballot(step):
+    if "ballot" not in step.opcode:
+        step.unsupported()
+    return (step.source(1, "pred").reshape(-1, 32) @ (1 << np.arange(32))).repeat(32)

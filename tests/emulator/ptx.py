@@ -1,0 +1,36 @@
+"""Parses the PTX of one kernel."""
+
+import functools
+import re
+from typing import NamedTuple
+
+
+class Fault(Exception):
+    """The kernel did something whose result is undefined on a GPU."""
+
+
+class Instruction(NamedTuple):
+    guard: str | None
+    opcode: tuple[str, ...]  # "ld.global.u32" as ("ld", "global", "u32")
+    operands: tuple[str, ...]
+
+    def __str__(self):
+        return f"{'.'.join(self.opcode)} {', '.join(self.operands)}"
+
+
+@functools.lru_cache(maxsize=64)
+def parse(ptx):
+    """The kernel's instructions, and each label's position among them."""
+    text = re.sub(r"//.*|^\s*\.loc\b.*", "", ptx, flags=re.M).split(".section")[0]
+    body = text[text.index("{", text.index(".entry")) : text.rindex(";")]
+    code, labels = [], {}
+    for statement in body.split(";"):
+        while prefix := re.match(r"\s*(?:[{}]|(\$\w+):)", statement):
+            if prefix[1]:
+                labels[prefix[1]] = len(code)
+            statement = statement[prefix.end() :]
+        if match := re.match(r"\s*(?:@(\S+)\s+)?([a-z]\S*)(.*)", statement, re.S):
+            operands = re.findall(r"\{[^}]*\}|[^,\s][^,]*", match[3])
+            opcode = re.sub(r"::\w+", "", match[2]).split(".")
+            code.append(Instruction(match[1], tuple(opcode), tuple(x.strip() for x in operands)))
+    return code, labels

@@ -1,0 +1,44 @@
+"""What the kernels cost, by the emulator's counts and the assembler's."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcompact
+from tests.reference import assert_same, flat_indices, random_mask
+
+pytestmark = pytest.mark.kernel
+KERNELS = ["jaxcompact_tile_count", "jaxcompact_block_scan", "jaxcompact_scatter"]
+
+
+@pytest.mark.parametrize("selectivity", [0.1, 0.5, 0.9])
+def test_traffic_is_near_the_minimum(emulate, selectivity):
+    mask = random_mask(1_000_000, selectivity)
+    size = int(mask.sum())
+    program = emulate(lambda mask: jaxcompact.nonzero(mask, size=size)[0], mask)
+    found = program(mask)
+    assert_same(found, flat_indices(mask, size))
+    # XLA adds no kernel of its own, so the emulator has seen all the traffic.
+    assert program.launched == KERNELS and program.compiled.launches == len(KERNELS)
+    ratio = program.traffic["sector_bytes"] / (mask.nbytes + found.nbytes)
+    print(f"traffic at selectivity {selectivity}: {ratio:.3f} times the minimum")
+    assert 1 <= ratio <= 1.2
+
+
+def test_short_rows_share_blocks_and_skip_the_scan(emulate):
+    masks = np.zeros((4096, 100), bool)
+    program = emulate(jax.vmap(lambda mask: jaxcompact.findall(mask, size=50)), masks)
+    blocks = {kernel.name: kernel.blocks for kernel in program.compiled.kernels}
+    assert blocks == {"jaxcompact_tile_count": 64, "jaxcompact_scatter": 64}
+
+
+def test_wide_loads_and_shuffle_scans(emulate):
+    mask = jax.ShapeDtypeStruct((1 << 20,), bool)
+    program = emulate(lambda mask: jaxcompact.findall(mask, size=999), mask)
+    kernels = {kernel.name: kernel for kernel in program.compiled.kernels}
+    loads = set(re.findall(r"ld\.global\S*", kernels["jaxcompact_tile_count"].ptx))
+    assert loads == {"ld.global.v4.b32"}
+    assert all("shfl.sync.up" in kernels[name].ptx for name in KERNELS)
+    assert max(kernel.registers for kernel in kernels.values()) <= 40

@@ -1,0 +1,79 @@
+"""Each GPU generation gets a path that works. Each needs a process of its own."""
+
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import types
+
+import jax
+import pytest
+
+from jaxcompact._backends.gpu import support
+
+OLD_JAX = jax.__version_info__ < (0, 11, 2)
+
+
+def report_for(sm):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.target_report", str(sm)],
+        cwd=pathlib.Path(__file__).parents[1],
+        env={**os.environ, "JAX_PLATFORMS": "cpu"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+def assert_kernels_work(report):
+    assert len(report["kernels"]) == 5 and report["correct"]
+    assert [kernel["spills"] for kernel in report["kernels"]] == [0] * 5
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
+def test_kernels_are_the_default_and_never_spill(sm):
+    report = report_for(sm)
+    if OLD_JAX and sm < 90:
+        assert report["auto"].count("portable, because Mosaic GPU needs sm_90") == 3
+        assert "needs sm_90 before JAX 0.11.2" in report["refused"]
+    else:
+        assert report["auto"].count(": pallas, because") == 3
+        assert_kernels_work(report)
+
+
+@pytest.mark.kernel
+def test_the_t4_takes_the_portable_path_unless_told_otherwise():
+    report = report_for(75)
+    assert report["auto"].count(": portable, because") == 3
+    if OLD_JAX:
+        assert "needs sm_90 before JAX 0.11.2" in report["refused"]
+    else:
+        assert_kernels_work(report)
+    if jax.__version_info__ >= (0, 12):  # Older jnp.nonzero needs less scratch.
+        assert report["scratch"]["jaxcompact"] <= report["scratch"]["jax.numpy"] / 4
+
+
+@pytest.mark.parametrize(
+    "default, others, reason",
+    [
+        ("7.0", ["7.0"], "this GPU is sm_70"),
+        ("13.0", ["13.0"], "this GPU is sm_130"),
+        ("9.0", ["9.0", "8.0"], "not all of one GPU generation"),
+        (None, ["8.0"], "not all of one GPU generation"),
+    ],
+)
+def test_devices_that_kernels_cannot_be_forced_onto(monkeypatch, default, others, reason):
+    device = lambda capability: types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(support.backend, "get_default_device", lambda: device(default))
+    assert reason in support.obstacle(list(map(device, others)), forced=True)
+
+
+def test_old_jax_without_absl_gets_no_kernels(monkeypatch):
+    hopper = types.SimpleNamespace(compute_capability="9.0")
+    monkeypatch.setattr(support.backend, "get_default_device", lambda: hopper)
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    monkeypatch.setitem(sys.modules, "absl", None)
+    assert "pip install absl-py" in support.obstacle([hopper], forced=False)
