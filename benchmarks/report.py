@@ -26,7 +26,9 @@ def render(report):
     for clock, means in report["speedups"].items():
         parts.append(f"{CLOCKS[clock]}: median ms, and in brackets the multiple of {OURS}'s time.")
         parts.append(_timings(report["results"], clock, means))
-    rows = [[name, *(f"{v:.3g}" for v in pair.values())] for name, pair in report["figures"].items()]
+    rows = [
+        [name, *(f"{v:.3g}" for v in pair.values())] for name, pair in report["figures"].items()
+    ]
     if rows:
         parts.append(_table(["figure", OURS, "jnp"], rows))
     return "\n\n".join(parts) + "\n"
@@ -38,7 +40,9 @@ def _timings(results, clock, means):
     for group, mean in means.items():
         for result in (r for r in results if r["group"] == group):
             times, ours = result[clock], result[clock][OURS]
-            cells = [f"{times[r]:.3g} ({times[r] / ours:.2f})" if r in times else "" for r in rivals]
+            cells = [
+                f"{times[r]:.3g} ({times[r] / ours:.2f})" if r in times else "" for r in rivals
+            ]
             rows.append([group, result["label"], f"{ours:.3g}", *cells])
         cells = [f"**{mean[r]:.2f}**" if r in mean else "" for r in rivals]
         rows.append([group, "**geometric mean**", "", *cells])

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxcompact._backends.layout import index_dtype
+from jaxcompact._backends.layout import index_dtype, is_symbolic
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
 
@@ -44,7 +44,7 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
 
 def check_size(name: str, size: Any) -> int | None:
     """A static, non-negative size; it may be a symbolic dimension."""
-    if size is None or jax.export.is_symbolic_dim(size):
+    if size is None or is_symbolic(size):
         return size
     if isinstance(size, Array):
         hint = f"{name}: size must be static. Pass a Python int, or list it in static_argnames."
@@ -94,7 +94,7 @@ def _check_index_fill(name: str, fill: Any) -> Array:
 
 def _check_indexable(name: str, subject: str, count: int) -> None:
     limits = np.iinfo(index_dtype())
-    if not jax.export.is_symbolic_dim(count) and count > limits.max:
+    if not is_symbolic(count) and count > limits.max:
         raise ValueError(
             f"{name}: {subject}, but {limits.dtype} indices reach only {limits.max}. {_X64_HINT}"
         )

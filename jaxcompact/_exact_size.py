@@ -5,7 +5,7 @@ result is trimmed afterwards.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ def _trim(padded: Array, count: int) -> Array:
     return jax.device_put(kept, padded.sharding if padded.committed else None)
 
 
-def _suits_the_host(x: Array) -> bool:
+def _suits_the_host(x: Any) -> bool:
     if isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1:
         return False
     (device,) = x.sharding.device_set

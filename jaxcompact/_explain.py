@@ -38,7 +38,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
 
     # A new function each time, so that no cached lowering hides the choices.
     def call(arrays: dict[int, Any]) -> Any:
-        return fn(*tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves)))
+        return fn(*jax.tree.unflatten(tree, (arrays.get(i, x) for i, x in enumerate(leaves))))
 
     with assuming_sizes(True), recording_choices() as lines:
         jax.jit(call).lower(arrays)

@@ -1,6 +1,6 @@
 """Compiles the public calls for one GPU generation, and prints what came of it as JSON.
 
-    JAX_PLATFORMS=cpu python -m tests.target_report 89
+JAX_PLATFORMS=cpu python -m tests.target_report 89
 """
 
 import json
@@ -29,7 +29,9 @@ def check_kernels(sm):
             program = EmulatedProgram(find_rows(size), masks, sm=sm)
             correct &= np.array_equal(program(masks), flat_indices(masks, size))
         kernels += program.compiled.kernels
-    described = [{"name": k.name, "registers": k.registers, "spills": k.spill_bytes} for k in kernels]
+    described = [
+        {"name": k.name, "registers": k.registers, "spills": k.spill_bytes} for k in kernels
+    ]
     return {"kernels": described, "correct": correct}
 
 

@@ -56,10 +56,14 @@ def test_a_removed_barrier(run_edited, name, which):
 
 @pytest.mark.parametrize(
     "name, bound, loosened",
-    [("tile_count", LENGTH - LENGTH % 16, 16), ("scatter", SIZE, 1), ("scatter", -(-LENGTH // 32), 1)],
+    [
+        ("tile_count", LENGTH - LENGTH % 16, 16),
+        ("scatter", SIZE, 1),
+        ("scatter", -(-LENGTH // 32), 1),
+    ],
 )
 def test_a_loosened_bound(run_edited, name, bound, loosened):
-    with pytest.raises(Fault, match="out of bounds|written twice"):
+    with pytest.raises(Fault, match=r"out of bounds|written twice"):
         run_edited(name, rf"(?<=[ \t]){bound}(?=[,;])", str(bound + loosened))
 
 

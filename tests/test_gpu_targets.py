@@ -33,7 +33,9 @@ def assert_kernels_work(report):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
+@pytest.mark.parametrize(
+    "sm", [80, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (89, 90, 100, 120))]
+)
 def test_kernels_are_the_default_and_never_spill(sm):
     report = report_for(sm)
     if OLD_JAX and sm < 90:

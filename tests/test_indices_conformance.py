@@ -62,7 +62,7 @@ def test_more_tiles_than_a_warp_scans(build):
     check_rows(build, shape, 150_000, [random_mask(shape, 0.25)])
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(40))
 def test_random_shapes(build, seed):
     rng = np.random.default_rng(seed)

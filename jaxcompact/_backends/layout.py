@@ -25,6 +25,10 @@ def tile_total(length: int) -> int:
     return ceil_div(length, TILE)
 
 
+def is_symbolic(length: object) -> bool:
+    return jax.export.is_symbolic_dim(length)
+
+
 def index_dtype() -> np.dtype:
     """int64 under jax_enable_x64, else int32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))

@@ -3,15 +3,15 @@
 import contextlib
 import contextvars
 import importlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-import jax
 from jax.interpreters import mlir
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support
+from jaxcompact._backends.layout import is_symbolic
 from jaxcompact._options import Options
 
 _log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
@@ -28,9 +28,7 @@ def recording_choices() -> Iterator[list[str]]:
         _log.reset(token)
 
 
-def choose_backend(
-    name: str, ctx: mlir.LoweringRuleContext, options: Options, params: Mapping[str, Any]
-) -> ModuleType:
+def choose_backend(name: str, ctx: mlir.LoweringRuleContext, options: Options) -> ModuleType:
     """The module whose functions implement the primitive `name` in this context."""
     path, reason = _choose(ctx, options)
     if (lines := _log.get()) is not None:
@@ -48,7 +46,7 @@ def _choose(ctx: mlir.LoweringRuleContext, options: Options) -> tuple[str, str]:
         )
     if options.backend == "portable":
         return "portable", "it was asked for"
-    if any(0 in aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)):
+    if 0 in _dimensions(ctx):
         return "portable", "an array is empty, which leaves nothing to run"
 
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
@@ -69,15 +67,19 @@ def _choose(ctx: mlir.LoweringRuleContext, options: Options) -> tuple[str, str]:
     return "portable", obstacle
 
 
+def _dimensions(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
+    return [length for aval in avals for length in aval.shape]
+
+
 def _obstacle_to_tuned_paths(
     ctx: mlir.LoweringRuleContext, platforms: tuple[str, ...]
 ) -> str | None:
-    avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    if any(jax.export.is_symbolic_dim(d) for aval in avals for d in aval.shape):
+    if any(map(is_symbolic, _dimensions(ctx))):
         return "a shape is symbolic"
     if len(platforms) > 1:
         return "the program is lowered for several platforms"
-    mesh = avals[0].sharding.mesh
+    mesh = ctx.avals_out[0].sharding.mesh
     if mesh.manual_axes or mesh.explicit_axes:
         partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     else:

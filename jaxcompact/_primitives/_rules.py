@@ -96,7 +96,7 @@ def _lower(
     options: Options,
     **params: Any,
 ) -> Any:
-    backend = choose_backend(name, ctx, options, params)
+    backend = choose_backend(name, ctx, options)
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     run = functools.partial(getattr(backend, step), **params)

@@ -158,10 +158,9 @@ def _dump_kernel(device, line):
       return {outs} : {", ".join(result_types)}
     }}"""
     with tempfile.TemporaryDirectory() as folder:
-        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
-            with mlir.make_ir_context():
-                parsed, options = ir.Module.parse(module), backend.get_compile_options(1, 1)
-                device.client.compile(parsed, DeviceList((device,)), options)
+        with mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder), mlir.make_ir_context():
+            parsed, options = ir.Module.parse(module), backend.get_compile_options(1, 1)
+            device.client.compile(parsed, DeviceList((device,)), options)
         (ptx,) = pathlib.Path(folder).glob("*.ptx")
         report = ptx.with_suffix(".ptxas").read_text()
         return Kernel(

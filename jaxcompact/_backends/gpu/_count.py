@@ -79,7 +79,9 @@ def _load_words(
     count = narrow(wide(share.rows) * length - skipped, TILE)
     aligned = tiling.rows == 1 or tiling.rows_per_block * length % _VECTOR == 0
     skew = jnp.int32(0) if aligned else (first & _VECTOR - 1).astype(jnp.int32)
-    _pack_vectors(block, flags, first - wide(skew), skew + count, tiling.rows * length, aligned, bits)
+    _pack_vectors(
+        block, flags, first - wide(skew), skew + count, tiling.rows * length, aligned, bits
+    )
     barrier()
 
     words = []
@@ -96,7 +98,13 @@ def _load_words(
 
 
 def _pack_vectors(
-    block: Block, flags: Pointer, first: Array, count: Array, size: int, aligned: bool, bits: Pointer
+    block: Block,
+    flags: Pointer,
+    first: Array,
+    count: Array,
+    size: int,
+    aligned: bool,
+    bits: Pointer,
 ) -> None:
     """Stores 16 bits for each vector that holds one of the `count` flags from `first` on."""
     whole = size - size % _VECTOR
@@ -105,7 +113,9 @@ def _pack_vectors(
     indices = [block.thread + k * block.threads for k in range(rounds)]
     wanted = [index * _VECTOR < loadable for index in indices]
     # All loads go first, so that they are in flight together.
-    vectors = [(flags + first).load_vector(i * _VECTOR, w) for i, w in zip(indices, wanted)]
+    vectors = [
+        (flags + first).load_vector(i * _VECTOR, w) for i, w in zip(indices, wanted, strict=True)
+    ]
     for index, where, vector in zip(indices, wanted, vectors, strict=True):
         bits.store(index, _pack_vector(vector), where)
     if whole < size:  # A vector at the buffer's ragged end would reach past it.

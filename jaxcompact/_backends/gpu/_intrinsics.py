@@ -30,9 +30,10 @@ def spread(x: ArrayLike) -> Array:
 
 
 def select(condition: Array, if_true: ArrayLike, if_false: ArrayLike) -> Array:
-    """jnp.where for kernels. Given a scalar `if_true`, Mosaic would treat the result as unsigned."""
+    """jnp.where for kernels. With a scalar `if_true`, Mosaic would make the result unsigned."""
     dtype = jnp.result_type(if_true, if_false)
-    return jnp.where(condition, *(spread(jnp.asarray(x, dtype)) for x in (if_true, if_false)))
+    yes, no = (spread(jnp.asarray(x, dtype)) for x in (if_true, if_false))
+    return jnp.where(condition, yes, no)
 
 
 def as_scalar(x: Array) -> Array:
@@ -73,7 +74,9 @@ def shuffle(mode: Literal["up", "idx"], x: Array, lane: ArrayLike) -> Array:
 
     def emit(value: Any, lane: Any) -> list[Any]:
         everyone, clamp = mgpu.c(-1, _int(32)), mgpu.c(0 if mode == "up" else WARP - 1, _int(32))
-        move = lambda word: nvvm.shfl_sync(everyone, word, lane, clamp, getattr(nvvm.ShflKind, mode))
+        move = lambda word: nvvm.shfl_sync(
+            everyone, word, lane, clamp, getattr(nvvm.ShflKind, mode)
+        )
         if x.dtype.itemsize == 4:
             return [move(value)]
         half = mgpu.c(32, _int(64))
@@ -186,7 +189,7 @@ def _per_thread(
 
     @plgpu.inline_mgpu(
         arg_types=[plgpu.RefType(**access) if ref else _LANES for ref in is_ref],
-        return_type=[plgpu.ShapeDtypeStruct(shape, dtype, layout) for dtype in dtypes] or None,
+        return_type=[plgpu.ShapeDtypeStruct(shape, jnp.dtype(d), layout) for d in dtypes] or None,
     )
     def call(_: Any, *values: Any) -> list[Any] | None:
         scalars = [

@@ -43,9 +43,7 @@ def launch(
     # plgpu.kernel takes no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
     def entry(*buffers: Any) -> None:
         scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
-        pl.run_scoped(
-            lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch
-        )
+        pl.run_scoped(lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch)
 
     name = f"jaxcompact_{name}"
     mesh = plgpu.Mesh(

@@ -5,7 +5,7 @@ side by side, so that stores coalesce whatever the mask looks like.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -96,7 +96,7 @@ class _Target:
     fill: Pointer
     size: int
 
-    def sweep(self, first: Array, count: Array, value) -> None:  # type: ignore
+    def sweep(self, first: Array, count: Array, value: Callable[[Array, Array], Array]) -> None:
         """Stores `value(k, where)` in slot `first + k`, for each k below `count`."""
         out = self.out + first
         line = _tuning.STORE_ALIGNMENT // out.dtype.itemsize

@@ -13,7 +13,9 @@ _NEWEST_GENERATION = 12
 def obstacle(devices: Sequence[Any], forced: bool) -> str | None:
     """Why the kernels can't be used on these devices, or None. `forced` opts in to the T4."""
     # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
-    found = {getattr(d, "compute_capability", None) for d in (*devices, backend.get_default_device())}
+    found = {
+        getattr(d, "compute_capability", None) for d in (*devices, backend.get_default_device())
+    }
     capability = found.pop()
     if found or capability is None:
         return "JAX's default device and its GPUs are not all of one GPU generation"

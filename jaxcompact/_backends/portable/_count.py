@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.layout import TILE_WORDS, WORD, ceil_div
+from jaxcompact._backends.layout import TILE_WORDS, WORD, ceil_div, is_symbolic
 
 
 def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
@@ -41,7 +40,7 @@ def _pack(flags: Array) -> Array:
 def _reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
     """Applies `reduce` to each group of `width` elements along the last axis."""
     *batch, length = x.shape
-    if jax.export.is_symbolic_dim(length):
+    if is_symbolic(length):
         groups = ceil_div(length, width)
         padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, groups * width - length)])
         return reduce(padded.reshape(*batch, groups, width))
