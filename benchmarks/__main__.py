@@ -12,11 +12,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers nee
 
 import jax
 
-from benchmarks import indices, report
+from benchmarks import indices, report, values
 from benchmarks.peers import installed_peers, on_gpu
 from benchmarks.race import OURS, race
 
-SUITES = {"indices": indices}
+SUITES = {"indices": indices, "values": values}
 
 
 def parse_arguments():

@@ -1,6 +1,7 @@
 """Checks of the arguments that the public functions share. `name` is the caller's."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -18,9 +19,7 @@ def check_array(name: str, argument: str, x: Any) -> Any:
     """`x` as something that jit accepts. Like jax.numpy, refuses lists."""
     if isinstance(x, Array | np.ndarray):
         return x
-    if isinstance(x, np.generic | int | float | complex):
-        return np.asarray(x) if isinstance(x, np.generic) else jnp.asarray(x)
-    if hasattr(x, "__jax_array__"):
+    if isinstance(x, np.generic | int | float | complex) or hasattr(x, "__jax_array__"):
         return jnp.asarray(x)
     raise TypeError(
         f"{name}: {argument} must be an array, got {type(x).__name__}. Convert it with jnp.asarray."
@@ -33,13 +32,22 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
     if not any(jnp.issubdtype(mask.dtype, kind) for kind in (jnp.bool_, jnp.number)):
         raise TypeError(f"{name}: {argument} must hold booleans or numbers, got {mask.dtype}")
     _check_indexable(name, f"{argument} has {mask.size} elements", mask.size)
-    aval = jax.typeof(mask)
-    if any(aval.sharding.spec):
+    check_unsharded(name, argument, mask, range(mask.ndim))
+    return mask
+
+
+def check_unsharded(name: str, argument: str, x: Array, axes: Iterable[int]) -> None:
+    """`axes` must not be sharded on an explicit mesh."""
+    aval = jax.typeof(x)
+    if any(aval.sharding.spec[axis] for axis in axes):
         raise ValueError(
             f"{name}: {argument} is sharded along an axis that is searched: {aval}. Replicate it "
             "with jax.reshard(x, jax.P()), or vmap over the sharded axis."
         )
-    return mask
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def check_size(name: str, size: Any) -> int | None:

@@ -12,6 +12,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend import core
 
+from jaxcompact._arguments import is_key
+
 Tree = TypeVar("Tree")
 
 _SMALLEST_CAPACITY = 1 << 17  # Padding this far takes microseconds.
@@ -21,33 +23,42 @@ _HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than
 assuming_sizes = jax.make_user_context(False)
 
 
-def at_exact_size(name: str, run: Callable[[int], Tree], total: Array, length: int) -> Tree:
-    """`run(size)` with each leaf cut to `total` rows; `length` is the most that `total` can be."""
+def at_exact_size(
+    name: str, run: Callable[[int], Tree], total: Array, length: int, axis: int = 0
+) -> Tree:
+    """`run(size)` with each leaf cut to `total` along `axis`. `total` is at most `length`."""
     if assuming_sizes.value:
         return run(length)
+    count = read_count(name, total)
+    capacity = min(length, max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length()))
+    return jax.tree.map(lambda padded: _trim(padded, count, axis), run(capacity))
+
+
+def read_count(name: str, count: Array) -> int:
+    """Brings a scalar to the host, or raises if it is traced."""
+    if assuming_sizes.value:
+        return 0
     hint = (
         f"{name}: the length of the result depends on the data, which jit and vmap don't allow. "
-        "Pass a static size=, and return_count=True to learn whether it was enough."
+        "Pass a static size=, the most hits to keep."
     )
     # device_get is an explicit transfer, which jax.transfer_guard allows.
-    count = int(jax.device_get(core.concrete_or_error(None, total, hint)))
-    capacity = min(length, max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length()))
-    return jax.tree.map(lambda padded: _trim(padded, count), run(capacity))
+    return int(jax.device_get(core.concrete_or_error(None, count, hint)))
 
 
-def _trim(padded: Array, count: int) -> Array:
-    if len(padded) == count:
+def _trim(padded: Array, count: int, axis: int) -> Array:
+    if padded.shape[axis] == count:
         return padded
     if not _suits_the_host(padded):
-        return lax.slice_in_dim(padded, 0, count)
-    kept = jax.device_get(padded)[:count]
-    if 2 * count < len(padded):
+        return lax.slice_in_dim(padded, 0, count, axis=axis)
+    kept = jax.device_get(padded)[(slice(None),) * axis + (slice(count),)]
+    if 2 * count < padded.shape[axis]:
         kept = np.array(kept)  # On a CPU a view would keep the padding alive.
     return jax.device_put(kept, padded.sharding if padded.committed else None)
 
 
 def _suits_the_host(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or len(x.sharding.device_set) > 1:
+    if isinstance(x, jax.core.Tracer) or is_key(x) or len(x.sharding.device_set) > 1:
         return False
     (device,) = x.sharding.device_set
     return device.platform == "cpu" or x.nbytes <= _HOST_TRIM_BYTES

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._arguments import check_array, check_index_fills, check_mask, check_size
+from jaxcompact._backends.layout import Column
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._predicates import apply_predicate
 from jaxcompact._primitives import scatter
@@ -181,7 +182,11 @@ def _locate(
 ) -> Any:
     """The positions of the selected elements in an array of `shape`."""
     dtype = selection.total.dtype
-    find = lambda fill: scatter(selection.words, selection.ends, jnp.asarray(fill, dtype), size)
+
+    def find(fill: ArrayLike) -> Array:
+        column = Column(None, jnp.asarray(fill, dtype))
+        return scatter(selection.words, selection.ends, [column], size)[0]
+
     if fills is None:
         axes = _unravel(find(0), shape)
     elif len(shape) <= 1:

@@ -1,11 +1,16 @@
-"""The steps that every compaction starts with: flag, count and scan."""
+"""A counted mask, which every compaction starts from, and moving arrays by one."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec
 
+from jaxcompact._arguments import is_key
+from jaxcompact._backends.layout import Column
+from jaxcompact._leaves import Leaf
 from jaxcompact._primitives import block_scan, tile_count
 
 
@@ -26,3 +31,32 @@ def select(mask: Array) -> Selection:
     words, counts = tile_count(flags)
     ends = block_scan(counts)
     return Selection(words, ends, lax.index_in_dim(ends, ends.shape[0] - 1, keepdims=False))
+
+
+def move_leaves(
+    move: Callable[[Array, Array, Sequence[Column], int], list[Array]],
+    selection: Selection,
+    leaves: Sequence[Leaf],
+    size: int,
+    index_fill: Array | None = None,
+) -> list[Array]:
+    """Scatters or expands leaves along their first axis. With `index_fill`, indices come last."""
+    columns = [_to_column(*leaf) for leaf in leaves]
+    if index_fill is not None:
+        columns.append(Column(None, index_fill))
+    moved = move(selection.words, selection.ends, columns, size)
+    for k, (values, _) in enumerate(leaves):
+        if is_key(values):
+            moved[k] = jax.random.wrap_key_data(moved[k], impl=jax.random.key_impl(values))
+    return moved
+
+
+def _to_column(values: Array, fill: Array | None) -> Column:
+    if is_key(values):
+        values = jax.random.key_data(values)
+        fill = None if fill is None else jax.random.key_data(fill)
+    fill = jnp.zeros((), values.dtype) if fill is None else fill.astype(values.dtype)
+    sharding = jax.typeof(values).sharding
+    row_sharding = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
+    like_a_row = row_sharding if any(row_sharding.spec) else None
+    return Column(values, jnp.broadcast_to(fill, values.shape[1:], out_sharding=like_a_row))

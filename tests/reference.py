@@ -40,3 +40,36 @@ def assert_same(actual, expected):
     """The same tree, shapes, dtypes and values."""
     check = lambda a, b: np.testing.assert_array_equal(a, b, strict=True)
     jax.tree.map(check, jax.device_get(actual), jax.device_get(expected))
+
+
+def random_bits(shape, dtype, seed=0):
+    """Every bit pattern of `dtype` is as likely as another, so floats include NaN payloads."""
+    dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
+    limit = 2 if dtype.kind == "b" else 2 ** min(jax.dtypes.itemsize_bits(dtype), 8)
+    raw = rng.integers(0, limit, (*shape, dtype.itemsize), np.uint8)
+    if dtype.itemsize > 1:  # Make NaNs and subnormals common.
+        extreme = rng.random(shape) < 0.3
+        top = rng.choice(np.uint8([0, 255]), shape)[extreme]
+        raw[extreme, -1], raw[extreme, -2] = top, top & 0xF0 | raw[extreme, -2] & 0x0F
+    return raw.view(dtype)[..., 0]
+
+
+def assert_same_bits(actual, expected):
+    describe = lambda x: (np.array(x.dtype.name), np.array(x)[..., None].copy().view(np.uint8))
+    assert_same(*(jax.tree.map(describe, jax.device_get(x)) for x in (actual, expected)))
+
+
+def compacted(mask, values, size, fill):
+    return pad_to(values[mask], size, fill)
+
+
+def expanded(mask, rows, fill):
+    out = np.full((mask.size, *rows.shape[1:]), fill, rows.dtype)
+    positions = np.flatnonzero(mask)[: len(rows)]
+    out[positions] = rows[: len(positions)]
+    return out.reshape(mask.shape + rows.shape[1:])
+
+
+def rowwise(fn, *args):
+    """A vmap for NumPy functions."""
+    return jax.tree.map(lambda *rows: np.stack(rows), *map(fn, *args))

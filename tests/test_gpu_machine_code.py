@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from tests.reference import assert_same, flat_indices, random_mask
+from tests.reference import assert_same, assert_same_bits, flat_indices, random_bits, random_mask
 
 pytestmark = pytest.mark.kernel
 KERNELS = ["jaxcompact_tile_count", "jaxcompact_block_scan", "jaxcompact_scatter"]
@@ -42,3 +42,27 @@ def test_wide_loads_and_shuffle_scans(emulate):
     assert loads == {"ld.global.v4.b32"}
     assert all("shfl.sync.up" in kernels[name].ptx for name in KERNELS)
     assert max(kernel.registers for kernel in kernels.values()) <= 40
+
+
+@pytest.mark.parametrize("selectivity", [0.1, 0.5, 0.9])
+def test_values_move_with_no_index_array_and_near_the_minimum_traffic(emulate, selectivity):
+    mask, x = random_mask(500_000, selectivity), random_bits((500_000,), "float32")
+    size = int(mask.sum())
+    program = emulate(lambda mask, x: jaxcompact.compact(mask, x, size=size).values, mask, x)
+    kept = program(mask, x)
+    assert_same_bits(kept, x[mask])
+    assert program.launched == KERNELS and program.compiled.launches == len(KERNELS)
+    (scatter,) = (c for c in program.compiled.calls.values() if c.kernel.name == KERNELS[2])
+    assert scatter.outputs == [kept.nbytes]
+    ratio = program.traffic["sector_bytes"] / (mask.nbytes + x.nbytes + kept.nbytes)
+    print(f"traffic with values at selectivity {selectivity}: {ratio:.3f} times the minimum")
+    assert ratio <= 1.25
+
+
+def test_a_gradient_runs_on_the_kernels(emulate):
+    mask, x = random_mask(20_000, 0.5), np.ones(20_000, np.float32)
+    pull_back = lambda mask, x: jax.vjp(lambda x: jaxcompact.compress(mask, x, size=x.size), x)[1](x)
+    program = emulate(pull_back, mask, x)
+    assert_same(program(mask, x), (mask.astype(np.float32),))
+    assert program.launched == [*KERNELS[:2], "jaxcompact_expand"]
+    assert program.compiled.launches == 3

@@ -13,6 +13,7 @@ from tests.reference import assert_same, counts, flat_indices, random_mask
 
 MASKS, FILLS, SIZE = random_mask((4, 9001), 0.5), np.int32([-1, -2, -3, -4]), 4500
 EXPECTED = flat_indices(MASKS, SIZE, FILLS), counts(MASKS)
+COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
 MESHES = {
     "explicit": (AxisType.Explicit,),
     "auto": (AxisType.Auto,),
@@ -74,7 +75,7 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
         compiled = jax.jit(jax.vmap(find)).lower(*args).compile()
         assert_same(compiled(*args), EXPECTED)
         assert paths(jax.vmap(find), *args) == {"cpu" if name == "explicit" else "portable"}
-    assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
+    assert not COLLECTIVES.search(compiled.as_text())
 
 
 @pytest.mark.parametrize("set_mesh", [True, False])

@@ -2,9 +2,10 @@
 
 Each has the same functions, which treat leading axes as a batch and return a list:
 
-    tile_count(flags, *, dtype)          -> [words, counts]
-    block_scan(counts)                   -> [ends]
-    scatter(words, ends, fill, *, size)  -> [indices]
+    tile_count(flags, *, dtype)             -> [words, counts]
+    block_scan(counts)                      -> [ends]
+    scatter(words, ends, columns, *, size)  -> each column's selected rows, then its fill
+    expand(words, ends, columns, *, size)   -> each column's rows at the selected positions
 
 `layout` describes the arrays that pass between them.
 """

@@ -2,7 +2,7 @@
 
 from jaxcompact._primitives._block_scan import block_scan
 from jaxcompact._primitives._choice import recording_choices
-from jaxcompact._primitives._scatter import scatter
+from jaxcompact._primitives._moves import expand, scatter
 from jaxcompact._primitives._tile_count import tile_count
 
-__all__ = ["block_scan", "recording_choices", "scatter", "tile_count"]
+__all__ = ["block_scan", "expand", "recording_choices", "scatter", "tile_count"]

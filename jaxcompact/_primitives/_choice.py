@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from jax.interpreters import mlir
+from jax.sharding import AbstractMesh
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support
@@ -67,6 +68,12 @@ def _choose(ctx: mlir.LoweringRuleContext, options: Options) -> tuple[str, str]:
     return "portable", obstacle
 
 
+def mesh_of(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+    """The operands' mesh. One that is not sharded may have an empty mesh instead."""
+    avals: list[Any] = list(ctx.avals_in)
+    return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+
+
 def _dimensions(ctx: mlir.LoweringRuleContext) -> list[Any]:
     avals: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     return [length for aval in avals for length in aval.shape]
@@ -79,7 +86,7 @@ def _obstacle_to_tuned_paths(
         return "a shape is symbolic"
     if len(platforms) > 1:
         return "the program is lowered for several platforms"
-    mesh = ctx.avals_out[0].sharding.mesh
+    mesh = mesh_of(ctx)
     if mesh.manual_axes or mesh.explicit_axes:
         partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     else:

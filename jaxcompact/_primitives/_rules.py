@@ -14,26 +14,30 @@ from jax.sharding import ManualAxisType, PartitionSpec, use_abstract_mesh
 from jax.typing import DTypeLike
 
 from jaxcompact._options import Options, current_options
-from jaxcompact._primitives._choice import choose_backend
+from jaxcompact._primitives._choice import choose_backend, mesh_of
 
 
-def define_primitive(step: str, abstract_eval: Callable[..., list[ShapedArray]]) -> core.Primitive:
-    """A primitive that lowers to the chosen backend's function named `step`."""
+def define_primitive(
+    step: str,
+    abstract_eval: Callable[..., list[ShapedArray]],
+    arrange: Callable[[Sequence[Array]], Sequence[Any]] = tuple,
+) -> core.Primitive:
+    """A primitive that lowers to the chosen backend's `step(*arrange(operands), **params)`."""
     primitive = core.Primitive(f"jaxcompact_{step}")
     primitive.multiple_results = True
     # jit(bind) would recurse under disable_jit.
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(abstract_eval)
     ad.primitive_jvps[primitive] = functools.partial(_constant_jvp, primitive)
-    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    batching.primitive_batchers[primitive] = functools.partial(batch, primitive)
     # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
     # branches, which jaxlib 0.11.2 aborts on.
-    mlir.register_lowering(primitive, functools.partial(_lower, primitive.name, step))
+    mlir.register_lowering(primitive, functools.partial(_lower, primitive.name, step, arrange))
     return primitive
 
 
 def bind(primitive: core.Primitive, *operands: Array, **params: Any) -> list[Array]:
-    """Applies `primitive` under the current options."""
+    """Applies `primitive`, under the current options unless `params` has others."""
     # Inside shard_map, all operands must vary over the same mesh axes.
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
     union = frozenset().union(*varying)
@@ -41,17 +45,18 @@ def bind(primitive: core.Primitive, *operands: Array, **params: Any) -> list[Arr
         x if axes == union else lax.pcast(x, tuple(union - axes), to="varying")
         for x, axes in zip(operands, varying, strict=True)
     ]
-    return primitive.bind(*matched, options=current_options.value, **params)
+    return primitive.bind(*matched, **{"options": current_options.value, **params})
 
 
-def result_type(operand: ShapedArray, length: int, dtype: DTypeLike) -> ShapedArray:
-    """`operand` with another last axis and dtype.
+def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int = -1) -> ShapedArray:
+    """`operand` with another dtype, and another length along `axis`.
 
     A fresh ShapedArray would drop the sharding, and shard_map would then return one shard as if
     it were replicated.
     """
-    shape = (*operand.shape[:-1], length)
-    return operand.update(shape=shape, dtype=jnp.dtype(dtype), weak_type=False)
+    shape = list(operand.shape)
+    shape[axis] = length
+    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
 
 
 def _spec(aval: Any) -> tuple[Any, ...]:
@@ -66,7 +71,7 @@ def _constant_jvp(
     return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
 
 
-def _batch(
+def batch(
     primitive: core.Primitive, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[Array], list[int]]:
     pairs = list(zip(operands, dims, strict=True))
@@ -91,6 +96,7 @@ def _batch(
 def _lower(
     name: str,
     step: str,
+    arrange: Callable[[Sequence[Array]], Sequence[Any]],
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     options: Options,
@@ -99,8 +105,8 @@ def _lower(
     backend = choose_backend(name, ctx, options)
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
-    run = functools.partial(getattr(backend, step), **params)
-    mesh = avals[0].sharding.mesh
+    run = lambda *arrays: getattr(backend, step)(*arrange(arrays), **params)
+    mesh = mesh_of(ctx)
     if mesh.explicit_axes:
         run = jax.shard_map(
             run,

@@ -122,7 +122,7 @@ def kernel_hash(line):
 def compile_for(sm, fn, *args):
     """Compiles `fn` for the shapes and dtypes of `args`."""
     with target(sm) as device:
-        lowered = jax.jit(lambda *a: fn(*a), keep_unused=True).lower(*placed_on(device, args))
+        lowered = jax.jit(lambda *a: fn(*a)).lower(*placed_on(device, args))
         for line in KERNEL_CALL.findall(lowered.as_text()):
             if kernel_hash(line) not in _kernels:
                 _kernels[kernel_hash(line)] = _dump_kernel(device, line)

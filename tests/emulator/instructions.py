@@ -136,6 +136,9 @@ def _multiply(step):
         result_type, product = double, step.source(1).astype(TYPES[double]) * step.source(2)
         if half == "hi":
             result_type, product = step.type, (product >> step.bits).astype(TYPES[step.type])
+    elif half == "hi":
+        exact = step.source(1).astype(object) * step.source(2).astype(object) >> step.bits
+        result_type, product = step.type, exact.astype(TYPES[step.type])
     else:
         step.unsupported()
     return product + step.source(3, result_type) if step.opcode[0] == "mad" else product

@@ -1,11 +1,14 @@
 """Lists the set bits with loops that write straight into the result."""
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.cpu._loops import native_loop, read, write
-from jaxcompact._backends.layout import WORD
+from jaxcompact._backends.gathering import scatter_by_index
+from jaxcompact._backends.layout import WORD, Column
 
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), axis=1, kind="stable")
@@ -16,7 +19,11 @@ _DENSE_HITS_PER_WORD = 2
 Cursor = tuple[Array, Array, Array]
 
 
-def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]:
+def scatter(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
+    return scatter_by_index(lambda fill: _find(words, ends, fill, size), ends, columns)
+
+
+def _find(words: Array, ends: Array, fill: Array, size: int) -> Array:
     batch, dtype = fill.shape, ends.dtype
     # Unsigned counters spare each access a sign extension and half of its clamp.
     unsigned = jnp.dtype(f"uint{8 * dtype.itemsize}")
@@ -32,7 +39,7 @@ def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]
         return _write_by_hit(words, row, cursor, wanted)
 
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
-    return [native_loop(fill.size, write_row, out, unsigned).reshape(*batch, size)]
+    return native_loop(fill.size, write_row, out, unsigned).reshape(*batch, size)
 
 
 def _write_by_byte(words: Array, row: Array, cursor: Cursor, limit: Array) -> Cursor:

@@ -48,6 +48,7 @@ def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
             return
         rows = RowRanks(ranks, tiling.row_words)
         rows.publish(block, word_ends)
+        barrier()
         for row in positions:
             _, count = rows.span(row, row < share.rows)
             (counts + share.row).store(row, count.astype(dtype), row < share.rows)

@@ -111,14 +111,19 @@ class Pointer:
     def dtype(self) -> jnp.dtype:
         return self.ref.dtype
 
-    def load(self, index: ArrayLike, where: ArrayLike = True) -> Array:
-        """The element at `index`, or 0 where not `where`. One of under 32 bits comes as int32."""
+    def load(self, index: ArrayLike, where: ArrayLike = True, pure: bool = False) -> Array:
+        """The element at `index`, or 0 where not `where`.
+
+        Integers of 32 and 64 bits keep their dtype. Other elements come as their bits, in an int32
+        or an int64. A `pure` load, of memory that nothing writes, is dropped if it is unused.
+        """
         bits = 8 * self.dtype.itemsize
-        return self._load(index, where, f"u{bits}", 1, self.dtype if bits >= 32 else jnp.int32)[0]
+        dtype = self.dtype if bits >= 32 and self.dtype.kind in "iu" else f"int{max(bits, 32)}"
+        return self._load(index, where, f"u{bits}", 1, jnp.dtype(dtype), pure)[0]
 
     def load_vector(self, index: ArrayLike, where: ArrayLike) -> list[Array]:
         """The 16 aligned bytes at `index` as four words, or zeros where not `where`."""
-        return self._load(index, where, "v4.b32", 4, jnp.uint32)
+        return self._load(index, where, "v4.b32", 4, jnp.uint32, pure=False)
 
     def store(self, index: ArrayLike, value: Array, where: ArrayLike = True) -> None:
         """Stores `value` at `index`, as `load` returns it, where `where`."""
@@ -132,7 +137,7 @@ class Pointer:
         self._access(emit, index, [where, value], [], writes=True)
 
     def _load(
-        self, index: ArrayLike, where: ArrayLike, kind: str, count: int, dtype: DTypeLike
+        self, index: ArrayLike, where: ArrayLike, kind: str, count: int, dtype: DTypeLike, pure: bool
     ) -> list[Array]:
         bits = 8 * jnp.dtype(dtype).itemsize
         registers = [f"${k}" for k in range(count)]
@@ -142,7 +147,7 @@ class Pointer:
             text = "".join(f"mov.b{bits} {register}, 0; " for register in registers)
             text += f"@${count + 1} ld.{space}.{kind} {target}, [${count}];"
             constraints = f"=&{_constraint(bits)}," * count + f"{_constraint(address.type.width)},b"
-            return _assembly(text, constraints, [address, where], [bits] * count)
+            return _assembly(text, constraints, [address, where], [bits] * count, pure)
 
         return self._access(emit, index, [where], [dtype] * count, writes=False)
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARPGROUP, Pointer, barrier, popcount
+from jaxcompact._backends.gpu._intrinsics import WARPGROUP, Pointer, popcount
 from jaxcompact._backends.layout import TILE_WORDS, ceil_div
 
 WORDS_PER_THREAD = TILE_WORDS // WARPGROUP
@@ -87,13 +87,15 @@ class RowRanks:
     row_words: int
 
     def publish(self, block: Block, word_ends: Sequence[Array]) -> None:
-        """Takes one barrier."""
+        """A barrier must come between this and any reading."""
         for position, end in zip(block.positions(WORDS_PER_THREAD), word_ends, strict=True):
             self.ranks.store(position, end)
-        barrier()
+
+    def start(self, row: Array, where: Array) -> Array:
+        """The rank of the row's first hit."""
+        return self.ranks.load(row * self.row_words - 1, where & (row > 0))
 
     def span(self, row: Array, where: Array) -> tuple[Array, Array]:
-        """The rank of the row's first hit, and its number of hits."""
-        last_before = row * self.row_words - 1
-        start = self.ranks.load(last_before, where & (row > 0))
-        return start, self.ranks.load(last_before + self.row_words, where) - start
+        """`start`, and the row's number of hits."""
+        start = self.start(row, where)
+        return start, self.ranks.load((row + 1) * self.row_words - 1, where) - start

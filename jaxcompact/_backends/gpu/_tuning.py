@@ -2,8 +2,8 @@
 
 # Slots that a thread prepares before it stores them, so that their loads overlap.
 SLOTS_PER_STEP = 4
-# Stores are aligned to this many bytes, a cache line.
-STORE_ALIGNMENT = 128
+# Columns that one launch moves. Its parameters must fit in 4 KiB.
+COLUMNS_PER_LAUNCH = 16
 # The most output slots that one block writes.
 SLOTS_PER_BLOCK = 16384
 

@@ -1,7 +1,8 @@
 """The backend's functions. Importing this imports Pallas."""
 
 from jaxcompact._backends.gpu._count import tile_count
+from jaxcompact._backends.gpu._expand import expand
 from jaxcompact._backends.gpu._scan import block_scan
 from jaxcompact._backends.gpu._scatter import scatter
 
-__all__ = ["block_scan", "scatter", "tile_count"]
+__all__ = ["block_scan", "expand", "scatter", "tile_count"]

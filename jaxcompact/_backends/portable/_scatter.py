@@ -1,21 +1,19 @@
 """Finds the set bits by scattering once per word, not once per element."""
 
 import functools
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._backends.layout import WORD
+from jaxcompact._backends.gathering import over_batch, scatter_by_index
+from jaxcompact._backends.layout import WORD, Column
 from jaxcompact._backends.portable._count import prefix_sum
 
 
-def scatter(words: Array, ends: Array, fill: Array, *, size: int) -> list[Array]:
-    # vmap keeps the batch axes apart, so XLA can partition them.
-    find = functools.partial(_find_in_row, size=size)
-    for _ in words.shape[:-1]:
-        find = jax.vmap(find)
-    return [find(words, ends, fill)]
+def scatter(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
+    find = over_batch(functools.partial(_find_in_row, size=size), words.ndim - 1)
+    return scatter_by_index(functools.partial(find, words, ends), ends, columns)
 
 
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:

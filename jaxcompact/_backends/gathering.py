@@ -1,0 +1,39 @@
+"""Moves columns by gathering, once a backend has found each result's source row."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._backends.layout import Column
+
+
+def over_batch(fn: Callable[..., Array], batch_axes: int) -> Callable[..., Array]:
+    """Unlike a reshape to rows, vmap keeps the batch axes apart, so XLA can partition them."""
+    for _ in range(batch_axes):
+        fn = jax.vmap(fn)
+    return fn
+
+
+def scatter_by_index(
+    find: Callable[[Array], Array], ends: Array, columns: Sequence[Column]
+) -> list[Array]:
+    """A backend's `scatter`, given its `find(fill)` for padded indices."""
+    fills = [column.fill for column in columns if column.values is None]
+    indices = find(fills[0] if fills else jnp.zeros_like(ends[..., 0]))
+    real = lax.broadcasted_iota(ends.dtype, indices.shape, indices.ndim - 1) < ends[..., -1:]
+    return [indices if c.values is None else take_rows(c, indices, real) for c in columns]
+
+
+def take_rows(column: Column, sources: Array, real: Array) -> Array:
+    """The column's rows at `sources` where `real`, and its fill elsewhere."""
+
+    def take(values: Array, fill: Array, sources: Array, real: Array) -> Array:
+        padding = jnp.broadcast_to(fill, (*sources.shape, *fill.shape))
+        if values.shape[0] == 0:
+            return padding
+        rows = values.at[sources].get(mode="clip", wrap_negative_indices=False)
+        return lax.select(lax.broadcast_in_dim(real, rows.shape, (0,)), rows, padding)
+
+    return over_batch(take, sources.ndim - 1)(*column, sources, real)

@@ -1,0 +1,130 @@
+"""Drop-ins for jax.numpy's compress and extract."""
+
+import functools
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcompact._arguments import check_array, check_mask, check_size, check_unsharded
+from jaxcompact._exact_size import at_exact_size, read_count
+from jaxcompact._leaves import Leaf, check_fill
+from jaxcompact._primitives import scatter
+from jaxcompact._selection import Selection, move_leaves, select
+
+
+def compress(
+    condition: ArrayLike,
+    a: ArrayLike,
+    axis: int | None = None,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    out: None = None,
+) -> Array:
+    """The slices of `a` along `axis` where `condition` is true, like `jnp.compress`.
+
+    Args:
+        condition: a 1-D array. If it is shorter than the axis, the rest counts as false. If it is
+            longer, the excess is ignored, and without `size` it must be false.
+        a: the array to select from.
+        axis: the axis to select along. By default `a` is flattened.
+        size: the static length of the result along `axis`, needed under jit and vmap. It may
+            exceed the input's length.
+        fill_value: what pads a result with fewer hits than `size`, cast to `a`'s dtype.
+        out: not supported, as in JAX.
+
+    Example:
+        >>> a = jnp.array([[1, 2, 3], [4, 5, 6]])
+        >>> print(jaxcompact.compress(jnp.array([True, False, True]), a, axis=1, size=3))
+        [[1 3 0]
+         [4 6 0]]
+    """
+    if out is not None:
+        raise NotImplementedError("compress: out is not supported, since JAX arrays are immutable")
+    flags = check_mask("compress", "condition", condition)
+    if flags.ndim != 1:
+        raise ValueError(
+            f"compress: condition must be a 1D array, got shape {flags.shape}. For a mask with "
+            "more axes, use extract or compact."
+        )
+    return _compress_along("compress", flags, "a", a, axis, size, fill_value)
+
+
+def extract(
+    condition: ArrayLike, arr: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0
+) -> Array:
+    """The elements of `arr` where `condition` is true, like `jnp.extract`.
+
+    This is `compress` on the flattened arguments.
+
+    Example:
+        >>> x = jnp.array([[1, 2], [3, 4]])
+        >>> print(jaxcompact.extract(x % 2 == 0, x, size=3, fill_value=-1))
+        [ 2  4 -1]
+    """
+    flags = check_mask("extract", "condition", condition)
+    return _compress_along("extract", flags, "arr", arr, None, size, fill_value)
+
+
+def _compress_along(
+    name: str, flags: Array, argument: str, a: Any, axis: Any, size: Any, fill_value: Any
+) -> Array:
+    a, size = check_array(name, argument, a), check_size(name, size)
+    axis = None if axis is None else _check_axis(axis, a.ndim)
+    check_unsharded(name, argument, a, range(a.ndim) if axis is None else [axis])
+    row = () if axis is None else a.shape[:axis] + a.shape[axis + 1 :]
+    if getattr(fill_value, "shape", ())[:1] == (1,) and fill_value.ndim == len(row) + 1:
+        fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp broadcasts it over the rows.
+    leaf = Leaf(a, check_fill(name, argument, fill_value, a, row, cast=True))
+    length = a.size if axis is None else a.shape[axis]
+    if size is not None:
+        return _compress(flags, leaf, axis, length, size)
+
+    selection = _select_within(flags, length)
+    run = lambda size: _compress_selected(selection, leaf, axis, min(length, flags.size), size)
+    result = at_exact_size(name, run, selection.total, min(length, flags.size), axis or 0)
+    if flags.size > length and read_count(name, _any_beyond(flags, length)):
+        raise ValueError(
+            f"{name}: condition contains entries that are out of bounds: it is true beyond the "
+            f"{length} entries of {argument}"
+        )
+    return result
+
+
+def _check_axis(axis: Any, ndim: int) -> int:
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"compress: axis must be a static integer or None, got {axis!r}") from None
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"compress: axis {axis} is out of bounds for a, which has {ndim} axes")
+    return axis % ndim
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _compress(flags: Array, leaf: Leaf, axis: int | None, length: int, size: int) -> Array:
+    length = jax.core.min_dim(length, flags.size)
+    return _compress_selected(_select_within(flags, length), leaf, axis, length, size)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _select_within(flags: Array, length: int) -> Selection:
+    return select(jnp.ravel(flags)[:length])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _any_beyond(flags: Array, length: int) -> Array:
+    return jnp.any(jnp.ravel(flags)[length:])
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _compress_selected(
+    selection: Selection, leaf: Leaf, axis: int | None, length: int, size: int
+) -> Array:
+    rows = jnp.ravel(leaf.values) if axis is None else jnp.moveaxis(leaf.values, axis, 0)
+    (moved,) = move_leaves(scatter, selection, [Leaf(rows[:length], leaf.fill)], size)
+    return jnp.moveaxis(moved, 0, axis or 0)

@@ -1,0 +1,119 @@
+"""Every backend moves values as NumPy does, bit for bit, there and back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcompact
+from jaxcompact._backends.layout import TILE
+from tests.reference import (
+    assert_same,
+    assert_same_bits,
+    compacted,
+    counts,
+    expanded,
+    flat_indices,
+    random_bits,
+    random_mask,
+    rowwise,
+    varied_masks,
+)
+
+SHAPES_AND_SIZES = {
+    "ragged tail, truncated": ((1, 3 * TILE + 1013), 2 * TILE - 5),
+    "mostly padding": ((1, 100), 5 * TILE + 3),
+    "long unaligned rows": ((3, TILE + 811), TILE),
+    "short unaligned rows": ((37, 1001), 600),
+    "many tiny rows": ((1001, 3), 2),
+}
+
+
+def check_round_trip(build, shape, size, leaves, masks):
+    """`leaves` lists a dtype and a row shape for each leaf."""
+    draw = lambda axes, seed: [random_bits((*axes, *row), dtype, seed) for dtype, row in leaves]
+    values, rows, fills = draw(shape, 0), draw((shape[0], size), 1), draw(shape[:1], 2)
+
+    @jax.vmap
+    def both(mask, values, rows, fills):
+        kept = jaxcompact.compact(mask, values, size=size, fill_value=fills)
+        return kept, jaxcompact.expand(mask, rows, fill_value=fills)
+
+    run = build(both, np.zeros(shape, bool), values, rows, fills)
+    for mask in masks:
+        kept, spread = run(mask, values, rows, fills)
+        assert_same((kept.indices, kept.count), (flat_indices(mask, size, shape[1]), counts(mask)))
+        for k, fill in enumerate(fills):
+            expected = rowwise(lambda m, x, f: compacted(m, x, size, f), mask, values[k], fill)
+            assert_same_bits(kept.values[k], expected)
+            assert_same_bits(spread[k], rowwise(expanded, mask, rows[k], fill))
+
+
+@pytest.mark.parametrize("case", SHAPES_AND_SIZES)
+def test_scalars_and_rows(build, case):
+    shape, size = SHAPES_AND_SIZES[case]
+    check_round_trip(build, shape, size, [("float32", ()), ("int16", (3,))], varied_masks(shape))
+
+
+@pytest.mark.parametrize(
+    "names, x64",
+    [
+        ("bool int8 uint16 int32 float16 bfloat16 complex64 float8_e4m3fn float8_e5m2fnuz", False),
+        ("int64 uint64 float64 complex128 uint8", True),
+    ],
+)
+def test_every_dtype(build, names, x64):
+    shape, size = SHAPES_AND_SIZES["short unaligned rows" if x64 else "long unaligned rows"]
+    leaves = [(jnp.dtype(name), ()) for name in names.split()] + [(jnp.bfloat16, (2, 1))]
+    with jax.enable_x64(x64):
+        check_round_trip(build, shape, size, leaves, [random_mask(shape, 0.6)])
+
+
+def test_dtypes_of_four_bits(build):
+    leaves = [(jnp.int4, ()), (jnp.float4_e2m1fn, ())]
+    check_round_trip(build, (1, 101), 67, leaves, [random_mask((1, 101), 0.6)])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", range(30))
+def test_random_shapes(build, seed):
+    rng = np.random.default_rng(seed)
+    length = int(2 ** rng.uniform(0, 16))
+    shape = (int(2 ** rng.uniform(0, np.log2(100_000 / length))), length)
+    size = int(length * rng.uniform(0, 1.3)) + 1
+    leaves = [(rng.choice(["uint8", "float16", "float32"]), row) for row in ((), (), (2,))]
+    with jax.enable_x64(seed % 4 == 0):
+        check_round_trip(build, shape, size, leaves, varied_masks(shape))
+
+
+@pytest.mark.parametrize(
+    "shape, size, row", [((2, 0), 3, ()), ((2, 5), 0, ()), ((2, 5), 3, (0,))], ids=str
+)
+def test_empty_inputs_and_results(build, shape, size, row):
+    check_round_trip(build, shape, size, [("float32", row)], [np.ones(shape, bool)])
+
+
+def test_more_leaves_than_one_launch_takes(build):
+    mask, values = random_mask(50, 0.5), list(random_bits((18, 50), "float32"))
+    run = build(lambda mask, values: jaxcompact.compact(mask, values, size=30).values, mask, values)
+    assert_same_bits(run(mask, values), [compacted(mask, x, 30, 0) for x in values])
+
+
+def test_leaves_with_different_numbers_of_rows(build):
+    mask = random_mask(TILE + 811, 0.5)
+    rows = [random_bits(shape, "float32") for shape in ((1,), (4200,), (2 * TILE,), (7, 2))]
+    run = build(lambda mask, rows: jaxcompact.expand(mask, rows, fill_value=7), mask, rows)
+    assert_same_bits(run(mask, rows), [expanded(mask, x, 7) for x in rows])
+
+
+def test_prng_keys(build):
+    mask, data = random_mask((9, 11), 0.5), random_bits((9, 11, 2), "uint32")
+
+    def round_trip(mask, data):
+        keys = jax.random.wrap_key_data(data)
+        kept = jaxcompact.compact(mask, keys, size=70, fill_value=keys[0, 0]).values
+        assert kept.dtype == keys.dtype
+        return jax.random.key_data(kept), jax.random.key_data(jaxcompact.expand(mask, kept))
+
+    expected = compacted(mask, data, 70, data[0, 0]), data * mask[..., None]
+    assert_same(build(round_trip, mask, data)(mask, data), expected)
