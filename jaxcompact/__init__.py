@@ -7,4 +7,16 @@ from jaxcompact._indices import argwhere, findall, flatnonzero, nonzero
 from jaxcompact._options import options
 from jaxcompact._values import compact, expand
 
-__all__ = ["Compacted", "argwhere", "compact", "compress", "expand", "explain", "extract", "findall", "flatnonzero", "nonzero", "options"]
+__all__ = [
+    "Compacted",
+    "argwhere",
+    "compact",
+    "compress",
+    "expand",
+    "explain",
+    "extract",
+    "findall",
+    "flatnonzero",
+    "nonzero",
+    "options",
+]

@@ -22,7 +22,9 @@ def check_leaves(
     with_paths, tree = jax.tree.flatten_with_path(values)
     axes = 1 if leading is None else len(leading)
     leaves = []
-    for (path, leaf), fill in zip(with_paths, _fill_per_leaf(name, fill_value, values), strict=True):
+    for (path, leaf), fill in zip(
+        with_paths, _fill_per_leaf(name, fill_value, values), strict=True
+    ):
         label = f"values{jax.tree_util.keystr(path)}"
         leaf = check_array(name, label, leaf)
         if leaf.ndim < axes or leading not in (None, leaf.shape[:axes]):
@@ -36,6 +38,7 @@ def check_leaves(
 
 
 def _fill_per_leaf(name: str, fill_value: Any, values: Any) -> list[Any]:
+    prefix: Any
     fills, prefix = jax.tree.flatten(fill_value, is_leaf=lambda x: x is None)
     try:
         subtrees = prefix.flatten_up_to(values)

@@ -63,7 +63,8 @@ def expand(mask: ArrayLike, values: Any, *, fill_value: Any = 0) -> Any:
         The structure of `values`, each leaf of shape `mask.shape + leaf.shape[1:]`.
 
     Example:
-        >>> print(jaxcompact.expand(jnp.array([False, True, True]), jnp.array([5, 6]), fill_value=-1))
+        >>> mask = jnp.array([False, True, True])
+        >>> print(jaxcompact.expand(mask, jnp.array([5, 6]), fill_value=-1))
         [-1  5  6]
     """
     flags = check_mask("expand", "mask", mask)

@@ -27,22 +27,26 @@ def forcing(backend):
     return current_options(Options(backend))
 
 
-def _build(backend, device, fn, args):
-    with forcing(backend):
-        compiled = jax.jit(lambda *a: fn(*a)).lower(*compiler.placed_on(device, args)).compile()
-    return lambda *args: jax.device_get(compiled(*jax.device_put(args, device)))
+def _build(backend, device, fn):
+    jitted = jax.jit(lambda *args: fn(*args))
+
+    def run(*args):
+        with forcing(backend):
+            return jax.device_get(jitted(*jax.device_put(args, device)))
+
+    return run
 
 
 def build_cpu(fn, *args):
-    return _build("xla", jax.devices("cpu")[0], fn, args)
+    return _build("xla", jax.devices("cpu")[0], fn)
 
 
 def build_portable(fn, *args):
-    return _build("portable", jax.devices()[0], fn, args)
+    return _build("portable", jax.devices()[0], fn)
 
 
 def build_pallas(fn, *args):
     if has_gpu():
-        return _build("pallas", jax.devices()[0], fn, args)
+        return _build("pallas", jax.devices()[0], fn)
     with forcing("pallas"):
         return EmulatedProgram(fn, *args)

@@ -26,6 +26,13 @@ def pytest_report_header():
     return f"jax {jax.__version__}; Pallas kernels: {where}"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow_on_kernels") and item.get_closest_marker("kernel"):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("kernel") and (reason := backends.no_kernels()):
         pytest.skip(reason)

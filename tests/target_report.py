@@ -16,18 +16,21 @@ from tests.emulator.program import EmulatedProgram
 from tests.reference import flat_indices, random_mask
 
 
-def find_rows(size):
-    return jax.vmap(lambda mask: jaxcompact.findall(mask, size=size))
+@jax.vmap
+def round_trip(mask, x):
+    kept = jaxcompact.compact(mask, x, size=mask.size)
+    return kept.indices, jaxcompact.expand(mask, kept.values)
 
 
 def check_kernels(sm):
-    """Emulates long rows with int32 indices and short rows with int64 ones."""
+    """Emulates long rows with 32-bit values and indices, and short rows with 64-bit ones."""
     kernels, correct = [], True
-    for shape, size, x64 in ((2, 9003), 5000, False), ((21, 1001), 600, True):
-        masks = random_mask(shape, 0.5)
-        with jax.enable_x64(x64):
-            program = EmulatedProgram(find_rows(size), masks, sm=sm)
-            correct &= np.array_equal(program(masks), flat_indices(masks, size))
+    for shape, dtype in ((2, 9003), np.float32), ((21, 1001), np.float64):
+        masks, x = random_mask(shape, 0.5), np.random.default_rng(1).random(shape, dtype)
+        with jax.enable_x64(dtype == np.float64):
+            program = EmulatedProgram(round_trip, masks, x, sm=sm)
+            expected = flat_indices(masks, shape[1], shape[1]), x * masks
+        correct &= all(map(np.array_equal, program(masks, x), expected))
         kernels += program.compiled.kernels
     described = [
         {"name": k.name, "registers": k.registers, "spills": k.spill_bytes} for k in kernels
@@ -43,8 +46,8 @@ def scratch_bytes(sm, nonzero, n=1 << 24):
 
 def report(sm):
     with compiler.target(sm) as device:
-        masks = compiler.placed_on(device, np.zeros((2, 9003), bool))
-        result = {"auto": jaxcompact.explain(find_rows(5000), masks)}
+        mask = compiler.placed_on(device, np.zeros(9003, bool))
+        result = {"auto": jaxcompact.explain(jaxcompact.findall, mask)}
     if "portable" in result["auto"]:
         result["scratch"] = {m.__name__: scratch_bytes(sm, m.nonzero) for m in (jaxcompact, jnp)}
     try:

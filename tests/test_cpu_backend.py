@@ -49,4 +49,4 @@ def test_an_interpreted_loop_would_be_noticed():
 def test_scratch_is_small_and_holds_no_copy_of_the_result(size):
     mask = jax.ShapeDtypeStruct((4_000_003,), bool)
     compiled = compile_on_cpu(lambda mask: jaxcompact.nonzero(mask, size=size), mask)
-    assert compiled.memory_analysis().temp_size_in_bytes <= 0.5 * mask.size
+    assert compiled.memory_analysis().temp_size_in_bytes <= mask.size

@@ -61,7 +61,9 @@ def test_values_move_with_no_index_array_and_near_the_minimum_traffic(emulate, s
 
 def test_a_gradient_runs_on_the_kernels(emulate):
     mask, x = random_mask(20_000, 0.5), np.ones(20_000, np.float32)
-    pull_back = lambda mask, x: jax.vjp(lambda x: jaxcompact.compress(mask, x, size=x.size), x)[1](x)
+    pull_back = lambda mask, x: jax.vjp(lambda x: jaxcompact.compress(mask, x, size=x.size), x)[1](
+        x
+    )
     program = emulate(pull_back, mask, x)
     assert_same(program(mask, x), (mask.astype(np.float32),))
     assert program.launched == [*KERNELS[:2], "jaxcompact_expand"]

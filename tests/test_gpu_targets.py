@@ -28,14 +28,13 @@ def report_for(sm):
 
 
 def assert_kernels_work(report):
-    assert len(report["kernels"]) == 5 and report["correct"]
-    assert [kernel["spills"] for kernel in report["kernels"]] == [0] * 5
+    assert len(report["kernels"]) == 7 and report["correct"]
+    assert [kernel["spills"] for kernel in report["kernels"]] == [0] * 7
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize(
-    "sm", [80, *(pytest.param(sm, marks=pytest.mark.slow) for sm in (89, 90, 100, 120))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 def test_kernels_are_the_default_and_never_spill(sm):
     report = report_for(sm)
     if OLD_JAX and sm < 90:
@@ -47,6 +46,7 @@ def test_kernels_are_the_default_and_never_spill(sm):
 
 
 @pytest.mark.kernel
+@pytest.mark.slow
 def test_the_t4_takes_the_portable_path_unless_told_otherwise():
     report = report_for(75)
     assert report["auto"].count(": portable, because") == 3

@@ -12,6 +12,7 @@ import jaxcompact
 from jaxcompact._backends.layout import TILE
 from tests.reference import assert_same, flat_indices, random_mask
 
+pytestmark = pytest.mark.slow_on_kernels
 ROWS, LENGTH, SIZE = 3, TILE + 811, TILE
 MASKS = random_mask((ROWS, LENGTH), np.array([[0.2], [0.95], [0.01]]))
 FILLS = np.int32([-1, -2, -3])

@@ -25,13 +25,14 @@ def python(*args):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_primes_example():
     output = python(ROOT / "examples/primes.py")
     assert "664,579 primes below 10,000,000; the last is 9,999,991" in output
 
 
-def test_import_loads_no_pallas_and_prints_nothing():
-    code = "import sys, jaxcompact; print([m for m in sys.modules if 'pallas' in m], end='')"
+def test_import_loads_no_kernels_and_prints_nothing():
+    code = "import sys, jaxcompact; print([m for m in sys.modules if 'mosaic.gpu' in m], end='')"
     assert python("-c", code) == "[]"
 
 

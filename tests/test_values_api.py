@@ -15,7 +15,9 @@ MASK = np.array([True, False, True])
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
 @pytest.mark.parametrize("condition", [[1, 0, 1], [0, 2.5], [0, 1, 1] + [0] * 60, []], ids=len)
 def test_compress_matches_numpy(condition, axis):
-    assert_same(jaxcompact.compress(np.float32(condition), A, axis), np.compress(condition, A, axis))
+    assert_same(
+        jaxcompact.compress(np.float32(condition), A, axis), np.compress(condition, A, axis)
+    )
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,11 @@ def test_a_fill_that_does_not_fit_names_its_leaf(move, leaf, fill, message):
             r"values\['b'\] must start with the mask's shape \(3,\), got \(4, 5, 3\)",
         ),
         (lambda: jaxcompact.compact(MASK, [A, "x"]), TypeError, r"values\[1\] must be an array"),
-        (lambda: jaxcompact.expand(MASK, (A, 3)), ValueError, r"values\[1\] must start with an axis"),
+        (
+            lambda: jaxcompact.expand(MASK, (A, 3)),
+            ValueError,
+            r"values\[1\] must start with an axis",
+        ),
         (lambda: jaxcompact.compact(MASK, [A], fill_value=[1, 2]), ValueError, "pytree prefix"),
         (lambda: jaxcompact.compact(MASK, A, size=-1), ValueError, "size must be 0 or more"),
         (lambda: jax.jit(jaxcompact.compact)(MASK, A), TypeError, "Pass a static size="),
@@ -151,7 +157,11 @@ def test_a_fill_that_does_not_fit_names_its_leaf(move, leaf, fill, message):
         (lambda: jaxcompact.compress(A > 0, A), ValueError, "condition must be a 1D array"),
         (lambda: jaxcompact.compress(MASK, A, 3), ValueError, "axis 3 is out of bounds"),
         (lambda: jaxcompact.compress(MASK, A, 1.0), TypeError, "axis must be a static integer"),
-        (lambda: jaxcompact.compress(MASK, A[0, 0, :2]), ValueError, "entries that are out of bounds"),
+        (
+            lambda: jaxcompact.compress(MASK, A[0, 0, :2]),
+            ValueError,
+            "entries that are out of bounds",
+        ),
         (lambda: jaxcompact.compress(MASK, A, out=A), NotImplementedError, "out is not supported"),
         (lambda: jaxcompact.extract(MASK, [1, 2, 3]), TypeError, "arr must be an array"),
     ],

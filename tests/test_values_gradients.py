@@ -45,7 +45,9 @@ def test_against_finite_differences(fn):
 
 
 def test_complex_values_against_finite_differences():
-    fn = lambda z: jaxcompact.expand(MASK, jaxcompact.extract(MASK, z, size=3, fill_value=z[1]) ** 2)
+    fn = lambda z: jaxcompact.expand(
+        MASK, jaxcompact.extract(MASK, z, size=3, fill_value=z[1]) ** 2
+    )
     with jax.enable_x64(True):
         check_grads(jax.jit(fn), (X + 1j * ROWS[:, 0],), order=1)
 

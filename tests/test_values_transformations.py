@@ -15,6 +15,7 @@ from tests.reference import assert_same, compacted, expanded, random_mask, rowwi
 from tests.test_indices_transformations import MODES
 from tests.test_sharding import COLLECTIVES, MESHES, make_mesh, shard
 
+pytestmark = pytest.mark.slow_on_kernels
 ROWS, LENGTH, SIZE = 4, 300, 150
 MASKS = random_mask((ROWS, LENGTH), np.array([[0.2], [0.9], [0], [0.5]]))
 VALUES = np.random.default_rng(1).integers(-9, 9, (ROWS, LENGTH)).astype(np.float32)
@@ -65,7 +66,9 @@ def looped(masks, values, fills):
         row = model(masks[k], values[k], fills[k])
         return k + 1, jax.tree.map(lambda out, x: out.at[k].set(x), outs, row)
 
-    return lax.while_loop(lambda s: s[0] < ROWS, step, (0, jax.tree.map(jnp.zeros_like, EXPECTED)))[1]
+    return lax.while_loop(lambda s: s[0] < ROWS, step, (0, jax.tree.map(jnp.zeros_like, EXPECTED)))[
+        1
+    ]
 
 
 def branched(mask, x, fill):
@@ -155,7 +158,9 @@ def test_rows_that_are_sharded_stay_so(set_mesh):
 
 def test_a_leaf_sharded_along_the_mask_is_named():
     (x,) = shard(make_mesh("explicit"), VALUES)
-    with pytest.raises(ValueError, match=r"values\['x'\] is sharded along an axis that is searched"):
+    with pytest.raises(
+        ValueError, match=r"values\['x'\] is sharded along an axis that is searched"
+    ):
         jaxcompact.compact(MASKS, {"x": x}, size=3)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxcompact._backends.layout import Column
 
@@ -36,4 +37,20 @@ def take_rows(column: Column, sources: Array, real: Array) -> Array:
         rows = values.at[sources].get(mode="clip", wrap_negative_indices=False)
         return lax.select(lax.broadcast_in_dim(real, rows.shape, (0,)), rows, padding)
 
-    return over_batch(take, sources.ndim - 1)(*column, sources, real)
+    assert column.values is not None
+    rows = over_batch(take, sources.ndim - 1)(
+        *map(as_bits, (column.values, column.fill)), sources, real
+    )
+    return view(rows, column.fill.dtype)
+
+
+def as_bits(x: Array) -> Array:
+    """Floats of 8 and 16 bits as integers. XLA may move them as float32, which alters NaNs."""
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    return (
+        view(x, f"uint{bits}") if jnp.issubdtype(x.dtype, jnp.floating) and bits in (8, 16) else x
+    )
+
+
+def view(x: Array, dtype: DTypeLike) -> Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)

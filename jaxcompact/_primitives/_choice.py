@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -68,9 +68,8 @@ def _choose(ctx: mlir.LoweringRuleContext, options: Options) -> tuple[str, str]:
     return "portable", obstacle
 
 
-def mesh_of(ctx: mlir.LoweringRuleContext) -> AbstractMesh:
+def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
     """The operands' mesh. One that is not sharded may have an empty mesh instead."""
-    avals: list[Any] = list(ctx.avals_in)
     return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
 
 
@@ -86,7 +85,7 @@ def _obstacle_to_tuned_paths(
         return "a shape is symbolic"
     if len(platforms) > 1:
         return "the program is lowered for several platforms"
-    mesh = mesh_of(ctx)
+    mesh = mesh_of(ctx.avals_in)
     if mesh.manual_axes or mesh.explicit_axes:
         partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
     else:

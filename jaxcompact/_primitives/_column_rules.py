@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
 from jaxcompact._backends.layout import Column
+from jaxcompact._primitives._choice import mesh_of
 from jaxcompact._primitives._rules import batch, bind, define_primitive, result_type
 
 
@@ -68,8 +69,9 @@ def _split(
 def _abstract_eval(*avals: ShapedArray, size: int, **_: Any) -> list[ShapedArray]:
     words, _ends, columns = from_operands(avals)
     likes: list[Any] = [words if column.values is None else column.values for column in columns]
+    on_mesh = lambda aval: aval.update(sharding=aval.sharding.update(mesh=mesh_of(avals)))
     return [
-        result_type(like, size, column.fill.dtype, axis=words.ndim - 1)
+        result_type(on_mesh(like), size, column.fill.dtype, axis=words.ndim - 1)
         for like, column in zip(likes, columns, strict=True)
     ]
 
@@ -97,7 +99,9 @@ def _batch(
     touched = _touched([dim is not None for dim in dims])
     outs = _split(
         touched,
-        lambda kept: batch(primitive, *(_keep_columns(x, kept) for x in (operands, dims)), **params)[0],
+        lambda kept: batch(
+            primitive, *(_keep_columns(x, kept) for x in (operands, dims)), **params
+        )[0],
         lambda kept: primitive.bind(*_keep_columns(operands, kept), **params),
     )
     return outs, [0 if mark else None for mark in touched]

@@ -46,7 +46,7 @@ def _transpose(
     rows = {k: _aval(columns[k].values).shape[axis] for k in reached}
 
     # Columns of one length go back together.
-    to_values = {}
+    to_values: dict[int, Array] = {}
     for length in dict.fromkeys(rows.values()):
         group = [k for k in reached if rows[k] == length and _is_linear(columns[k].values)]
         back = [Column(cotangents[k], ad.zeros_like_aval(_aval(columns[k].fill))) for k in group]
@@ -80,7 +80,8 @@ def _filled_by_scatter(words: Array, ends: Array, rows: int, *, size: int, **_: 
 
 def _filled_by_expand(words: Array, ends: Array, rows: int, **params: Any) -> Array:
     probe = Column(
-        jnp.zeros_like(ends, bool, shape=(*ends.shape[:-1], rows)), jnp.ones_like(ends[..., 0], bool)
+        jnp.zeros_like(ends, bool, shape=(*ends.shape[:-1], rows)),
+        jnp.ones_like(ends[..., 0], bool),
     )
     return bind_columns(expand_p, words, ends, [probe], **params)[0]
 

@@ -106,7 +106,7 @@ def _lower(
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     run = lambda *arrays: getattr(backend, step)(*arrange(arrays), **params)
-    mesh = mesh_of(ctx)
+    mesh = mesh_of(avals)
     if mesh.explicit_axes:
         run = jax.shard_map(
             run,

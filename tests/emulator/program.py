@@ -36,7 +36,9 @@ class EmulatedProgram:
         self._edit, self._errors = edit, []
         self.launched, self.traffic = [], collections.Counter()
         # Arguments that the program doesn't use have no sharding, and are not passed.
-        shardings = jax.tree.structure(args).flatten_up_to(self.compiled.executable.input_shardings[0])
+        shardings = jax.tree.structure(args).flatten_up_to(
+            self.compiled.executable.input_shardings[0]
+        )
         used = [x for x, s in zip(jax.tree.leaves(args), shardings, strict=True) if s is not None]
         arrays = jax.device_put(used, self._device)
         results = [np.asarray(result) for result in self._executable.execute(arrays)]

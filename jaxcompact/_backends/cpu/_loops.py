@@ -1,32 +1,13 @@
-"""Loops that XLA:CPU compiles to native code, and the accesses that suit them."""
+"""Accesses for loops that XLA:CPU compiles to native code.
 
-from collections.abc import Callable
-from typing import TypeVar
+It does that only if a step accesses under 1 KiB by its cost model, counting each inner loop's step
+once. It interprets a larger loop, 10 to 40 times slower and without a warning. So steps stay small,
+and unrolling is left to LLVM. Setting XLA's `xla_cpu_small_call` attribute by hand is no way out:
+XLA aborts the process if such a call ends up with an unused parameter.
+"""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
-
-State = TypeVar("State")
-
-
-def native_loop(
-    steps: int, body: Callable[[Array, State], State], state: State, counter: jnp.dtype
-) -> State:
-    """lax.fori_loop as one native function, inner loops included.
-
-    On its own XLA does that only if a step accesses under 1 KiB by its cost model, which varies
-    with shapes, dtypes and versions. It interprets larger loops, 10 to 40 times slower and without
-    a warning. So this marks the call as XLA marks the loops that it picks.
-    """
-
-    def loop(state: State) -> State:
-        with set_xla_metadata(xla_cpu_small_call=None, inlineable=None):
-            return lax.fori_loop(jnp.zeros((), counter), jnp.asarray(steps, counter), body, state)
-
-    with set_xla_metadata(xla_cpu_small_call="true", inlineable="false"):
-        return jax.jit(loop)(state)
 
 
 def read(x: Array, *index: Array) -> Array:

@@ -137,7 +137,13 @@ class Pointer:
         self._access(emit, index, [where, value], [], writes=True)
 
     def _load(
-        self, index: ArrayLike, where: ArrayLike, kind: str, count: int, dtype: DTypeLike, pure: bool
+        self,
+        index: ArrayLike,
+        where: ArrayLike,
+        kind: str,
+        count: int,
+        dtype: DTypeLike,
+        pure: bool,
     ) -> list[Array]:
         bits = 8 * jnp.dtype(dtype).itemsize
         registers = [f"${k}" for k in range(count)]

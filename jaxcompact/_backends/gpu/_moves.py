@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcompact._backends.gathering import take_rows
+from jaxcompact._backends.gathering import take_rows, view
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
 from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, as_scalar, select
@@ -112,7 +112,9 @@ def _mover(
             value = (column.values + origin).load(index, where & real)
         if real is True:
             return value
-        return select(real, value, row_fill if row is None else column.fill.load(row, where & ~real))
+        return select(
+            real, value, row_fill if row is None else column.fill.load(row, where & ~real)
+        )
 
     return fetch
 
@@ -133,7 +135,8 @@ def move_columns(
     gathered = {k: c for k, c in enumerate(columns) if k not in direct}
     if gathered:
         direct[-1] = Column(None, jnp.full(words.shape[:-1], -1, ends.dtype))
-    results, keys = {}, list(direct)
+    results: dict[int, Array] = {}
+    keys = list(direct)
     for start in range(0, len(keys), _tuning.COLUMNS_PER_LAUNCH):
         group = keys[start : start + _tuning.COLUMNS_PER_LAUNCH]
         outs = _launch(name, body, tiling, words, ends, [direct[k] for k in group], size, shared)
@@ -204,16 +207,12 @@ def _launch(
             "offsets": (2, ends.dtype),
         },
     )
-    return [_view(out, column.fill.dtype) for out, column in zip(outs, columns, strict=True)]
+    return [view(out, column.fill.dtype) for out, column in zip(outs, columns, strict=True)]
 
 
 def _to_buffer(x: Array) -> Array:
     """Mosaic GPU knows only some of the 8-bit floats."""
-    return _view(x, jnp.uint8) if x.dtype.itemsize == 1 and x.dtype.kind not in "biu" else x
-
-
-def _view(x: Array, dtype: DTypeLike) -> Array:
-    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+    return view(x, jnp.uint8) if x.dtype.itemsize == 1 and x.dtype.kind not in "biu" else x
 
 
 def _fetch_offsets(block: Block, share: Share, ends: Pointer, tiles: int, offsets: Pointer) -> None:
