@@ -12,11 +12,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers nee
 
 import jax
 
-from benchmarks import indices, report, values
+from benchmarks import indices, report, scans, values
 from benchmarks.peers import installed_peers, on_gpu
 from benchmarks.race import OURS, race
 
-SUITES = {"indices": indices, "values": values}
+SUITES = {"indices": indices, "values": values, "scans": scans}
 
 
 def parse_arguments():
@@ -26,6 +26,7 @@ def parse_arguments():
     add("--lengths", nargs="+", type=positive, help="default: 1M, 4M and 16M elements")
     add("--large", action="store_true", help="add 64M elements, as on a GPU")
     add("--rows", type=positive, default=4096, help="rows of 1,000 in the vmap cases")
+    add("--scan-elements", type=positive, default=1 << 22, help="a multiple of 65,536")
     add("--rounds", type=positive, default=11)
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
     settings = parser.parse_args()

@@ -28,6 +28,7 @@ class Case:
     label: str
     expected: Any
     contenders: dict[str, Contender]
+    matches: Callable = np.array_equal
 
 
 def jitted(fn, *args, backend="auto"):
@@ -53,7 +54,7 @@ def from_peer(peer, fn, *args, fetch=lambda x: x):
 def race(case, rounds):
     """The median milliseconds of each contender, by wall clock and, on a GPU, in kernels."""
     for name, contender in case.contenders.items():
-        same = jax.tree.map(np.array_equal, contender.fetch(contender.call()), case.expected)
+        same = jax.tree.map(case.matches, contender.fetch(contender.call()), case.expected)
         if not jax.tree.all(same):
             raise SystemExit(f"{name} gave a wrong result for {case.group}, {case.label}")
     result = {"group": case.group, "label": case.label}
@@ -70,24 +71,27 @@ def _medians(clock, contenders, rounds):
     for _ in range(rounds):
         # A shuffled order, so that nobody always inherits the same caches and free lists.
         for name in map(str, order.permutation(list(contenders))):
-            times[name].append(clock(contenders[name].call))
+            times[name].append(clock(contenders[name]))
     return {name: statistics.median(values) for name, values in times.items()}
 
 
-def _wall_ms(call):
-    start = time.perf_counter()
-    result = call()
-    elapsed = time.perf_counter() - start
-    del result  # Freed outside the timed part.
-    return 1e3 * elapsed
+def _wall_ms(contender):
+    """A GPU that has idled takes long to answer, so there it is the median of a burst of calls."""
+    times = []
+    for _ in range(7 if on_gpu() and contender.on_device else 1):
+        start = time.perf_counter()
+        result = contender.call()
+        times.append(1e3 * (time.perf_counter() - start))
+        del result  # Freed outside the timed part.
+    return statistics.median(times)
 
 
-def _kernel_ms(call):
-    """The summed durations of the kernels that `call` launches, from CUPTI."""
+def _kernel_ms(contender):
+    """The summed durations of the kernels that one call launches, from CUPTI."""
     from jax.experimental.mosaic.gpu import profiler
 
     def run():
-        call()
+        contender.call()
 
     run.trace = run.lower = NotImplemented  # The profiler would jit a function without these.
     return profiler.Cupti(finalize=False).measure(run)()[1]

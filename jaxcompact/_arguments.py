@@ -26,11 +26,29 @@ def check_array(name: str, argument: str, x: Any) -> Any:
     )
 
 
+def check_numbers(name: str, argument: str, x: Any) -> Array:
+    x = check_array(name, argument, x)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.bool_, jnp.number)):
+        raise TypeError(f"{name}: {argument} must hold booleans or numbers, got {x.dtype}")
+    return x
+
+
+def check_axis(name: str, argument: str, axis: Any, ndim: int) -> int:
+    """An axis of `argument`, counted from the start."""
+    try:
+        axis = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"{name}: axis must be a static integer, got {axis!r}") from None
+    if not -ndim <= axis < ndim:
+        raise ValueError(
+            f"{name}: axis {axis} is out of bounds for {argument}, which has {ndim} axes"
+        )
+    return axis % ndim
+
+
 def check_mask(name: str, argument: str, mask: Any) -> Array:
     """An array whose elements can be compared with zero and indexed."""
-    mask = check_array(name, argument, mask)
-    if not any(jnp.issubdtype(mask.dtype, kind) for kind in (jnp.bool_, jnp.number)):
-        raise TypeError(f"{name}: {argument} must hold booleans or numbers, got {mask.dtype}")
+    mask = check_numbers(name, argument, mask)
     _check_indexable(name, f"{argument} has {mask.size} elements", mask.size)
     check_unsharded(name, argument, mask, range(mask.ndim))
     return mask
@@ -41,8 +59,8 @@ def check_unsharded(name: str, argument: str, x: Array, axes: Iterable[int]) -> 
     aval = jax.typeof(x)
     if any(aval.sharding.spec[axis] for axis in axes):
         raise ValueError(
-            f"{name}: {argument} is sharded along an axis that is searched: {aval}. Replicate it "
-            "with jax.reshard(x, jax.P()), or vmap over the sharded axis."
+            f"{name}: {argument} is sharded along an axis that is searched or scanned: {aval}. "
+            "Replicate it with jax.reshard(x, jax.P()), or vmap over the sharded axis."
         )
 
 
@@ -82,6 +100,8 @@ def check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...
 
 
 def _check_index_fill(name: str, fill: Any) -> Array:
+    if is_symbolic(fill):
+        return jnp.asarray(fill, index_dtype())
     if not isinstance(fill, int):
         dtype = getattr(fill, "dtype", None)
         if dtype is None or not (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_):

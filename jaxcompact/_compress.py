@@ -1,15 +1,15 @@
 """Drop-ins for jax.numpy's compress and extract."""
 
 import functools
-import operator
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._arguments import check_array, check_mask, check_size, check_unsharded
+from jaxcompact._arguments import check_array, check_axis, check_mask, check_size, check_unsharded
 from jaxcompact._exact_size import at_exact_size, read_count
 from jaxcompact._leaves import Leaf, check_fill
 from jaxcompact._primitives import scatter
@@ -74,46 +74,40 @@ def _compress_along(
     name: str, flags: Array, argument: str, a: Any, axis: Any, size: Any, fill_value: Any
 ) -> Array:
     a, size = check_array(name, argument, a), check_size(name, size)
-    axis = None if axis is None else _check_axis(axis, a.ndim)
+    axis = None if axis is None else check_axis(name, argument, axis, a.ndim)
     check_unsharded(name, argument, a, range(a.ndim) if axis is None else [axis])
     row = () if axis is None else a.shape[:axis] + a.shape[axis + 1 :]
-    if getattr(fill_value, "shape", ())[:1] == (1,) and fill_value.ndim == len(row) + 1:
-        fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp broadcasts it over the rows.
-    leaf = Leaf(a, check_fill(name, argument, fill_value, a, row, cast=True))
     length = a.size if axis is None else a.shape[axis]
     if size is not None:
-        return _compress(flags, leaf, axis, length, size)
+        if getattr(fill_value, "shape", ())[:1] == (1,) and fill_value.ndim == len(row) + 1:
+            fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp broadcasts it over rows.
+        fill = check_fill(name, "fill_value", argument, fill_value, a, row, cast=True)
+        return _compress(flags, Leaf(a, fill), axis, length, size)
 
     selection = _select_within(flags, length)
-    run = lambda size: _compress_selected(selection, leaf, axis, min(length, flags.size), size)
-    result = at_exact_size(name, run, selection.total, min(length, flags.size), axis or 0)
+    run = lambda size: _compress_selected(selection, Leaf(a, None), axis, size)
+    row_bytes = math.prod(row) * a.dtype.itemsize
+    result = at_exact_size(name, run, selection.total, length, row_bytes, axis or 0)
     if flags.size > length and read_count(name, _any_beyond(flags, length)):
         raise ValueError(
             f"{name}: condition contains entries that are out of bounds: it is true beyond the "
             f"{length} entries of {argument}"
         )
+    if jax.typeof(a).weak_type:  # jnp keeps that here, and so does an update.
+        return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
     return result
-
-
-def _check_axis(axis: Any, ndim: int) -> int:
-    try:
-        axis = operator.index(axis)
-    except TypeError:
-        raise TypeError(f"compress: axis must be a static integer or None, got {axis!r}") from None
-    if not -ndim <= axis < ndim:
-        raise ValueError(f"compress: axis {axis} is out of bounds for a, which has {ndim} axes")
-    return axis % ndim
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _compress(flags: Array, leaf: Leaf, axis: int | None, length: int, size: int) -> Array:
-    length = jax.core.min_dim(length, flags.size)
-    return _compress_selected(_select_within(flags, length), leaf, axis, length, size)
+    return _compress_selected(_select_within(flags, length), leaf, axis, size)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _select_within(flags: Array, length: int) -> Selection:
-    return select(jnp.ravel(flags)[:length])
+    """Cuts or pads the flags to `length`, which is cheaper than cutting the values."""
+    flags = jnp.ravel(flags)
+    return select(lax.pad(flags, jnp.zeros((), flags.dtype), [(0, length - flags.size, 0)]))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -121,10 +115,8 @@ def _any_beyond(flags: Array, length: int) -> Array:
     return jnp.any(jnp.ravel(flags)[length:])
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _compress_selected(
-    selection: Selection, leaf: Leaf, axis: int | None, length: int, size: int
-) -> Array:
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _compress_selected(selection: Selection, leaf: Leaf, axis: int | None, size: int) -> Array:
     rows = jnp.ravel(leaf.values) if axis is None else jnp.moveaxis(leaf.values, axis, 0)
-    (moved,) = move_leaves(scatter, selection, [Leaf(rows[:length], leaf.fill)], size)
+    (moved,) = move_leaves(scatter, selection, [Leaf(rows, leaf.fill)], size)
     return jnp.moveaxis(moved, 0, axis or 0)

@@ -16,21 +16,22 @@ from jaxcompact._arguments import is_key
 
 Tree = TypeVar("Tree")
 
-_SMALLEST_CAPACITY = 1 << 17  # Padding this far takes microseconds.
+_FREE_PADDING_BYTES = 1 << 20  # Padding this far takes microseconds.
 _HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than compiling a slice.
 
 # Set by `explain`, which traces calls whose count can't be known.
-assuming_sizes = jax.make_user_context(False)
+assuming_sizes = jax.make_user_context(None)
 
 
 def at_exact_size(
-    name: str, run: Callable[[int], Tree], total: Array, length: int, axis: int = 0
+    name: str, run: Callable[[int], Tree], total: Array, length: int, row_bytes: int, axis: int = 0
 ) -> Tree:
     """`run(size)` with each leaf cut to `total` along `axis`. `total` is at most `length`."""
     if assuming_sizes.value:
         return run(length)
     count = read_count(name, total)
-    capacity = min(length, max(_SMALLEST_CAPACITY, 1 << (count - 1).bit_length()))
+    free = _FREE_PADDING_BYTES // max(row_bytes, 1)
+    capacity = min(length, max(free, 1 << (count - 1).bit_length()))
     return jax.tree.map(lambda padded: _trim(padded, count, axis), run(capacity))
 
 

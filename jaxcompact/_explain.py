@@ -16,7 +16,8 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     `fn` is traced and lowered under the current `options`, but neither compiled nor run.
 
     Args:
-        fn: any function that `jax.jit` accepts. Its jaxcompact calls may leave out `size`.
+        fn: any function that `jax.jit` accepts. Its jaxcompact calls may leave out `size`;
+            their results are then taken to be as long as their inputs.
         *args: its arguments. Arrays and `jax.ShapeDtypeStruct`s are traced, also inside pytrees;
             anything else is passed as it is.
 
@@ -40,6 +41,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     def call(arrays: dict[int, Any]) -> Any:
         return fn(*jax.tree.unflatten(tree, (arrays.get(i, x) for i, x in enumerate(leaves))))
 
-    with assuming_sizes(True), recording_choices() as lines:
+    # A new token each time, so that inner jitted functions are traced anew as well.
+    with assuming_sizes(object()), recording_choices() as lines:
         jax.jit(call).lower(arrays)
     return "\n".join(dict.fromkeys(lines)) or "No result depends on a jaxcompact primitive."

@@ -154,7 +154,8 @@ def _find(
         return _find_at_size(mask, fills, size, shape, form, bool(return_count))
     selection = select(mask)
     run = lambda size: _locate(selection, None, size, shape, form)
-    found = at_exact_size(name, run, selection.total, mask.size)
+    row_bytes = len(shape) * selection.total.dtype.itemsize
+    found = at_exact_size(name, run, selection.total, mask.size, row_bytes)
     return (found, selection.total) if return_count else found
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._arguments import check_array, check_unsharded, is_key
+from jaxcompact._backends.layout import index_dtype
 
 
 class Leaf(NamedTuple):
@@ -23,7 +24,7 @@ def check_leaves(
     axes = 1 if leading is None else len(leading)
     leaves = []
     for (path, leaf), fill in zip(
-        with_paths, _fill_per_leaf(name, fill_value, values), strict=True
+        with_paths, per_leaf(name, "fill_value", fill_value, values), strict=True
     ):
         label = f"values{jax.tree_util.keystr(path)}"
         leaf = check_array(name, label, leaf)
@@ -33,30 +34,39 @@ def check_leaves(
                 f"{name}: the shape of {label} must start with {wanted}, got {leaf.shape}"
             )
         check_unsharded(name, label, leaf, range(axes))
-        leaves.append(Leaf(leaf, check_fill(name, label, fill, leaf, leaf.shape[axes:])))
+        leaves.append(
+            Leaf(leaf, check_fill(name, "fill_value", label, fill, leaf, leaf.shape[axes:]))
+        )
     return leaves, tree
 
 
-def _fill_per_leaf(name: str, fill_value: Any, values: Any) -> list[Any]:
+def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
+    """Spreads `parts`, a pytree prefix of `values`, over its leaves."""
     prefix: Any
-    fills, prefix = jax.tree.flatten(fill_value, is_leaf=lambda x: x is None)
+    fills, prefix = jax.tree.flatten(parts, is_leaf=lambda x: x is None)
     try:
         subtrees = prefix.flatten_up_to(values)
     except ValueError as error:
         raise ValueError(
-            f"{name}: fill_value must be a scalar or a pytree prefix of values, but {prefix} is no "
-            f"prefix of {jax.tree.structure(values)}"
+            f"{name}: {argument} must be a scalar or a pytree prefix of the data, but {prefix} "
+            f"is no prefix of {jax.tree.structure(values)}"
         ) from error
     return [fill for fill, part in zip(fills, subtrees, strict=True) for _ in jax.tree.leaves(part)]
 
 
 def check_fill(
-    name: str, label: str, fill: Any, leaf: Array, row: tuple[int, ...], cast: bool = False
+    name: str,
+    argument: str,
+    label: str,
+    fill: Any,
+    leaf: Array,
+    row: tuple[int, ...],
+    cast: bool = False,
 ) -> Array | None:
     """The fill for rows of shape `row`. Unless `cast`, the leaf's dtype must be able to hold it."""
     if fill is None or (type(fill) in (int, bool) and fill == 0):
         return None
-    subject = f"the fill_value for {label}"
+    subject = f"the {argument} for {label}"
     on_host = isinstance(fill, np.ndarray | np.generic | int | float | complex)
     fill = np.asarray(fill) if on_host else check_array(name, subject, fill)
     pairs = zip(reversed(fill.shape), reversed(row), strict=False)
@@ -72,7 +82,9 @@ def check_fill(
         fits = False
     elif on_host:
         converted = _convert(fill, dtype)
-        if cast or _holds(fill, converted):
+        # Like jnp, refuse to cast an integer that overflows even the default integer dtype.
+        castable = cast and (fill.dtype != np.int64 or _holds(fill, fill.astype(index_dtype())))
+        if castable or _holds(fill, converted):
             return jax.device_put(converted)  # An explicit transfer, for jax.transfer_guard.
         fits = False
     else:
@@ -81,7 +93,7 @@ def check_fill(
         got = fill.tolist() if on_host else f"an array of {fill.dtype}"
         raise ValueError(
             f"{name}: {subject} must fit its dtype {dtype}, got {got}. Give each leaf its own "
-            "fill with a pytree."
+            f"{argument} with a pytree."
         )
     return fill
 

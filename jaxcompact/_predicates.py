@@ -7,9 +7,19 @@ import jax
 from jax import Array
 from jax.extend import core
 
-# These combine or move elements without changing their number.
-_MIXING = ("cum", "conv_", "dot_general", "fft", "reduce_window", "rev", "sort", "jaxcompact_")
-_HINT = "Compute anything that needs other elements first, and let the predicate close over it."
+# These combine or move elements without lessening their number.
+_MIXING = (
+    "cum",
+    "concatenate",
+    "conv_",
+    "fft",
+    "pad",
+    "reduce_window",
+    "rev",
+    "sort",
+    "jaxcompact_",
+)
+_HINT = "Compute the mask yourself and pass that: findall(predicate(x))."
 
 
 def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> Array:
@@ -65,6 +75,8 @@ def _mixes(eqn: core.JaxprEqn, used: list[bool], source: Any, shape: tuple[int, 
         return False
     if primitive == "gather":  # table[x] is elementwise; x[order] is not.
         return used[0]
+    if primitive == "dot_general":
+        return bool(eqn.params["dimension_numbers"][0][0]) and source.shape == shape
     if primitive == "transpose":
         return source.shape == shape and eqn.params["permutation"] != tuple(range(len(shape)))
     if primitive.startswith(_MIXING):

@@ -6,12 +6,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 from jaxcompact._arguments import is_key
 from jaxcompact._backends.layout import Column
 from jaxcompact._leaves import Leaf
-from jaxcompact._primitives import block_scan, tile_count
+from jaxcompact._primitives import broadcast_sharded, mesh_of, scan_counts, tile_count
 
 
 class Selection(NamedTuple):
@@ -29,7 +28,7 @@ def select(mask: Array) -> Selection:
     if flags.size == 0:  # One false flag spares every backend the empty case.
         flags = jnp.pad(flags, (0, 1))
     words, counts = tile_count(flags)
-    ends = block_scan(counts)
+    ends = scan_counts(counts)
     return Selection(words, ends, lax.index_in_dim(ends, ends.shape[0] - 1, keepdims=False))
 
 
@@ -56,7 +55,5 @@ def _to_column(values: Array, fill: Array | None) -> Column:
         values = jax.random.key_data(values)
         fill = None if fill is None else jax.random.key_data(fill)
     fill = jnp.zeros((), values.dtype) if fill is None else fill.astype(values.dtype)
-    sharding = jax.typeof(values).sharding
-    row_sharding = sharding.update(spec=PartitionSpec(*sharding.spec[1:]))
-    like_a_row = row_sharding if any(row_sharding.spec) else None
-    return Column(values, jnp.broadcast_to(fill, values.shape[1:], out_sharding=like_a_row))
+    mesh, spec = mesh_of([jax.typeof(values), jax.typeof(fill)]), jax.typeof(values).sharding.spec
+    return Column(values, broadcast_sharded(fill, values.shape[1:], mesh, spec[1:]))

@@ -44,7 +44,9 @@ def compact(
     if size is None:
         selection = select(flags)
         run = lambda size: _compact_selected(selection, leaves, flags.shape, size)
-        moved, count = at_exact_size("compact", run, selection.total, flags.size), selection.total
+        count = selection.total
+        rows = [x.size // max(flags.size, 1) * x.dtype.itemsize for x, _ in leaves]
+        moved = at_exact_size("compact", run, count, flags.size, sum(rows) + count.dtype.itemsize)
     else:
         moved, count = _compact(flags, leaves, size)
     return Compacted(jax.tree.unflatten(tree, moved[:-1]), moved[-1], count)

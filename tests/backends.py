@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import pytest
 
 from jaxcompact._backends.gpu import support
 from jaxcompact._options import Options, current_options
@@ -50,3 +51,9 @@ def build_pallas(fn, *args):
         return _build("pallas", jax.devices()[0], fn)
     with forcing("pallas"):
         return EmulatedProgram(fn, *args)
+
+
+def quick_first(cases, quick):
+    """Parameters of which only the `quick` ones run on the kernels by default."""
+    slow = pytest.mark.slow_on_kernels
+    return [pytest.param(case, marks=() if case in quick else slow) for case in cases]

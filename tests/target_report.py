@@ -3,6 +3,7 @@
 JAX_PLATFORMS=cpu python -m tests.target_report 89
 """
 
+import functools
 import json
 import sys
 
@@ -14,6 +15,7 @@ import jaxcompact
 from tests.emulator import compiler
 from tests.emulator.program import EmulatedProgram
 from tests.reference import flat_indices, random_mask
+from tests.scan_reference import compose, odd_maps, serial_scan
 
 
 @jax.vmap
@@ -22,8 +24,12 @@ def round_trip(mask, x):
     return kept.indices, jaxcompact.expand(mask, kept.values)
 
 
+def scan_maps(maps, axis):
+    return jaxcompact.associative_scan(compose, maps, axis=axis)
+
+
 def check_kernels(sm):
-    """Emulates long rows with 32-bit values and indices, and short rows with 64-bit ones."""
+    """Emulates long rows of 32-bit values, short rows of 64-bit ones, and each scan kernel."""
     kernels, correct = [], True
     for shape, dtype in ((2, 9003), np.float32), ((21, 1001), np.float64):
         masks, x = random_mask(shape, 0.5), np.random.default_rng(1).random(shape, dtype)
@@ -31,6 +37,11 @@ def check_kernels(sm):
             program = EmulatedProgram(round_trip, masks, x, sm=sm)
             expected = flat_indices(masks, shape[1], shape[1]), x * masks
         correct &= all(map(np.array_equal, program(masks, x), expected))
+        kernels += program.compiled.kernels
+    for shape, axis in ((9, 20), 1), ((5, 200), 1), ((4000,), 0), ((9001,), 0), ((70, 9), 0):
+        maps = odd_maps(shape)
+        program = EmulatedProgram(functools.partial(scan_maps, axis=axis), maps, sm=sm)
+        correct &= all(map(np.array_equal, program(maps), serial_scan(compose, maps, axis)))
         kernels += program.compiled.kernels
     described = [
         {"name": k.name, "registers": k.registers, "spills": k.spill_bytes} for k in kernels

@@ -47,11 +47,17 @@ def test_an_edit_that_changes_nothing_passes(run_edited):
 # Counted from the end, because Mosaic GPU starts each kernel with barriers of its own.
 @pytest.mark.parametrize(
     "name, which",
-    [("tile_count", -1), ("tile_count", -2), ("block_scan", -1), ("scatter", -1), ("scatter", -2)],
+    [("tile_count", -1), ("tile_count", -2), ("scatter", -1), ("scatter", -2)],
 )
 def test_a_removed_barrier(run_edited, name, which):
     with pytest.raises(Fault, match="race"):
         run_edited(name, r"bar\.sync", "// bar.sync", which)
+
+
+def test_a_removed_barrier_in_a_scan(emulate):
+    x = np.ones(1001, np.int32)
+    with pytest.raises(Fault, match="race"):
+        emulate(jaxcompact.cumsum, x)(x, edit=lambda k: k.ptx.replace("bar.sync", "// bar.sync"))
 
 
 @pytest.mark.parametrize(

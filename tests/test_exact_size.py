@@ -43,10 +43,10 @@ def test_a_new_count_compiles_nothing():
 
 
 def test_large_counts_compile_once_for_each_power_of_two():
-    order = np.random.default_rng(0).permutation(600_001)
+    order = np.random.default_rng(0).permutation(1_200_001)
     check_counts(order, [3])
     with compilations() as events:
-        check_counts(order, [2**17, 2**17 + 1, 200_000, 2**18, 2**18 + 1, 2**19])
+        check_counts(order, [2**18, 2**18 + 1, 400_000, 2**19, 2**19 + 1, 2**20])
     assert len(events) == 2
 
 
@@ -66,3 +66,12 @@ def test_works_under_an_eager_gradient():
     x = jnp.array([2.0, 0.0, -3.0])
     gradient = jax.grad(lambda x: (x[jaxcompact.nonzero(x)] ** 2).sum())(x)
     assert_same(gradient, np.float32([4, 0, -6]))
+
+
+def test_wide_rows_get_little_padding(monkeypatch):
+    padded, trim = [], _exact_size._trim
+    monkeypatch.setattr(_exact_size, "_trim", lambda x, *rest: padded.append(x) or trim(x, *rest))
+    mask, rows = np.arange(9000) % 3000 == 0, np.ones((9000, 256), np.float32)
+    assert_same(jaxcompact.compress(mask, rows, 0), rows[:3])
+    assert_same(jaxcompact.compact(mask, rows).values, rows[:3])
+    assert max(x.nbytes for x in padded) <= 1 << 20

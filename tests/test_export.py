@@ -62,3 +62,13 @@ def test_an_export_for_an_accelerator_has_neither_kernels_nor_loops(platform):
 def test_kernels_cannot_be_forced_into_an_export():
     with jaxcompact.options(backend="pallas"), pytest.raises(ValueError, match="exported program"):
         export.export(find_rows, platforms=["cuda"])(masks_of("3, 9001"))
+
+
+def test_symbolic_fill_and_a_size_that_may_be_zero():
+    def fn(mask, x):
+        found = jaxcompact.findall(mask, size=9, fill_value=mask.size)
+        return found, jaxcompact.compress(mask, x, size=mask.size // 2)
+
+    mask, x, spec = random_mask(12, 0.4), np.arange(12, dtype=np.int32), masks_of("n")
+    exported = export.export(jax.jit(fn))(spec, spec.update(dtype=x.dtype))
+    assert_same(exported.call(mask, x), (flat_indices(mask, 9, 12), flat_indices(mask, 6)))

@@ -28,12 +28,13 @@ def report_for(sm):
 
 
 def assert_kernels_work(report):
-    assert len(report["kernels"]) == 7 and report["correct"]
-    assert [kernel["spills"] for kernel in report["kernels"]] == [0] * 7
+    assert len({kernel["name"] for kernel in report["kernels"]}) == 5 and report["correct"]
+    assert not any(kernel["spills"] for kernel in report["kernels"])
 
 
 @pytest.mark.kernel
 @pytest.mark.slow
+@pytest.mark.generation
 @pytest.mark.parametrize("sm", [80, 89, 90, 100, 120])
 def test_kernels_are_the_default_and_never_spill(sm):
     report = report_for(sm)
@@ -47,6 +48,7 @@ def test_kernels_are_the_default_and_never_spill(sm):
 
 @pytest.mark.kernel
 @pytest.mark.slow
+@pytest.mark.generation
 def test_the_t4_takes_the_portable_path_unless_told_otherwise():
     report = report_for(75)
     assert report["auto"].count(": portable, because") == 3

@@ -9,6 +9,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.layout import TILE
+from tests.backends import quick_first
 from tests.reference import assert_same, counts, flat_indices, pad_to, random_mask, varied_masks
 
 SHAPES_AND_SIZES = {
@@ -44,7 +45,16 @@ def check_rows(build, shape, size, masks):
         assert_same(run(mask, fills), (flat_indices(mask, size, fills), counts(mask)))
 
 
-@pytest.mark.parametrize("case", SHAPES_AND_SIZES)
+QUICK = (
+    "ragged tail, truncated",
+    "mostly padding",
+    "long unaligned rows",
+    "short unaligned rows",
+    "many tiny rows",
+)
+
+
+@pytest.mark.parametrize("case", quick_first(SHAPES_AND_SIZES, QUICK))
 def test_indices_padding_and_count(build, case):
     shape, size = SHAPES_AND_SIZES[case]
     check_rows(build, shape, size, varied_masks(shape))
@@ -80,6 +90,7 @@ def test_empty_inputs_and_results(build, shape, size):
     check_rows(build, shape, size, [np.ones(shape, bool)])
 
 
+@pytest.mark.slow_on_kernels
 @pytest.mark.parametrize("fill", [None, -1, (7, -8, 9)], ids=str)
 def test_coordinates(build, fill):
     mask, size = random_mask((11, 7, 130), 0.3), 3200

@@ -121,3 +121,19 @@ def test_eager_calls_in_mode(live_backend, mode):
     hits = np.argwhere(VALUES).astype(np.int32)
     assert_same(padded, np.pad(hits, ((0, VALUES.size - len(hits)), (0, 0)), constant_values=-1))
     assert_same(exact, np.flatnonzero(VALUES > 2).astype(np.int32))
+
+
+def test_a_constant_mask_at_compile_time(live_backend):
+    @jax.jit
+    def gather(x):
+        with jax.ensure_compile_time_eval():
+            found = jaxcompact.findall(MASKS[0, :777])
+        return x[found]
+
+    assert_same(gather(VALUES[0]), VALUES[0, :777][MASKS[0, :777]])
+
+
+def test_lowering_after_the_exit_from_x64():
+    with jax.enable_x64(True):
+        traced = jax.jit(lambda mask: find(mask, 0).astype(jnp.int32)).trace(MASKS[0])
+    assert_same(traced.lower().compile()(MASKS[0]), flat_indices(MASKS[0], SIZE))

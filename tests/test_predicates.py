@@ -21,6 +21,8 @@ ELEMENTWISE = {
     "table look-up": lambda v: jnp.asarray(TABLE)[v],
     "isin": lambda v: jnp.isin(v, jnp.array([1, 5])),
     "searchsorted": lambda v: jnp.searchsorted(jnp.array([2, 6]), v) == 1,
+    "einsum": lambda v: jnp.einsum("ij,ij->ij", v, v) > 9,
+    "stack": lambda v: jnp.stack([v, 8 - v]).max(0) > 6,
     "vectorize": jnp.vectorize(lambda s: jax.lax.cond(s > 3, lambda: s < 7, lambda: False)),
 }
 NOT_ELEMENTWISE = {
@@ -34,6 +36,8 @@ NOT_ELEMENTWISE = {
     "flat cumsum": lambda v: jnp.cumsum(v).reshape(v.shape) > 9,
     "sort": lambda v: jnp.sort(v) > 4,
     "roll": lambda v: v > jnp.roll(v, 1),
+    "diff": lambda v: jnp.diff(v, prepend=0) > 0,
+    "pad": lambda v: jnp.pad(v, ((1, 0), (0, 0)))[:-1] > 2,
     "reverse": lambda v: v > v[::-1],
     "transpose": lambda v: v > v.T,
     "one element": lambda v: v > v[0, 0],

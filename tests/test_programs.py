@@ -38,11 +38,19 @@ def test_import_loads_no_kernels_and_prints_nothing():
 
 @pytest.mark.slow
 def test_benchmark_writes_a_table_and_json(tmp_path):
-    small = ["--lengths", "9000", "--rows", "5", "--rounds", "1"]
+    small = ["--lengths", "9000", "--rows", "5", "--scan-elements", "65536", "--rounds", "1"]
     table = python("-m", "benchmarks", *small, "--output", tmp_path)
     assert table.strip() == (tmp_path / "results.md").read_text().strip()
     speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert {"mask", "predicate", "vmap"} <= speedups.keys()
+    assert {
+        "mask",
+        "predicate",
+        "vmap",
+        "compress",
+        "gradient",
+        "add",
+        "recurrence",
+    } <= speedups.keys()
     assert {"jnp", "numpy", "portable"} <= speedups["mask"].keys()
 
 

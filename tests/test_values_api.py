@@ -155,6 +155,7 @@ def test_a_fill_that_does_not_fit_names_its_leaf(move, leaf, fill, message):
         (lambda: jax.jit(jaxcompact.compact)(MASK, A), TypeError, "Pass a static size="),
         (lambda: jax.jit(jaxcompact.compress)(MASK, A), TypeError, "Pass a static size="),
         (lambda: jaxcompact.compress(A > 0, A), ValueError, "condition must be a 1D array"),
+        (lambda: jaxcompact.compress(MASK, A, size=3, fill_value=2**31), ValueError, "must fit"),
         (lambda: jaxcompact.compress(MASK, A, 3), ValueError, "axis 3 is out of bounds"),
         (lambda: jaxcompact.compress(MASK, A, 1.0), TypeError, "axis must be a static integer"),
         (
@@ -180,3 +181,25 @@ def test_unused_indices_and_leaves_are_never_computed():
     assert lowered(lambda kept: kept) == (True, True)
     assert lowered(lambda kept: kept.values[1]) == (False, True)
     assert lowered(lambda kept: kept.count) == (False, False)
+
+
+def test_exact_size_keeps_a_weak_type_and_ignores_the_fill():
+    kept = jaxcompact.compress(MASK, jnp.full(3, 2.0), fill_value=np.ones(3))
+    assert_same(kept * jnp.ones(2, jnp.float16), np.float16([2, 2]))
+
+
+def test_an_empty_leaf_does_not_change_the_path_of_the_others():
+    text = jaxcompact.explain(jaxcompact.compact, MASK, (A, np.zeros((3, 0))))
+    paths = [line.split(": ")[1] for line in text.splitlines() if "scatter" in line]
+    assert sorted("is empty" in path for path in paths) == [False, True]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"])
+def test_nan_payloads_survive_a_short_condition_another_axis_and_a_fill(dtype):
+    a, fill = random_bits((3, 40, 30), jnp.dtype(dtype)), random_bits((30,), jnp.dtype(dtype), 1)
+    condition = random_mask(33, 0.5)
+    expected = compacted(condition, np.moveaxis(a, 1, 0)[:33], 25, fill)
+    found = jaxcompact.compress(condition, a, 1, size=25, fill_value=fill)
+    assert_same_bits(found, np.moveaxis(expected, 0, 1))
+    spread = jax.vmap(lambda mask: jaxcompact.expand(mask, fill))(np.ones((2, 30), bool))
+    assert_same_bits(spread, np.stack([fill, fill]))

@@ -7,6 +7,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.layout import TILE
+from tests.backends import quick_first
 from tests.reference import (
     assert_same,
     assert_same_bits,
@@ -49,7 +50,9 @@ def check_round_trip(build, shape, size, leaves, masks):
             assert_same_bits(spread[k], rowwise(expanded, mask, rows[k], fill))
 
 
-@pytest.mark.parametrize("case", SHAPES_AND_SIZES)
+@pytest.mark.parametrize(
+    "case", quick_first(SHAPES_AND_SIZES, ["long unaligned rows", "many tiny rows"])
+)
 def test_scalars_and_rows(build, case):
     shape, size = SHAPES_AND_SIZES[case]
     check_round_trip(build, shape, size, [("float32", ()), ("int16", (3,))], varied_masks(shape))

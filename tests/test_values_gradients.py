@@ -34,6 +34,7 @@ def through_compress(x, rows, fill):
     return jaxcompact.compress(MASK[:5], (x[:, None] * rows).T, 1, size=4, fill_value=fill) ** 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [through_compact(3), through_compact(9), through_expand, through_compress],

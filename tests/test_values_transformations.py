@@ -91,6 +91,7 @@ TRANSFORMED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMED)
 def test_transformation(live_backend, name):
     fn, expected = TRANSFORMED[name]
@@ -184,3 +185,31 @@ def test_an_export_that_returns_compacted_can_be_serialised():
     fn = jax.jit(lambda mask, x: jaxcompact.compact(mask, x, size=SIZE))
     restored = export.deserialize(export.export(fn)(MASKS[0], VALUES[0]).serialize())
     assert_same(restored.call(MASKS[0], VALUES[0]), fn(MASKS[0], VALUES[0]))
+
+
+def test_gradient_of_a_shared_fill_on_a_sharded_batch():
+    mesh = make_mesh("explicit")
+    masks, values = shard(mesh, MASKS, VALUES)
+    spread = jax.vmap(
+        lambda mask, x, fill: jaxcompact.expand(mask, x, fill_value=fill), (0, 0, None)
+    )
+    with jax.set_mesh(mesh):
+        assert jax.grad(lambda fill: spread(masks, values, fill).sum())(1.0) == float(
+            (~MASKS).sum()
+        )
+
+
+@pytest.mark.parametrize("sharded", ["values", "fill"])
+def test_a_fill_that_is_not_sharded_like_a_row(sharded):
+    put = lambda x, *spec: jax.device_put(x, NamedSharding(make_mesh("explicit"), P(*spec)))
+    wide, fill = (put(VALUES.T, None, "i"), 0) if sharded == "values" else (put(VALUES.T), FILLS)
+    given = put(fill, "i") if sharded == "fill" else fill
+    kept = jaxcompact.compact(MASKS[0], wide, size=SIZE, fill_value=given).values
+    assert_same(kept, compacted(MASKS[0], VALUES.T, SIZE, fill))
+
+
+def test_indices_do_not_vary_with_the_values():
+    fn = lambda mask, x: jaxcompact.compact(mask, x, size=2).indices
+    specs = {"in_specs": (P(), P(None, "i")), "out_specs": P()}
+    found = jax.jit(jax.shard_map(fn, mesh=make_mesh("auto"), **specs))(MASKS[0], VALUES.T)
+    assert_same(found, np.flatnonzero(MASKS[0])[:2].astype(np.int32))

@@ -3,7 +3,7 @@
 Each has the same functions, which treat leading axes as a batch and return a list:
 
     tile_count(flags, *, dtype)             -> [words, counts]
-    block_scan(counts)                      -> [ends]
+    block_scan(*leaves, *inits, operator, axis, reverse, exclusive) -> the scanned leaves
     scatter(words, ends, columns, *, size)  -> each column's selected rows, then its fill
     expand(words, ends, columns, *, size)   -> each column's rows at the selected positions
 

@@ -3,17 +3,20 @@
 import contextlib
 import contextvars
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.layout import is_symbolic
-from jaxcompact._options import Options
+from jaxcompact._options import Options, current_options
+
+Obstacle = Callable[[str], str | None]  # Why the named path can't serve one call.
 
 _log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
 
@@ -29,39 +32,62 @@ def recording_choices() -> Iterator[list[str]]:
         _log.reset(token)
 
 
-def choose_backend(name: str, ctx: mlir.LoweringRuleContext, options: Options) -> ModuleType:
+def choose_backend(
+    name: str, ctx: mlir.LoweringRuleContext, options: Options, obstacle_to: Obstacle
+) -> ModuleType:
     """The module whose functions implement the primitive `name` in this context."""
-    path, reason = _choose(ctx, options)
-    if (lines := _log.get()) is not None:
-        lines.append(f"{name} on {ctx.avals_in[0].str_short()}: {path}, because {reason}")
+    _check_algorithm(options)
+    path, reason = _choose(ctx, options, obstacle_to)
+    _record(name, ctx.avals_in[0], path, reason)
     if path == "pallas":  # Imported late, so that a change in Pallas can't break the package.
         return importlib.import_module("jaxcompact._backends.gpu.kernels")
     return cpu if path == "cpu" else portable
 
 
-def _choose(ctx: mlir.LoweringRuleContext, options: Options) -> tuple[str, str]:
+def bypass_primitive(name: str, aval: Any, reason: str) -> None:
+    """Notes, while tracing, that a call uses portable code in place of the primitive `name`."""
+    _check_algorithm(current_options.value)
+    _record(name, aval, *_fall_back(current_options.value, reason))
+
+
+def _record(name: str, aval: Any, path: str, reason: str) -> None:
+    if (lines := _log.get()) is not None:
+        lines.append(f"{name} on {aval.str_short()}: {path}, because {reason}")
+
+
+def _check_algorithm(options: Options) -> None:
     if options.algorithm == "lookback":
         raise ValueError(
             "options(algorithm='lookback') can't be honoured: no backend has a single-pass "
             "algorithm. Use 'auto' or 'scan_scatter'."
         )
+
+
+def _choose(
+    ctx: mlir.LoweringRuleContext, options: Options, obstacle_to: Obstacle
+) -> tuple[str, str]:
     if options.backend == "portable":
         return "portable", "it was asked for"
     if 0 in _dimensions(ctx):
         return "portable", "an array is empty, which leaves nothing to run"
-
     platforms = tuple(ctx.platforms or ctx.module_context.platforms)
-    obstacle = _obstacle_to_tuned_paths(ctx, platforms)
-    if not obstacle and platforms == ("cpu",) and options.backend != "pallas":
-        return "cpu", "XLA compiles its loops to native code on a CPU"
-    if options.backend == "xla":
-        return "portable", obstacle or "backend='xla' was asked for"
+    if obstacle := _obstacle_to_tuned_paths(ctx, platforms):
+        return _fall_back(options, obstacle)
 
     forced = options.backend == "pallas"
-    obstacle = obstacle or _obstacle_to_kernels(ctx, platforms[0], forced)
-    if not obstacle:
-        return "pallas", "the Mosaic GPU kernels support this GPU and this JAX"
-    if forced:
+    if platforms == ("cpu",) and not forced:
+        path, reason = "cpu", "XLA compiles its loops to native code on a CPU"
+    elif options.backend == "xla":
+        return "portable", "backend='xla' was asked for"
+    else:
+        path, reason = "pallas", "the Mosaic GPU kernels support this GPU and this JAX"
+        obstacle = _obstacle_to_kernels(ctx, platforms[0], forced)
+    obstacle = obstacle or obstacle_to(path)
+    return _fall_back(options, obstacle) if obstacle else (path, reason)
+
+
+def _fall_back(options: Options, obstacle: str) -> tuple[str, str]:
+    if options.backend == "pallas":
         raise ValueError(
             f"options(backend='pallas') can't be honoured: {obstacle}. Use backend='auto'."
         )
@@ -98,6 +124,8 @@ def _obstacle_to_tuned_paths(
 def _obstacle_to_kernels(ctx: mlir.LoweringRuleContext, platform: str, forced: bool) -> str | None:
     if platform != "cuda":
         return f"the kernels need an NVIDIA GPU, and the platform is {platform}"
+    if getattr(jax.config, "eager_constant_folding", False):
+        return "kernels can't be traced under jax.ensure_compile_time_eval"
     client = ctx.module_context.backend
     if ctx.module_context.lowering_parameters.for_export or client is None:
         return "the GPU that will run an exported program is unknown"

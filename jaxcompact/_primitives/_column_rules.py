@@ -9,7 +9,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
@@ -18,7 +17,15 @@ from jax.interpreters import partial_eval as pe
 
 from jaxcompact._backends.layout import Column
 from jaxcompact._primitives._choice import mesh_of
-from jaxcompact._primitives._rules import batch, bind, define_primitive, result_type
+from jaxcompact._primitives._rules import (
+    batch,
+    bind,
+    define_primitive,
+    has_tangent,
+    no_tangent,
+    result_type,
+    varying_axes,
+)
 
 
 def define_column_primitive(step: str) -> core.Primitive:
@@ -33,8 +40,20 @@ def define_column_primitive(step: str) -> core.Primitive:
 def bind_columns(
     primitive: core.Primitive, words: Array, ends: Array, columns: Sequence[Column], **params: Any
 ) -> list[Array]:
-    operands = [x for column in columns for x in column if x is not None]
-    return bind(primitive, words, ends, *operands, **params) if columns else []
+    """One result per column.
+
+    Columns that vary over other mesh axes are bound apart, or all results would vary over all of
+    them. So are empty ones, which take the portable path.
+    """
+    groups: dict[Any, list[int]] = {}
+    arrays = [[x for x in column if x is not None] for column in columns]
+    for k, own in enumerate(arrays):
+        groups.setdefault((varying_axes(words, *own), 0 in own[0].shape), []).append(k)
+    results: dict[int, Array] = {}
+    for group in groups.values():
+        operands = (x for k in group for x in arrays[k])
+        results.update(zip(group, bind(primitive, words, ends, *operands, **params), strict=True))
+    return [results[k] for k in range(len(columns))]
 
 
 def from_operands(operands: Sequence[Any]) -> tuple[Any, Any, list[Column]]:
@@ -80,17 +99,15 @@ def _jvp(
     primitive: core.Primitive, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Any]]:
     outs = primitive.bind(*primals, **params)
-    varies = lambda t: not isinstance(t, ad.Zero) and t.dtype != jax.dtypes.float0
 
     def move(kept: Sequence[bool]) -> list[Array]:
         moved = map(ad.instantiate_zeros, _keep_columns(tangents, kept)[2:])
         return bind(primitive, *primals[:2], *moved, **params)
 
     def zeros(kept: Sequence[bool]) -> list[ad.Zero]:
-        avals = (jax.typeof(out) for out, mark in zip(outs, kept, strict=True) if mark)
-        return [ad.Zero(aval.to_tangent_aval()) for aval in avals]
+        return [no_tangent(out) for out, mark in zip(outs, kept, strict=True) if mark]
 
-    return outs, _split(_touched(list(map(varies, tangents))), move, zeros)
+    return outs, _split(_touched(list(map(has_tangent, tangents))), move, zeros)
 
 
 def _batch(

@@ -79,10 +79,8 @@ def _filled_by_scatter(words: Array, ends: Array, rows: int, *, size: int, **_: 
 
 
 def _filled_by_expand(words: Array, ends: Array, rows: int, **params: Any) -> Array:
-    probe = Column(
-        jnp.zeros_like(ends, bool, shape=(*ends.shape[:-1], rows)),
-        jnp.ones_like(ends[..., 0], bool),
-    )
+    no = jnp.zeros_like(ends[..., :1], bool)  # Made from `ends`, to keep the batch's sharding.
+    probe = Column(jnp.repeat(no, rows, axis=-1), ~no[..., 0])
     return bind_columns(expand_p, words, ends, [probe], **params)[0]
 
 

@@ -1,5 +1,6 @@
 """The rules that the primitives share."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import ManualAxisType, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec, use_abstract_mesh
 from jax.typing import DTypeLike
 
 from jaxcompact._options import Options, current_options
@@ -21,8 +22,12 @@ def define_primitive(
     step: str,
     abstract_eval: Callable[..., list[ShapedArray]],
     arrange: Callable[[Sequence[Array]], Sequence[Any]] = tuple,
+    obstacle: Callable[..., str | None] = lambda *_, **__: None,
 ) -> core.Primitive:
-    """A primitive that lowers to the chosen backend's `step(*arrange(operands), **params)`."""
+    """A primitive that lowers to the chosen backend's `step(*arrange(operands), **params)`.
+
+    `obstacle(path, avals, **params)` says why a tuned path can't serve one particular call.
+    """
     primitive = core.Primitive(f"jaxcompact_{step}")
     primitive.multiple_results = True
     # jit(bind) would recurse under disable_jit.
@@ -32,20 +37,25 @@ def define_primitive(
     batching.primitive_batchers[primitive] = functools.partial(batch, primitive)
     # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
     # branches, which jaxlib 0.11.2 aborts on.
-    mlir.register_lowering(primitive, functools.partial(_lower, primitive.name, step, arrange))
+    mlir.register_lowering(
+        primitive, functools.partial(_lower, primitive.name, step, arrange, obstacle)
+    )
     return primitive
 
 
 def bind(primitive: core.Primitive, *operands: Array, **params: Any) -> list[Array]:
     """Applies `primitive`, under the current options unless `params` has others."""
     # Inside shard_map, all operands must vary over the same mesh axes.
-    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-    union = frozenset().union(*varying)
+    missing = [tuple(varying_axes(*operands) - varying_axes(x)) for x in operands]
     matched = [
-        x if axes == union else lax.pcast(x, tuple(union - axes), to="varying")
-        for x, axes in zip(operands, varying, strict=True)
+        lax.pcast(x, axes, to="varying") if axes else x
+        for x, axes in zip(operands, missing, strict=True)
     ]
     return primitive.bind(*matched, **{"options": current_options.value, **params})
+
+
+def varying_axes(*arrays: Array) -> frozenset[Any]:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
 
 
 def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int = -1) -> ShapedArray:
@@ -59,16 +69,34 @@ def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int =
     return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
 
 
+def broadcast_sharded(
+    x: Array, shape: tuple[int, ...], mesh: AbstractMesh, spec: Sequence[Any]
+) -> Array:
+    """Broadcasts to a given sharding, also if `x` has no mesh or none is set."""
+    if not mesh.explicit_axes:
+        return jnp.broadcast_to(x, shape)
+    with use_abstract_mesh(mesh):
+        return jax.reshard(jnp.broadcast_to(x, shape), PartitionSpec(*spec))
+
+
 def _spec(aval: Any) -> tuple[Any, ...]:
     spec = tuple(aval.sharding.spec)
     return spec + (None,) * (aval.ndim - len(spec))
+
+
+def has_tangent(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+
+
+def no_tangent(x: Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(x).to_tangent_aval())
 
 
 def _constant_jvp(
     primitive: core.Primitive, primals: Sequence[Array], _: Any, **params: Any
 ) -> tuple[list[Array], list[ad.Zero]]:
     outs = primitive.bind(*primals, **params)
-    return outs, [ad.Zero(jax.typeof(out).to_tangent_aval()) for out in outs]
+    return outs, list(map(no_tangent, outs))
 
 
 def batch(
@@ -82,12 +110,7 @@ def batch(
         if dim is not None:
             return jnp.moveaxis(x, dim, 0)
         shape = (mapped.shape[mapped_dim], *x.shape)
-        if not mesh.explicit_axes:
-            return jnp.broadcast_to(x, shape)
-        # batching.broadcast leaves the new axis unsharded if `x` has no mesh.
-        with use_abstract_mesh(mesh):
-            spec = PartitionSpec(_spec(mapped)[mapped_dim], *_spec(jax.typeof(x)))
-            return jnp.broadcast_to(x, shape, out_sharding=spec)
+        return broadcast_sharded(x, shape, mesh, (_spec(mapped)[mapped_dim], *_spec(jax.typeof(x))))
 
     outs = primitive.bind(*(to_front(x, dim) for x, dim in pairs), **params)
     return outs, [0] * len(outs)
@@ -97,12 +120,15 @@ def _lower(
     name: str,
     step: str,
     arrange: Callable[[Sequence[Array]], Sequence[Any]],
+    obstacle: Callable[..., str | None],
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     options: Options,
     **params: Any,
 ) -> Any:
-    backend = choose_backend(name, ctx, options)
+    backend = choose_backend(
+        name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params)
+    )
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     run = lambda *arrays: getattr(backend, step)(*arrange(arrays), **params)
@@ -116,4 +142,8 @@ def _lower(
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )
-    return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)
+    # Lowering may come after the exit from the x64 context that the call was traced in.
+    wide = any(jax.dtypes.canonicalize_dtype(a.dtype) != a.dtype for a in (*avals, *ctx.avals_out))
+    # The leak checker would collect garbage after each of a kernel's many small traces.
+    with jax.enable_x64(True) if wide else contextlib.nullcontext(), jax.check_tracer_leaks(False):
+        return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)

@@ -5,6 +5,7 @@ program      runs the whole program, with each kernel launch going to the emulat
 ffi          lets XLA:CPU call Python in a kernel's place
 machine      schedules a grid's threads
 instructions what each PTX instruction does
+floats       the same for floating point
 memory       checks and counts every access
 ptx          parses PTX
 """

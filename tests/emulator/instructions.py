@@ -6,16 +6,17 @@ import re
 
 import numpy as np
 
+from tests.emulator import floats
 from tests.emulator.memory import buffer_address
 
 U64 = np.uint64
-TYPES = {"pred": np.bool_, "f32": np.float32, "f64": np.float64} | {
+TYPES = {"pred": np.bool_, **floats.TYPES} | {
     f"{kind}{bits}": np.dtype(f"{'i' if kind == 's' else 'u'}{bits // 8}").type
     for kind in "bus"
     for bits in (8, 16, 32, 64)
 }
 WARP_WIDE = {"shfl", "vote", "elect"}
-_UNSUPPORTED_MODIFIERS = {"sat", "ftz", "cc", "rn", "rz", "rm", "rp", "shiftamt", "relu"}
+_UNSUPPORTED_MODIFIERS = {"sat", "ftz", "cc", "rz", "rm", "rp", "shiftamt", "relu"}
 _HANDLERS = {}
 
 
@@ -28,8 +29,12 @@ class Step:
         self.type = self.opcode[-1]
 
     def execute(self):
-        handler = _HANDLERS.get(self.opcode[0])
-        if handler is None or _UNSUPPORTED_MODIFIERS.intersection(self.opcode):
+        name = self.opcode[0]
+        if floats.TYPES.keys() & self.opcode and name not in ("mov", "selp"):
+            handler = floats.HANDLERS.get(name)
+        else:
+            handler = None if _UNSUPPORTED_MODIFIERS & set(self.opcode) else _HANDLERS.get(name)
+        if handler is None:
             self.unsupported()
         if (result := handler(self)) is not None:
             self.put(self.operands[0], result)
@@ -39,7 +44,7 @@ class Step:
 
     @property
     def bits(self):
-        return int(self.type[1:])
+        return 8 * np.dtype(TYPES[self.type]).itemsize
 
     def get(self, name, as_type=None):
         return self.machine.get(name, as_type or self.type, self.threads)
@@ -52,6 +57,14 @@ class Step:
 
     def put(self, name, value):
         self.machine.put(name, value, self.threads)
+
+    def with_predicate(self, result):
+        """Finishes a comparison, which may have a predicate as its last operand."""
+        if "|" in self.operands[0]:
+            self.unsupported()
+        if len(self.operands) == 4:
+            return _PLAIN[self.opcode[2]](result, self.source(3, "pred"))
+        return result
 
     def address(self, k):
         """The memory and the addresses that operand k names."""
@@ -88,8 +101,6 @@ _PLAIN = {
 
 @_handles(*_PLAIN)
 def _plain(step):
-    if step.type[0] == "f":
-        step.unsupported()
     return _PLAIN[step.opcode[0]](*(step.source(k) for k in range(1, len(step.operands))))
 
 
@@ -121,8 +132,6 @@ def _convert_address(step):
 
 @_handles("cvt")
 def _convert(step):
-    if "f" in (step.type[0], step.opcode[-2][0]):
-        step.unsupported()
     return step.source(1).astype(TYPES[step.opcode[-2]])
 
 
@@ -166,9 +175,11 @@ def _find_highest_bit(step):
 
 @_handles("bfe")
 def _extract_bits(step):
-    if step.type[0] != "u":
+    start, width = step.source(2, "u8").astype(U64), step.source(3, "u8").astype(U64)
+    if (start + width > step.bits).any() or not width.all():
         step.unsupported()
-    return step.source(1).astype(U64) >> step.source(2, "u8") & (U64(1) << step.source(3, "u8")) - 1
+    at_top = step.source(1).astype(U64) << 64 - start - width
+    return at_top.view(f"{'i' if step.type[0] == 's' else 'u'}8") >> (64 - width).astype(np.uint8)
 
 
 @_handles("prmt")
@@ -185,12 +196,7 @@ def _permute_bytes(step):
 
 @_handles("setp")
 def _compare(step):
-    if step.type[0] == "f" or "|" in step.operands[0]:
-        step.unsupported()
-    result = getattr(operator, step.opcode[1])(step.source(1), step.source(2))
-    if len(step.operands) == 4:
-        return _PLAIN[step.opcode[2]](result, step.source(3, "pred"))
-    return result
+    return step.with_predicate(getattr(operator, step.opcode[1])(step.source(1), step.source(2)))
 
 
 @_handles("selp")

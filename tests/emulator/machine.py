@@ -47,10 +47,11 @@ class Machine:
             raise NotImplementedError(f"the emulator lacks the register {name}")
         if as_type == "pred":
             return raw != 0
-        return raw.astype(f"u{int(as_type[1:]) // 8}").view(TYPES[as_type])
+        dtype = np.dtype(TYPES[as_type])
+        return raw.astype(f"u{dtype.itemsize}").view(dtype)
 
     def put(self, name, value, threads):
-        if value.dtype.kind == "f":
+        if value.dtype.kind in "fV":
             value = value.view(f"u{value.itemsize}")
         self.registers[name][threads] = value.astype(np.uint64)
 

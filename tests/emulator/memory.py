@@ -88,7 +88,7 @@ class SharedMemory:
 
     def synchronise(self, blocks):
         for log in self.reader, self.writer:
-            log.reshape(-1, self.size)[blocks] = _NOBODY
+            log.reshape(len(blocks), self.size)[blocks] = _NOBODY
 
     def _claim(self, addresses, width, threads, log, conflicts):
         block, me = np.divmod(threads[:, None], self.threads_per_block)

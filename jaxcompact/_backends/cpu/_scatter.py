@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.cpu._loops import read, write
+from jaxcompact._backends.cpu._loops import count_up, read, write
 from jaxcompact._backends.gathering import scatter_by_index
 from jaxcompact._backends.layout import WORD, Column
 
@@ -50,13 +50,12 @@ def _write_by_byte(words: Array, limits: Array, cursors: Array, out: Array) -> t
 
             def write_byte(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
                 found, out = state
-                byte = word >> 8 * k & 255
+                byte = word >> 8 * k.astype(word.dtype) & 255
                 out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
                 return found + lax.population_count(byte).astype(counter), out
 
-            bytes_ = np.uint32(0), np.uint32(4)
             unroll = dtype.itemsize == 4  # Four 64-bit stores would make the step too large.
-            found, out = lax.fori_loop(*bytes_, write_byte, (found, out), unroll=unroll)
+            found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
             return position + 1, found, out
 
         (cursors, out), limit = state, read(limits, row)
@@ -64,13 +63,12 @@ def _write_by_byte(words: Array, limits: Array, cursors: Array, out: Array) -> t
         position, found, out = lax.while_loop(has_room, write_word, (zero, zero, out))
         return write(cursors, jnp.stack([position, found]), row, zero), out
 
-    return lax.fori_loop(zero, zero + len(words), write_row, (cursors, out))
+    return count_up(len(words), counter, write_row, (cursors, out))
 
 
 def _write_by_hit(words: Array, limits: Array, cursors: Array, out: Array) -> Array:
     """Takes one step for each hit and each empty word, until each row's limit is reached."""
     dtype, counter = out.dtype, limits.dtype
-    zero = jnp.zeros((), counter)
 
     def write_row(row: Array, out: Array) -> Array:
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -87,4 +85,4 @@ def _write_by_hit(words: Array, limits: Array, cursors: Array, out: Array) -> Ar
         start: tuple[Array, ...] = read(words, row, position), position, found, out
         return lax.while_loop(lambda state: state[2] < limit, step, start)[3]
 
-    return lax.fori_loop(zero, zero + len(words), write_row, out)
+    return count_up(len(words), counter, write_row, out)

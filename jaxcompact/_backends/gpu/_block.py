@@ -7,8 +7,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu._intrinsics import WARP, Pointer, as_scalar, barrier, shuffle, spread
-from jaxcompact._backends.gpu._warp import warp_scan
+from jaxcompact._backends.gpu._intrinsics import WARP, Pointer, as_scalar, barrier, spread
+from jaxcompact._backends.gpu._warp import (
+    Combine,
+    Element,
+    prepend,
+    shuffle_element,
+    striped_scan,
+    warp_scan,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,21 +44,23 @@ class Block:
         first = self.warp * (items * WARP) + self.lane
         return [first + item * WARP for item in range(items)]
 
-    def scan(self, values: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:
-        """The inclusive prefix sums of the values at `positions`, and their total.
+    def scan(
+        self, combine: Combine, elements: Sequence[Element], totals: Sequence[Pointer]
+    ) -> tuple[list[Element], Element]:
+        """The inclusive scan of the elements at `positions`, and their total.
 
-        `totals` is shared memory for one value per warp. Takes one barrier.
+        `totals` is shared memory for one element per warp. Takes one barrier.
         """
         lane, warp = self.lane, self.warp
-        scanned, before = [], spread(jnp.zeros((), values[0].dtype))
-        for stripe in (warp_scan(value, lane) for value in values):
-            scanned.append(before + stripe)
-            before += shuffle("idx", stripe, WARP - 1)
-        totals.store(warp, before, lane == 0)
+        scanned, warp_total = striped_scan(combine, elements, lane)
+        for shared, leaf in zip(totals, warp_total, strict=True):
+            shared.store(warp, leaf, lane == 0)
         barrier()
-        ends = warp_scan(totals.load(lane, lane < self.warps), lane, self.warps)
-        start = shuffle("idx", ends, warp) - before
-        return [start + value for value in scanned], shuffle("idx", ends, self.warps - 1)
+        warp_totals = [shared.load(lane, lane < self.warps) for shared in totals]
+        ends = warp_scan(combine, warp_totals, lane, self.warps)
+        before = shuffle_element("idx", ends, warp - 1)
+        scanned = [prepend(combine, before, element, warp > 0) for element in scanned]
+        return scanned, shuffle_element("idx", ends, self.warps - 1)
 
     def sweep(
         self, start: ArrayLike, stop: ArrayLike, items: int, step: Callable[[list[Array]], None]

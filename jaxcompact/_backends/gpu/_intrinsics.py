@@ -87,6 +87,27 @@ def shuffle(mode: Literal["up", "idx"], x: Array, lane: ArrayLike) -> Array:
     return _per_thread(emit, [x, jnp.asarray(lane, jnp.int32)], [x.dtype])[0]
 
 
+def widen_float(bits: Array, dtype: DTypeLike) -> Array:
+    """The bits of a float32, from those of a 16-bit float."""
+
+    def emit(bits: Any) -> list[Any]:
+        half = arith.bitcast(mgpu.utils.dtype_to_ir_type(dtype), arith.trunci(_int(16), bits))
+        return [arith.bitcast(_int(32), arith.extf(ir.F32Type.get(), half))]
+
+    return _per_thread(emit, [bits], [jnp.int32])[0]
+
+
+def narrow_float(bits: Array, dtype: DTypeLike) -> Array:
+    """The bits of the nearest 16-bit float, from those of a float32."""
+
+    def emit(bits: Any) -> list[Any]:
+        single = arith.bitcast(ir.F32Type.get(), bits)
+        half = arith.truncf(mgpu.utils.dtype_to_ir_type(dtype), single)
+        return [arith.extui(_int(32), arith.bitcast(_int(16), half))]
+
+    return _per_thread(emit, [bits], [jnp.int32])[0]
+
+
 def ballot(condition: Array) -> Array:
     """A word with one bit for each lane of the warp."""
     emit = lambda value: [nvvm.vote_sync(mgpu.c(-1, _int(32)), value, nvvm.VoteSyncKind.ballot)]

@@ -43,6 +43,8 @@ def launch(
     # plgpu.kernel takes no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
     def entry(*buffers: Any) -> None:
         scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
+        if not scratch:  # Allocating takes a barrier.
+            return run(buffers)
         pl.run_scoped(lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch)
 
     name = f"jaxcompact_{name}"

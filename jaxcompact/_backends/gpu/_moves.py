@@ -89,7 +89,9 @@ class Move:
 
         # Each warp's store starts at a multiple of 32 elements, so it covers whole sectors.
         skew = (self.share.row * self.size + first & WARP - 1).astype(jnp.int32)
-        self.block.sweep(-skew, count, _tuning.SLOTS_PER_STEP, step)
+        loads = any(column.values is not None for column in self.columns)
+        slots = _tuning.VALUE_SLOTS_PER_STEP if loads else _tuning.INDEX_SLOTS_PER_STEP
+        self.block.sweep(-skew, count, slots if len(self.columns) <= 2 else slots // 2, step)
 
 
 def _mover(

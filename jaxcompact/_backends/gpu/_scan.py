@@ -1,48 +1,172 @@
-"""The kernel that scans the tiles' counts. There are few, so one block serves a row."""
+"""The scan kernels, and the choice between them by shape."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, barrier, spread
+from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, spread
 from jaxcompact._backends.gpu._launch import launch
-from jaxcompact._backends.gpu._tiles import wide
+from jaxcompact._backends.gpu._operator import in_registers
+from jaxcompact._backends.gpu._slices import Buffers, Piece, Scan
+from jaxcompact._backends.gpu._tiles import divide
+from jaxcompact._backends.gpu._warp import Element, prepend, striped_scan, warp_scan
 from jaxcompact._backends.layout import ceil_div
+from jaxcompact._backends.operators import Operator, at_least_float32
 
 
-def block_scan(counts: Array) -> list[Array]:
-    *batch, length = counts.shape
-    if length == 1:
-        return [counts]
-    threads = min(_tuning.SCAN_MAX_THREADS, ceil_div(length, WARPGROUP) * WARPGROUP)
-    items = min(_tuning.SCAN_ITEMS_PER_THREAD, ceil_div(length, threads))
-    chunk = items * threads
+def block_scan(
+    *operands: Array, operator: Operator, axis: int, reverse: bool, exclusive: bool
+) -> list[Array]:
+    count, shape = len(operator.dtypes), operands[0].shape
+    axis %= len(shape)
+    if shape[axis] == 1 and len(operands) == count:
+        return list(operands)
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    scan = Scan(in_registers(operator), outer, shape[axis], inner, reverse, exclusive, shape[axis])
+    scanned = iter(_scan(scan, _real_parts(operands[:count]), _real_parts(operands[count:])))
+    return [
+        lax.complex(next(scanned), next(scanned)) if dtype.kind == "c" else next(scanned)
+        for dtype in operator.dtypes
+    ]
 
-    def body(block: Block, counts: Pointer, ends: Pointer, totals: Pointer) -> None:
-        row = wide(block.index) * length
 
-        def step(k: Array, before: Array) -> Array:
-            positions = [k * chunk + position for position in block.positions(items)]
-            values = [(counts + row).load(p, p < length) for p in positions]
-            scanned, total = block.scan(values, totals)
-            for position, value in zip(positions, scanned, strict=True):
-                (ends + row).store(position, before + value, position < length)
-            if length > chunk:
-                barrier()  # The next step overwrites the totals.
-            return before + total
+def _real_parts(arrays: Sequence[Array]) -> list[Array]:
+    """Mosaic GPU has no complex buffers."""
+    return [part for x in arrays for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
 
-        steps = jnp.int32(ceil_div(length, chunk))
-        lax.fori_loop(jnp.int32(0), steps, step, spread(jnp.zeros((), counts.dtype)))
 
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    kernel: Callable[..., None]
+    tile: int  # positions
+    items: int  # that a thread holds at once
+    pieces_per_block: int
+    threads: int = WARPGROUP
+
+
+def _plan(scan: Scan, words: int) -> _Plan:
+    """`words` is the number of 32-bit registers that an element takes."""
+    length, items = scan.length, max(1, _tuning.SCAN_WORDS_PER_THREAD // words)
+    if scan.inner >= _tuning.SCAN_LEAST_COLUMNS or (scan.inner > 1 and length <= WARP):
+        items, slices = min(items, length), scan.outer * scan.inner
+        shortest, longest = _tuning.SCAN_SERIAL_TILES
+        tile = min(max(length * slices // _tuning.SCAN_THREADS_WANTED, shortest), longest)
+        tile = ceil_div(min(tile, length), items) * items
+        return _Plan(_thread_per_slice, tile, items, WARPGROUP)
+    warps = WARPGROUP // WARP
+    if length <= WARP:
+        return _Plan(_rows_in_a_stripe, length, items, warps * items * (WARP // length))
+    if length <= WARP * items:
+        return _Plan(_warp_per_row, length, ceil_div(length, WARP), warps)
+    if length <= _tuning.SCAN_MOST_THREADS * items:
+        threads = ceil_div(length, WARPGROUP * items) * WARPGROUP
+        return _Plan(_block_per_tile, length, ceil_div(length, threads), 1, threads)
+    threads = _tuning.SCAN_TILE_THREADS
+    return _Plan(_block_per_tile, threads * items, items, 1, threads)
+
+
+def _scan(scan: Scan, leaves: Sequence[Array], inits: Sequence[Array]) -> list[Array]:
+    plan = _plan(scan, sum(max(1, x.dtype.itemsize // 4) for x in leaves))
+    scan = dataclasses.replace(scan, tile=plan.tile)
+    carries: list[Array] = []
+    if scan.tiles > 1:
+        totals = _run_pass(scan, plan, leaves, inits, [], only_totals=True)
+        of_totals = dataclasses.replace(scan, length=scan.tiles, reverse=False, exclusive=False)
+        carries = _scan(of_totals, totals, [])
+    return _run_pass(scan, plan, leaves, inits, carries, only_totals=False)
+
+
+def _run_pass(
+    scan: Scan,
+    plan: _Plan,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    carries: Sequence[Array],
+    only_totals: bool,
+) -> list[Array]:
+    def body(block: Block, *pointers: Pointer, **shared: Pointer) -> None:
+        rest = iter(pointers)
+        inputs = [[next(rest) for _ in group] for group in (leaves, inits, carries)]
+        outs, totals = ([], list(rest)) if only_totals else (list(rest), [])
+        buffers = Buffers(inputs[0], inputs[1], inputs[2], outs, totals)
+        first = block.index * plan.pieces_per_block
+        plan.kernel(
+            block, lambda k: Piece(scan, buffers, first + k), scan, plan.items, *shared.values()
+        )
+
+    bits = lambda x: np.dtype(f"int{8 * max(4, x.dtype.itemsize)}")
+    warp_totals = {f"totals_{k}": (plan.threads // WARP, bits(x)) for k, x in enumerate(leaves)}
+    totals_shape = (scan.outer, scan.tiles, scan.inner)
     return launch(
         body,
-        [counts],
-        [(counts.shape, counts.dtype)],
-        name="block_scan",
-        blocks=math.prod(batch),
-        threads=threads,
-        shared={"totals": (threads // WARP, counts.dtype)},
+        [*leaves, *inits, *carries],
+        [
+            (totals_shape, at_least_float32(x.dtype)) if only_totals else (x.shape, x.dtype)
+            for x in leaves
+        ],
+        name="block_scan_totals" if only_totals else "block_scan",
+        blocks=ceil_div(scan.pieces, plan.pieces_per_block),
+        threads=plan.threads,
+        shared=warp_totals if plan.kernel is _block_per_tile else {},
     )
+
+
+PieceAt = Callable[[Array | int], Piece]  # by its number within the block
+
+
+def _rows_in_a_stripe(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
+    """Rows of up to 32 elements, as many side by side in a warp as fit. No barrier."""
+    together = WARP // scan.length
+    row, position = divide(block.lane, scan.length)
+    # The lanes left over get a position past the end, so they neither load nor store.
+    position += (row >= together).astype(jnp.int32) * WARP
+    pieces = [piece_at((block.warp * items + k) * together + row) for k in range(items)]
+    stripes = [piece.load([position])[0] for piece in pieces]
+    for piece, stripe in zip(pieces, stripes, strict=True):
+        piece.store([position], [warp_scan(scan.combine, stripe, position, scan.length)])
+
+
+def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
+    """No barrier."""
+    piece, positions = piece_at(block.warp), [block.lane + k * WARP for k in range(items)]
+    piece.store(positions, striped_scan(scan.combine, piece.load(positions), block.lane)[0])
+
+
+def _block_per_tile(
+    block: Block, piece_at: PieceAt, scan: Scan, items: int, *totals: Pointer
+) -> None:
+    """A row, or a tile of a long row. One barrier."""
+    piece, positions = piece_at(0), block.positions(items)
+    elements, carry = piece.load(positions), piece.carry()
+    scanned, total = block.scan(scan.combine, elements, totals)
+    if carry:
+        scanned = [prepend(scan.combine, carry[0], element, carry[1]) for element in scanned]
+    piece.store(positions, scanned)
+    piece.store_total(total, block.thread == 0)
+
+
+def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
+    """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
+    piece, positions = piece_at(block.thread), [jnp.int32(k) for k in range(items)]
+    zeros = [
+        spread(jnp.zeros((), f"int{8 * max(4, x.dtype.itemsize)}")) for x in piece.buffers.leaves
+    ]
+    start, has_start = piece.carry() or (zeros, False)
+
+    def step(number: Array, carry: Element) -> Element:
+        # Scanning a few items apart from the carry shortens both the wait and the rounding chain.
+        scanned, *rest = ([element] for element in piece.load(positions, number * items))
+        for (element,) in rest:
+            scanned.append(scan.combine(scanned[-1], element))
+        has_carry = spread(number > 0) | has_start
+        scanned = [prepend(scan.combine, carry, element, has_carry) for element in scanned]
+        piece.store(positions, scanned, number * items)
+        return scanned[-1]
+
+    piece.store_total(lax.fori_loop(jnp.int32(0), jnp.int32(scan.tile // items), step, start))

@@ -76,7 +76,9 @@ def divide(x: Array, divisor: int) -> tuple[Array, Array]:
 
 def rank_words(block: Block, words: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:
     """The number of the block's hits up to and including each word, and their total."""
-    return block.scan([popcount(word) for word in words], totals)
+    add = lambda left, right: [left[0] + right[0]]
+    ends, (total,) = block.scan(add, [[popcount(word)] for word in words], [totals])
+    return [end for (end,) in ends], total
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,7 +1,17 @@
 """Loop-free XLA, for every device and case without a tuned path."""
 
-from jaxcompact._backends.portable._count import block_scan, tile_count
+from jaxcompact._backends.portable._count import prefix_sum, tile_count
 from jaxcompact._backends.portable._expand import expand
+from jaxcompact._backends.portable._scan import Combine, block_scan, start_from_init, tree_scan
 from jaxcompact._backends.portable._scatter import scatter
 
-__all__ = ["block_scan", "expand", "scatter", "tile_count"]
+__all__ = [
+    "Combine",
+    "block_scan",
+    "expand",
+    "prefix_sum",
+    "scatter",
+    "start_from_init",
+    "tile_count",
+    "tree_scan",
+]

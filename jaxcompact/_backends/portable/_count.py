@@ -15,10 +15,6 @@ def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
     return [words, _reduce_groups(count, words, TILE_WORDS)]
 
 
-def block_scan(counts: Array) -> list[Array]:
-    return [prefix_sum(counts)]
-
-
 def prefix_sum(x: Array) -> Array:
     """lax.cumsum along the last axis. That itself becomes a serial loop when exported for a GPU."""
     batch, length = x.ndim - 1, x.shape[-1]

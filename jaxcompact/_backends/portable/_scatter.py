@@ -20,10 +20,10 @@ def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     dtype = ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
     # A slot belongs to the first word that ends after it.
-    # Unsigned, or XLA would share these zeros with a zero fill and keep a second copy of them.
-    closings = jnp.zeros(size, f"uint{8 * dtype.itemsize}")
-    closings = closings.at[word_ends].add(1, mode="drop", indices_are_sorted=True)
-    owner = prefix_sum(closings).astype(dtype)
+    # The spare slot keeps a symbolic size above 0, and stops XLA from sharing these zeros with a
+    # zero fill, which would take a second copy of them.
+    closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
+    owner = prefix_sum(closings)[:size]
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
     slot = lax.iota(dtype, size)
     bit = _nth_highest_bit(take(words), (take(word_ends) - slot).astype(jnp.uint32))

@@ -1,0 +1,165 @@
+"""Runs a scan's operator inside a kernel.
+
+Shuffles and shared memory carry integers, so between operations each leaf is its bits in an int32
+or an int64. Half floats are held as float32, and a complex leaf as two real ones. `support` lists
+the steps that this file can run.
+"""
+
+import operator as python
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._backends.gpu._intrinsics import select, spread
+from jaxcompact._backends.gpu._warp import Combine, Element
+from jaxcompact._backends.operators import Operator, Step, at_least_float32
+
+
+def in_registers(operator: Operator) -> Combine:
+    def decode(element: Element) -> list[Any]:
+        bits = iter(element)
+        real = lambda dtype: _from_bits(next(bits), dtype)
+        part = lambda dtype: np.finfo(dtype).dtype
+        return [
+            (real(part(d)), real(part(d))) if d.kind == "c" else real(d) for d in operator.dtypes
+        ]
+
+    def combine(left: Element, right: Element) -> Element:
+        results = operator.evaluate(decode(left), decode(right), _run)
+        return [_to_bits(x) for r in results for x in (r if isinstance(r, tuple) else (r,))]
+
+    return combine
+
+
+def _register_dtype(dtype: np.dtype) -> np.dtype:
+    """Mosaic GPU has no arithmetic on 8 bits, so narrow integers are widened too."""
+    dtype = at_least_float32(dtype)
+    return dtype if dtype.itemsize >= 4 else np.dtype(np.int32)
+
+
+def _from_bits(bits: Array, dtype: np.dtype) -> Array:
+    kind = _register_dtype(dtype)
+    return (
+        lax.bitcast_convert_type(bits, kind)
+        if kind.kind == "f"
+        else _wrap(bits.astype(kind), dtype)
+    )
+
+
+def _to_bits(x: Array) -> Array:
+    kind = np.dtype(f"int{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(x, kind) if x.dtype.kind == "f" else x.astype(kind)
+
+
+def _wrap(x: Array, dtype: np.dtype) -> Array:
+    """Brings a widened integer back into the range of `dtype`."""
+    if dtype.kind == "b":
+        return _flag(x != 0)
+    if dtype.kind not in "iu" or dtype.itemsize >= 4:
+        return x
+    spare = 32 - 8 * dtype.itemsize
+    return x << spare >> spare if dtype.kind == "i" else x & np.iinfo(dtype).max
+
+
+def _flag(condition: Array) -> Array:
+    return select(condition, jnp.int32(1), jnp.int32(0))
+
+
+def _constant(value: np.ndarray) -> Array:
+    """By its bits, since MLIR refuses a uint64 of 2**63 or more."""
+    held = value.astype(_register_dtype(value.dtype))
+    return _from_bits(spread(held.view(f"int{8 * held.dtype.itemsize}")), value.dtype)
+
+
+def _run(step: Step, inputs: list[Any], dtypes: list[np.dtype]) -> Any:
+    name, dtype = step.name, step.dtype
+    if name == "constant":
+        return (
+            (_constant(step.value.real), _constant(step.value.imag))
+            if dtype.kind == "c"
+            else _constant(step.value)
+        )
+    if any(d.kind == "c" for d in (dtype, *dtypes)):
+        return _COMPLEX[name](*inputs)
+    if name in _COMPARISONS:
+        return _flag(_COMPARISONS[name](*inputs))
+    if name == "convert_element_type":
+        if dtype.kind == "b":
+            return _flag(~(inputs[0] == 0))
+        return _wrap(inputs[0].astype(_register_dtype(dtype)), dtype)
+    if name == "not" and dtype.kind == "b":
+        return inputs[0] ^ 1
+    return _wrap(_REAL[name](*inputs), dtype)
+
+
+def _extreme(beats: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
+    """A maximum or minimum that propagates NaN. PTX has that for float32 on sm_80 and up only."""
+    return lambda a, b: select(beats(a, b) | ~(a == a), a, b)
+
+
+def _negate(x: Array) -> Array:
+    return x * -1 if x.dtype.kind == "f" else 0 - x
+
+
+def _log1p(x: Array) -> Array:
+    """Mosaic GPU has none. The quotient undoes the rounding of 1 + x."""
+    rounded = 1 + x
+    corrected = lax.log(rounded) * (x / (rounded - 1))
+    return select((rounded == 1) | (x == np.inf), x, corrected)
+
+
+def _shift(move: Callable[[Array, Array], Array], arithmetic: bool) -> Callable[..., Array]:
+    """XLA defines shifts by the word's width or more, and LLVM doesn't."""
+
+    def shift(x: Array, distance: Array) -> Array:
+        bits = 8 * x.dtype.itemsize
+        kind = f"{'int' if arithmetic else 'uint'}{bits}"
+        within = distance.astype(f"uint{bits}") < bits
+        moved = move(x.astype(kind), select(within, distance, bits - 1).astype(kind))
+        return (moved if arithmetic else select(within, moved, 0)).astype(x.dtype)
+
+    return shift
+
+
+def _select_n(flag: Array, if_false: Array, if_true: Array) -> Array:
+    return select(flag != 0, if_true, if_false)
+
+
+def _each_part(fn: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
+    return lambda *values: tuple(map(fn, *values))
+
+
+# Mosaic GPU's != is false for NaN.
+_COMPARISONS = {name: getattr(python, name) for name in ("eq", "lt", "le", "gt", "ge")} | {
+    "ne": lambda a, b: ~(a == b)
+}
+_REAL: dict[str, Callable[..., Array]] = {
+    "add": python.add,
+    "sub": python.sub,
+    "mul": python.mul,
+    "div": python.truediv,
+    "and": python.and_,
+    "or": python.or_,
+    "xor": python.xor,
+    "not": python.invert,
+    "neg": _negate,
+    "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, 0 - x, x),
+    "max": _extreme(python.gt),
+    "min": _extreme(python.lt),
+    "exp": lax.exp,
+    "log": lax.log,
+    "log1p": _log1p,
+    "select_n": _select_n,
+    "shift_left": _shift(python.lshift, arithmetic=False),
+    "shift_right_logical": _shift(python.rshift, arithmetic=False),
+    "shift_right_arithmetic": _shift(python.rshift, arithmetic=True),
+}
+_COMPLEX: dict[str, Callable[..., Any]] = {
+    "add": _each_part(python.add),
+    "sub": _each_part(python.sub),
+    "mul": lambda a, b: (a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]),
+    "select_n": lambda flag, *cases: _each_part(_select_n)((flag, flag), *cases),
+}

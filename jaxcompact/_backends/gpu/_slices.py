@@ -1,0 +1,130 @@
+"""A thread's view of the slice that it scans: loads and stores in the scan's own order."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcompact._backends.gpu._intrinsics import Pointer, narrow_float, widen_float
+from jaxcompact._backends.gpu._tiles import divide, narrow, wide
+from jaxcompact._backends.gpu._warp import Combine, Element, prepend, select_element
+
+
+@dataclasses.dataclass(frozen=True)
+class Scan:
+    """A scan along the middle axis of (outer, length, inner), cut into tiles of `tile` positions.
+
+    It takes one pass if there is one tile. Otherwise a first pass writes only each tile's total,
+    and a last one reads the scanned totals as carries.
+    """
+
+    combine: Combine
+    outer: int
+    length: int
+    inner: int
+    reverse: bool
+    exclusive: bool
+    tile: int
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.length // self.tile)
+
+    @property
+    def pieces(self) -> int:
+        """The number of tiles in all slices."""
+        return self.outer * self.tiles * self.inner
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffers:
+    """One pointer per leaf in each. Exactly one of `outs` and `totals` has any."""
+
+    leaves: Sequence[Pointer]
+    inits: Sequence[Pointer]
+    carries: Sequence[Pointer]
+    outs: Sequence[Pointer]
+    totals: Sequence[Pointer]
+
+
+class Piece:
+    """One tile of one slice. Pieces are numbered as the elements of (outer, tiles, inner)."""
+
+    def __init__(self, scan: Scan, buffers: Buffers, number: Array) -> None:
+        self.scan, self.buffers, self.number = scan, buffers, number
+        self.exists = number < scan.pieces
+        rest, column = divide(number, scan.inner)
+        row, self.tile = divide(rest, scan.tiles)
+        self._slice = row * scan.inner + column
+        start = wide(self.tile) * scan.tile
+        self._count = narrow(scan.length - start, scan.tile)
+        place = scan.length - 1 - start if scan.reverse else start
+        self._origin = (wide(row) * scan.length + place) * scan.inner + wide(column)
+        self._stride = -scan.inner if scan.reverse else scan.inner
+
+    def load(self, positions: Sequence[Array], skipped: Array | int = 0) -> list[Element]:
+        """The elements at `skipped + positions`, of which only the first may be position 0.
+
+        An exclusive scan is the inclusive one of the elements moved up by one, after `init`.
+        """
+        shift, start = self.scan.exclusive, self._start(skipped)
+        is_first = (self.tile == 0) & (skipped + positions[0] == 0)
+        elements: list[Element] = []
+        for k, position in enumerate(positions):
+            where = self._holds(skipped + position)
+            where = where & ~is_first if shift and k == 0 else where
+            index = (position - int(shift)) * self._stride
+            elements.append([_load(leaf + start, index, where) for leaf in self.buffers.leaves])
+        if self.buffers.inits:
+            init = [_load(x, self._slice, self.exists & is_first) for x in self.buffers.inits]
+            first = elements[0]
+            elements[0] = (
+                select_element(is_first, init, first)
+                if shift
+                else prepend(self.scan.combine, init, first, is_first)
+            )
+        return elements
+
+    def carry(self) -> tuple[Element, Array] | None:
+        """In a last pass, the total of the slice's earlier tiles, and whether there are any."""
+        if not self.buffers.carries:
+            return None
+        where, previous = self.exists & (self.tile > 0), self.number - self.scan.inner
+        return [_load(x, previous, where) for x in self.buffers.carries], where
+
+    def store(
+        self, positions: Sequence[Array], elements: Sequence[Element], skipped: Array | int = 0
+    ) -> None:
+        for position, element in zip(positions, elements, strict=True):
+            where = self._holds(skipped + position)
+            for out, value in zip(self.buffers.outs, element, strict=False):
+                _store(out + self._start(skipped), position * self._stride, value, where)
+
+    def store_total(self, total: Element, where: Array | bool = True) -> None:
+        """The total of a slice's last tile takes in padding, but nothing uses it."""
+        for out, value in zip(self.buffers.totals, total, strict=False):
+            _store(out, self.number, value, self.exists & where)
+
+    def _start(self, skipped: Array | int) -> Array:
+        return self._origin + wide(skipped) * self._stride
+
+    def _holds(self, position: Array) -> Array:
+        return self.exists & (position < self._count)
+
+
+def _is_half(pointer: Pointer) -> bool:
+    return pointer.dtype in (jnp.float16, jnp.bfloat16)
+
+
+def _load(pointer: Pointer, index: Array, where: Array) -> Array:
+    bits = pointer.load(index, where)
+    return (
+        widen_float(bits, pointer.dtype)
+        if _is_half(pointer)
+        else bits.astype(f"int{8 * bits.dtype.itemsize}")
+    )
+
+
+def _store(pointer: Pointer, index: Array, bits: Array, where: Array) -> None:
+    pointer.store(index, narrow_float(bits, pointer.dtype) if _is_half(pointer) else bits, where)
