@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from benchmarks import race
+from benchmarks import race, report
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -58,6 +58,15 @@ def test_benchmark_refuses_a_wrong_result():
     contenders = {"faulty": race.jitted(jnp.negative, np.ones(3, np.float32))}
     with pytest.raises(SystemExit, match="faulty gave a wrong result"):
         race.race(race.Case("group", "label", np.ones(3), contenders), rounds=1)
+
+
+def test_report_gives_ratios_and_allows_for_absent_peers():
+    times = [{"jaxcompact": 1, "jnp": 2, "torch": 3}, {"jaxcompact": 2, "jnp": 16}]
+    results = [{"group": "mask", "label": "n", "kernel_ms": t} for t in times]
+    speedups = {"kernel_ms": report.speedups(results, "kernel_ms")}
+    table = report.render({"machine": {}, "speedups": speedups, "figures": {}, "results": results})
+    assert "| mask | n | 2 | 16 (8.00) |  |" in table
+    assert "**4.00** | **3.00** |" in table
 
 
 def check_examples(text, name, names):
