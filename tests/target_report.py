@@ -36,7 +36,7 @@ def check_kernels(sm):
         with jax.enable_x64(dtype == np.float64):
             program = EmulatedProgram(round_trip, masks, x, sm=sm)
             expected = flat_indices(masks, shape[1], shape[1]), x * masks
-        correct &= all(map(np.array_equal, program(masks, x), expected))
+            correct &= all(map(np.array_equal, program(masks, x), expected))
         kernels += program.compiled.kernels
     for shape, axis in ((9, 20), 1), ((5, 200), 1), ((4000,), 0), ((9001,), 0), ((70, 9), 0):
         maps = odd_maps(shape)
