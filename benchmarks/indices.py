@@ -2,6 +2,8 @@
 
 import functools
 import statistics
+import subprocess
+import sys
 import time
 
 import jax
@@ -76,9 +78,19 @@ def figures(settings):
     scratch = {OURS: _scratch(jaxcompact.nonzero, n), "jnp": _scratch(jnp.nonzero, n)}
     eager = {OURS: _new_count_ms(jaxcompact.findall), "jnp": _new_count_ms(jnp.flatnonzero)}
     return {
+        "ms to import: jaxcompact after jax, and jax itself": _import_ms(),
         f"scratch bytes per element, n={n:,}, size=1,024": scratch,
         "ms for an eager call with a new count, n=100,000": eager,
     }
+
+
+def _import_ms():
+    code = """from time import perf_counter as now
+start = now(); import jax
+middle = now(); import jaxcompact
+print(now() - middle, middle - start)"""
+    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(3)]
+    return dict(zip((OURS, "jnp"), 1e3 * np.median(np.array(runs, float), 0), strict=True))
 
 
 def _scratch(nonzero, n):

@@ -1,10 +1,9 @@
 """Lists the primes below ten million from a sieve's mask, beside jnp.nonzero."""
 
-import timeit
-
 import jax
 import numpy as np
 from jax import numpy as jnp
+from timing import print_times
 
 import jaxcompact
 
@@ -31,17 +30,12 @@ def with_jnp(mask):
     return jnp.nonzero(mask, size=CAPACITY)[0], mask.sum()
 
 
-def milliseconds(find, mask):
-    return 1e3 * min(timeit.repeat(lambda: jax.block_until_ready(find(mask)), number=1, repeat=5))
-
-
 def main():
     mask = sieve(LIMIT)
     primes, count = with_jaxcompact(mask)
     np.testing.assert_array_equal(primes, with_jnp(mask)[0])
     print(f"{int(count):,} primes below {LIMIT:,}; the last is {int(primes[count - 1]):,}")
-    ours, theirs = milliseconds(with_jaxcompact, mask), milliseconds(with_jnp, mask)
-    print(f"jaxcompact {ours:.2f} ms, jnp {theirs:.2f} ms on {jax.devices()[0].device_kind}")
+    print_times(with_jaxcompact, with_jnp, mask)
     print(jaxcompact.explain(with_jaxcompact, mask))
 
 

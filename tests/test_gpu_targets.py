@@ -1,9 +1,6 @@
 """Each GPU generation gets a path that works. Each needs a process of its own."""
 
 import json
-import os
-import pathlib
-import subprocess
 import sys
 import types
 
@@ -11,20 +8,13 @@ import jax
 import pytest
 
 from jaxcompact._backends.gpu import support
+from tests.processes import python
 
 OLD_JAX = jax.__version_info__ < (0, 11, 2)
 
 
 def report_for(sm):
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.target_report", str(sm)],
-        cwd=pathlib.Path(__file__).parents[1],
-        env={**os.environ, "JAX_PLATFORMS": "cpu"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
+    return json.loads(python("-m", "tests.target_report", str(sm), JAX_PLATFORMS="cpu"))
 
 
 def assert_kernels_work(report):

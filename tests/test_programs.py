@@ -1,11 +1,8 @@
-"""The example, the benchmark and the documentation's code all run."""
+"""The examples, the benchmark and the documentation's code all run."""
 
 import doctest
 import json
-import os
-import pathlib
 import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -14,26 +11,34 @@ import pytest
 
 import jaxcompact
 from benchmarks import race, report
-
-ROOT = pathlib.Path(__file__).parents[1]
-
-
-def python(*args):
-    env = {**os.environ, "PYTHONPATH": str(ROOT)}
-    done = subprocess.run([sys.executable, *args], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+from tests.processes import ROOT, python
 
 
 @pytest.mark.slow
-def test_primes_example():
-    output = python(ROOT / "examples/primes.py")
-    assert "664,579 primes below 10,000,000; the last is 9,999,991" in output
+@pytest.mark.parametrize(
+    "name, line",
+    [
+        ("primes", "664,579 primes below 10,000,000; the last is 9,999,991"),
+        ("neighbour_list", "regrowing to"),
+        ("dense_to_sparse", "of 4,000,000 weights kept"),
+        ("token_routing", "of 65,536 tokens dropped"),
+    ],
+)
+def test_example_checks_itself_and_is_timed(name, line):
+    output = python(ROOT / f"examples/{name}.py")
+    assert line in output and " ms, jnp " in output
 
 
-def test_import_loads_no_kernels_and_prints_nothing():
-    code = "import sys, jaxcompact; print([m for m in sys.modules if 'mosaic.gpu' in m], end='')"
-    assert python("-c", code) == "[]"
+def test_import_starts_no_backend_loads_no_kernels_and_prints_nothing():
+    # JAX refuses this setting once a backend has started.
+    code = """import sys, jax, jaxcompact
+jax.config.update("jax_num_cpu_devices", 3)
+print([name for name in sys.modules if "mosaic.gpu" in name], end="")"""
+    assert python("-c", code, stderr=subprocess.STDOUT) == "[]"
+
+
+def test_the_api_page_matches_the_docstrings():
+    assert python(ROOT / "docs/make_api.py") == (ROOT / "docs/api.md").read_text()
 
 
 @pytest.mark.slow
@@ -81,7 +86,7 @@ def test_docstring_examples(name):
     check_examples(getattr(jaxcompact, name).__doc__, name, names)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/size.md"])
 def test_manual_examples(page):
     with jax.default_device(jax.devices("cpu")[0]):
         check_examples((ROOT / page).read_text().replace("```", ""), page, {})

@@ -1,0 +1,24 @@
+"""Executes the notebook in this environment, and saves its pictures in the given folder."""
+
+import base64
+import pathlib
+import sys
+
+import nbclient
+import nbformat
+
+examples, pictures = pathlib.Path(__file__).parents[1] / "examples", pathlib.Path(sys.argv[1])
+notebook = nbformat.read(examples / "quickstart.ipynb", as_version=4)
+# Colab's kernel has NumPy loaded before the first cell runs.
+notebook.cells.insert(0, nbformat.v4.new_code_cell("import numpy"))
+nbclient.execute(notebook, cwd=str(examples), timeout=600)
+
+outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+print(*(output.get("text", "") for output in outputs), sep="")
+assert not [output for output in outputs if output.get("name") == "stderr"]
+images = [
+    output["data"]["image/png"] for output in outputs if "image/png" in output.get("data", {})
+]
+assert len(images) == 2
+for k, image in enumerate(images):
+    (pictures / f"notebook-{k}.png").write_bytes(base64.b64decode(image))
