@@ -14,8 +14,9 @@ notebook.cells.insert(0, nbformat.v4.new_code_cell("import numpy"))
 nbclient.execute(notebook, cwd=str(examples), timeout=600)
 
 outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-print(*(output.get("text", "") for output in outputs), sep="")
-assert not [output for output in outputs if output.get("name") == "stderr"]
+text = "".join(output.get("text", "") for output in outputs)
+print(text)
+assert "Traceback" not in text and "Warning" not in text  # as from a plugin left behind
 images = [
     output["data"]["image/png"] for output in outputs if "image/png" in output.get("data", {})
 ]
