@@ -10,10 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._arguments import check_array, check_axis, check_mask, check_size, check_unsharded
+from jaxcompact._backends.layout import Counted
 from jaxcompact._exact_size import at_exact_size, read_count
 from jaxcompact._leaves import Leaf, check_fill
 from jaxcompact._primitives import scatter
-from jaxcompact._selection import Selection, move_leaves, select
+from jaxcompact._selection import count_first, move_leaves, select
 
 
 def compress(
@@ -84,10 +85,10 @@ def _compress_along(
         fill = check_fill(name, "fill_value", argument, fill_value, a, row, cast=True)
         return _compress(flags, Leaf(a, fill), axis, length, size)
 
-    selection = _select_within(flags, length)
-    run = lambda size: _compress_selected(selection, Leaf(a, None), axis, size)
+    counted, count = _count_within(flags, length)
+    run = lambda size: _compress_counted(counted, Leaf(a, None), axis, size)
     row_bytes = math.prod(row) * a.dtype.itemsize
-    result = at_exact_size(name, run, selection.total, length, row_bytes, axis or 0)
+    result = at_exact_size(name, run, count, length, row_bytes, axis or 0)
     if flags.size > length and read_count(name, _any_beyond(flags, length)):
         raise ValueError(
             f"{name}: condition contains entries that are out of bounds: it is true beyond the "
@@ -100,14 +101,18 @@ def _compress_along(
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _compress(flags: Array, leaf: Leaf, axis: int | None, length: int, size: int) -> Array:
-    return _compress_selected(_select_within(flags, length), leaf, axis, size)
+    return _compress_counted(select(_within(flags, length)), leaf, axis, size)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _select_within(flags: Array, length: int) -> Selection:
+def _count_within(flags: Array, length: int) -> tuple[Counted, Array]:
+    return count_first(_within(flags, length))
+
+
+def _within(flags: Array, length: int) -> Array:
     """Cuts or pads the flags to `length`, which is cheaper than cutting the values."""
     flags = jnp.ravel(flags)
-    return select(lax.pad(flags, jnp.zeros((), flags.dtype), [(0, length - flags.size, 0)]))
+    return lax.pad(flags, jnp.zeros((), flags.dtype), [(0, length - flags.size, 0)])
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -116,7 +121,7 @@ def _any_beyond(flags: Array, length: int) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _compress_selected(selection: Selection, leaf: Leaf, axis: int | None, size: int) -> Array:
+def _compress_counted(counted: Counted, leaf: Leaf, axis: int | None, size: int) -> Array:
     rows = jnp.ravel(leaf.values) if axis is None else jnp.moveaxis(leaf.values, axis, 0)
-    (moved,) = move_leaves(scatter, selection, [Leaf(rows, leaf.fill)], size)
+    (moved,) = move_leaves(scatter, counted, [Leaf(rows, leaf.fill)], size)
     return jnp.moveaxis(moved, 0, axis or 0)

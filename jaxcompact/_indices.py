@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._arguments import check_array, check_index_fills, check_mask, check_size
-from jaxcompact._backends.layout import Column
+from jaxcompact._backends.layout import Column, Counted, Flags
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._predicates import apply_predicate
 from jaxcompact._primitives import scatter
-from jaxcompact._selection import Selection, select
+from jaxcompact._selection import count_first, select
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
 Predicate = Callable[[Array], ArrayLike]
@@ -132,10 +132,9 @@ def findall(
     if predicate is None and callable(mask):
         predicate, mask = mask, None
     if predicate is None and x is None:
-        flags = check_mask("findall", "mask", mask)
+        flags: Array | Flags = check_mask("findall", "mask", mask)
     elif callable(predicate) and x is not None and mask is None:
-        result = apply_predicate("findall", predicate, check_array("findall", "x", x))
-        flags = check_mask("findall", "x", result)
+        flags = apply_predicate("findall", predicate, check_array("findall", "x", x))
     else:
         raise TypeError(
             "findall takes either a mask, or a callable predicate and then x. Call "
@@ -145,60 +144,46 @@ def findall(
 
 
 def _find(
-    name: str, mask: Array, size: Any, fill_value: Fill, return_count: bool, form: Form
+    name: str, mask: Array | Flags, size: Any, fill_value: Fill, return_count: bool, form: Form
 ) -> Any:
-    size = check_size(name, size)
-    shape = (mask.size,) if form == "flat" else mask.shape
+    size, x = check_size(name, size), mask.x if isinstance(mask, Flags) else mask
+    shape = (x.size,) if form == "flat" else x.shape
     fills = check_index_fills(name, fill_value, max(len(shape), 1))
     if size is not None:
         return _find_at_size(mask, fills, size, shape, form, bool(return_count))
-    selection = select(mask)
-    run = lambda size: _locate(selection, None, size, shape, form)
-    row_bytes = len(shape) * selection.total.dtype.itemsize
-    found = at_exact_size(name, run, selection.total, mask.size, row_bytes)
-    return (found, selection.total) if return_count else found
+    counted, count = count_first(mask)
+    run = lambda size: _locate(counted, None, size, shape, form, False)
+    found = at_exact_size(name, run, count, x.size, len(shape) * count.dtype.itemsize)
+    return (found, count) if return_count else found
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
-def _find_at_size(
-    mask: Array,
+def _find_at_size(mask: Array | Flags, *rest: Any) -> Any:
+    return _locate(select(mask), *rest)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _locate(
+    counted: Counted,
     fills: tuple[Array, ...] | None,
     size: int,
     shape: tuple[int, ...],
     form: Form,
     return_count: bool,
 ) -> Any:
-    selection = select(mask)
-    found = _locate(selection, fills, size, shape, form)
-    return (found, selection.total) if return_count else found
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _locate(
-    selection: Selection,
-    fills: tuple[Array, ...] | None,
-    size: int,
-    shape: tuple[int, ...],
-    form: Form,
-) -> Any:
     """The positions of the selected elements in an array of `shape`."""
-    dtype = selection.total.dtype
-
-    def find(fill: ArrayLike) -> Array:
-        column = Column(None, jnp.asarray(fill, dtype))
-        return scatter(selection.words, selection.ends, [column], size)[0]
-
-    if fills is None:
-        axes = _unravel(find(0), shape)
-    elif len(shape) <= 1:
-        axes = [find(fills[0])]
-    else:
-        flat = find(-1)
-        pairs = zip(fills, _unravel(flat, shape), strict=True)
+    dtype = counted.ends.dtype
+    flat_fill = 0 if fills is None else fills[0] if len(shape) <= 1 else -1
+    column = Column(None, jnp.asarray(flat_fill, dtype))
+    flat, *count = scatter(counted, [column], size, total=return_count)
+    axes = _unravel(flat, shape)
+    if fills is not None and len(shape) > 1:
+        pairs = zip(fills, axes, strict=True)
         axes = [jnp.where(flat < 0, fill.astype(dtype), axis) for fill, axis in pairs]
+    found: Any = tuple(axes) if form == "axes" else axes[0]
     if form == "rows":
-        return jnp.stack(axes, axis=1)[:, : len(shape)]
-    return tuple(axes) if form == "axes" else axes[0]
+        found = jnp.stack(axes, axis=1)[:, : len(shape)]
+    return (found, *count) if return_count else found
 
 
 def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:

@@ -31,8 +31,9 @@ def options(
     Args:
         backend: "auto" picks the fastest path that works, "pallas" insists on the GPU kernels
             and "xla" rules them out.
-        algorithm: "auto" and "scan_scatter" count, scan and scatter. "lookback" is reserved
-            for a single-pass algorithm that no backend has.
+        algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in one launch
+            where a row fits a GPU's block. "lookback" takes a single pass on NVIDIA GPUs; it has
+            been emulated, and not yet run on hardware.
 
     Example:
         >>> with jaxcompact.options(backend="xla"):

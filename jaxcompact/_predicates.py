@@ -4,8 +4,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
+
+from jaxcompact._arguments import check_mask
+from jaxcompact._backends.layout import Flags
+from jaxcompact._jaxprs import read_predicate
 
 # These combine or move elements without lessening their number.
 _MIXING = (
@@ -22,8 +27,11 @@ _MIXING = (
 _HINT = "Compute the mask yourself and pass that: findall(predicate(x))."
 
 
-def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> Array:
-    """`predicate(x)`; raises if its value at one element visibly depends on another."""
+def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> Array | Flags:
+    """`predicate(x)`, left for tile count to compute if it can.
+
+    Raises if the value at one element visibly depends on another.
+    """
     try:
         traced, result = jax.make_jaxpr(predicate, return_shape=True)(x)
     except (jax.errors.TracerBoolConversionError, ValueError) as error:
@@ -40,8 +48,13 @@ def apply_predicate(name: str, predicate: Callable[[Array], Any], x: Array) -> A
             f"got {got}"
         )
     _follow_elements(name, traced.jaxpr, traced.jaxpr.invars, x.shape)
+    if result.dtype == jnp.bool_ and (read := read_predicate(traced)):
+        test, scalars = read
+        # An explicit transfer, which jax.transfer_guard allows.
+        arrays = (s if isinstance(s, Array) else jax.device_put(s) for s in scalars)
+        return Flags(check_mask(name, "x", x), tuple(arrays), test)
     with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
-        return core.jaxpr_as_fun(traced)(x)[0]
+        return check_mask(name, "x", core.jaxpr_as_fun(traced)(x)[0])
 
 
 def _follow_elements(

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcompact._backends.operators import Operator, at_least_float32, from_jaxpr
 from jaxcompact._backends.portable import Combine, start_from_init, tree_scan
+from jaxcompact._backends.programs import Operator, at_least_float32
+from jaxcompact._jaxprs import read_operator
 from jaxcompact._primitives import block_scan, broadcast_sharded, bypass_primitive, varying_axes
 
 
@@ -87,7 +88,7 @@ def _as_operator(
     pairs = [a.update(shape=(*a.shape[:axis], 2, *a.shape[axis + 1 :])) for a in avals]
     # A new function each time: a cached trace would miss a change in what `combine` closes over.
     traced = jax.make_jaxpr(lambda left, right: combine(left, right))(pairs, pairs)
-    operator = from_jaxpr(traced, ignore_derivatives=own)
+    operator = read_operator(traced, ignore_derivatives=own)
     everywhere = varying_axes(*leaves, *inits)
     alike = len({a.sharding.spec for a in avals}) == 1 and all(
         varying_axes(x) == everywhere for x in leaves

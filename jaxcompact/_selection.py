@@ -1,49 +1,60 @@
 """A counted mask, which every compaction starts from, and moving arrays by one."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcompact._arguments import is_key
-from jaxcompact._backends.layout import Column
+from jaxcompact._backends.layout import Column, Counted, Flags, index_dtype
+from jaxcompact._backends.programs import Program, Step
 from jaxcompact._leaves import Leaf
 from jaxcompact._primitives import broadcast_sharded, mesh_of, scan_counts, tile_count
 
 
-class Selection(NamedTuple):
-    """A counted mask, in the form that `_backends.layout` describes."""
-
-    words: Array
-    ends: Array
-    total: Array
+def select(mask: Array | Flags) -> Counted:
+    """Counts the selected elements, in row-major order. Call it under jit."""
+    flags = mask if isinstance(mask, Flags) else _nonzero_elements(mask)
+    flags = Flags(jnp.ravel(flags.x), tuple(x.reshape(()) for x in flags.scalars), flags.test)
+    if flags.x.size == 0:  # One false flag spares every backend the empty case.
+        flags = Flags(jnp.pad(flags.as_bytes(), (0, 1)))
+    words, counts = tile_count(flags)
+    return Counted(words, scan_counts(counts), flags)
 
 
 @jax.jit
-def select(mask: Array) -> Selection:
-    """Counts the nonzero elements of `mask`, taken in row-major order."""
-    flags = jnp.ravel(mask if mask.dtype == jnp.bool_ else mask != 0)
-    if flags.size == 0:  # One false flag spares every backend the empty case.
-        flags = jnp.pad(flags, (0, 1))
-    words, counts = tile_count(flags)
-    ends = scan_counts(counts)
-    return Selection(words, ends, lax.index_in_dim(ends, ends.shape[0] - 1, keepdims=False))
+def count_first(mask: Array | Flags) -> tuple[Counted, Array]:
+    """`select` and the total, for a caller that reads the total before it moves anything."""
+    counted = select(mask)._replace(flags=None)
+    return counted, counted.total
+
+
+def _nonzero_elements(x: Array) -> Flags:
+    if x.dtype in (jnp.bool_, jnp.int8, jnp.uint8):
+        return Flags(x)
+    zero = Step(x.dtype, constant=np.zeros((), x.dtype).tobytes())
+    return Flags(x, (), Program((x.dtype,), (zero, Step(np.dtype(bool), lax.ne_p, (0, 1))), (2,)))
 
 
 def move_leaves(
-    move: Callable[[Array, Array, Sequence[Column], int], list[Array]],
-    selection: Selection,
+    move: Callable[..., list[Array]],
+    counted: Counted,
     leaves: Sequence[Leaf],
     size: int,
-    index_fill: Array | None = None,
+    index_fill: int | None = None,
 ) -> list[Array]:
-    """Scatters or expands leaves along their first axis. With `index_fill`, indices come last."""
+    """Scatters or expands leaves along their first axis.
+
+    With `index_fill`, the indices and the total follow them.
+    """
     columns = [_to_column(*leaf) for leaf in leaves]
-    if index_fill is not None:
-        columns.append(Column(None, index_fill))
-    moved = move(selection.words, selection.ends, columns, size)
+    if index_fill is None:
+        moved = move(counted, columns, size)
+    else:
+        indices = Column(None, jnp.asarray(index_fill, index_dtype()))
+        moved = move(counted, [*columns, indices], size, total=True)
     for k, (values, _) in enumerate(leaves):
         if is_key(values):
             moved[k] = jax.random.wrap_key_data(moved[k], impl=jax.random.key_impl(values))

@@ -5,16 +5,16 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact import _primitives
 from jaxcompact._arguments import check_mask, check_size
+from jaxcompact._backends.layout import Counted
 from jaxcompact._compacted import Compacted
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._leaves import Leaf, check_leaves
-from jaxcompact._selection import Selection, move_leaves, select
+from jaxcompact._selection import count_first, move_leaves, select
 
 
 def compact(
@@ -42,13 +42,12 @@ def compact(
     flags, size = check_mask("compact", "mask", mask), check_size("compact", size)
     leaves, tree = check_leaves("compact", values, fill_value, flags.shape)
     if size is None:
-        selection = select(flags)
-        run = lambda size: _compact_selected(selection, leaves, flags.shape, size)
-        count = selection.total
+        counted, count = count_first(flags)
+        run = lambda size: _compact_counted(counted, leaves, flags.shape, size)[:-1]
         rows = [x.size // max(flags.size, 1) * x.dtype.itemsize for x, _ in leaves]
         moved = at_exact_size("compact", run, count, flags.size, sum(rows) + count.dtype.itemsize)
     else:
-        moved, count = _compact(flags, leaves, size)
+        *moved, count = _compact(flags, leaves, size)
     return Compacted(jax.tree.unflatten(tree, moved[:-1]), moved[-1], count)
 
 
@@ -75,20 +74,18 @@ def expand(mask: ArrayLike, values: Any, *, fill_value: Any = 0) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _compact(flags: Array, leaves: list[Leaf], size: int) -> tuple[list[Array], Array]:
-    selection = select(flags)
-    return _compact_selected(selection, leaves, flags.shape, size), selection.total
+def _compact(flags: Array, leaves: list[Leaf], size: int) -> list[Array]:
+    return _compact_counted(select(flags), leaves, flags.shape, size)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _compact_selected(
-    selection: Selection, leaves: list[Leaf], shape: tuple[int, ...], size: int
+def _compact_counted(
+    counted: Counted, leaves: list[Leaf], shape: tuple[int, ...], size: int
 ) -> list[Array]:
-    """The moved leaves, and then the indices."""
+    """The moved leaves, and then the indices and the total."""
     length = math.prod(shape)
     flat = [Leaf(x.reshape(length, *x.shape[len(shape) :]), fill) for x, fill in leaves]
-    index_fill = jnp.asarray(length, selection.total.dtype)
-    return move_leaves(_primitives.scatter, selection, flat, size, index_fill)
+    return move_leaves(_primitives.scatter, counted, flat, size, index_fill=length)
 
 
 @jax.jit

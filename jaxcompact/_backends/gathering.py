@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.layout import Column
+from jaxcompact._backends.layout import Column, Counted
 
 
 def over_batch(fn: Callable[..., Array], batch_axes: int) -> Callable[..., Array]:
@@ -18,13 +18,15 @@ def over_batch(fn: Callable[..., Array], batch_axes: int) -> Callable[..., Array
 
 
 def scatter_by_index(
-    find: Callable[[Array], Array], ends: Array, columns: Sequence[Column]
+    find: Callable[[Array], Array], counted: Counted, columns: Sequence[Column], total: bool
 ) -> list[Array]:
     """A backend's `scatter`, given its `find(fill)` for padded indices."""
-    fills = [column.fill for column in columns if column.values is None]
+    ends = counted.ends
+    fills = [column.fills(ends.shape[:-1]) for column in columns if column.values is None]
     indices = find(fills[0] if fills else jnp.zeros_like(ends[..., 0]))
     real = lax.broadcasted_iota(ends.dtype, indices.shape, indices.ndim - 1) < ends[..., -1:]
-    return [indices if c.values is None else take_rows(c, indices, real) for c in columns]
+    moved = [indices if c.values is None else take_rows(c, indices, real) for c in columns]
+    return [*moved, counted.total] if total else moved
 
 
 def take_rows(column: Column, sources: Array, real: Array) -> Array:
@@ -39,7 +41,7 @@ def take_rows(column: Column, sources: Array, real: Array) -> Array:
 
     assert column.values is not None
     rows = over_batch(take, sources.ndim - 1)(
-        *map(as_bits, (column.values, column.fill)), sources, real
+        *map(as_bits, (column.values, column.fills(sources.shape[:-1]))), sources, real
     )
     return view(rows, column.fill.dtype)
 

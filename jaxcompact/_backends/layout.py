@@ -5,21 +5,57 @@ counts: the number of set bits in each tile of TILE elements.
 ends:   the inclusive prefix sum of counts. The last entry is the total.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxcompact._backends.programs import Program
 
 WORD = 32
 TILE = 8192
 TILE_WORDS = TILE // WORD
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """The elements of `x` for which `test(element, *scalars)` holds.
+
+    Without a test they are bytes, and any but 0 is set. Each scalar broadcasts to the batch.
+    """
+
+    x: Array
+    scalars: tuple[Array, ...] = ()
+    test: Program | None = dataclasses.field(default=None, metadata={"static": True})
+
+    def as_bytes(self) -> Array:
+        if self.test is None:
+            return self.x
+        scalars = [jnp.broadcast_to(scalar[..., None], self.x.shape) for scalar in self.scalars]
+        return self.test.on_arrays()([self.x], scalars)[0]
+
+
+class Counted(NamedTuple):
+    """A counted mask. A backend that is also given its flags may count them itself instead."""
+
+    words: Array
+    ends: Array
+    flags: Flags | None = None
+
+    @property
+    def total(self) -> Array:
+        return jax.lax.index_in_dim(self.ends, self.ends.shape[-1] - 1, -1, keepdims=False)
+
+
 class Column(NamedTuple):
     """An array to move, of shape (*batch, rows, *row), and its fill, of shape (*batch, *row).
 
-    Without `values` it stands for the row numbers themselves, in the fill's dtype.
+    The fill's batch axes may have length 1. Without `values` it stands for the row numbers
+    themselves, in the fill's dtype.
     """
 
     values: Array | None
@@ -29,6 +65,10 @@ class Column(NamedTuple):
         """The number of rows of `values`."""
         assert self.values is not None
         return self.values.shape[batch_axes]
+
+    def fills(self, batch: tuple[int, ...]) -> Array:
+        """The fill, for each member of the batch."""
+        return jnp.broadcast_to(self.fill, batch + self.fill.shape[len(batch) :])
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,7 +10,8 @@ from jax.interpreters import ad
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.operators import Operator, Step
+from jaxcompact._backends.programs import Operator, Step
+from jaxcompact._primitives._choice import Choice, refuse, remark
 from jaxcompact._primitives._rules import bind, define_primitive, has_tangent, no_tangent
 
 
@@ -35,7 +36,7 @@ def block_scan(
 def scan_counts(counts: Array) -> Array:
     """The inclusive prefix sum of integers along the last axis."""
     add = Step(counts.dtype, lax.add_p, (0, 1))
-    return block_scan(Operator((counts.dtype,), (add,), (2,), _sum_last_axis), [counts])[0]
+    return block_scan(Operator((counts.dtype,) * 2, (add,), (2,), _sum_last_axis), [counts])[0]
 
 
 def _sum_last_axis(x: Array, axis: int, reverse: bool) -> Array:
@@ -44,6 +45,16 @@ def _sum_last_axis(x: Array, axis: int, reverse: bool) -> Array:
 
 def _abstract_eval(*avals: ShapedArray, operator: Operator, **_: Any) -> list[ShapedArray]:
     return [aval.update(weak_type=False) for aval in avals[: len(operator.dtypes)]]
+
+
+def _implement(choice: Choice, *operands: Array, **params: Any) -> list[Array]:
+    if choice.path != "pallas" or choice.algorithm != "lookback":
+        return choice.backend.block_scan(*operands, **params)
+    shape = operands[0].shape
+    if obstacle := choice.backend.lookback_obstacle(params["operator"], shape, params["axis"]):
+        refuse("algorithm", "lookback", obstacle)
+    remark("any tiles look back")
+    return choice.backend.block_scan(*operands, **params, lookback=True)
 
 
 def _obstacle(
@@ -80,6 +91,6 @@ def _require_sum(operator: Operator) -> None:
         )
 
 
-block_scan_p = define_primitive("block_scan", _abstract_eval, obstacle=_obstacle)
+block_scan_p = define_primitive("block_scan", _abstract_eval, _implement, _obstacle)
 ad.primitive_jvps[block_scan_p] = _jvp
 ad.primitive_transposes[block_scan_p] = _transpose

@@ -5,7 +5,7 @@ import contextvars
 import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax.interpreters import mlir
@@ -32,35 +32,46 @@ def recording_choices() -> Iterator[list[str]]:
         _log.reset(token)
 
 
+class Choice(NamedTuple):
+    path: str
+    algorithm: str
+
+    @property
+    def backend(self) -> ModuleType:
+        if self.path == "pallas":  # Imported late, so that a change in Pallas can't break imports.
+            return importlib.import_module("jaxcompact._backends.gpu.kernels")
+        return cpu if self.path == "cpu" else portable
+
+
 def choose_backend(
     name: str, ctx: mlir.LoweringRuleContext, options: Options, obstacle_to: Obstacle
-) -> ModuleType:
-    """The module whose functions implement the primitive `name` in this context."""
-    _check_algorithm(options)
+) -> Choice:
+    """What implements the primitive `name` in this context."""
     path, reason = _choose(ctx, options, obstacle_to)
     _record(name, ctx.avals_in[0], path, reason)
-    if path == "pallas":  # Imported late, so that a change in Pallas can't break the package.
-        return importlib.import_module("jaxcompact._backends.gpu.kernels")
-    return cpu if path == "cpu" else portable
+    return Choice(path, options.algorithm)
+
+
+def remark(text: str) -> None:
+    """Adds to what `explain` says of the latest choice."""
+    if lines := _log.get():
+        lines[-1] += f"; {text}"
+
+
+def refuse(option: str, value: str, obstacle: str) -> NoReturn:
+    raise ValueError(
+        f"options({option}={value!r}) can't be honoured: {obstacle}. Use {option}='auto'."
+    )
 
 
 def bypass_primitive(name: str, aval: Any, reason: str) -> None:
     """Notes, while tracing, that a call uses portable code in place of the primitive `name`."""
-    _check_algorithm(current_options.value)
     _record(name, aval, *_fall_back(current_options.value, reason))
 
 
 def _record(name: str, aval: Any, path: str, reason: str) -> None:
     if (lines := _log.get()) is not None:
         lines.append(f"{name} on {aval.str_short()}: {path}, because {reason}")
-
-
-def _check_algorithm(options: Options) -> None:
-    if options.algorithm == "lookback":
-        raise ValueError(
-            "options(algorithm='lookback') can't be honoured: no backend has a single-pass "
-            "algorithm. Use 'auto' or 'scan_scatter'."
-        )
 
 
 def _choose(
@@ -75,10 +86,10 @@ def _choose(
         return _fall_back(options, obstacle)
 
     forced = options.backend == "pallas"
-    if platforms == ("cpu",) and not forced:
+    if platforms == ("cpu",) and not forced and options.algorithm != "lookback":
         path, reason = "cpu", "XLA compiles its loops to native code on a CPU"
     elif options.backend == "xla":
-        return "portable", "backend='xla' was asked for"
+        return _fall_back(options, "backend='xla' was asked for")
     else:
         path, reason = "pallas", "the Mosaic GPU kernels support this GPU and this JAX"
         obstacle = _obstacle_to_kernels(ctx, platforms[0], forced)
@@ -88,9 +99,9 @@ def _choose(
 
 def _fall_back(options: Options, obstacle: str) -> tuple[str, str]:
     if options.backend == "pallas":
-        raise ValueError(
-            f"options(backend='pallas') can't be honoured: {obstacle}. Use backend='auto'."
-        )
+        refuse("backend", "pallas", obstacle)
+    if options.algorithm == "lookback":
+        refuse("algorithm", "lookback", f"only the GPU kernels have it, and {obstacle}")
     return "portable", obstacle
 
 

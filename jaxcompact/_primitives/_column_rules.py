@@ -1,11 +1,13 @@
 """The rules of a primitive that moves several columns by one mask.
 
-Its operands are the words, the ends, and then each column's values and fill; a last column of row
-numbers has only a fill. It has one result per column. Columns don't depend on each other, so every
-rule here applies the primitive to just the columns that it concerns.
+Its operands are the mask's (the words, the ends, and perhaps the flags), and then each result's
+own: values and a fill, only a fill for row numbers, or none for the total. Results don't depend on
+each other, so every rule here applies the primitive to just the ones that it concerns.
 """
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +17,8 @@ from jax.extend import core
 from jax.interpreters import ad, batching
 from jax.interpreters import partial_eval as pe
 
-from jaxcompact._backends.layout import Column
+from jaxcompact._backends.layout import Column, Counted, Flags
+from jaxcompact._backends.programs import Program
 from jaxcompact._primitives._choice import mesh_of
 from jaxcompact._primitives._rules import (
     batch,
@@ -28,8 +31,46 @@ from jaxcompact._primitives._rules import (
 )
 
 
-def define_column_primitive(step: str) -> core.Primitive:
-    primitive = define_primitive(step, _abstract_eval, from_operands)
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """Which operand is which. Its methods take the operands, or anything listed like them."""
+
+    arities: tuple[int, ...]  # each result's number of own operands
+    test: Program | None
+
+    @property
+    def total(self) -> bool:
+        return self.arities[-1] == 0
+
+    def split(self, operands: Sequence[Any]) -> tuple[list[Any], list[list[Any]]]:
+        """The mask's operands, and each result's."""
+        rest = iter(operands)
+        shared = list(itertools.islice(rest, len(operands) - sum(self.arities)))
+        return shared, [list(itertools.islice(rest, arity)) for arity in self.arities]
+
+    def unpack(self, operands: Sequence[Any]) -> tuple[Counted, list[Column]]:
+        (words, ends, *flags), owns = self.split(operands)
+        source = Flags(flags[0], tuple(flags[1:]), self.test) if flags else None
+        columns = [Column(own[0] if own[1:] else None, own[-1]) for own in owns if own]
+        return Counted(words, ends, source), columns
+
+    def keep(
+        self, operands: Sequence[Any], kept: Sequence[bool], flags: bool = True
+    ) -> tuple[list[Any], "Form"]:
+        """The operands and the form of a call for the `kept` results alone."""
+        shared, owns = self.split(operands)
+        owns = list(itertools.compress(owns, kept))
+        form = Form(tuple(map(len, owns)), self.test if flags else None)
+        return [*(shared if flags else shared[:2]), *itertools.chain(*owns)], form
+
+    def touched(self, marks: Sequence[bool]) -> list[bool]:
+        """For each result, whether a marked operand reaches it."""
+        shared, owns = self.split(marks)
+        return [any(shared[:2]) or any(own) for own in owns]
+
+
+def define_column_primitive(step: str, implement: Callable[..., list[Array]]) -> core.Primitive:
+    primitive = define_primitive(step, _abstract_eval, implement)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
@@ -38,39 +79,30 @@ def define_column_primitive(step: str) -> core.Primitive:
 
 
 def bind_columns(
-    primitive: core.Primitive, words: Array, ends: Array, columns: Sequence[Column], **params: Any
+    primitive: core.Primitive,
+    counted: Counted,
+    columns: Sequence[Column],
+    total: bool = False,
+    **params: Any,
 ) -> list[Array]:
-    """One result per column.
+    """One result per column, and then the total if it is asked for.
 
     Columns that vary over other mesh axes are bound apart, or all results would vary over all of
     them. So are empty ones, which take the portable path.
     """
+    words, ends, flags = counted
+    shared = [words, ends, *((flags.x, *flags.scalars) if flags else ())]
+    owns = [[x for x in column if x is not None] for column in columns] + [[]] * total
     groups: dict[Any, list[int]] = {}
-    arrays = [[x for x in column if x is not None] for column in columns]
-    for k, own in enumerate(arrays):
-        groups.setdefault((varying_axes(words, *own), 0 in own[0].shape), []).append(k)
+    for k, own in enumerate(owns):
+        empty = any(0 in x.shape for x in own)
+        groups.setdefault((varying_axes(words, *own), empty), []).append(k)
     results: dict[int, Array] = {}
     for group in groups.values():
-        operands = (x for k in group for x in arrays[k])
-        results.update(zip(group, bind(primitive, words, ends, *operands, **params), strict=True))
-    return [results[k] for k in range(len(columns))]
-
-
-def from_operands(operands: Sequence[Any]) -> tuple[Any, Any, list[Column]]:
-    words, ends, *rest = operands
-    if len(rest) % 2:
-        rest.insert(-1, None)
-    return words, ends, list(map(Column, rest[::2], rest[1::2]))
-
-
-def _keep_columns(operands: Sequence[Any], kept: Sequence[bool]) -> list[Any]:
-    """The operands, or anything that is listed like them, less the other columns'."""
-    return [x for k, x in enumerate(operands) if k < 2 or kept[k // 2 - 1]]
-
-
-def _touched(marks: Sequence[bool]) -> list[bool]:
-    """For each column, whether a marked operand reaches its result."""
-    return [any(marks[:2]) or any(marks[k : k + 2]) for k in range(2, len(marks), 2)]
+        form = Form(tuple(len(owns[k]) for k in group), flags.test if flags else None)
+        outs = bind(primitive, *shared, *(x for k in group for x in owns[k]), form=form, **params)
+        results.update(zip(group, outs, strict=True))
+    return [results[k] for k in range(len(owns))]
 
 
 def _split(
@@ -78,66 +110,97 @@ def _split(
     with_touched: Callable[[Sequence[bool]], Sequence[Any]],
     with_others: Callable[[Sequence[bool]], Sequence[Any]],
 ) -> list[Any]:
-    """Each function's results for its own columns, back in the columns' order."""
+    """Each function's own results, back in their order."""
     others = [not mark for mark in touched]
     first = iter(with_touched(touched) if any(touched) else ())
     second = iter(with_others(others) if any(others) else ())
     return [next(first if mark else second) for mark in touched]
 
 
-def _abstract_eval(*avals: ShapedArray, size: int, **_: Any) -> list[ShapedArray]:
-    words, _ends, columns = from_operands(avals)
-    likes: list[Any] = [words if column.values is None else column.values for column in columns]
+def _abstract_eval(*avals: ShapedArray, form: Form, size: int, **_: Any) -> list[ShapedArray]:
+    counted, columns = form.unpack(avals)
+    likes: list[Any] = [counted.words if c.values is None else c.values for c in columns]
     on_mesh = lambda aval: aval.update(sharding=aval.sharding.update(mesh=mesh_of(avals)))
-    return [
-        result_type(on_mesh(like), size, column.fill.dtype, axis=words.ndim - 1)
+    axis, ends = counted.words.ndim - 1, on_mesh(counted.ends)
+    moved = [
+        result_type(on_mesh(like), size, column.fill.dtype, axis)
         for like, column in zip(likes, columns, strict=True)
     ]
+    sharding = ends.sharding.update(
+        spec=ends.sharding.spec.update(partitions=ends.sharding.spec[:-1])
+    )
+    return moved + [ends.update(shape=ends.shape[:-1], sharding=sharding)] * form.total
 
 
 def _jvp(
-    primitive: core.Primitive, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+    primitive: core.Primitive,
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    form: Form,
+    **params: Any,
 ) -> tuple[list[Array], list[Any]]:
-    outs = primitive.bind(*primals, **params)
+    outs = primitive.bind(*primals, form=form, **params)
 
+    # Without the flags, so that only the packed words are kept for a backward pass.
     def move(kept: Sequence[bool]) -> list[Array]:
-        moved = map(ad.instantiate_zeros, _keep_columns(tangents, kept)[2:])
-        return bind(primitive, *primals[:2], *moved, **params)
+        moved, smaller = form.keep(tangents, kept, flags=False)
+        operands = *primals[:2], *map(ad.instantiate_zeros, moved[2:])
+        return bind(primitive, *operands, form=smaller, **params)
 
-    def zeros(kept: Sequence[bool]) -> list[ad.Zero]:
-        return [no_tangent(out) for out, mark in zip(outs, kept, strict=True) if mark]
-
-    return outs, _split(_touched(list(map(has_tangent, tangents))), move, zeros)
+    zeros = lambda kept: list(map(no_tangent, itertools.compress(outs, kept)))
+    return outs, _split(form.touched(list(map(has_tangent, tangents))), move, zeros)
 
 
 def _batch(
-    primitive: core.Primitive, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
+    primitive: core.Primitive,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    form: Form,
+    **params: Any,
 ) -> tuple[list[Array], list[int | None]]:
-    touched = _touched([dim is not None for dim in dims])
-    outs = _split(
-        touched,
-        lambda kept: batch(
-            primitive, *(_keep_columns(x, kept) for x in (operands, dims)), **params
-        )[0],
-        lambda kept: primitive.bind(*_keep_columns(operands, kept), **params),
-    )
-    return outs, [0 if mark else None for mark in touched]
+    dims = list(dims)
+
+    def batched(kept: Sequence[bool]) -> list[Array]:
+        # Where the batch shares the tested array, the words are far cheaper to read.
+        pairs, smaller = form.keep(
+            list(zip(operands, dims, strict=True)), kept, dims[2:3] != [None]
+        )
+        shared, owns = smaller.split(range(len(pairs)))
+        scalars_and_fills = {*shared[3:], *(own[-1] for own in owns if own)}
+        arrays, places = zip(*pairs, strict=True)
+        return batch(primitive, arrays, places, scalars_and_fills, form=smaller, **params)[0]
+
+    def unbatched(kept: Sequence[bool]) -> list[Array]:
+        arrays, smaller = form.keep(operands, kept)
+        return primitive.bind(*arrays, form=smaller, **params)
+
+    touched = form.touched([dim is not None for dim in dims])
+    return _split(touched, batched, unbatched), [0 if mark else None for mark in touched]
 
 
-def _partial_eval(primitive: core.Primitive, trace: Any, *tracers: Any, **params: Any) -> list[Any]:
-    """Keeps known columns known, so that jax.linear_transpose can treat them as constants."""
-    process = lambda kept: trace.default_process_primitive(
-        primitive, _keep_columns(tracers, kept), params
-    )
+def _partial_eval(
+    primitive: core.Primitive, trace: Any, *tracers: Any, form: Form, **params: Any
+) -> list[Any]:
+    """Keeps known results known, so that jax.linear_transpose can treat them as constants."""
+
+    def process(kept: Sequence[bool]) -> list[Any]:
+        operands, smaller = form.keep(tracers, kept)
+        return trace.default_process_primitive(primitive, operands, {**params, "form": smaller})
+
     unknown = [not trace.to_jaxpr_tracer(x).pval.is_known() for x in tracers]
-    return _split(_touched(unknown), process, process)
+    return _split(form.touched(unknown), process, process)
 
 
 def _drop_unused(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Any]:
     eqn = rest[-1]  # JAX 0.12 passes another argument before it.
     if not any(used):
         return [False] * len(eqn.invars), None
-    kept = _keep_columns(range(len(eqn.invars)), used)
-    outvars = [var for var, is_used in zip(eqn.outvars, used, strict=True) if is_used]
-    smaller = eqn.replace(invars=[eqn.invars[k] for k in kept], outvars=outvars)
+    kept, form = eqn.params["form"].keep(range(len(eqn.invars)), used)
+    smaller = eqn.replace(
+        invars=[eqn.invars[k] for k in kept],
+        outvars=list(itertools.compress(eqn.outvars, used)),
+        params={**eqn.params, "form": form},
+    )
     return [k in kept for k in range(len(eqn.invars))], smaller

@@ -10,25 +10,52 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad
 
-from jaxcompact._backends.layout import Column
-from jaxcompact._primitives._column_rules import (
-    bind_columns,
-    define_column_primitive,
-    from_operands,
-)
+from jaxcompact._backends import layout
+from jaxcompact._backends.layout import Column, Counted
+from jaxcompact._primitives._choice import Choice, remark
+from jaxcompact._primitives._column_rules import Form, bind_columns, define_column_primitive
+from jaxcompact._primitives._tile_count import for_backend
 
 
-def scatter(words: Array, ends: Array, columns: Sequence[Column], size: int) -> list[Array]:
-    """Each column's rows at the first `size` set bits of `words`, padded with its fill.
+def scatter(
+    counted: Counted, columns: Sequence[Column], size: int, total: bool = False
+) -> list[Array]:
+    """Each column's rows at the first `size` set flags, padded with its fill; then any total.
 
     Only the last column may be one of row numbers.
     """
-    return bind_columns(scatter_p, words, ends, columns, size=size)
+    return bind_columns(scatter_p, counted, columns, total, size=size)
 
 
-def expand(words: Array, ends: Array, columns: Sequence[Column], size: int) -> list[Array]:
-    """Each column's k-th row at the k-th set bit of `size`, and its fill elsewhere."""
-    return bind_columns(expand_p, words, ends, columns, size=size)
+def expand(counted: Counted, columns: Sequence[Column], size: int) -> list[Array]:
+    """Each column's k-th row at the k-th set flag of `size`, and its fill elsewhere."""
+    return bind_columns(expand_p, counted, columns, size=size)
+
+
+def _implement_scatter(choice: Choice, *operands: Array, form: Form, size: int) -> list[Array]:
+    counted, columns = form.unpack(operands)
+    if not columns:
+        return [counted.total]
+    return choice.backend.scatter(_route(choice, counted), columns, size=size, total=form.total)
+
+
+def _implement_expand(choice: Choice, *operands: Array, form: Form, size: int) -> list[Array]:
+    counted, columns = form.unpack(operands)
+    return choice.backend.expand(_route(choice, counted), columns, size=size)
+
+
+def _route(choice: Choice, counted: Counted) -> Counted:
+    """Keeps the flags if one kernel is to do all three steps. XLA then drops the first two."""
+    flags = counted.flags
+    if flags is None or choice.path != "pallas" or choice.algorithm == "scan_scatter":
+        return counted._replace(flags=None)
+    if flags.x.shape[-1] <= layout.TILE:
+        remark("this one launch also counts, as a row fits a block")
+    elif choice.algorithm == "lookback":
+        remark("this one pass also counts, and its tiles look back")
+    else:
+        return counted._replace(flags=None)
+    return counted._replace(flags=for_backend(choice, flags))
 
 
 def _transpose(
@@ -36,13 +63,14 @@ def _transpose(
     filled: Callable[..., Array],
     cotangents: Sequence[Any],
     *operands: Any,
+    form: Form,
     size: int,
     **params: Any,
 ) -> list[Any]:
     """`filled` says which results took the fill."""
-    words, ends, columns = from_operands(operands)
-    axis = words.ndim - 1
-    reached = [k for k, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+    counted, columns = form.unpack(operands)
+    axis = counted.words.ndim - 1
+    reached = [k for k in range(len(columns)) if not isinstance(cotangents[k], ad.Zero)]
     rows = {k: _aval(columns[k].values).shape[axis] for k in reached}
 
     # Columns of one length go back together.
@@ -50,16 +78,19 @@ def _transpose(
     for length in dict.fromkeys(rows.values()):
         group = [k for k in reached if rows[k] == length and _is_linear(columns[k].values)]
         back = [Column(cotangents[k], ad.zeros_like_aval(_aval(columns[k].fill))) for k in group]
-        moved = bind_columns(inverse, words, ends, back, size=length, **params)
+        moved = bind_columns(inverse, counted, back, size=length, **params)
         to_values.update(zip(group, moved, strict=True))
 
     to_fills = {}
     for k in (k for k in reached if _is_linear(columns[k].fill)):
-        where = filled(words, ends, rows[k], size=size, **params)
+        where = filled(counted, rows[k], size=size, **params)
         where = lax.expand_dims(where, range(axis + 1, cotangents[k].ndim))
-        to_fills[k] = jnp.where(where, cotangents[k], 0).sum(axis, dtype=cotangents[k].dtype)
+        fill = _aval(columns[k].fill)
+        summed = [*(a for a in range(axis) if fill.shape[a] == 1), axis]
+        sums = jnp.where(where, cotangents[k], 0).sum(summed, dtype=fill.dtype, keepdims=True)
+        to_fills[k] = sums.squeeze(axis)
 
-    results: list[Any] = [None, None]
+    results: list[Any] = [None] * (len(operands) - sum(form.arities))
     for k, column in enumerate(columns):
         results += [to_values.get(k), to_fills.get(k)][column.values is None :]
     return results
@@ -73,18 +104,19 @@ def _aval(x: Any) -> Any:
     return x.aval if _is_linear(x) else jax.typeof(x)
 
 
-def _filled_by_scatter(words: Array, ends: Array, rows: int, *, size: int, **_: Any) -> Array:
+def _filled_by_scatter(counted: Counted, rows: int, *, size: int, **_: Any) -> Array:
+    ends = counted.ends
     slots = lax.expand_dims(lax.iota(ends.dtype, size), range(ends.ndim - 1))
     return slots >= ends[..., -1:]
 
 
-def _filled_by_expand(words: Array, ends: Array, rows: int, **params: Any) -> Array:
-    no = jnp.zeros_like(ends[..., :1], bool)  # Made from `ends`, to keep the batch's sharding.
+def _filled_by_expand(counted: Counted, rows: int, **params: Any) -> Array:
+    no = jnp.zeros_like(counted.ends[..., :1], bool)  # It keeps the batch's sharding.
     probe = Column(jnp.repeat(no, rows, axis=-1), ~no[..., 0])
-    return bind_columns(expand_p, words, ends, [probe], **params)[0]
+    return bind_columns(expand_p, counted, [probe], **params)[0]
 
 
-scatter_p = define_column_primitive("scatter")
-expand_p = define_column_primitive("expand")
+scatter_p = define_column_primitive("scatter", _implement_scatter)
+expand_p = define_column_primitive("expand", _implement_expand)
 ad.primitive_transposes[scatter_p] = functools.partial(_transpose, expand_p, _filled_by_scatter)
 ad.primitive_transposes[expand_p] = functools.partial(_transpose, scatter_p, _filled_by_expand)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -21,10 +21,10 @@ from jaxcompact._primitives._choice import choose_backend, mesh_of
 def define_primitive(
     step: str,
     abstract_eval: Callable[..., list[ShapedArray]],
-    arrange: Callable[[Sequence[Array]], Sequence[Any]] = tuple,
+    implement: Callable[..., list[Array]],
     obstacle: Callable[..., str | None] = lambda *_, **__: None,
 ) -> core.Primitive:
-    """A primitive that lowers to the chosen backend's `step(*arrange(operands), **params)`.
+    """A primitive that lowers to `implement(choice, *operands, **params)`.
 
     `obstacle(path, avals, **params)` says why a tuned path can't serve one particular call.
     """
@@ -38,7 +38,7 @@ def define_primitive(
     # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
     # branches, which jaxlib 0.11.2 aborts on.
     mlir.register_lowering(
-        primitive, functools.partial(_lower, primitive.name, step, arrange, obstacle)
+        primitive, functools.partial(_lower, primitive.name, implement, obstacle)
     )
     return primitive
 
@@ -100,38 +100,42 @@ def _constant_jvp(
 
 
 def batch(
-    primitive: core.Primitive, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
+    primitive: core.Primitive,
+    operands: Sequence[Array],
+    dims: Sequence[int | None],
+    broadcasting: Container[int] = (),
+    **params: Any,
 ) -> tuple[list[Array], list[int]]:
+    """The operands numbered in `broadcasting` may have batch axes of length 1."""
     pairs = list(zip(operands, dims, strict=True))
     mapped, mapped_dim = next((jax.typeof(x), dim) for x, dim in pairs if dim is not None)
     mesh = mapped.sharding.mesh
 
-    def to_front(x: Array, dim: int | None) -> Array:
+    def to_front(k: int, x: Array, dim: int | None) -> Array:
         if dim is not None:
             return jnp.moveaxis(x, dim, 0)
+        if k in broadcasting:  # A kernel would take a launch to get copies of a constant.
+            return broadcast_sharded(x, (1, *x.shape), mesh, (None, *_spec(jax.typeof(x))))
         shape = (mapped.shape[mapped_dim], *x.shape)
         return broadcast_sharded(x, shape, mesh, (_spec(mapped)[mapped_dim], *_spec(jax.typeof(x))))
 
-    outs = primitive.bind(*(to_front(x, dim) for x, dim in pairs), **params)
+    outs = primitive.bind(*(to_front(k, *pair) for k, pair in enumerate(pairs)), **params)
     return outs, [0] * len(outs)
 
 
 def _lower(
     name: str,
-    step: str,
-    arrange: Callable[[Sequence[Array]], Sequence[Any]],
+    implement: Callable[..., list[Array]],
     obstacle: Callable[..., str | None],
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     options: Options,
     **params: Any,
 ) -> Any:
-    backend = choose_backend(
-        name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params)
-    )
+    choice = choose_backend(name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params))
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
-    run = lambda *arrays: getattr(backend, step)(*arrange(arrays), **params)
+    run = lambda *arrays: implement(choice, *arrays, **params)
     mesh = mesh_of(avals)
     if mesh.explicit_axes:
         run = jax.shard_map(

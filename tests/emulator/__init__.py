@@ -3,7 +3,8 @@
 compiler     compiles with XLA's real pipeline and collects each kernel's PTX and grid
 program      runs the whole program, with each kernel launch going to the emulator
 ffi          lets XLA:CPU call Python in a kernel's place
-machine      schedules a grid's threads
+machine      runs a grid's threads
+schedule     interleaves blocks, and delays their stores
 instructions what each PTX instruction does
 floats       the same for floating point
 memory       checks and counts every access

@@ -18,7 +18,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 from jax.extend import backend
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 
@@ -91,7 +91,8 @@ def missing_tool():
     plugins = (f"jax_cuda{version}_plugin" for version in (12, 13))
     if not any(map(importlib.util.find_spec, plugins)):
         return "JAX's CUDA plugin"
-    has_wheel = importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.cu13")
+    wheels = ("nvidia.cu13", "nvidia.cuda_nvcc")
+    has_wheel = importlib.util.find_spec("nvidia") and any(map(importlib.util.find_spec, wheels))
     return None if has_wheel or shutil.which("ptxas") else "ptxas"
 
 
@@ -123,12 +124,21 @@ def compile_for(sm, fn, *args):
     """Compiles `fn` for the shapes and dtypes of `args`."""
     with target(sm) as device:
         lowered = jax.jit(lambda *a: fn(*a)).lower(*placed_on(device, args))
-        for line in KERNEL_CALL.findall(lowered.as_text()):
+        for line in KERNEL_CALL.findall(_without_dead_calls(lowered.as_text())):
             if kernel_hash(line) not in _kernels:
                 _kernels[kernel_hash(line)] = _dump_kernel(device, line)
         executable = lowered.compile()
     lines = (line for line in executable.as_text().splitlines() if '"mosaic_gpu_v2"' in line)
     return Compiled(lowered, executable, {kernel_hash(line): _read_call(line) for line in lines})
+
+
+def _without_dead_calls(text):
+    """A kernel whose results nothing uses is never compiled, so it needs no dump either."""
+    with mlir.make_ir_context():
+        module = ir.Module.parse(text)
+        passes = "builtin.module(inline, symbol-dce, canonicalize)"
+        passmanager.PassManager.parse(passes).run(module.operation)
+        return str(module)
 
 
 def _read_call(line):

@@ -95,6 +95,7 @@ _PLAIN = {
     "abs": np.abs,
     "min": np.minimum,
     "max": np.maximum,
+    "rem": np.fmod,
     "popc": np.bitwise_count,
 }
 
@@ -106,7 +107,7 @@ def _plain(step):
 
 @_handles("fence", "griddepcontrol")
 def _ordering(step):
-    """Memory is sequentially consistent here, and kernels never overlap."""
+    """No kernel may rely on these, so they order nothing here. Kernels never overlap."""
 
 
 @_handles("mov")
@@ -151,6 +152,12 @@ def _multiply(step):
     else:
         step.unsupported()
     return product + step.source(3, result_type) if step.opcode[0] == "mad" else product
+
+
+@_handles("div")
+def _divide(step):
+    a, b = step.source(1), step.source(2)
+    return (a - np.fmod(a, b)) // b
 
 
 @_handles("shl", "shr")
@@ -211,6 +218,8 @@ def _load(step):
         return np.full(step.threads.size, buffer_address(step.machine.kernel.buffers[parameter]))
     names = step.group(0)
     memory, addresses = step.address(1)
+    if _is_relaxed(step):
+        return memory.load_relaxed(addresses, step.threads)
     data = memory.load(addresses, len(names) * step.bits // 8, step.threads)
     for name, column in zip(names, data.view(TYPES[step.type]).T, strict=True):
         step.put(name, column)
@@ -220,8 +229,26 @@ def _load(step):
 @_handles("st")
 def _store(step):
     memory, addresses = step.address(0)
+    if _is_relaxed(step):
+        return memory.store_relaxed(addresses, step.source(1), step.threads)
     data = np.stack([step.get(name) for name in step.group(1)], axis=1)
     memory.store(addresses, data.view(np.uint8), step.threads)
+    return None
+
+
+@_handles("atom")
+def _atomic(step):
+    if not _is_relaxed(step) or "add" not in step.opcode:
+        step.unsupported()
+    memory, addresses = step.address(1)
+    return memory.fetch_and_add(addresses, step.source(2), step.threads)
+
+
+def _is_relaxed(step):
+    """Other blocks may rely on an access only if its scope is the whole GPU."""
+    if "relaxed" in step.opcode and (step.opcode[2:4] != ("gpu", "global") or step.bits != 64):
+        step.unsupported()
+    return "relaxed" in step.opcode
 
 
 @_handles("elect")

@@ -1,4 +1,4 @@
-"""Runs every thread of a grid. It models neither time nor weak memory ordering."""
+"""Runs every thread of a grid. It doesn't model time."""
 
 import collections
 import re
@@ -7,34 +7,41 @@ import numpy as np
 
 from tests.emulator.instructions import TYPES, WARP_WIDE, Step
 from tests.emulator.memory import GlobalMemory, SharedMemory
-from tests.emulator.ptx import Fault, parse
+from tests.emulator.ptx import Fault, is_relaxed, leads_to_relaxed, parse
+from tests.emulator.schedule import Schedule, Scheduler
 
 _POISON = 0xDEADBEEFDEADBEEF
-_MOST_BRANCHES = 100_000
+_MOST_BRANCHES = 200_000
 
 
-def run_kernel(kernel, inputs, outputs):
-    """Runs `kernel` on flat uint8 buffers, in place. Returns its global memory traffic."""
-    machine = Machine(kernel, GlobalMemory(inputs, outputs))
+def run_kernel(kernel, inputs, outputs, schedule=None, profile=False, only_blocks=None):
+    """Runs `kernel` on flat uint8 buffers, in place, and returns its counts.
+
+    Those are of global memory traffic, and with `profile` also of instructions and bank conflicts.
+    """
+    blocks = np.arange(kernel.blocks) if only_blocks is None else np.array(only_blocks)
+    scheduler, counts = Scheduler(schedule or Schedule(), len(blocks)), collections.Counter()
+    memory = GlobalMemory(inputs, outputs, counts, scheduler, kernel.threads)
     with np.errstate(all="ignore"):
-        machine.run()
-    machine.memory.check_complete()
-    return machine.memory.traffic
+        Machine(kernel, blocks, memory, scheduler, counts if profile else None).run()
+    if only_blocks is None:
+        memory.check_complete()
+    return counts
 
 
 class Machine:
     """Each register is one array, with an entry for every thread of the grid."""
 
-    def __init__(self, kernel, memory):
-        self.kernel, self.memory = kernel, memory
+    def __init__(self, kernel, blocks, memory, scheduler, profile):
+        self.kernel, self.memory, self.scheduler, self.profile = kernel, memory, scheduler, profile
         self.code, self.labels = parse(kernel.ptx)
-        self.shared = SharedMemory(kernel.blocks, kernel.threads, kernel.shared_bytes)
-        count = kernel.blocks * kernel.threads
+        self.shared = SharedMemory(len(blocks), kernel.threads, kernel.shared_bytes, profile)
+        count = len(blocks) * kernel.threads
         self.registers = collections.defaultdict(lambda: np.full(count, _POISON, np.uint64))
-        block, thread = np.divmod(np.arange(count, dtype=np.uint64), kernel.threads)
-        self.registers.update({"%ctaid.x": block, "%tid.x": thread})
+        self.registers["%ctaid.x"] = self._spread(blocks.astype(np.uint64))
+        self.registers["%tid.x"] = np.arange(count, dtype=np.uint64) % kernel.threads
         self.position = np.zeros(count, np.int32)
-        self.at_barrier, self.awaits_warp = np.zeros((2, count), bool)
+        self.at_barrier, self.awaits_warp, self.awaits_turn = np.zeros((3, count), bool)
 
     def get(self, name, as_type, threads):
         if name[0] == "!":
@@ -56,34 +63,64 @@ class Machine:
         self.registers[name][threads] = value.astype(np.uint64)
 
     def run(self):
-        end = len(self.code)
+        end, leads_on = len(self.code), leads_to_relaxed(self.kernel.ptx)
         for _ in range(_MOST_BRANCHES):
             finished = self.position == end
             if finished.all():
                 return
             self._release_barriers(finished)
-            ready = ~(finished | self.at_barrier | self.awaits_warp)
-            if not ready.any():
+            ready = ~(finished | self.at_barrier | self.awaits_warp | self.awaits_turn)
+            # Work that no other block can notice is put off to the end, and then done at once.
+            if (noticed := leads_on[self.position]).any():
+                self.scheduler.start_blocks(self._any(noticed))
+                needed = noticed | self._spread(self._any(noticed & self.at_barrier))
+                ready &= needed & self._spread(self.scheduler.started)
+            if ready.any():
+                # Running the earliest instruction first lets diverged threads meet again.
+                at = int(self.position[ready].min())
+                here = (self.position == at) & (ready | self.awaits_warp)
+                self._run_from(at, np.flatnonzero(here))
+            elif self.awaits_turn.any():
+                self._take_turns()
+            else:
                 raise Fault("hang: part of a warp never reaches a shuffle or a vote")
-            # Running the earliest instruction first lets diverged threads meet again.
-            at = int(self.position[ready].min())
-            self._run_from(at, np.flatnonzero((self.position == at) & ~self.at_barrier))
         raise Fault("hang: the kernel did not finish")
 
+    def _any(self, of_threads):
+        return of_threads.reshape(-1, self.kernel.threads).any(1)
+
+    def _spread(self, of_blocks):
+        return of_blocks.repeat(self.kernel.threads)
+
+    def _take_turns(self):
+        chosen = self.awaits_turn & self._spread(self.scheduler.next_round())
+        groups = [
+            np.flatnonzero(chosen & (self.position == at)) for at in set(self.position[chosen])
+        ]
+        for k in self.scheduler.order(len(groups)):
+            self.awaits_turn[groups[k]] = False
+            self._run_from(int(self.position[groups[k][0]]), groups[k], has_turn=True)
+
     def _release_barriers(self, finished):
-        waiting = self.at_barrier.reshape(self.kernel.blocks, -1)
+        waiting = self.at_barrier.reshape(-1, self.kernel.threads)
         released = waiting.any(1) & (waiting | finished.reshape(waiting.shape)).all(1)
         if released.any():
             waiting[released] = False
             self.shared.synchronise(released)
 
-    def _run_from(self, at, threads):
-        """Runs `threads` up to their next branch, barrier or label."""
+    def _run_from(self, at, threads, has_turn=False):
+        """Runs `threads` up to their next branch, barrier, label or relaxed access."""
         joins = set(self.labels.values())
         while threads.size:
             instruction = guard, (name, *_), operands = self.code[at]
+            if is_relaxed(instruction) and not has_turn:
+                self.position[threads], self.awaits_turn[threads] = at, True
+                return
+            has_turn = False
             if name in WARP_WIDE:
                 threads = self._whole_warps(at, threads)
+            if self.profile is not None:
+                self.profile["warp_instructions"] += np.unique(threads // 32).size
             active = threads[self.get(guard, "pred", threads)] if guard else threads
             at += 1
             if name in ("bra", "ret", "bar", "barrier"):

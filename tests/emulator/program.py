@@ -16,6 +16,7 @@ from jax.extend import backend
 
 from tests.emulator import compiler, ffi
 from tests.emulator.machine import run_kernel
+from tests.emulator.memory import is_state
 
 SM = 90
 _KERNEL_CONFIG = re.compile(r'mhlo\.backend_config = \{(?:"[^"]*"|[^"{}])*\}')
@@ -31,10 +32,12 @@ class EmulatedProgram:
         options = backend.get_compile_options(1, 1)
         self._executable = self._device.client.compile_and_load(module, [self._device], options)
 
-    def __call__(self, *args, edit=lambda kernel: kernel.ptx):
-        """`edit` gives the PTX to run for each kernel. Sets `launched` and `traffic`."""
-        self._edit, self._errors = edit, []
-        self.launched, self.traffic = [], collections.Counter()
+    def __call__(self, *args, edit=lambda kernel: kernel.ptx, **settings):
+        """`edit` gives the PTX to run for each kernel, and `settings` go to `run_kernel`.
+
+        Sets `runs`, each launch's kernel and counts.
+        """
+        self._edit, self._settings, self._errors, self.runs = edit, settings, [], []
         # Arguments that the program doesn't use have no sharding, and are not passed.
         shardings = jax.tree.structure(args).flatten_up_to(
             self.compiled.executable.input_shardings[0]
@@ -45,6 +48,14 @@ class EmulatedProgram:
         if self._errors:
             raise self._errors[0]
         return self.compiled.lowered.out_tree.unflatten(results)
+
+    @property
+    def launched(self):
+        return [kernel.name for kernel, _ in self.runs]
+
+    @property
+    def traffic(self):
+        return sum((counts for _, counts in self.runs), collections.Counter())
 
     def _redirect(self, match):
         target = ffi.register(functools.partial(self._launch, compiler.kernel_hash(match[0])))
@@ -58,10 +69,10 @@ class EmulatedProgram:
             inputs = _views(input_addresses, call.inputs)
             outputs = _views(output_addresses, call.outputs)
             for output in outputs:
-                output[:] = 0  # After a fault, the rest of the program must not meet junk.
+                if not is_state(output, inputs, outputs):
+                    output[:] = 0  # After a fault, the rest of the program must not meet junk.
             kernel = dataclasses.replace(call.kernel, ptx=self._edit(call.kernel))
-            self.launched.append(kernel.name)
-            self.traffic += run_kernel(kernel, inputs, outputs)
+            self.runs.append((kernel, run_kernel(kernel, inputs, outputs, **self._settings)))
         except Exception as error:
             self._errors.append(error)
 

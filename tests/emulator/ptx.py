@@ -4,6 +4,8 @@ import functools
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 
 class Fault(Exception):
     """The kernel did something whose result is undefined on a GPU."""
@@ -34,3 +36,21 @@ def parse(ptx):
             opcode = re.sub(r"::\w+", "", match[2]).split(".")
             code.append(Instruction(match[1], tuple(opcode), tuple(x.strip() for x in operands)))
     return code, labels
+
+
+def is_relaxed(instruction):
+    return "relaxed" in instruction.opcode
+
+
+@functools.lru_cache(maxsize=64)
+def leads_to_relaxed(ptx):
+    """For each position, the end included, whether a relaxed access may still follow."""
+    code, labels = parse(ptx)
+    leads = np.array([*map(is_relaxed, code), False])
+    while True:
+        before = leads.sum()
+        for at, (guard, (name, *_), operands) in reversed(list(enumerate(code))):
+            leads[at] |= name == "bra" and leads[labels[operands[0]]]
+            leads[at] |= bool(guard or name not in ("bra", "ret")) and leads[at + 1]
+        if leads.sum() == before:
+            return leads

@@ -18,8 +18,8 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu._loops import count_up
 from jaxcompact._backends.layout import ceil_div
-from jaxcompact._backends.operators import CHEAP, Operator, at_least_float32
 from jaxcompact._backends.portable import Combine, start_from_init
+from jaxcompact._backends.programs import CHEAP, Operator, at_least_float32
 
 State = tuple[list[Array], list[Array]]  # each leaf's carry, and its results
 

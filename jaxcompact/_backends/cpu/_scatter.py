@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu._loops import count_up, read, write
 from jaxcompact._backends.gathering import scatter_by_index
-from jaxcompact._backends.layout import WORD, Column
+from jaxcompact._backends.layout import WORD, Column, Counted
 
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), axis=1, kind="stable")
@@ -16,8 +16,9 @@ _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), axis=1
 _DENSE_HITS_PER_WORD = 2
 
 
-def scatter(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
-    return scatter_by_index(lambda fill: _find(words, ends, fill, size), ends, columns)
+def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bool) -> list[Array]:
+    find = lambda fill: _find(counted.words, counted.ends, fill, size)
+    return scatter_by_index(find, counted, columns, total)
 
 
 def _find(words: Array, ends: Array, fill: Array, size: int) -> Array:

@@ -5,9 +5,13 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu._intrinsics import WARP, Pointer, as_scalar, barrier, spread
+from jaxcompact._backends.gpu._intrinsics import WARP, as_scalar, barrier, select
+from jaxcompact._backends.gpu._lookback import Chain
+from jaxcompact._backends.gpu._mlir import spread
+from jaxcompact._backends.gpu._pointer import Pointer
 from jaxcompact._backends.gpu._warp import (
     Combine,
     Element,
@@ -23,6 +27,7 @@ class Block:
     index: Array  # in the grid
     thread: Array  # in the block
     warps: int
+    chain: Chain | None = None
 
     @property
     def threads(self) -> int:
@@ -61,6 +66,26 @@ class Block:
         before = shuffle_element("idx", ends, warp - 1)
         scanned = [prepend(combine, before, element, warp > 0) for element in scanned]
         return scanned, shuffle_element("idx", ends, self.warps - 1)
+
+    def look_back(
+        self,
+        combine: Combine,
+        total: Element,
+        tile: Array,
+        shared: Sequence[Pointer],
+        stride: int = 1,
+    ) -> None:
+        """The first warp puts the total of the row's earlier tiles in `shared`; for tile 0, zeros.
+
+        A barrier must come between this and any reading.
+        """
+
+        @pl.when(as_scalar(self.warp) == 0)
+        def _() -> None:
+            assert self.chain is not None
+            before = self.chain.look_back(combine, total, self.index, tile, self.lane, stride)
+            for pointer, leaf in zip(shared, before, strict=True):
+                pointer.store(0, select(spread(tile) > 0, leaf, 0), self.lane == 0)
 
     def sweep(
         self, start: ArrayLike, stop: ArrayLike, items: int, step: Callable[[list[Array]], None]

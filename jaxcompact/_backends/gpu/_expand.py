@@ -9,20 +9,21 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.gpu._intrinsics import Pointer, barrier, popcount
-from jaxcompact._backends.gpu._moves import Move, Source, move_columns
-from jaxcompact._backends.gpu._tiles import WORDS_PER_THREAD, Tiling, divide, narrow, wide
-from jaxcompact._backends.layout import TILE, TILE_WORDS, WORD, Column
+from jaxcompact._backends.gpu._columns import MoveKernel, move_columns, tiling_for
+from jaxcompact._backends.gpu._intrinsics import barrier, popcount
+from jaxcompact._backends.gpu._moves import Move, Source
+from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.gpu._tiles import divide, narrow, wide
+from jaxcompact._backends.layout import WORD, Column, Counted
 
 
-def expand(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
-    longest = max(column.rows(words.ndim - 1) for column in columns)
+def expand(counted: Counted, columns: Sequence[Column], *, size: int) -> list[Array]:
+    longest = max(column.rows(counted.words.ndim - 1) for column in columns)
     # A block's loads use int32 indices from its first row on.
-    most_rows = jnp.iinfo(jnp.int32).max // longest
-    tiling = Tiling.of(words.size // words.shape[-1], words.shape[-1], most_rows)
+    tiling = tiling_for(counted, most_rows=jnp.iinfo(jnp.int32).max // longest)
 
     def body(move: Move, shared_words: Pointer) -> None:
-        for position, word in zip(move.block.positions(WORDS_PER_THREAD), move.words, strict=True):
+        for position, word in zip(tiling.positions(move.block), move.words, strict=True):
             shared_words.store(position, word)
         move.ranks.publish(move.block, move.word_ends)
         barrier()
@@ -40,9 +41,11 @@ def expand(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -
         if tiling.groups_rows:
             move.write(wide(0), move.share.rows * size, locate_in_rows, may_run_out=True)
         else:
-            first = wide(move.share.tile) * TILE
+            first = wide(move.share.tile) * tiling.tile
             locate = lambda k, where: Source(*rank(k, where))
-            move.write(first, narrow(size - first, TILE), locate, move.offset(), may_run_out=True)
+            move.write(
+                first, narrow(size - first, tiling.tile), locate, move.offset(), may_run_out=True
+            )
 
-    shared = {"shared_words": (TILE_WORDS, jnp.uint32)}
-    return move_columns("expand", body, tiling, words, ends, columns, size, shared)
+    shared = {"shared_words": (tiling.tile_words, jnp.uint32)}
+    return move_columns(MoveKernel("expand", body, tiling, size, shared), counted, columns)

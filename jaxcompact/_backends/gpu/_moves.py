@@ -1,29 +1,18 @@
-"""What the scatter and expand kernels share: ranking a block's words, and moving columns."""
+"""A block's writes of columns, which the scatter and expand kernels share."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
-from jaxcompact._backends.gathering import take_rows, view
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, as_scalar, select
-from jaxcompact._backends.gpu._launch import launch
-from jaxcompact._backends.gpu._tiles import (
-    WORDS_PER_THREAD,
-    RowRanks,
-    Share,
-    Tiling,
-    narrow,
-    rank_words,
-    wide,
-)
-from jaxcompact._backends.layout import TILE_WORDS, Column
+from jaxcompact._backends.gpu._intrinsics import WARP, as_scalar, select
+from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.gpu._tiles import RowRanks, Share, Tiling, narrow, wide
 
 
 class Source(NamedTuple):
@@ -34,7 +23,7 @@ class Source(NamedTuple):
     row: Array | None = None  # among the block's, if it has several
 
 
-class _Buffers(NamedTuple):
+class Buffers(NamedTuple):
     """One column, from the block's first row on."""
 
     values: Pointer | None
@@ -48,22 +37,19 @@ class Move:
     """A block whose words are loaded and ranked."""
 
     block: Block
+    tiling: Tiling
     share: Share
     words: Sequence[Array]
     word_ends: Sequence[Array]
     count: Array  # of the block's hits
     ranks: RowRanks  # not yet published
     size: int  # of an output row
-    offsets: Pointer
-    columns: Sequence[_Buffers]
+    shared_offset: Pointer  # Like the ranks, it can be read after a barrier.
+    columns: Sequence[Buffers]
 
     def offset(self) -> Array:
         """The number of hits in the row's earlier tiles."""
-        return wide(as_scalar(self.offsets.load(0)))
-
-    def total(self) -> Array:
-        """The number of hits in the row."""
-        return wide(as_scalar(self.offsets.load(1)))
+        return wide(as_scalar(self.shared_offset.load(0)) if self.tiling.tiles > 1 else 0)
 
     def write(
         self,
@@ -95,7 +81,7 @@ class Move:
 
 
 def _mover(
-    column: _Buffers, origin: Array, count: Array, may_run_out: bool
+    column: Buffers, origin: Array, count: Array, may_run_out: bool
 ) -> Callable[[Source, Array], Array]:
     """A function that gives a source's value in this column."""
     # Loaded once, outside the loop.
@@ -114,111 +100,8 @@ def _mover(
             value = (column.values + origin).load(index, where & real)
         if real is True:
             return value
-        return select(
-            real, value, row_fill if row is None else column.fill.load(row, where & ~real)
-        )
+        if row is None or not column.fill.varies:
+            return select(real, value, row_fill)
+        return select(real, value, column.fill.load(row, where & ~real))
 
     return fetch
-
-
-def move_columns(
-    name: str,
-    body: Callable[..., None],
-    tiling: Tiling,
-    words: Array,
-    ends: Array,
-    columns: Sequence[Column],
-    size: int,
-    shared: Mapping[str, tuple[int, DTypeLike]],
-) -> list[Array]:
-    """Launches `body(move, **shared)` on the columns of scalars, and gathers the others."""
-    batch_axes = words.ndim - 1
-    direct = {k: c for k, c in enumerate(columns) if _fits_a_register(c, batch_axes)}
-    gathered = {k: c for k, c in enumerate(columns) if k not in direct}
-    if gathered:
-        direct[-1] = Column(None, jnp.full(words.shape[:-1], -1, ends.dtype))
-    results: dict[int, Array] = {}
-    keys = list(direct)
-    for start in range(0, len(keys), _tuning.COLUMNS_PER_LAUNCH):
-        group = keys[start : start + _tuning.COLUMNS_PER_LAUNCH]
-        outs = _launch(name, body, tiling, words, ends, [direct[k] for k in group], size, shared)
-        results.update(zip(group, outs, strict=True))
-    for k, column in gathered.items():
-        real = (results[-1] >= 0) & (results[-1] < column.rows(batch_axes))
-        results[k] = take_rows(column, results[-1], real)
-    return [results[k] for k in range(len(columns))]
-
-
-def _fits_a_register(column: Column, batch_axes: int) -> bool:
-    """Mosaic GPU has no complex buffers, and XLA packs dtypes of under 8 bits."""
-    dtype = column.fill.dtype
-    whole_bytes = dtype == jnp.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8
-    return column.fill.ndim == batch_axes and dtype.kind != "c" and whole_bytes
-
-
-def _launch(
-    name: str,
-    body: Callable[..., None],
-    tiling: Tiling,
-    words: Array,
-    ends: Array,
-    columns: Sequence[Column],
-    size: int,
-    shared: Mapping[str, tuple[int, DTypeLike]],
-) -> list[Array]:
-    batch, tiles = words.shape[:-1], ends.shape[-1]
-    fills = [_to_buffer(column.fill).reshape(-1) for column in columns]
-    values = [_to_buffer(column.values) for column in columns if column.values is not None]
-
-    def kernel(
-        block: Block,
-        words: Pointer,
-        ends: Pointer,
-        *pointers: Pointer,
-        totals: Pointer,
-        ranks: Pointer,
-        offsets: Pointer,
-        **scratch: Pointer,
-    ) -> None:
-        share = tiling.share(block)
-        positions = block.positions(WORDS_PER_THREAD)
-        mine = [(words + share.first_word).load(p, p < share.words) for p in positions]
-        if not tiling.groups_rows:
-            _fetch_offsets(block, share, ends, tiles, offsets)
-        word_ends, count = rank_words(block, mine, totals)
-
-        sources, buffers = iter(pointers[len(columns) :]), []
-        for column, fill, out in zip(columns, pointers, pointers[-len(columns) :], strict=False):
-            length = 0 if column.values is None else column.rows(len(batch))
-            source = None if column.values is None else next(sources) + share.row * length
-            buffers.append(_Buffers(source, length, fill + share.row, out + share.row * size))
-        row_ranks = RowRanks(ranks, tiling.row_words)
-        move = Move(block, share, mine, word_ends, count, row_ranks, size, offsets, buffers)
-        body(move, **scratch)
-
-    outs = launch(
-        kernel,
-        [words, ends, *fills, *values],
-        [((*batch, size), fill.dtype) for fill in fills],
-        name=name,
-        blocks=tiling.blocks,
-        shared={
-            **shared,
-            "totals": (WARPGROUP // WARP, jnp.int32),
-            "ranks": (TILE_WORDS, jnp.int32),
-            "offsets": (2, ends.dtype),
-        },
-    )
-    return [view(out, column.fill.dtype) for out, column in zip(outs, columns, strict=True)]
-
-
-def _to_buffer(x: Array) -> Array:
-    """Mosaic GPU knows only some of the 8-bit floats."""
-    return view(x, jnp.uint8) if x.dtype.itemsize == 1 and x.dtype.kind not in "biu" else x
-
-
-def _fetch_offsets(block: Block, share: Share, ends: Pointer, tiles: int, offsets: Pointer) -> None:
-    """Two threads put the tile's offset and its row's total in shared memory."""
-    index = jnp.minimum(select(block.thread == 0, share.tile, tiles), tiles) - 1
-    value = (ends + share.row * tiles).load(index, (block.thread < 2) & (index >= 0))
-    offsets.store(block.thread, value, block.thread < 2)

@@ -1,10 +1,11 @@
-"""Runs a scan's operator inside a kernel.
+"""Runs a scan's operator, or a predicate, inside a kernel.
 
 Shuffles and shared memory carry integers, so between operations each leaf is its bits in an int32
 or an int64. Half floats are held as float32, and a complex leaf as two real ones. `support` lists
 the steps that this file can run.
 """
 
+import functools
 import operator as python
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,45 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu._intrinsics import select, spread
+from jaxcompact._backends.gpu._intrinsics import narrow_float, select, widen_float
+from jaxcompact._backends.gpu._mlir import spread
+from jaxcompact._backends.gpu._pointer import Pointer
 from jaxcompact._backends.gpu._warp import Combine, Element
-from jaxcompact._backends.operators import Operator, Step, at_least_float32
+from jaxcompact._backends.programs import Operator, Program, Step, at_least_float32
+
+_HALVES = (jnp.float16, jnp.bfloat16)
+
+
+def load_leaf(pointer: Pointer, index: ArrayLike, where: ArrayLike = True) -> Array:
+    return widen_leaf(pointer.load(index, where), pointer.dtype)
+
+
+def widen_leaf(stored: Array, dtype: np.dtype) -> Array:
+    """A leaf, from the bits that memory holds."""
+    if dtype in _HALVES:
+        return widen_float(stored, dtype)
+    return stored.astype(f"int{8 * stored.dtype.itemsize}")
+
+
+def store_leaf(pointer: Pointer, index: Array, leaf: Array, where: Array) -> None:
+    pointer.store(
+        index, narrow_float(leaf, pointer.dtype) if pointer.dtype in _HALVES else leaf, where
+    )
+
+
+def holds(test: Program, arguments: Element) -> Array:
+    """Whether a predicate is true. Unlike a scan, it rounds half floats at every step."""
+
+    def run(step: Step, inputs: list[Array]) -> Array:
+        result = _run(test, step, inputs)
+        if step.dtype not in _HALVES or step.primitive is None:
+            return result
+        stored = narrow_float(_to_bits(result), step.dtype)
+        return _from_bits(widen_float(stored, step.dtype), step.dtype)
+
+    return test.evaluate(list(map(_from_bits, arguments, test.arguments)), run)[0] != 0
 
 
 def in_registers(operator: Operator) -> Combine:
@@ -28,7 +64,9 @@ def in_registers(operator: Operator) -> Combine:
         ]
 
     def combine(left: Element, right: Element) -> Element:
-        results = operator.evaluate(decode(left), decode(right), _run)
+        results = operator.evaluate(
+            [*decode(left), *decode(right)], functools.partial(_run, operator)
+        )
         return [_to_bits(x) for r in results for x in (r if isinstance(r, tuple) else (r,))]
 
     return combine
@@ -74,7 +112,7 @@ def _constant(value: np.ndarray) -> Array:
     return _from_bits(spread(held.view(f"int{8 * held.dtype.itemsize}")), value.dtype)
 
 
-def _run(step: Step, inputs: list[Any], dtypes: list[np.dtype]) -> Any:
+def _run(program: Program, step: Step, inputs: list[Any]) -> Any:
     name, dtype = step.name, step.dtype
     if name == "constant":
         return (
@@ -82,10 +120,12 @@ def _run(step: Step, inputs: list[Any], dtypes: list[np.dtype]) -> Any:
             if dtype.kind == "c"
             else _constant(step.value)
         )
-    if any(d.kind == "c" for d in (dtype, *dtypes)):
+    if any(d.kind == "c" for d in (dtype, *program.operand_dtypes(step))):
         return _COMPLEX[name](*inputs)
     if name in _COMPARISONS:
         return _flag(_COMPARISONS[name](*inputs))
+    if name == "is_finite":
+        return _flag(lax.abs(inputs[0]) < np.inf)
     if name == "convert_element_type":
         if dtype.kind == "b":
             return _flag(~(inputs[0] == 0))
@@ -124,6 +164,12 @@ def _shift(move: Callable[[Array, Array], Array], arithmetic: bool) -> Callable[
     return shift
 
 
+def _remainder(a: Array, b: Array) -> Array:
+    """XLA defines the remainders by 0 and by -1, and LLVM doesn't."""
+    undefined = (b == 0) | (b == -1) if b.dtype.kind == "i" else b == 0
+    return select(b == 0, a, lax.rem(a, select(undefined, 1, b)))
+
+
 def _select_n(flag: Array, if_false: Array, if_true: Array) -> Array:
     return select(flag != 0, if_true, if_false)
 
@@ -146,6 +192,9 @@ _REAL: dict[str, Callable[..., Array]] = {
     "xor": python.xor,
     "not": python.invert,
     "neg": _negate,
+    "rem": _remainder,
+    "square": lambda x: x * x,
+    "integer_pow": lambda x: x * x,  # `support` admits only squares.
     "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, 0 - x, x),
     "max": _extreme(python.gt),
     "min": _extreme(python.lt),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,30 +10,68 @@ from jax import Array, lax
 
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARP, WARPGROUP, Pointer, spread
+from jaxcompact._backends.gpu._intrinsics import WARP, barrier
 from jaxcompact._backends.gpu._launch import launch
+from jaxcompact._backends.gpu._mlir import WARPGROUP, spread
 from jaxcompact._backends.gpu._operator import in_registers
+from jaxcompact._backends.gpu._pointer import Pointer
 from jaxcompact._backends.gpu._slices import Buffers, Piece, Scan
 from jaxcompact._backends.gpu._tiles import divide
 from jaxcompact._backends.gpu._warp import Element, prepend, striped_scan, warp_scan
 from jaxcompact._backends.layout import ceil_div
-from jaxcompact._backends.operators import Operator, at_least_float32
+from jaxcompact._backends.programs import Operator, at_least_float32
 
 
 def block_scan(
-    *operands: Array, operator: Operator, axis: int, reverse: bool, exclusive: bool
+    *operands: Array,
+    operator: Operator,
+    axis: int,
+    reverse: bool,
+    exclusive: bool,
+    lookback: bool = False,
 ) -> list[Array]:
     count, shape = len(operator.dtypes), operands[0].shape
-    axis %= len(shape)
     if shape[axis] == 1 and len(operands) == count:
         return list(operands)
-    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    scan = Scan(in_registers(operator), outer, shape[axis], inner, reverse, exclusive, shape[axis])
-    scanned = iter(_scan(scan, _real_parts(operands[:count]), _real_parts(operands[count:])))
+    scan = _describe(operator, shape, axis, reverse, exclusive)
+    scanned = iter(
+        _scan(scan, _real_parts(operands[:count]), _real_parts(operands[count:]), lookback)
+    )
     return [
         lax.complex(next(scanned), next(scanned)) if dtype.kind == "c" else next(scanned)
         for dtype in operator.dtypes
     ]
+
+
+def lookback_obstacle(operator: Operator, shape: tuple[int, ...], axis: int) -> str | None:
+    """Why this scan's tiles can't look back, or None. A scan without tiles has no need to."""
+    plan = _plan(_describe(operator, shape, axis), _words(operator.dtypes))
+    if plan.tile >= shape[axis]:
+        return None
+    if operator.rounds:
+        return "it groups tiles as timing has it, so a scan that rounds floats would not repeat"
+    if plan.kernel is not _block_per_tile:
+        return (
+            f"it serves under {_tuning.SCAN_LEAST_COLUMNS} slices side by side; scan a later axis"
+        )
+    return None
+
+
+def _describe(
+    operator: Operator,
+    shape: tuple[int, ...],
+    axis: int,
+    reverse: bool = False,
+    exclusive: bool = False,
+) -> Scan:
+    axis %= len(shape)
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    return Scan(in_registers(operator), outer, shape[axis], inner, reverse, exclusive, shape[axis])
+
+
+def _words(dtypes: Iterable[np.dtype]) -> int:
+    """The number of 32-bit registers that an element takes."""
+    return sum(max(1, dtype.itemsize // 4) for dtype in dtypes)
 
 
 def _real_parts(arrays: Sequence[Array]) -> list[Array]:
@@ -51,7 +89,6 @@ class _Plan:
 
 
 def _plan(scan: Scan, words: int) -> _Plan:
-    """`words` is the number of 32-bit registers that an element takes."""
     length, items = scan.length, max(1, _tuning.SCAN_WORDS_PER_THREAD // words)
     if scan.inner >= _tuning.SCAN_LEAST_COLUMNS or (scan.inner > 1 and length <= WARP):
         items, slices = min(items, length), scan.outer * scan.inner
@@ -71,11 +108,13 @@ def _plan(scan: Scan, words: int) -> _Plan:
     return _Plan(_block_per_tile, threads * items, items, 1, threads)
 
 
-def _scan(scan: Scan, leaves: Sequence[Array], inits: Sequence[Array]) -> list[Array]:
-    plan = _plan(scan, sum(max(1, x.dtype.itemsize // 4) for x in leaves))
+def _scan(
+    scan: Scan, leaves: Sequence[Array], inits: Sequence[Array], lookback: bool = False
+) -> list[Array]:
+    plan = _plan(scan, _words(x.dtype for x in leaves))
     scan = dataclasses.replace(scan, tile=plan.tile)
     carries: list[Array] = []
-    if scan.tiles > 1:
+    if scan.tiles > 1 and not lookback:
         totals = _run_pass(scan, plan, leaves, inits, [], only_totals=True)
         of_totals = dataclasses.replace(scan, length=scan.tiles, reverse=False, exclusive=False)
         carries = _scan(of_totals, totals, [])
@@ -101,7 +140,8 @@ def _run_pass(
         )
 
     bits = lambda x: np.dtype(f"int{8 * max(4, x.dtype.itemsize)}")
-    warp_totals = {f"totals_{k}": (plan.threads // WARP, bits(x)) for k, x in enumerate(leaves)}
+    warp_totals = {f"totals_{k}": (plan.threads // WARP + 1, bits(x)) for k, x in enumerate(leaves)}
+    looks_back = scan.tiles > 1 and not (only_totals or carries)
     totals_shape = (scan.outer, scan.tiles, scan.inner)
     return launch(
         body,
@@ -114,6 +154,7 @@ def _run_pass(
         blocks=ceil_div(scan.pieces, plan.pieces_per_block),
         threads=plan.threads,
         shared=warp_totals if plan.kernel is _block_per_tile else {},
+        lookback_words=_words(x.dtype for x in leaves) * looks_back,
     )
 
 
@@ -141,10 +182,18 @@ def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> No
 def _block_per_tile(
     block: Block, piece_at: PieceAt, scan: Scan, items: int, *totals: Pointer
 ) -> None:
-    """A row, or a tile of a long row. One barrier."""
+    """A row, or a tile of a long row. One barrier, and another if it looks back.
+
+    `totals` has room for each warp's total, and for the carry.
+    """
     piece, positions = piece_at(0), block.positions(items)
     elements, carry = piece.load(positions), piece.carry()
     scanned, total = block.scan(scan.combine, elements, totals)
+    if block.chain:
+        shared = [pointer + block.warps for pointer in totals]
+        block.look_back(scan.combine, total, piece.tile, shared, scan.inner)
+        barrier()
+        carry = [pointer.load(0) for pointer in shared], spread(piece.tile) > 0
     if carry:
         scanned = [prepend(scan.combine, carry[0], element, carry[1]) for element in scanned]
     piece.store(positions, scanned)

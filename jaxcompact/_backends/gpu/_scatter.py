@@ -10,33 +10,31 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.gpu import _tuning
-from jaxcompact._backends.gpu._intrinsics import Pointer, as_scalar, barrier, highest_bit, spread
-from jaxcompact._backends.gpu._moves import Move, Source, move_columns
-from jaxcompact._backends.gpu._tiles import WORDS_PER_THREAD, Tiling, divide, narrow, wide
-from jaxcompact._backends.layout import TILE, WORD, Column, ceil_div
+from jaxcompact._backends.gpu._columns import MoveKernel, move_columns, tiling_for
+from jaxcompact._backends.gpu._intrinsics import as_scalar, barrier, highest_bit
+from jaxcompact._backends.gpu._mlir import spread
+from jaxcompact._backends.gpu._moves import Move, Source
+from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.gpu._tiles import divide, narrow, wide
+from jaxcompact._backends.layout import WORD, Column, Counted, ceil_div
 
 
-def scatter(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
-    tiling = Tiling.of(
-        words.size // words.shape[-1],
-        words.shape[-1],
-        most_rows=_tuning.SLOTS_PER_BLOCK // size,
-        least_blocks=ceil_div(size, _tuning.SLOTS_PER_BLOCK),
-    )
+def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bool) -> list[Array]:
+    slots = _tuning.SLOTS_PER_BLOCK
+    tiling = tiling_for(counted, most_rows=slots // size, least_blocks=ceil_div(size, slots))
+    kernel = MoveKernel("scatter", _scatter, tiling, size, {"hits": (tiling.tile, jnp.uint16)})
+    return move_columns(kernel, counted, columns, total)
 
-    def body(move: Move, hits: Pointer) -> None:
-        _list_hits(hits, move.block.positions(WORDS_PER_THREAD), move.words, move.word_ends)
-        if tiling.groups_rows:
-            move.ranks.publish(move.block, move.word_ends)
-        barrier()
-        if tiling.groups_rows:
-            _write_rows(move, hits)
-        else:
-            _write_tile(move, hits)
-            _write_padding(move, ceil_div(size, tiling.blocks_per_row))
 
-    shared = {"hits": (TILE, jnp.uint16)}
-    return move_columns("scatter", body, tiling, words, ends, columns, size, shared)
+def _scatter(move: Move, hits: Pointer) -> None:
+    _list_hits(hits, move.tiling.positions(move.block), move.words, move.word_ends)
+    if move.tiling.groups_rows:
+        move.ranks.publish(move.block, move.word_ends)
+    barrier()
+    if move.tiling.groups_rows:
+        _write_rows(move, hits)
+    else:
+        _write_tile(move, hits)
 
 
 def _cell(rank: Array) -> Array:
@@ -60,17 +58,22 @@ def _list_hits(
 
 
 def _write_tile(move: Move, hits: Pointer) -> None:
-    offset = move.offset()
-    kept = jnp.minimum(move.count, narrow(move.size - offset, TILE))
-    locate = lambda k, where: Source(hits.load(_cell(k), where), real=True)
-    move.write(offset, kept, locate, origin=wide(move.share.tile) * TILE)
+    tiling, offset = move.tiling, move.offset()
+    count, origin = as_scalar(move.count), wide(move.share.tile) * tiling.tile
+    kept = jnp.minimum(count, narrow(move.size - offset, tiling.tile))
+    move.write(offset, kept, lambda k, where: Source(hits.load(_cell(k), where), real=True), origin)
+
+    # Each flag that is not set leaves one slot unused, counting down from the row's length. So a
+    # tile knows its share of the padding without knowing the total.
+    length, unset = tiling.row_words * WORD, move.share.words * WORD - count
+    _pad(move, length - (origin - offset) - wide(unset), unset)
+    if move.size > length:
+        slots = ceil_div(move.size - length, tiling.blocks_per_row)
+        _pad(move, length + wide(move.share.tile) * slots, jnp.int32(slots))
 
 
-def _write_padding(move: Move, slots: int) -> None:
-    """Each of a row's blocks pads what is unused of its own `slots` slots."""
-    own = wide(move.share.tile) * slots
-    first = jnp.maximum(own, move.total())
-    count = narrow(jnp.minimum(own + slots, move.size) - first, slots)
+def _pad(move: Move, first: Array, slots: Array) -> None:
+    count = jnp.minimum(slots, narrow(move.size - first, jnp.iinfo(jnp.int32).max))
     move.write(first, count, lambda k, where: Source(k, real=False))
 
 

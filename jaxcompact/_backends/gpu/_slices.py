@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.gpu._intrinsics import Pointer, narrow_float, widen_float
+from jaxcompact._backends.gpu._operator import load_leaf, store_leaf
+from jaxcompact._backends.gpu._pointer import Pointer
 from jaxcompact._backends.gpu._tiles import divide, narrow, wide
 from jaxcompact._backends.gpu._warp import Combine, Element, prepend, select_element
 
@@ -15,8 +15,8 @@ from jaxcompact._backends.gpu._warp import Combine, Element, prepend, select_ele
 class Scan:
     """A scan along the middle axis of (outer, length, inner), cut into tiles of `tile` positions.
 
-    It takes one pass if there is one tile. Otherwise a first pass writes only each tile's total,
-    and a last one reads the scanned totals as carries.
+    It takes one pass if there is one tile, or if tiles look back. Otherwise a first pass writes
+    only each tile's total, and a last one reads the scanned totals as carries.
     """
 
     combine: Combine
@@ -75,9 +75,9 @@ class Piece:
             where = self._holds(skipped + position)
             where = where & ~is_first if shift and k == 0 else where
             index = (position - int(shift)) * self._stride
-            elements.append([_load(leaf + start, index, where) for leaf in self.buffers.leaves])
+            elements.append([load_leaf(leaf + start, index, where) for leaf in self.buffers.leaves])
         if self.buffers.inits:
-            init = [_load(x, self._slice, self.exists & is_first) for x in self.buffers.inits]
+            init = [load_leaf(x, self._slice, self.exists & is_first) for x in self.buffers.inits]
             first = elements[0]
             elements[0] = (
                 select_element(is_first, init, first)
@@ -91,7 +91,7 @@ class Piece:
         if not self.buffers.carries:
             return None
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.inner
-        return [_load(x, previous, where) for x in self.buffers.carries], where
+        return [load_leaf(x, previous, where) for x in self.buffers.carries], where
 
     def store(
         self, positions: Sequence[Array], elements: Sequence[Element], skipped: Array | int = 0
@@ -99,32 +99,15 @@ class Piece:
         for position, element in zip(positions, elements, strict=True):
             where = self._holds(skipped + position)
             for out, value in zip(self.buffers.outs, element, strict=False):
-                _store(out + self._start(skipped), position * self._stride, value, where)
+                store_leaf(out + self._start(skipped), position * self._stride, value, where)
 
     def store_total(self, total: Element, where: Array | bool = True) -> None:
         """The total of a slice's last tile takes in padding, but nothing uses it."""
         for out, value in zip(self.buffers.totals, total, strict=False):
-            _store(out, self.number, value, self.exists & where)
+            store_leaf(out, self.number, value, self.exists & where)
 
     def _start(self, skipped: Array | int) -> Array:
         return self._origin + wide(skipped) * self._stride
 
     def _holds(self, position: Array) -> Array:
         return self.exists & (position < self._count)
-
-
-def _is_half(pointer: Pointer) -> bool:
-    return pointer.dtype in (jnp.float16, jnp.bfloat16)
-
-
-def _load(pointer: Pointer, index: Array, where: Array) -> Array:
-    bits = pointer.load(index, where)
-    return (
-        widen_float(bits, pointer.dtype)
-        if _is_half(pointer)
-        else bits.astype(f"int{8 * bits.dtype.itemsize}")
-    )
-
-
-def _store(pointer: Pointer, index: Array, bits: Array, where: Array) -> None:
-    pointer.store(index, narrow_float(bits, pointer.dtype) if _is_half(pointer) else bits, where)

@@ -1,17 +1,18 @@
 """Which part of a batch of masks each block owns, and the steps on that part."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARPGROUP, Pointer, popcount
-from jaxcompact._backends.layout import TILE_WORDS, ceil_div
-
-WORDS_PER_THREAD = TILE_WORDS // WARPGROUP
+from jaxcompact._backends.gpu._intrinsics import WARP, popcount
+from jaxcompact._backends.gpu._mlir import WARPGROUP
+from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.layout import WORD, ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +34,37 @@ class Tiling:
     row_words: int
     rows_per_block: int
     blocks_per_row: int
+    tile_words: int
 
     @classmethod
-    def of(cls, rows: int, row_words: int, most_rows: int, least_blocks: int = 1) -> "Tiling":
-        """Up to `most_rows` rows to a block, or else at least `least_blocks` blocks to a row."""
-        together = min(rows, most_rows, TILE_WORDS // row_words)
+    def of(
+        cls, shape: tuple[int, ...], tile: int, most_rows: int, least_blocks: int = 1
+    ) -> "Tiling":
+        """For words of `shape`: `most_rows` to a block at most, or `least_blocks` to a row."""
+        rows, row_words, tile_words = math.prod(shape[:-1]), shape[-1], tile // WORD
+        together = min(rows, most_rows, tile_words // row_words)
         if together > 1:
-            return cls(rows, row_words, together, 1)
-        return cls(rows, row_words, 1, max(least_blocks, ceil_div(row_words, TILE_WORDS)))
+            return cls(rows, row_words, together, 1, tile_words)
+        blocks = max(least_blocks, ceil_div(row_words, tile_words))
+        return cls(rows, row_words, 1, blocks, tile_words)
+
+    @property
+    def tile(self) -> int:
+        return self.tile_words * WORD
+
+    @property
+    def tiles(self) -> int:
+        """In a row."""
+        return ceil_div(self.row_words, self.tile_words)
+
+    @property
+    def shared(self) -> dict[str, tuple[int, DTypeLike]]:
+        """Shared memory for `rank_words` and `RowRanks`."""
+        return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.tile_words, jnp.int32)}
+
+    def positions(self, block: Block) -> list[Array]:
+        """Of each thread's words, among the block's."""
+        return block.positions(self.tile_words // block.threads)
 
     @property
     def groups_rows(self) -> bool:
@@ -54,8 +78,8 @@ class Tiling:
         group, tile = divide(block.index, self.blocks_per_row)
         row = wide(group) * self.rows_per_block
         rows = narrow(self.rows - row, self.rows_per_block)
-        skipped = wide(tile) * TILE_WORDS
-        words = narrow(wide(rows) * self.row_words - skipped, TILE_WORDS)
+        skipped = wide(tile) * self.tile_words
+        words = narrow(wide(rows) * self.row_words - skipped, self.tile_words)
         return Share(row, rows, tile, row * self.row_words + skipped, words)
 
 
@@ -74,9 +98,12 @@ def divide(x: Array, divisor: int) -> tuple[Array, Array]:
     return quotient, x - quotient * divisor
 
 
+def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    return [left[0] + right[0]]
+
+
 def rank_words(block: Block, words: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:
     """The number of the block's hits up to and including each word, and their total."""
-    add = lambda left, right: [left[0] + right[0]]
     ends, (total,) = block.scan(add, [[popcount(word)] for word in words], [totals])
     return [end for (end,) in ends], total
 
@@ -85,12 +112,12 @@ def rank_words(block: Block, words: Sequence[Array], totals: Pointer) -> tuple[l
 class RowRanks:
     """Where each of a block's short rows lies among the block's hits."""
 
-    ranks: Pointer  # shared memory for TILE_WORDS values
+    ranks: Pointer  # shared memory for a value per word
     row_words: int
 
     def publish(self, block: Block, word_ends: Sequence[Array]) -> None:
         """A barrier must come between this and any reading."""
-        for position, end in zip(block.positions(WORDS_PER_THREAD), word_ends, strict=True):
+        for position, end in zip(block.positions(len(word_ends)), word_ends, strict=True):
             self.ranks.store(position, end)
 
     def start(self, row: Array, where: Array) -> Array:
@@ -101,3 +128,9 @@ class RowRanks:
         """`start`, and the row's number of hits."""
         start = self.start(row, where)
         return start, self.ranks.load((row + 1) * self.row_words - 1, where) - start
+
+    def store_counts(self, rows: Sequence[Array], share: Share, counts: Pointer) -> None:
+        """Stores the number of hits in each of these rows that the block has."""
+        for row in rows:
+            _, count = self.span(row, row < share.rows)
+            (counts + share.row).store(row, count.astype(counts.dtype), row < share.rows)

@@ -8,6 +8,10 @@ VALUE_SLOTS_PER_STEP = 8
 COLUMNS_PER_LAUNCH = 16
 # The most output slots that one block writes.
 SLOTS_PER_BLOCK = 16384
+# The flags in a block's tile under look-back, which is free of `layout.TILE`.
+LOOKBACK_TILE = 8192
+# The 16-byte loads of flags that a thread has in flight.
+MOST_VECTORS_PER_STEP = 5
 
 # Scans. The 32-bit registers of data that a thread holds at once:
 SCAN_WORDS_PER_THREAD = 8

@@ -1,4 +1,4 @@
-"""Which GPUs, JAX versions and scan operators the kernels can serve."""
+"""Which GPUs, JAX versions, scan operators and predicates the kernels can serve."""
 
 import importlib.util
 import math
@@ -9,15 +9,18 @@ import jax
 import numpy as np
 from jax.extend import backend
 
-from jaxcompact._backends.operators import Operator, Step, at_least_float32
+from jaxcompact._backends.layout import Flags
+from jaxcompact._backends.programs import Operator, Program, Step, at_least_float32
 
 _NEWEST_GENERATION = 12
 _MOST_ELEMENT_BYTES = 32
 _MOST_STEPS = 64
 _MOST_SLICES = 1 << 27
+_LEAST_ROW_WITH_SCALARS = 512  # Each such row takes a block of its own.
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
-_BITWISE = "and or xor not "
+_ANY_REAL += "square integer_pow "
+_BITWISE = "and or xor not rem "
 _SHIFTS = "shift_left shift_right_logical shift_right_arithmetic"
 # The steps that _operator.py can run, by the dtype of their operands.
 _STEPS = {
@@ -25,8 +28,8 @@ _STEPS = {
     for dtypes, steps in {
         "bool int8 uint8 int16 uint16": _ANY_REAL + _BITWISE,
         "int32 uint32 int64 uint64": _ANY_REAL + _BITWISE + _SHIFTS,
-        "float16 bfloat16 float32": _ANY_REAL + "div exp log log1p",
-        "float64": _ANY_REAL + "div",
+        "float16 bfloat16 float32": _ANY_REAL + "div is_finite exp log log1p",
+        "float64": _ANY_REAL + "div is_finite",
         "complex64 complex128": "add sub mul select_n",
     }.items()
     for dtype in dtypes.split()
@@ -58,26 +61,45 @@ def obstacle(devices: Sequence[Any], forced: bool) -> str | None:
 
 def scan_obstacle(operator: Operator, shape: tuple[int, ...], axis: int) -> str | None:
     """Why the kernels can't run this scan, or None."""
-    dtypes = [*operator.dtypes, *(step.dtype for step in operator.steps)]
-    if unknown := {dtype.name for dtype in dtypes} - _STEPS.keys():
-        return f"the kernels have no arithmetic on {min(unknown)}"
-    element_bytes = sum(max(4, dtype.itemsize) for dtype in operator.dtypes)
-    if element_bytes > _MOST_ELEMENT_BYTES or len(operator.steps) > _MOST_STEPS:
+    if sum(max(4, dtype.itemsize) for dtype in operator.dtypes) > _MOST_ELEMENT_BYTES:
         return "the operator is too large for a thread's registers"
     if math.prod(shape) // shape[axis] > _MOST_SLICES:
         return f"the kernels number at most {_MOST_SLICES} slices"
-    obstacles: list[str | None] = []
-    blanks = [None] * len(operator.dtypes)
-    operator.evaluate(blanks, blanks, lambda step, _, kinds: obstacles.append(_check(step, kinds)))
-    return next(filter(None, obstacles), None)
+    return _program_obstacle(operator, "operator")
 
 
-def _check(step: Step, operands: list[np.dtype]) -> str | None:
-    if step.primitive is None:
+def test_obstacle(flags: Flags) -> str | None:
+    """Why a kernel can't test these elements itself, or None."""
+    test = flags.test
+    if test is None:
         return None
-    source = operands[-1]
-    known = step.name in _STEPS[source.name] and (step.name != "select_n" or len(operands) == 3)
+    if approximate := test.names & {"exp", "log", "log1p"}:
+        return f"a kernel's '{min(approximate)}' could round otherwise than XLA's"
+    if any(dtype.kind == "c" for dtype in test.dtypes_used):
+        return "Mosaic GPU has no complex buffers"
+    if flags.x.shape[-1] < _LEAST_ROW_WITH_SCALARS and any(s.size > 1 for s in flags.scalars):
+        return "the rows are short, and each has scalars of its own"
+    return _program_obstacle(test, "predicate")
+
+
+def _program_obstacle(program: Program, noun: str) -> str | None:
+    if unknown := {dtype.name for dtype in program.dtypes_used} - _STEPS.keys():
+        return f"the kernels have no arithmetic on {min(unknown)}"
+    if len(program.steps) > _MOST_STEPS:
+        return f"the {noun} is too large for a thread's registers"
+    for step in program.steps:
+        if step.primitive and not _lowers(step, operands := program.operand_dtypes(step)):
+            return f"Mosaic GPU can't lower the {noun}'s '{step.name}' on {operands[-1]}"
+    return None
+
+
+def _lowers(step: Step, operands: list[np.dtype]) -> bool:
+    source, target = operands[-1], step.dtype
+    if step.name not in _STEPS[source.name]:
+        return False
     if step.name == "convert_element_type":  # XLA saturates floats, and LLVM doesn't.
-        to_integer = at_least_float32(source).kind == "f" and step.dtype.kind in "iu"
-        known = known and not to_integer and step.dtype.kind != "c"
-    return None if known else f"Mosaic GPU can't lower the operator's '{step.name}' on {source}"
+        to_integer = at_least_float32(source).kind == "f" and target.kind in "iu"
+        return not to_integer and target.kind != "c"
+    if step.name == "integer_pow":
+        return dict(step.params)["y"] == 2
+    return step.name != "select_n" or len(operands) == 3

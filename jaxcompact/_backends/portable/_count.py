@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.layout import TILE_WORDS, WORD, ceil_div, is_symbolic
+from jaxcompact._backends.layout import TILE_WORDS, WORD, Flags, ceil_div, is_symbolic
 
 
-def tile_count(flags: Array, *, dtype: np.dtype) -> list[Array]:
-    words = _reduce_groups(_pack, flags, WORD)
+def tile_count(flags: Flags, *, dtype: np.dtype) -> list[Array]:
+    words = _reduce_groups(_pack, flags.as_bytes(), WORD)
     count = lambda tiles: lax.population_count(tiles).astype(dtype).sum(-1, dtype=dtype)
     return [words, _reduce_groups(count, words, TILE_WORDS)]
 

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.gathering import take_rows
-from jaxcompact._backends.layout import WORD, Column
+from jaxcompact._backends.layout import WORD, Column, Counted
 from jaxcompact._backends.portable._count import prefix_sum
 
 
-def expand(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
+def expand(counted: Counted, columns: Sequence[Column], *, size: int) -> list[Array]:
+    words, ends, _ = counted
     axis, dtype = words.ndim - 1, ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
     shape = (*words.shape, WORD)

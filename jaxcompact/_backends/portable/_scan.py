@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.layout import is_symbolic
-from jaxcompact._backends.operators import Operator, at_least_float32
+from jaxcompact._backends.programs import Operator, at_least_float32
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.gathering import over_batch, scatter_by_index
-from jaxcompact._backends.layout import WORD, Column
+from jaxcompact._backends.layout import WORD, Column, Counted
 from jaxcompact._backends.portable._count import prefix_sum
 
 
-def scatter(words: Array, ends: Array, columns: Sequence[Column], *, size: int) -> list[Array]:
+def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bool) -> list[Array]:
+    words, ends, _ = counted
     find = over_batch(functools.partial(_find_in_row, size=size), words.ndim - 1)
-    return scatter_by_index(functools.partial(find, words, ends), ends, columns)
+    return scatter_by_index(functools.partial(find, words, ends), counted, columns, total)
 
 
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:

@@ -1,0 +1,156 @@
+"""Loads a block's elements, tests them, and packs the flags into words."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcompact._backends.gpu import _tuning
+from jaxcompact._backends.gpu._block import Block
+from jaxcompact._backends.gpu._intrinsics import ballot, barrier, from_words, select, shuffle
+from jaxcompact._backends.gpu._operator import holds, load_leaf, widen_leaf
+from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.gpu._tiles import Share, Tiling, divide, narrow, wide
+from jaxcompact._backends.layout import WORD, Flags, ceil_div
+
+_PART = 16  # flags in one entry of shared memory; they take `itemsize` loads of 16 bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class FlagReader:
+    flags: Flags
+
+    @property
+    def buffers(self) -> list[Array]:
+        x = self.flags.x
+        return [x, *(per_row(scalar, x.shape[:-1]) for scalar in self.flags.scalars)]
+
+    @property
+    def most_rows(self) -> int:
+        """Rows that share a block must share their scalars."""
+        return 1 if any(scalar.size > 1 for scalar in self.flags.scalars) else self.flags.x.size
+
+    def shared(self, tiling: Tiling) -> dict[str, tuple[int, DTypeLike]]:
+        return {"bits": (tiling.tile // _PART + 2, jnp.uint16)}
+
+    def load_words(
+        self, block: Block, tiling: Tiling, share: Share, buffers: Sequence[Pointer], bits: Pointer
+    ) -> list[Array]:
+        """The block's words, at `tiling.positions`. Takes one barrier.
+
+        A row may start anywhere. So the block packs the aligned vectors that cover its elements
+        into a string of bits in shared memory, and each thread then cuts its words out of that.
+        """
+        length, skipped = self.flags.x.shape[-1], wide(share.tile) * tiling.tile
+        first = share.row * length + skipped
+        count = narrow(wide(share.rows) * length - skipped, tiling.tile)
+        aligned = tiling.rows == 1 or tiling.rows_per_block * length % _PART == 0
+        skew = jnp.int32(0) if aligned else (first & _PART - 1).astype(jnp.int32)
+        parts = ceil_div(min(tiling.tile, tiling.rows_per_block * length), _PART) + (not aligned)
+        test = self._test(buffers[1:], share)
+        _pack_parts(block, buffers[0], first - wide(skew), skew + count, parts, test, bits)
+        barrier()
+
+        words = []
+        for position in tiling.positions(block):
+            start = position * WORD
+            end = count
+            if tiling.groups_rows:
+                row, column = divide(position, tiling.row_words)
+                start, end = row * length + column * WORD, (row + 1) * length
+            width = select(position < share.words, jnp.minimum(end - start, WORD), 0)
+            whole_parts = aligned and not (tiling.groups_rows and length % _PART)
+            words.append(_cut_word(bits, skew + start, width, whole_parts))
+        return words
+
+    def _test(self, scalars: Sequence[Pointer], share: Share) -> Callable[[Array], Array] | None:
+        """A function of an element's bits."""
+        test, dtype = self.flags.test, self.flags.x.dtype
+        if test is None:
+            return None
+        loaded = [load_leaf(scalar.at_row(share.row), 0) for scalar in scalars]
+        return lambda bits: holds(test, [widen_leaf(bits, dtype), *loaded])
+
+
+def per_row(scalars: Array, batch: tuple[int, ...]) -> Array:
+    """A buffer for `Pointer.at_row`: one value for all rows, or one for each."""
+    return (scalars if scalars.size == 1 else jnp.broadcast_to(scalars, batch)).reshape(-1)
+
+
+def _pack_parts(
+    block: Block,
+    x: Pointer,
+    first: Array,
+    count: Array,
+    parts: int,
+    test: Callable[[Array], Array] | None,
+    bits: Pointer,
+) -> None:
+    """Stores each part, of at most `parts`, that holds one of the `count` flags from `first` on."""
+    size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize
+    whole = size - size % _PART
+    ragged = narrow(whole - first, 2 * parts * _PART)
+    loadable = jnp.minimum(count, ragged)
+    rounds = ceil_div(parts * itemsize, block.threads)
+    steps = ceil_div(rounds, _tuning.MOST_VECTORS_PER_STEP)
+    per_step, log = ceil_div(rounds, steps), itemsize.bit_length() - 1
+    place = block.thread & itemsize - 1  # among the neighbouring lanes that load one part
+
+    def step(number: Array | int, _: None = None) -> None:
+        indices = [block.thread + (number * per_step + k) * block.threads for k in range(per_step)]
+        wanted = [(index >> log) * _PART < loadable for index in indices]
+        # All loads go first, so that they are in flight together.
+        pairs = list(zip(indices, wanted, strict=True))
+        vectors = [(x + first).load_vector(index * (_PART >> log), where) for index, where in pairs]
+        for (index, where), vector in zip(pairs, vectors, strict=True):
+            part = _pack_bytes(vector) if test is None else _pack_tested(vector, itemsize, test)
+            part <<= (place * (_PART >> log)).astype(jnp.uint32)
+            for level in range(log):
+                part |= shuffle("up", part, 1 << level)
+            bits.store(index >> log, part, where & (place == itemsize - 1))
+
+    if steps == 1:
+        step(0)
+    else:
+        lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, None)
+    if whole < size:  # A vector at the buffer's ragged end would reach past it.
+        mine = (block.thread < size - whole) & (ragged < count)
+        element = (x + whole).load(block.thread, mine)
+        tail = ballot(element != 0 if test is None else test(element))
+        bits.store(ragged >> 4, tail, mine & (block.thread == 0))
+
+
+def _pack_tested(vector: list[Array], itemsize: int, test: Callable[[Array], Array]) -> Array:
+    """One bit for each element in 16 bytes."""
+    if itemsize == 8:
+        elements = [from_words(vector[:2]), from_words(vector[2:])]
+    else:
+        width = 8 * itemsize
+        elements = [w >> k & 2**width - 1 for w in vector for k in range(0, WORD, width)]
+    flags = (select(test(x), jnp.uint32(1 << k), jnp.uint32(0)) for k, x in enumerate(elements))
+    return functools.reduce(jnp.bitwise_or, flags)
+
+
+def _pack_bytes(vector: list[Array]) -> Array:
+    """One bit for each of 16 bytes, set if the byte is not 0."""
+    low, top = jnp.uint32(0x7F7F7F7F), jnp.uint32(0x80808080)
+    a, b, c, d = (((word & low) + low | word) & top for word in vector)
+    # The product gathers bits 3, 11, 19, 27 and then 7, 15, 23, 31 in its top byte.
+    gather = lambda first, second: (first >> 4 | second) * 0x00204081 >> 24
+    return gather(a, b) | gather(c, d) << 8
+
+
+def _cut_word(bits: Pointer, start: Array, width: Array, whole_parts: bool) -> Array:
+    """Up to 32 bits from bit `start` on, which is a multiple of 16 if `whole_parts`."""
+    index, shift = start >> 4, start & 15
+    part = lambda k: bits.load(index + k, (width > 0) & (16 * k < shift + width)).astype(jnp.uint32)
+    word = part(0) | part(1) << 16
+    if not whole_parts:
+        shift_by = shift.astype(jnp.uint32)
+        word = word >> shift_by | part(2) << 16 << (16 - shift_by)
+    spare = (WORD - jnp.maximum(width, 1)).astype(jnp.uint32)
+    return word << spare >> spare

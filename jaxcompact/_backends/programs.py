@@ -1,0 +1,130 @@
+"""A scan's operator, or a predicate, as a list of scalar steps.
+
+Unlike a jaxpr, it has no shapes and no mesh, and it compares by value. So each backend can run it
+on its own kind of array, at its own precision, and equal programs share one compilation.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+Value = TypeVar("Value")
+
+# The elementwise primitives that a program may use.
+# fmt: off
+CHEAP = frozenset({
+    "abs", "add", "and", "clamp", "complex", "conj", "convert_element_type", "eq", "ge", "gt",
+    "imag", "is_finite", "le", "lt", "max", "min", "mul", "ne", "neg", "not", "or", "real",
+    "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "square",
+    "sub", "xor",
+})
+COSTLY = frozenset({
+    "atan2", "ceil", "cos", "div", "exp", "exp2", "expm1", "floor", "integer_pow", "log", "log1p",
+    "logistic", "pow", "rem", "round", "rsqrt", "sin", "sqrt", "tanh",
+})
+# fmt: on
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A primitive applied to earlier values, or else a constant."""
+
+    dtype: np.dtype
+    primitive: core.Primitive | None = None
+    inputs: tuple[int, ...] = ()
+    params: tuple[tuple[str, Any], ...] = ()
+    constant: bytes = b""  # Bytes tell -0.0 from 0.0, and make NaN equal to itself.
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name if self.primitive else "constant"
+
+    @property
+    def value(self) -> np.ndarray:
+        return np.frombuffer(self.constant, self.dtype).reshape(())
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Program:
+    """Values are numbered: the arguments, then each step's result."""
+
+    arguments: tuple[np.dtype, ...]
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({' '.join(step.name for step in self.steps)})"
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(step.name for step in self.steps) - {"constant"}
+
+    @property
+    def dtypes_used(self) -> list[np.dtype]:
+        """Of each numbered value."""
+        return [*self.arguments, *(step.dtype for step in self.steps)]
+
+    def operand_dtypes(self, step: Step) -> list[np.dtype]:
+        return [self.dtypes_used[k] for k in step.inputs]
+
+    def evaluate(
+        self, arguments: Sequence[Value], run: Callable[[Step, list[Value]], Value]
+    ) -> list[Value]:
+        """Calls `run(step, its inputs)` for each step."""
+        values = list(arguments)
+        for step in self.steps:
+            values.append(run(step, [values[k] for k in step.inputs]))
+        return [values[k] for k in self.results]
+
+    def on_arrays(
+        self, widen: Callable[[np.dtype], np.dtype] = np.dtype
+    ) -> Callable[[Sequence[Array], Sequence[Array]], list[Array]]:
+        """The program for two lists of arrays of one shape, with `widen` applied to each dtype."""
+
+        def call(first: Sequence[Array], rest: Sequence[Array]) -> list[Array]:
+            arguments = [*first, *rest]
+
+            def run(step: Step, inputs: list[Array]) -> Array:
+                dtype = widen(step.dtype)
+                if step.primitive is None:
+                    return lax.full_like(arguments[-1], step.value.astype(dtype), dtype)
+                if step.name == "convert_element_type":
+                    return inputs[0].astype(dtype)
+                return step.primitive.bind(*inputs, **dict(step.params))
+
+            return self.evaluate(arguments, run)
+
+        return call
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Operator(Program):
+    """Its arguments are the left leaves and then the right ones."""
+
+    # XLA's own scan for this operator, as xla_scan(x, axis, reverse), if it has one.
+    xla_scan: Callable[..., Array] | None = None
+
+    @property
+    def dtypes(self) -> tuple[np.dtype, ...]:
+        return self.arguments[: len(self.results)]
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its results may depend on how the elements are grouped."""
+        exact = {"constant", "max", "min", "select_n", "abs", "neg"}
+        return any(jnp.issubdtype(s.dtype, jnp.inexact) and s.name not in exact for s in self.steps)
+
+    @property
+    def is_sum(self) -> bool:
+        steps = [(step.name, sorted(step.inputs)) for step in self.steps]
+        return steps == [("add", [0, 1])] and self.results == (2,)
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
