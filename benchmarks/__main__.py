@@ -4,16 +4,13 @@ import argparse
 import json
 import os
 import pathlib
-import platform
-import re
 import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need memory too.
 
-import jax
 
 from benchmarks import indices, report, scans, values
-from benchmarks.peers import installed_peers, on_gpu
+from benchmarks.peers import describe_machine, installed_peers, on_gpu
 from benchmarks.race import OURS, race
 
 SUITES = {"indices": indices, "values": values, "scans": scans}
@@ -41,17 +38,6 @@ def positive(text):
     return int(text)
 
 
-def describe_machine(peers):
-    info = pathlib.Path("/proc/cpuinfo")
-    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
-    return {
-        "device": jax.devices()[0].device_kind,
-        "host": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
-        "jax": jax.__version__,
-        **{peer.name: peer.module.__version__ for peer in peers},
-    }
-
-
 def main():
     settings, peers = parse_arguments(), installed_peers()
     settings.output.mkdir(parents=True, exist_ok=True)
@@ -62,10 +48,9 @@ def main():
             ours = results[-1]["wall_ms"][OURS]
             print(f"[{len(results)}] {case.group}, {case.label}: {ours:.3g} ms", file=sys.stderr)
         figures |= suite.figures(settings)
-    clocks = [clock for clock in report.CLOCKS if clock in results[0]]
     summary = {
         "machine": describe_machine(peers),
-        "speedups": {clock: report.speedups(results, clock) for clock in clocks},
+        "speedups": report.all_speedups(results),
         "figures": figures,
         "results": results,
     }

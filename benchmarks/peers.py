@@ -3,6 +3,10 @@
 import dataclasses
 import importlib
 import importlib.util
+import os
+import pathlib
+import platform
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -40,3 +44,14 @@ def installed_peers():
         wait = cupy.cuda.runtime.deviceSynchronize
         peers.append(Peer("cupy", cupy, cupy.asarray, cupy.asnumpy, wait))
     return peers
+
+
+def describe_machine(peers):
+    info = pathlib.Path("/proc/cpuinfo")
+    model = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return {
+        "device": jax.devices()[0].device_kind,
+        "host": f"{model[1] if model else platform.machine()}, {os.cpu_count()} cores",
+        "jax": jax.__version__,
+        **{peer.name: peer.module.__version__ for peer in peers},
+    }

@@ -18,7 +18,7 @@ OURS = "jaxcompact"
 @dataclasses.dataclass(frozen=True)
 class Contender:
     call: Callable[[], Any]  # returns when the device has finished
-    fetch: Callable  # brings the result to the host, in the expected result's form
+    fetch: Callable | None  # brings the result to the host to be checked; None for a yardstick
     on_device: bool = True
 
 
@@ -31,12 +31,15 @@ class Case:
     matches: Callable = np.array_equal
 
 
-def jitted(fn, *args, backend="auto"):
+def jitted(fn, *args, backend="auto", algorithm="auto"):
+    """Compiles at once, under whatever tuning holds now."""
+
     def call(*args):
-        with current_options(Options(backend)):
+        with current_options(Options(backend, algorithm)):
             return fn(*args)
 
-    compiled, args = jax.jit(call), jax.device_put(args)
+    args = jax.device_put(args)
+    compiled = jax.jit(call).lower(*args).compile()
     return Contender(lambda: jax.block_until_ready(compiled(*args)), jax.device_get)
 
 
@@ -54,8 +57,10 @@ def from_peer(peer, fn, *args, fetch=lambda x: x):
 def race(case, rounds):
     """The median milliseconds of each contender, by wall clock and, on a GPU, in kernels."""
     for name, contender in case.contenders.items():
-        same = jax.tree.map(case.matches, contender.fetch(contender.call()), case.expected)
-        if not jax.tree.all(same):
+        found = contender.call()
+        if contender.fetch is None:
+            continue
+        if not jax.tree.all(jax.tree.map(case.matches, contender.fetch(found), case.expected)):
             raise SystemExit(f"{name} gave a wrong result for {case.group}, {case.label}")
     result = {"group": case.group, "label": case.label}
     result["wall_ms"] = _medians(_wall_ms, case.contenders, rounds)

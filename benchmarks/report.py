@@ -21,6 +21,10 @@ def speedups(results, clock):
     }
 
 
+def all_speedups(results):
+    return {clock: speedups(results, clock) for clock in CLOCKS if results and clock in results[0]}
+
+
 def render(report):
     parts = [", ".join(f"{key}: {value}" for key, value in report["machine"].items())]
     for clock, means in report["speedups"].items():
@@ -30,7 +34,7 @@ def render(report):
         [name, *(f"{v:.3g}" for v in pair.values())] for name, pair in report["figures"].items()
     ]
     if rows:
-        parts.append(_table(["figure", OURS, "jnp"], rows))
+        parts.append(table(["figure", OURS, "jnp"], rows))
     return "\n\n".join(parts) + "\n"
 
 
@@ -46,8 +50,8 @@ def _timings(results, clock, means):
             rows.append([group, result["label"], f"{ours:.3g}", *cells])
         cells = [f"**{mean[r]:.2f}**" if r in mean else "" for r in rivals]
         rows.append([group, "**geometric mean**", "", *cells])
-    return _table(["case", "input", OURS, *rivals], rows)
+    return table(["case", "input", OURS, *rivals], rows)
 
 
-def _table(header, rows):
+def table(header, rows):
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))

@@ -24,15 +24,15 @@ def no_kernels():
     return missing and f"no GPU, and the emulator lacks {missing}: pip install '.[emulator]'"
 
 
-def forcing(backend):
-    return current_options(Options(backend))
+def forcing(backend, algorithm="auto"):
+    return current_options(Options(backend, algorithm))
 
 
-def _build(backend, device, fn):
+def _build(backend, device, fn, algorithm="auto"):
     jitted = jax.jit(lambda *args: fn(*args))
 
     def run(*args):
-        with forcing(backend):
+        with forcing(backend, algorithm):
             return jax.device_get(jitted(*jax.device_put(args, device)))
 
     return run
@@ -46,11 +46,15 @@ def build_portable(fn, *args):
     return _build("portable", jax.devices()[0], fn)
 
 
-def build_pallas(fn, *args):
+def build_pallas(fn, *args, algorithm="auto"):
     if has_gpu():
-        return _build("pallas", jax.devices()[0], fn)
-    with forcing("pallas"):
+        return _build("pallas", jax.devices()[0], fn, algorithm)
+    with forcing("pallas", algorithm):
         return EmulatedProgram(fn, *args)
+
+
+build_lookback = functools.partial(build_pallas, algorithm="lookback")
+build_three_steps = functools.partial(build_pallas, algorithm="scan_scatter")
 
 
 def quick_first(cases, quick):

@@ -24,12 +24,16 @@ def round_trip(mask, x):
     return kept.indices, jaxcompact.expand(mask, kept.values)
 
 
+def find_below_half(x):
+    return jaxcompact.findall(lambda v: v < 0.5, x, size=x.size)
+
+
 def scan_maps(maps, axis):
     return jaxcompact.associative_scan(compose, maps, axis=axis)
 
 
 def check_kernels(sm):
-    """Emulates long rows of 32-bit values, short rows of 64-bit ones, and each scan kernel."""
+    """Emulates long and short rows of values, a predicate by both algorithms, and each scan."""
     kernels, correct = [], True
     for shape, dtype in ((2, 9003), np.float32), ((21, 1001), np.float64):
         masks, x = random_mask(shape, 0.5), np.random.default_rng(1).random(shape, dtype)
@@ -37,6 +41,12 @@ def check_kernels(sm):
             program = EmulatedProgram(round_trip, masks, x, sm=sm)
             expected = flat_indices(masks, shape[1], shape[1]), x * masks
             correct &= all(map(np.array_equal, program(masks, x), expected))
+        kernels += program.compiled.kernels
+    x = np.random.default_rng(2).random(20_003, np.float32)
+    for algorithm in "scan_scatter", "lookback":
+        with jaxcompact.options(backend="pallas", algorithm=algorithm):
+            program = EmulatedProgram(find_below_half, x, sm=sm)
+        correct &= np.array_equal(program(x), flat_indices(x < 0.5, x.size))
         kernels += program.compiled.kernels
     for shape, axis in ((9, 20), 1), ((5, 200), 1), ((4000,), 0), ((9001,), 0), ((70, 9), 0):
         maps = odd_maps(shape)

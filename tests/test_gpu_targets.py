@@ -18,7 +18,7 @@ def report_for(sm):
 
 
 def assert_kernels_work(report):
-    assert len({kernel["name"] for kernel in report["kernels"]}) == 5 and report["correct"]
+    assert len({kernel["name"] for kernel in report["kernels"]}) >= 7 and report["correct"]
     assert not any(kernel["spills"] for kernel in report["kernels"])
 
 

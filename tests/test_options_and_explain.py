@@ -33,7 +33,7 @@ def test_unknown_option(keywords):
     "keywords, reason",
     [
         ({"backend": "pallas"}, "need an NVIDIA GPU, and the platform is cpu"),
-        ({"algorithm": "lookback"}, "no backend has a single-pass algorithm"),
+        ({"algorithm": "lookback"}, "algorithm='lookback'.*only the GPU kernels have it"),
     ],
 )
 def test_a_choice_that_cannot_be_honoured_raises_even_after_a_cached_call(keywords, reason):

@@ -101,7 +101,7 @@ def _fall_back(options: Options, obstacle: str) -> tuple[str, str]:
     if options.backend == "pallas":
         refuse("backend", "pallas", obstacle)
     if options.algorithm == "lookback":
-        refuse("algorithm", "lookback", f"only the GPU kernels have it, and {obstacle}")
+        refuse("algorithm", "lookback", f"only the GPU kernels have it ({obstacle})")
     return "portable", obstacle
 
 

@@ -44,6 +44,7 @@ class GlobalMemory:
             for k, x in enumerate(outputs, len(inputs))
             if k not in self.state
         }
+        traffic["state_bytes"] += sum(x.size for k, x in enumerate(inputs) if k in self.state)
         self.history = {}  # by cell: each value, and the round from which each block sees it
 
     def load_relaxed(self, addresses, threads):

@@ -6,12 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import ballot, barrier, from_words, select, shuffle
+from jaxcompact._backends.gpu._intrinsics import (
+    ballot,
+    barrier,
+    from_words,
+    rolled_loop,
+    select,
+    shuffle,
+)
 from jaxcompact._backends.gpu._operator import holds, load_leaf, widen_leaf
 from jaxcompact._backends.gpu._pointer import Pointer
 from jaxcompact._backends.gpu._tiles import Share, Tiling, divide, narrow, wide
@@ -100,7 +107,7 @@ def _pack_parts(
     per_step, log = ceil_div(rounds, steps), itemsize.bit_length() - 1
     place = block.thread & itemsize - 1  # among the neighbouring lanes that load one part
 
-    def step(number: Array | int, _: None = None) -> None:
+    def step(number: Array | int) -> None:
         indices = [block.thread + (number * per_step + k) * block.threads for k in range(per_step)]
         wanted = [(index >> log) * _PART < loadable for index in indices]
         # All loads go first, so that they are in flight together.
@@ -115,8 +122,8 @@ def _pack_parts(
 
     if steps == 1:
         step(0)
-    else:
-        lax.fori_loop(jnp.int32(0), jnp.int32(steps), step, None)
+    else:  # Unrolled, it would take twice the registers.
+        rolled_loop(steps, step)
     if whole < size:  # A vector at the buffer's ragged end would reach past it.
         mine = (block.thread < size - whole) & (ragged < count)
         element = (x + whole).load(block.thread, mine)

@@ -1,10 +1,10 @@
 """Thread-level intrinsics that Mosaic GPU doesn't offer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.typing import ArrayLike, DTypeLike
 from jaxlib.mlir import ir
@@ -51,6 +51,18 @@ def barrier() -> None:
         return []
 
     per_thread(emit, [])
+
+
+def rolled_loop(count: int, step: Callable[[Array], None]) -> None:
+    """Calls `step` with each number below `count`, in a loop that no compiler unrolls."""
+
+    def body(number: Array, _: None) -> None:
+        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # for ptxas
+        step(number)
+
+    hide = lambda value: assembly("mov.b32 $0, $1;", "=r,r", [value], [32], pure=True)
+    (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)  # from LLVM
+    lax.fori_loop(jnp.int32(0), bound, body, None)
 
 
 def popcount(x: Array) -> Array:

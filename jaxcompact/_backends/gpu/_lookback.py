@@ -6,6 +6,7 @@ has the argument.
 """
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -100,9 +101,7 @@ class Chain:
             _, status, words = state
             waiting = exists & (status == _NOTHING)
             cells = [self._cells(k).load_relaxed(2 * block, waiting) for k in range(count)]
-            seen, *others = ((cell >> 32).astype(jnp.int32) for cell in cells)
-            for other in others:
-                seen = select(seen == other, seen, jnp.int32(_NOTHING))
+            seen = _common_status([(cell >> 32).astype(jnp.int32) for cell in cells])
             fresh = select_element(waiting, [cell.astype(jnp.uint32) for cell in cells], words)
             status = select(waiting, seen, status)
             return as_scalar(ballot(exists & (status == _NOTHING))), status, list(fresh)
@@ -113,6 +112,11 @@ class Chain:
         return status, [
             from_words([next(parts) for _ in range(leaf.dtype.itemsize // 4)]) for leaf in like
         ]
+
+
+def _common_status(statuses: list[Array]) -> Array:
+    """Cells that disagree hold parts of two values, and count as nothing yet."""
+    return functools.reduce(lambda a, b: select(a == b, a, jnp.int32(_NOTHING)), statuses)
 
 
 def _to_words(leaf: Array) -> list[Array]:

@@ -69,8 +69,8 @@ def assembly(
         kind = llvm.StructType.get_literal(kinds)
     else:
         kind = kinds[0] if kinds else ir.Type.parse("!llvm.void")
-    clobber = "" if pure else ",~{memory}"
-    out = llvm.inline_asm(kind, operands, text, constraints + clobber, has_side_effects=not pure)
+    constraints = constraints if pure else f"{constraints},~{{memory}}".lstrip(",")
+    out = llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)
     if len(kinds) > 1:
         return [llvm.extractvalue(part, out, [k]) for k, part in enumerate(kinds)]
     return [out] * len(kinds)

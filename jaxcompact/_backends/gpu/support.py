@@ -63,7 +63,7 @@ def scan_obstacle(operator: Operator, shape: tuple[int, ...], axis: int) -> str 
     """Why the kernels can't run this scan, or None."""
     if sum(max(4, dtype.itemsize) for dtype in operator.dtypes) > _MOST_ELEMENT_BYTES:
         return "the operator is too large for a thread's registers"
-    if math.prod(shape) // shape[axis] > _MOST_SLICES:
+    if shape[axis] > 1 and math.prod(shape) // shape[axis] > _MOST_SLICES:
         return f"the kernels number at most {_MOST_SLICES} slices"
     return _program_obstacle(operator, "operator")
 
