@@ -1,7 +1,6 @@
 """Checks of the arguments that the public functions share. `name` is the caller's."""
 
 import operator
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxcompact._backends.layout import index_dtype, is_symbolic
+from jaxcompact._sharded.shards import check_shardings
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
 
@@ -50,18 +50,8 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
     """An array whose elements can be compared with zero and indexed."""
     mask = check_numbers(name, argument, mask)
     _check_indexable(name, f"{argument} has {mask.size} elements", mask.size)
-    check_unsharded(name, argument, mask, range(mask.ndim))
+    check_shardings(name, [(argument, mask, range(mask.ndim))])
     return mask
-
-
-def check_unsharded(name: str, argument: str, x: Array, axes: Iterable[int]) -> None:
-    """`axes` must not be sharded on an explicit mesh."""
-    aval = jax.typeof(x)
-    if any(aval.sharding.spec[axis] for axis in axes):
-        raise ValueError(
-            f"{name}: {argument} is sharded along an axis that is searched or scanned: {aval}. "
-            "Replicate it with jax.reshard(x, jax.P()), or vmap over the sharded axis."
-        )
 
 
 def is_key(x: Any) -> bool:

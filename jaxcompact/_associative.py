@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._arguments import check_array, check_axis, check_unsharded
+from jaxcompact._arguments import check_array, check_axis
 from jaxcompact._leaves import check_fill, per_leaf
 from jaxcompact._scanning import Direction, full_position, run_scan
+from jaxcompact._sharded.shards import check_shardings
 
 Tree = TypeVar("Tree")
 _NAME = "associative_scan"
@@ -64,7 +65,7 @@ def associative_scan(
                 f"{_NAME}: {label} must have length {length} along axis {axis}, as {labels[0]} "
                 f"has, got shape {leaf.shape}"
             )
-        check_unsharded(_NAME, label, leaf, [axis])
+    check_shardings(_NAME, [(label, x, [axis]) for label, x in zip(labels, leaves, strict=True)])
 
     inits = []
     if init is not None:

@@ -9,12 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._arguments import check_array, check_axis, check_mask, check_size, check_unsharded
-from jaxcompact._backends.layout import Counted
+from jaxcompact._arguments import check_array, check_axis, check_mask, check_size
 from jaxcompact._exact_size import at_exact_size, read_count
 from jaxcompact._leaves import Leaf, check_fill
-from jaxcompact._primitives import scatter
-from jaxcompact._selection import count_first, move_leaves, select
+from jaxcompact._selection import Selection, count_first, scatter_leaves, select
+from jaxcompact._sharded.shards import (
+    OutSharding,
+    Shards,
+    check_out_sharding,
+    check_shardings,
+    shard_results,
+)
 
 
 def compress(
@@ -25,6 +30,7 @@ def compress(
     size: int | None = None,
     fill_value: ArrayLike = 0,
     out: None = None,
+    out_sharding: OutSharding = None,
 ) -> Array:
     """The slices of `a` along `axis` where `condition` is true, like `jnp.compress`.
 
@@ -37,6 +43,7 @@ def compress(
             exceed the input's length.
         fill_value: what pads a result with fewer hits than `size`, cast to `a`'s dtype.
         out: not supported, as in JAX.
+        out_sharding: as in `nonzero`.
 
     Example:
         >>> a = jnp.array([[1, 2, 3], [4, 5, 6]])
@@ -52,11 +59,16 @@ def compress(
             f"compress: condition must be a 1D array, got shape {flags.shape}. For a mask with "
             "more axes, use extract or compact."
         )
-    return _compress_along("compress", flags, "a", a, axis, size, fill_value)
+    return _compress_along("compress", flags, "a", a, axis, size, fill_value, out_sharding)
 
 
 def extract(
-    condition: ArrayLike, arr: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0
+    condition: ArrayLike,
+    arr: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: ArrayLike = 0,
+    out_sharding: OutSharding = None,
 ) -> Array:
     """The elements of `arr` where `condition` is true, like `jnp.extract`.
 
@@ -68,25 +80,41 @@ def extract(
         [ 2  4 -1]
     """
     flags = check_mask("extract", "condition", condition)
-    return _compress_along("extract", flags, "arr", arr, None, size, fill_value)
+    return _compress_along("extract", flags, "arr", arr, None, size, fill_value, out_sharding)
 
 
 def _compress_along(
-    name: str, flags: Array, argument: str, a: Any, axis: Any, size: Any, fill_value: Any
+    name: str,
+    flags: Array,
+    argument: str,
+    a: Any,
+    axis: Any,
+    size: Any,
+    fill_value: Any,
+    out_sharding: OutSharding,
 ) -> Array:
     a, size = check_array(name, argument, a), check_size(name, size)
     axis = None if axis is None else check_axis(name, argument, axis, a.ndim)
-    check_unsharded(name, argument, a, range(a.ndim) if axis is None else [axis])
+    searched = range(a.ndim) if axis is None else [axis]
+    check_shardings(name, [("condition", flags, range(flags.ndim)), (argument, a, searched)])
+    shards, sharding = Shards.of(axis or 0, a), check_out_sharding(name, out_sharding, flags, a)
     row = () if axis is None else a.shape[:axis] + a.shape[axis + 1 :]
     length = a.size if axis is None else a.shape[axis]
+    if Shards.of(0, flags) and flags.size != length:
+        raise ValueError(
+            f"{name}: a sharded condition must have {length} entries, like {argument}, got "
+            f"{flags.size}. Replicate it with jax.reshard(condition, jax.P())."
+        )
     if size is not None:
         if getattr(fill_value, "shape", ())[:1] == (1,) and fill_value.ndim == len(row) + 1:
             fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp broadcasts it over rows.
         fill = check_fill(name, "fill_value", argument, fill_value, a, row, cast=True)
-        return _compress(flags, Leaf(a, fill), axis, length, size)
+        return shard_results(
+            name, _compress(flags, Leaf(a, fill), axis, length, size, shards), sharding
+        )
 
-    counted, count = _count_within(flags, length)
-    run = lambda size: _compress_counted(counted, Leaf(a, None), axis, size)
+    selection, count = _count_within(flags, length, shards)
+    run = lambda size: _compress_selected(selection, Leaf(a, None), axis, size)
     row_bytes = math.prod(row) * a.dtype.itemsize
     result = at_exact_size(name, run, count, length, row_bytes, axis or 0)
     if flags.size > length and read_count(name, _any_beyond(flags, length)):
@@ -95,23 +123,27 @@ def _compress_along(
             f"{length} entries of {argument}"
         )
     if jax.typeof(a).weak_type:  # jnp keeps that here, and so does an update.
-        return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
-    return result
+        result = jnp.zeros_like(a, shape=result.shape).at[:].set(result)
+    return shard_results(name, result, sharding)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _compress(flags: Array, leaf: Leaf, axis: int | None, length: int, size: int) -> Array:
-    return _compress_counted(select(_within(flags, length)), leaf, axis, size)
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
+def _compress(
+    flags: Array, leaf: Leaf, axis: int | None, length: int, size: int, shards: Shards | None
+) -> Array:
+    return _compress_selected(select(_within(flags, length), shards), leaf, axis, size)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _count_within(flags: Array, length: int) -> tuple[Counted, Array]:
-    return count_first(_within(flags, length))
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _count_within(flags: Array, length: int, shards: Shards | None) -> tuple[Selection, Array]:
+    return count_first(_within(flags, length), shards)
 
 
 def _within(flags: Array, length: int) -> Array:
     """Cuts or pads the flags to `length`, which is cheaper than cutting the values."""
     flags = jnp.ravel(flags)
+    if flags.size == length:
+        return flags
     return lax.pad(flags, jnp.zeros((), flags.dtype), [(0, length - flags.size, 0)])
 
 
@@ -121,7 +153,7 @@ def _any_beyond(flags: Array, length: int) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _compress_counted(counted: Counted, leaf: Leaf, axis: int | None, size: int) -> Array:
+def _compress_selected(selection: Selection, leaf: Leaf, axis: int | None, size: int) -> Array:
     rows = jnp.ravel(leaf.values) if axis is None else jnp.moveaxis(leaf.values, axis, 0)
-    (moved,) = move_leaves(scatter, counted, [Leaf(rows, leaf.fill)], size)
+    (moved,) = scatter_leaves(selection, [Leaf(rows, leaf.fill)], size)
     return jnp.moveaxis(moved, 0, axis or 0)

@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcompact._arguments import check_axis, check_numbers, check_unsharded
+from jaxcompact._arguments import check_axis, check_numbers
 from jaxcompact._scanning import Direction, full_position, run_scan
+from jaxcompact._sharded.shards import check_shardings
 
 
 def cumsum(
@@ -120,7 +121,7 @@ def _like_jnp(
     a = check_numbers(name, "a", a)
     flatten = axis is None
     axis = 0 if axis is None else check_axis(name, "a", axis, a.ndim)
-    check_unsharded(name, "a", a, range(a.ndim) if flatten else [axis])
+    check_shardings(name, [("a", a, range(a.ndim) if flatten else [axis])])
     if dtype is None:
         dtype = int if a.dtype == jnp.bool_ else a.dtype
     dtype = jax.dtypes.canonicalize_dtype(dtype)
@@ -130,7 +131,6 @@ def _like_jnp(
 def _like_lax(name: str, a: Any, axis: Any, reverse: bool, exclusive: bool) -> Array:
     a = check_numbers(name, "a", a)
     axis, dtype = check_axis(name, "a", axis, a.ndim), jax.typeof(a).dtype
-    check_unsharded(name, "a", a, [axis])
     if name == "cumlogsumexp" and not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"{name}: a must hold floats, got {dtype}. Use a.astype(float).")
     return _accumulate(a, name, Direction(axis, bool(reverse), bool(exclusive)), dtype, False)

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._arguments import check_array, check_index_fills, check_mask, check_size
-from jaxcompact._backends.layout import Column, Counted, Flags
+from jaxcompact._backends.layout import Flags
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._predicates import apply_predicate
-from jaxcompact._primitives import scatter
-from jaxcompact._selection import count_first, select
+from jaxcompact._selection import Selection, count_first, scatter_leaves, select
+from jaxcompact._sharded.shards import OutSharding, check_out_sharding, shard_results
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
 Predicate = Callable[[Array], ArrayLike]
@@ -24,13 +24,20 @@ Form = Literal["axes", "flat", "rows"]
 # fmt: off
 @overload
 def nonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-            return_count: Literal[False] = ...) -> tuple[Array, ...]: ...
+            return_count: Literal[False] = ...,
+            out_sharding: OutSharding = ...) -> tuple[Array, ...]: ...
 @overload
 def nonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-            return_count: Literal[True]) -> tuple[tuple[Array, ...], Array]: ...
+            return_count: Literal[True],
+            out_sharding: OutSharding = ...) -> tuple[tuple[Array, ...], Array]: ...
 # fmt: on
 def nonzero(
-    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+    a: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: Fill = None,
+    return_count: bool = False,
+    out_sharding: OutSharding = None,
 ) -> Any:
     """The indices of the nonzero elements of `a`, one array per axis, like `jnp.nonzero`.
 
@@ -41,6 +48,8 @@ def nonzero(
         fill_value: the integer that pads a result with fewer hits than `size`, or a tuple with
             one for each axis. It may be traced. The default is 0.
         return_count: whether to return `(indices, count)`. The count is not clipped to `size`.
+        out_sharding: a `PartitionSpec` or `NamedSharding` for the result, on an explicit mesh. By
+            default the hits of a sharded `a` are replicated.
 
     Example:
         >>> rows, columns = jaxcompact.nonzero(jnp.array([[0, 7], [3, 0]]), size=3, fill_value=-1)
@@ -50,19 +59,25 @@ def nonzero(
     mask = check_mask("nonzero", "a", a)
     if mask.ndim == 0:
         raise ValueError("nonzero: a must have at least one axis. Use jnp.atleast_1d(a).")
-    return _find("nonzero", mask, size, fill_value, return_count, "axes")
+    return _find("nonzero", mask, size, fill_value, return_count, out_sharding, "axes")
 
 
 # fmt: off
 @overload
 def flatnonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-                return_count: Literal[False] = ...) -> Array: ...
+                return_count: Literal[False] = ..., out_sharding: OutSharding = ...) -> Array: ...
 @overload
 def flatnonzero(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-                return_count: Literal[True]) -> tuple[Array, Array]: ...
+                return_count: Literal[True],
+                out_sharding: OutSharding = ...) -> tuple[Array, Array]: ...
 # fmt: on
 def flatnonzero(
-    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+    a: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: Fill = None,
+    return_count: bool = False,
+    out_sharding: OutSharding = None,
 ) -> Any:
     """The indices of the nonzero elements of the flattened `a`, like `jnp.flatnonzero`.
 
@@ -73,19 +88,25 @@ def flatnonzero(
         [1 2] 3
     """
     mask = check_mask("flatnonzero", "a", a)
-    return _find("flatnonzero", mask, size, fill_value, return_count, "flat")
+    return _find("flatnonzero", mask, size, fill_value, return_count, out_sharding, "flat")
 
 
 # fmt: off
 @overload
 def argwhere(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-             return_count: Literal[False] = ...) -> Array: ...
+             return_count: Literal[False] = ..., out_sharding: OutSharding = ...) -> Array: ...
 @overload
 def argwhere(a: ArrayLike, *, size: int | None = ..., fill_value: Fill = ...,
-             return_count: Literal[True]) -> tuple[Array, Array]: ...
+             return_count: Literal[True],
+             out_sharding: OutSharding = ...) -> tuple[Array, Array]: ...
 # fmt: on
 def argwhere(
-    a: ArrayLike, *, size: int | None = None, fill_value: Fill = None, return_count: bool = False
+    a: ArrayLike,
+    *,
+    size: int | None = None,
+    fill_value: Fill = None,
+    return_count: bool = False,
+    out_sharding: OutSharding = None,
 ) -> Any:
     """The coordinates of the nonzero elements of `a`, one row each, like `jnp.argwhere`.
 
@@ -97,19 +118,22 @@ def argwhere(
          [1 0]]
     """
     mask = check_mask("argwhere", "a", a)
-    return _find("argwhere", mask, size, fill_value, return_count, "rows")
+    return _find("argwhere", mask, size, fill_value, return_count, out_sharding, "rows")
 
 
 # fmt: off
 @overload
 def findall(mask: ArrayLike | Predicate, x: ArrayLike | None = ..., *, size: int | None = ...,
-            fill_value: Fill = ..., return_count: Literal[False] = ...) -> Array: ...
+            fill_value: Fill = ..., return_count: Literal[False] = ...,
+            out_sharding: OutSharding = ...) -> Array: ...
 @overload
 def findall(mask: ArrayLike | Predicate, x: ArrayLike | None = ..., *, size: int | None = ...,
-            fill_value: Fill = ..., return_count: Literal[True]) -> tuple[Array, Array]: ...
+            fill_value: Fill = ..., return_count: Literal[True],
+            out_sharding: OutSharding = ...) -> tuple[Array, Array]: ...
 @overload
 def findall(*, predicate: Predicate, x: ArrayLike, size: int | None = ...,
-            fill_value: Fill = ..., return_count: bool = ...) -> Any: ...
+            fill_value: Fill = ..., return_count: bool = ...,
+            out_sharding: OutSharding = ...) -> Any: ...
 # fmt: on
 def findall(
     mask: ArrayLike | Predicate | None = None,
@@ -119,6 +143,7 @@ def findall(
     size: int | None = None,
     fill_value: Fill = None,
     return_count: bool = False,
+    out_sharding: OutSharding = None,
 ) -> Any:
     """The flat indices where a mask, or an elementwise predicate of `x`, is true.
 
@@ -140,21 +165,30 @@ def findall(
             "findall takes either a mask, or a callable predicate and then x. Call "
             "findall(mask, size=...) or findall(predicate, x, size=...)."
         )
-    return _find("findall", flags, size, fill_value, return_count, "flat")
+    return _find("findall", flags, size, fill_value, return_count, out_sharding, "flat")
 
 
 def _find(
-    name: str, mask: Array | Flags, size: Any, fill_value: Fill, return_count: bool, form: Form
+    name: str,
+    mask: Array | Flags,
+    size: Any,
+    fill_value: Fill,
+    return_count: bool,
+    out_sharding: OutSharding,
+    form: Form,
 ) -> Any:
     size, x = check_size(name, size), mask.x if isinstance(mask, Flags) else mask
     shape = (x.size,) if form == "flat" else x.shape
     fills = check_index_fills(name, fill_value, max(len(shape), 1))
-    if size is not None:
-        return _find_at_size(mask, fills, size, shape, form, bool(return_count))
-    counted, count = count_first(mask)
-    run = lambda size: _locate(counted, None, size, shape, form, False)
-    found = at_exact_size(name, run, count, x.size, len(shape) * count.dtype.itemsize)
-    return (found, count) if return_count else found
+    sharding = check_out_sharding(name, out_sharding, x)
+    if size is None:
+        selection, count = count_first(mask)
+        run = lambda size: _locate(selection, None, size, shape, form, False)
+        found = at_exact_size(name, run, count, x.size, len(shape) * count.dtype.itemsize)
+        result = (found, count) if return_count else found
+    else:
+        result = _find_at_size(mask, fills, size, shape, form, bool(return_count))
+    return shard_results(name, result, sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
@@ -164,7 +198,7 @@ def _find_at_size(mask: Array | Flags, *rest: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4, 5))
 def _locate(
-    counted: Counted,
+    selection: Selection,
     fills: tuple[Array, ...] | None,
     size: int,
     shape: tuple[int, ...],
@@ -172,14 +206,12 @@ def _locate(
     return_count: bool,
 ) -> Any:
     """The positions of the selected elements in an array of `shape`."""
-    dtype = counted.ends.dtype
     flat_fill = 0 if fills is None else fills[0] if len(shape) <= 1 else -1
-    column = Column(None, jnp.asarray(flat_fill, dtype))
-    flat, *count = scatter(counted, [column], size, total=return_count)
+    flat, *count = scatter_leaves(selection, [], size, flat_fill, total=return_count)
     axes = _unravel(flat, shape)
     if fills is not None and len(shape) > 1:
         pairs = zip(fills, axes, strict=True)
-        axes = [jnp.where(flat < 0, fill.astype(dtype), axis) for fill, axis in pairs]
+        axes = [jnp.where(flat < 0, fill.astype(flat.dtype), axis) for fill, axis in pairs]
     found: Any = tuple(axes) if form == "axes" else axes[0]
     if form == "rows":
         found = jnp.stack(axes, axis=1)[:, : len(shape)]

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._arguments import check_array, check_unsharded, is_key
+from jaxcompact._arguments import check_array, is_key
 from jaxcompact._backends.layout import index_dtype
+from jaxcompact._sharded.shards import check_shardings
 
 
 class Leaf(NamedTuple):
@@ -17,12 +18,13 @@ class Leaf(NamedTuple):
 
 
 def check_leaves(
-    name: str, values: Any, fill_value: Any, leading: tuple[int, ...] | None
+    name: str, values: Any, fill_value: Any, mask: Array | None
 ) -> tuple[list[Leaf], Any]:
-    """The leaves, whose shapes start with `leading` (any one axis if None), and their tree."""
+    """The leaves, whose shapes start with the mask's (any one axis if None), and their tree."""
+    leading = None if mask is None else mask.shape
     with_paths, tree = jax.tree.flatten_with_path(values)
     axes = 1 if leading is None else len(leading)
-    leaves = []
+    leaves, labelled = [], []
     for (path, leaf), fill in zip(
         with_paths, per_leaf(name, "fill_value", fill_value, values), strict=True
     ):
@@ -33,10 +35,12 @@ def check_leaves(
             raise ValueError(
                 f"{name}: the shape of {label} must start with {wanted}, got {leaf.shape}"
             )
-        check_unsharded(name, label, leaf, range(axes))
+        labelled.append((label, leaf, range(axes)))
         leaves.append(
             Leaf(leaf, check_fill(name, "fill_value", label, fill, leaf, leaf.shape[axes:]))
         )
+    if mask is not None:
+        check_shardings(name, [("mask", mask, range(axes)), *labelled])
     return leaves, tree
 
 

@@ -13,7 +13,15 @@ from jax.custom_derivatives import SymbolicZero
 from jaxcompact._backends.portable import Combine, start_from_init, tree_scan
 from jaxcompact._backends.programs import Operator, at_least_float32
 from jaxcompact._jaxprs import read_operator
-from jaxcompact._primitives import block_scan, broadcast_sharded, bypass_primitive, varying_axes
+from jaxcompact._primitives import (
+    block_scan,
+    broadcast_sharded,
+    bypass_primitive,
+    spec_of,
+    varying_axes,
+)
+from jaxcompact._sharded.scans import scan_shards
+from jaxcompact._sharded.shards import Shards
 
 
 class Direction(NamedTuple):
@@ -35,6 +43,14 @@ def run_scan(
     """
     operands = [*leaves, *inits]
     operator = _as_operator(combine, leaves, inits, direction.axis, own=xla_scan is not None)
+    if shards := Shards.of(direction.axis, *leaves):
+        if xla_scan:
+            return _along_shards(combine, shards, direction, leaves, inits, xla_scan)
+        if isinstance(operator, Operator):
+            return _operator_along_shards(operator, shards, direction, leaves, inits)
+        # Only jit can shard a replicated leaf without knowing the devices.
+        unwidened = functools.partial(_along_shards, combine, shards, direction, widen=False)
+        return jax.jit(unwidened)(leaves, inits)
     if isinstance(operator, str):
         reason = f"the operator is no plain function of scalars: {operator}"
         bypass_primitive("jaxcompact_block_scan", jax.typeof(leaves[0]), reason)
@@ -50,6 +66,35 @@ def run_scan(
     rule = functools.partial(_tangents, frozen, len(leaves), direction)
     scan.defjvp(lambda xs, tangents: (scan(*xs), rule(xs, tangents)), symbolic_zeros=True)
     return scan(*operands)
+
+
+def _along_shards(
+    combine: Combine,
+    shards: Shards,
+    direction: Direction,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    xla_scan: Callable[..., Array] | None = None,
+    widen: bool = True,
+) -> list[Array]:
+    """With `widen`, `combine` gets half floats as float32, so that they are rounded only once."""
+    axis, reverse, _ = direction
+    if leaves[0].shape[axis] == 0:
+        return list(leaves)
+
+    def scan(leaves: Sequence[Array], inits: Sequence[Array], exclusive: bool) -> list[Array]:
+        return run_scan(combine, leaves, inits, Direction(axis, reverse, exclusive), xla_scan)
+
+    if not widen:
+        return scan_shards(scan, combine, shards, leaves, inits, *direction)
+    wide, wide_inits = ([x.astype(at_least_float32(x.dtype)) for x in xs] for xs in (leaves, inits))
+    scanned = scan_shards(scan, combine, shards, wide, wide_inits, *direction)
+    return [y.astype(x.dtype) for x, y in zip(leaves, scanned, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _operator_along_shards(operator: Operator, *rest: Any) -> list[Array]:
+    return _along_shards(operator.on_arrays(at_least_float32), *rest)
 
 
 def _by_tree(
@@ -84,13 +129,12 @@ def _as_operator(
     combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], axis: int, own: bool
 ) -> Operator | str:
     # Two positions, so that a value of size 1 can only be a constant.
-    avals = [jax.typeof(x) for x in leaves]
-    pairs = [a.update(shape=(*a.shape[:axis], 2, *a.shape[axis + 1 :])) for a in avals]
+    pairs = [_with_positions(jax.typeof(x), 2, axis) for x in leaves]
     # A new function each time: a cached trace would miss a change in what `combine` closes over.
     traced = jax.make_jaxpr(lambda left, right: combine(left, right))(pairs, pairs)
     operator = read_operator(traced, ignore_derivatives=own)
     everywhere = varying_axes(*leaves, *inits)
-    alike = len({a.sharding.spec for a in avals}) == 1 and all(
+    alike = len({a.sharding.spec for a in pairs}) == 1 and all(
         varying_axes(x) == everywhere for x in leaves
     )
     return operator if alike or isinstance(operator, str) else "its leaves differ in sharding"
@@ -104,5 +148,14 @@ def _bind(operator: Operator, direction: Direction, *operands: Array) -> list[Ar
 
 def full_position(leaf: Array, value: Any, axis: int) -> Array:
     """`value` as one position of `leaf` along `axis`, with its dtype and sharding."""
-    shape, sharding = (*leaf.shape[:axis], 1, *leaf.shape[axis + 1 :]), jax.typeof(leaf).sharding
-    return broadcast_sharded(jnp.asarray(value, leaf.dtype), shape, sharding.mesh, sharding.spec)
+    like = _with_positions(jax.typeof(leaf), 1, axis)
+    return broadcast_sharded(
+        jnp.asarray(value, leaf.dtype), like.shape, like.sharding.mesh, spec_of(like)
+    )
+
+
+def _with_positions(aval: Any, positions: int, axis: int) -> Any:
+    """`aval` with another length along `axis`, and not sharded there."""
+    shape, spec = list(aval.shape), list(spec_of(aval))
+    shape[axis], spec[axis] = positions, None
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=jax.P(*spec)))

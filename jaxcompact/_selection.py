@@ -1,34 +1,44 @@
 """A counted mask, which every compaction starts from, and moving arrays by one."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact import _primitives
 from jaxcompact._arguments import is_key
 from jaxcompact._backends.layout import Column, Counted, Flags, index_dtype
 from jaxcompact._backends.programs import Program, Step
 from jaxcompact._leaves import Leaf
-from jaxcompact._primitives import broadcast_sharded, mesh_of, scan_counts, tile_count
+from jaxcompact._primitives import broadcast_sharded, mesh_of
+from jaxcompact._sharded.moves import ShardedCount
+from jaxcompact._sharded.shards import Shards
+
+Selection = Counted | ShardedCount
 
 
-def select(mask: Array | Flags) -> Counted:
-    """Counts the selected elements, in row-major order. Call it under jit."""
+def select(mask: Array | Flags, shards: Shards | None = None) -> Selection:
+    """Counts the selected elements, in row-major order. Call it under jit.
+
+    `shards` are those of the values that will be moved, in case the mask is replicated.
+    """
     flags = mask if isinstance(mask, Flags) else _nonzero_elements(mask)
     flags = Flags(jnp.ravel(flags.x), tuple(x.reshape(()) for x in flags.scalars), flags.test)
-    if flags.x.size == 0:  # One false flag spares every backend the empty case.
-        flags = Flags(jnp.pad(flags.as_bytes(), (0, 1)))
-    words, counts = tile_count(flags)
-    return Counted(words, scan_counts(counts), flags)
+    shards = shards or Shards.of(0, flags.x)
+    return ShardedCount.of(flags, shards) if shards else _primitives.count(flags)
 
 
-@jax.jit
-def count_first(mask: Array | Flags) -> tuple[Counted, Array]:
+@functools.partial(jax.jit, static_argnums=1)
+def count_first(mask: Array | Flags, shards: Shards | None = None) -> tuple[Selection, Array]:
     """`select` and the total, for a caller that reads the total before it moves anything."""
-    counted = select(mask)._replace(flags=None)
-    return counted, counted.total
+    selection = select(mask, shards)
+    if isinstance(selection, Counted):
+        selection = selection._replace(flags=None)
+    return selection, selection.total
 
 
 def _nonzero_elements(x: Array) -> Flags:
@@ -38,23 +48,31 @@ def _nonzero_elements(x: Array) -> Flags:
     return Flags(x, (), Program((x.dtype,), (zero, Step(np.dtype(bool), lax.ne_p, (0, 1))), (2,)))
 
 
-def move_leaves(
-    move: Callable[..., list[Array]],
-    counted: Counted,
+def scatter_leaves(
+    selection: Selection,
     leaves: Sequence[Leaf],
     size: int,
-    index_fill: int | None = None,
+    index_fill: Array | int | None = None,
+    total: bool = False,
 ) -> list[Array]:
-    """Scatters or expands leaves along their first axis.
-
-    With `index_fill`, the indices and the total follow them.
-    """
+    """The leaves' selected rows, then the indices if they have a fill, then any total."""
     columns = [_to_column(*leaf) for leaf in leaves]
-    if index_fill is None:
-        moved = move(counted, columns, size)
-    else:
-        indices = Column(None, jnp.asarray(index_fill, index_dtype()))
-        moved = move(counted, [*columns, indices], size, total=True)
+    if index_fill is not None:
+        columns.append(Column(None, jnp.asarray(index_fill, index_dtype())))
+    scatter: Any = _primitives.scatter if isinstance(selection, Counted) else ShardedCount.scatter
+    return _with_keys(scatter(selection, columns, size, total), leaves)
+
+
+def expand_leaves(selection: Selection, leaves: Sequence[Leaf], size: int) -> list[Array]:
+    replicated = [
+        Leaf(shards.place(x, 0, sharded=False) if (shards := Shards.of(0, x)) else x, fill)
+        for x, fill in leaves
+    ]
+    expand: Any = _primitives.expand if isinstance(selection, Counted) else ShardedCount.expand
+    return _with_keys(expand(selection, [_to_column(*leaf) for leaf in replicated], size), leaves)
+
+
+def _with_keys(moved: list[Array], leaves: Sequence[Leaf]) -> list[Array]:
     for k, (values, _) in enumerate(leaves):
         if is_key(values):
             moved[k] = jax.random.wrap_key_data(moved[k], impl=jax.random.key_impl(values))

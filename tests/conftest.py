@@ -11,7 +11,7 @@ import pytest
 
 from tests import backends
 
-jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_num_cpu_devices", 8)
 # What passes under the strictest settings passes under the default ones.
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")

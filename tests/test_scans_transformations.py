@@ -11,10 +11,11 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxcompact
+from benchmarks.sharding import collectives
 from tests.reference import assert_same, rowwise
 from tests.scan_reference import compose, serial_scan
 from tests.test_indices_transformations import MODES
-from tests.test_sharding import COLLECTIVES, MESHES, make_mesh, shard
+from tests.test_sharded_batches import MESHES, make_mesh, shard
 
 pytestmark = pytest.mark.slow_on_kernels
 X = np.random.default_rng(0).uniform(0.5, 1.5, (5, 2))
@@ -116,7 +117,7 @@ def test_a_sharded_batch_needs_no_communication(name):
     compiled = jax.jit(lambda *a: (jax.vmap(model)(*a), along_rows(*a))).lower(*args).compile()
     highest = serial_scan(np.maximum, DRIVES, 1, init=-np.inf, exclusive=True)
     assert_same(compiled(*args), (EXPECTED, highest))
-    assert not COLLECTIVES.search(compiled.as_text())
+    assert not collectives(compiled)
 
 
 def test_shard_map(live_backend):
@@ -124,9 +125,10 @@ def test_shard_map(live_backend):
     assert_same(jax.jit(fn)(*ARGS), EXPECTED)
 
 
-def test_a_sharded_scan_axis_is_refused():
-    with pytest.raises(ValueError, match="sharded along an axis that is searched or scanned"):
-        jaxcompact.cumsum(*shard(make_mesh("explicit"), DRIVES), 0)
+def test_flattening_an_array_that_is_sharded_along_a_later_axis_is_refused():
+    (drives,) = shard(make_mesh("explicit"), DRIVES)
+    with pytest.raises(ValueError, match="only the first may be sharded"):
+        jaxcompact.cumsum(drives.T)
 
 
 def test_export_with_symbolic_shapes():

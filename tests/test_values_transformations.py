@@ -11,9 +11,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcompact
+from benchmarks.sharding import collectives
 from tests.reference import assert_same, compacted, expanded, random_mask, rowwise
 from tests.test_indices_transformations import MODES
-from tests.test_sharding import COLLECTIVES, MESHES, make_mesh, shard
+from tests.test_sharded_batches import MESHES, make_mesh, shard
 
 pytestmark = pytest.mark.slow_on_kernels
 ROWS, LENGTH, SIZE = 4, 300, 150
@@ -133,7 +134,7 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
     with jax.set_mesh(mesh if set_mesh else None):
         compiled = jax.jit(fn).lower(*args).compile()
         assert_same(compiled(*args), (EXPECTED, EXPECTED_GRADIENT))
-    assert not COLLECTIVES.search(compiled.as_text())
+    assert not collectives(compiled)
 
 
 @pytest.mark.parametrize("varying", range(3), ids=["mask", "values", "fill"])
@@ -157,12 +158,10 @@ def test_rows_that_are_sharded_stay_so(set_mesh):
     assert [out.sharding.spec for out in outs] == [P(None, "i")] * 2
 
 
-def test_a_leaf_sharded_along_the_mask_is_named():
+def test_a_leaf_sharded_along_a_later_axis_of_the_mask_is_named():
     (x,) = shard(make_mesh("explicit"), VALUES)
-    with pytest.raises(
-        ValueError, match=r"values\['x'\] is sharded along an axis that is searched"
-    ):
-        jaxcompact.compact(MASKS, {"x": x}, size=3)
+    with pytest.raises(ValueError, match=r"only the first may be sharded.*But values\['x'\] is"):
+        jaxcompact.compact(MASKS.T, {"x": x.T}, size=3)
 
 
 def test_export_with_symbolic_shapes():

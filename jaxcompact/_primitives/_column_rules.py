@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
@@ -23,11 +24,14 @@ from jaxcompact._primitives._choice import mesh_of
 from jaxcompact._primitives._rules import (
     batch,
     bind,
+    broadcast_sharded,
     define_primitive,
     has_tangent,
     no_tangent,
     result_type,
+    spec_of,
     varying_axes,
+    without_axis,
 )
 
 
@@ -92,7 +96,9 @@ def bind_columns(
     """
     words, ends, flags = counted
     shared = [words, ends, *((flags.x, *flags.scalars) if flags else ())]
-    owns = [[x for x in column if x is not None] for column in columns] + [[]] * total
+    owns = [[_batched_like(words, x) for x in column if x is not None] for column in columns] + [
+        []
+    ] * total
     groups: dict[Any, list[int]] = {}
     for k, own in enumerate(owns):
         empty = any(0 in x.shape for x in own)
@@ -103,6 +109,17 @@ def bind_columns(
         outs = bind(primitive, *shared, *(x for k in group for x in owns[k]), form=form, **params)
         results.update(zip(group, outs, strict=True))
     return [results[k] for k in range(len(owns))]
+
+
+def _batched_like(words: Array, x: Array) -> Array:
+    """`x` with its batch axes sharded like the words'. JAX's zeros may come without a sharding."""
+    spec, batch_spec = spec_of(jax.typeof(x)), spec_of(jax.typeof(words))[:-1]
+    wanted = [None if n == 1 else names for n, names in zip(x.shape, batch_spec, strict=False)]
+    if not any(wanted) or wanted == list(spec[: len(wanted)]):
+        return x
+    return broadcast_sharded(
+        x, x.shape, jax.typeof(words).sharding.mesh, [*wanted, *spec[len(wanted) :]]
+    )
 
 
 def _split(
@@ -126,10 +143,7 @@ def _abstract_eval(*avals: ShapedArray, form: Form, size: int, **_: Any) -> list
         result_type(on_mesh(like), size, column.fill.dtype, axis)
         for like, column in zip(likes, columns, strict=True)
     ]
-    sharding = ends.sharding.update(
-        spec=ends.sharding.spec.update(partitions=ends.sharding.spec[:-1])
-    )
-    return moved + [ends.update(shape=ends.shape[:-1], sharding=sharding)] * form.total
+    return moved + [without_axis(ends, -1)] * form.total
 
 
 def _jvp(

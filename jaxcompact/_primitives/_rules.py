@@ -69,6 +69,12 @@ def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int =
     return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
 
 
+def without_axis(aval: ShapedArray, axis: int) -> ShapedArray:
+    shape, spec = list(aval.shape), list(spec_of(aval))
+    del shape[axis], spec[axis]
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=PartitionSpec(*spec)))
+
+
 def broadcast_sharded(
     x: Array, shape: tuple[int, ...], mesh: AbstractMesh, spec: Sequence[Any]
 ) -> Array:
@@ -79,7 +85,7 @@ def broadcast_sharded(
         return jax.reshard(jnp.broadcast_to(x, shape), PartitionSpec(*spec))
 
 
-def _spec(aval: Any) -> tuple[Any, ...]:
+def spec_of(aval: Any) -> tuple[Any, ...]:
     spec = tuple(aval.sharding.spec)
     return spec + (None,) * (aval.ndim - len(spec))
 
@@ -115,9 +121,11 @@ def batch(
         if dim is not None:
             return jnp.moveaxis(x, dim, 0)
         if k in broadcasting:  # A kernel would take a launch to get copies of a constant.
-            return broadcast_sharded(x, (1, *x.shape), mesh, (None, *_spec(jax.typeof(x))))
+            return broadcast_sharded(x, (1, *x.shape), mesh, (None, *spec_of(jax.typeof(x))))
         shape = (mapped.shape[mapped_dim], *x.shape)
-        return broadcast_sharded(x, shape, mesh, (_spec(mapped)[mapped_dim], *_spec(jax.typeof(x))))
+        return broadcast_sharded(
+            x, shape, mesh, (spec_of(mapped)[mapped_dim], *spec_of(jax.typeof(x)))
+        )
 
     outs = primitive.bind(*(to_front(k, *pair) for k, pair in enumerate(pairs)), **params)
     return outs, [0] * len(outs)
@@ -141,8 +149,8 @@ def _lower(
         run = jax.shard_map(
             run,
             mesh=mesh,
-            in_specs=tuple(PartitionSpec(*_spec(aval)) for aval in avals),
-            out_specs=[PartitionSpec(*_spec(aval)) for aval in ctx.avals_out],
+            in_specs=tuple(PartitionSpec(*spec_of(aval)) for aval in avals),
+            out_specs=[PartitionSpec(*spec_of(aval)) for aval in ctx.avals_out],
             axis_names=set(mesh.explicit_axes),
             check_vma=False,
         )

@@ -11,17 +11,20 @@ from jax.interpreters import batching
 
 from jaxcompact._backends import layout
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.layout import Flags
+from jaxcompact._backends.layout import Counted, Flags
 from jaxcompact._backends.programs import Program
+from jaxcompact._primitives._block_scan import scan_counts
 from jaxcompact._primitives._choice import Choice, remark
 from jaxcompact._primitives._rules import batch, bind, define_primitive, result_type
 
 
-def tile_count(flags: Flags) -> tuple[Array, Array]:
-    """The packed words of `flags`, and the number set in each tile."""
+def count(flags: Flags) -> Counted:
+    """Tile count, and then the block scan of its counts."""
+    if flags.x.shape[-1] == 0:  # One false flag spares every backend the empty case.
+        flags = Flags(jnp.pad(flags.as_bytes(), [(0, 0)] * (flags.x.ndim - 1) + [(0, 1)]))
     operands = flags.x, *flags.scalars
     words, counts = bind(tile_count_p, *operands, test=flags.test, dtype=layout.index_dtype())
-    return words, counts
+    return Counted(words, scan_counts(counts), flags)
 
 
 def for_backend(choice: Choice, flags: Flags) -> Flags:

@@ -22,6 +22,8 @@ from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 
+from benchmarks.sharding import buffer_sizes
+
 GPUS = {
     75: "Tesla T4",
     80: "NVIDIA A100",
@@ -97,18 +99,20 @@ def missing_tool():
 
 
 @functools.cache
-def _device(sm):
+def devices(sm, count=1):
     features = "ACCELERATED_FEATURES" if sm >= 90 else "NONE"
     config = _TARGET % (sm // 10, sm % 10, features, GPUS[sm])
-    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
-    return topology.devices[0]
+    shape = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=config, topology=shape
+    ).devices
 
 
 @contextlib.contextmanager
 def target(sm):
     """Yields a device of compute capability `sm`, which Mosaic GPU takes for the default one."""
-    with mock.patch.object(backend, "get_default_device", lambda: _device(sm)):
-        yield _device(sm)
+    with mock.patch.object(backend, "get_default_device", lambda: devices(sm)[0]):
+        yield devices(sm)[0]
 
 
 def placed_on(device, args):
@@ -144,15 +148,7 @@ def _without_dead_calls(text):
 def _read_call(line):
     results = line[line.index(" = ") : line.index(" custom-call(")]
     operands = re.search(r"operand_layout_constraints=\{(.*?\})\}", line)[1]
-    return Call(_kernels[kernel_hash(line)], _buffer_sizes(operands), _buffer_sizes(results))
-
-
-def _buffer_sizes(shapes):
-    sizes = []
-    for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", shapes):
-        bits = 8 if dtype == "pred" else int(re.search(r"\d+", dtype)[0])
-        sizes.append(math.prod(map(int, re.findall(r"\d+", dims))) * bits // 8)
-    return sizes
+    return Call(_kernels[kernel_hash(line)], buffer_sizes(operands), buffer_sizes(results))
 
 
 def _dump_kernel(device, line):

@@ -1,19 +1,23 @@
-"""Batches sharded over four CPU devices."""
+"""Sharded batches, and auto meshes."""
 
+import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxcompact
+from benchmarks.sharding import collectives
+from tests import meshes
 from tests.reference import assert_same, counts, flat_indices, random_mask
+from tests.scan_reference import compose
 
 MASKS, FILLS, SIZE = random_mask((4, 9001), 0.5), np.int32([-1, -2, -3, -4]), 4500
 EXPECTED = flat_indices(MASKS, SIZE, FILLS), counts(MASKS)
-COLLECTIVES = re.compile("all-gather|all-reduce|all-to-all|collective-permute")
 MESHES = {
     "explicit": (AxisType.Explicit,),
     "auto": (AxisType.Auto,),
@@ -23,11 +27,11 @@ MESHES = {
 
 def make_mesh(name):
     shape = (4,) if len(MESHES[name]) == 1 else (2, 2)
-    return jax.make_mesh(shape, ("i", "j")[: len(shape)], MESHES[name], devices=jax.devices("cpu"))
+    return meshes.make_mesh(*shape, kinds=MESHES[name])
 
 
 def shard(mesh, *arrays):
-    return jax.device_put(arrays, NamedSharding(mesh, P("i")))
+    return meshes.shard(mesh, arrays, "i")
 
 
 def find(mask, fill):
@@ -75,7 +79,7 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
         compiled = jax.jit(jax.vmap(find)).lower(*args).compile()
         assert_same(compiled(*args), EXPECTED)
         assert paths(jax.vmap(find), *args) == {"cpu" if name == "explicit" else "portable"}
-    assert not COLLECTIVES.search(compiled.as_text())
+    assert not collectives(compiled)
 
 
 @pytest.mark.parametrize("set_mesh", [True, False])
@@ -92,11 +96,45 @@ def test_a_searched_axis_on_an_auto_mesh(live_backend):
     assert_same(jaxcompact.findall(masks), np.flatnonzero(MASKS).astype(np.int32))
 
 
-def test_a_searched_axis_on_an_explicit_mesh_says_how_to_reshard():
-    mesh = make_mesh("explicit")
-    (masks,) = shard(mesh, MASKS)
-    with pytest.raises(ValueError, match=r"sharded along an axis that is searched.*jax.reshard"):
-        jaxcompact.nonzero(masks, size=3)
+def every_function(x):
+    mask, grid = x > 0.5, x.reshape(-1, 9)
+    kept = jaxcompact.compact(mask, (x, jnp.stack([x, -x], 1)), size=400, fill_value=-1)
+    scans = jaxcompact.cumsum, jaxcompact.cummax, jaxcompact.cummin, jaxcompact.cumlogsumexp
+    return (
+        kept,
+        jaxcompact.expand(mask, kept.values),
+        jaxcompact.nonzero(grid > 0.5, size=400, fill_value=(-1, -2)),
+        jaxcompact.flatnonzero(grid, size=400, return_count=True),
+        jaxcompact.argwhere(grid > 0.5, size=400),
+        jaxcompact.findall(lambda v: v > x[0], x, size=400),
+        jaxcompact.compress(mask[:9], grid, axis=1, size=4),
+        jax.grad(lambda x: (jaxcompact.extract(mask, x, size=400) ** 2).sum())(x),
+        jax.grad(lambda x: jaxcompact.cumprod(x[:9]).sum())(x),
+        [scan(x, reverse=True, exclusive=True) for scan in scans],
+        jaxcompact.associative_scan(compose, (x, x), init=(1, 2)),
+    )
+
+
+@functools.cache
+def rows_and_results():
+    rows = np.random.default_rng(0).random((8, 999), np.float32)
+    return rows, jax.jit(jax.vmap(every_function))(rows)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["explicit", "auto", "shard_map"])
+def test_no_function_communicates_over_a_sharded_batch(how):
+    (rows, expected), fn = rows_and_results(), jax.vmap(every_function)
+    mesh = meshes.make_mesh(8, kinds=MESHES["auto" if how == "auto" else "explicit"])
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=P("i"), out_specs=P("i"))
     with jax.set_mesh(mesh):
-        found = jaxcompact.argwhere(jax.reshard(masks, jax.P()))
-    assert_same(found, np.argwhere(MASKS).astype(np.int32))
+        compiled = jax.jit(fn).lower(*shard(mesh, rows)).compile()
+        found = compiled(*shard(mesh, rows))
+    assert not collectives(compiled)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
+
+
+def test_a_scanned_axis_on_an_auto_mesh():
+    (masks,) = shard(make_mesh("auto"), MASKS)
+    assert_same(jaxcompact.cumsum(masks), MASKS.cumsum(dtype=np.int32))

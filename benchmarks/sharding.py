@@ -1,0 +1,97 @@
+"""Bytes communicated and memory per device along a sharded axis, from the compiled programs.
+
+JAX_PLATFORMS=cpu python -m benchmarks.sharding  (--time also races them on small inputs)
+"""
+
+import argparse
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+
+import jaxcompact
+from benchmarks.race import OURS, Case, jitted, race
+from benchmarks.report import table
+
+_COLLECTIVE = re.compile(
+    r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
+)
+CALLS = {
+    "nonzero": lambda module, size, mask, x: module.nonzero(mask, size=size),
+    "compress": lambda module, size, mask, x: module.compress(mask, x, size=size),
+    "cumsum": lambda module, size, mask, x: module.cumsum(x),
+}
+
+
+def buffer_sizes(shapes):
+    """The bytes of each array type in a piece of HLO."""
+    sizes = []
+    for dtype, dims in re.findall(r"(\w+)\[([\d,]*)\]", shapes):
+        bits = 8 if dtype == "pred" else int(re.search(r"\d+", dtype)[0])
+        sizes.append(math.prod(map(int, re.findall(r"\d+", dims))) * bits // 8)
+    return sizes
+
+
+def collectives(compiled):
+    """The bytes of each collective's results on one device, in ascending order."""
+    found = _COLLECTIVE.findall(compiled.as_text())
+    return sorted(size for shapes in found for size in buffer_sizes(shapes))
+
+
+def peak_bytes(compiled):
+    """On one device: its shards of the arguments and results, and scratch."""
+    usage = compiled.memory_analysis()
+    return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
+
+
+def sharded_over(devices, kind):
+    mesh = jax.make_mesh((devices,), ("i",), (kind,), devices=jax.devices("cpu")[:devices])
+    return NamedSharding(mesh, jax.P("i"))
+
+
+def compile_call(name, module, devices, length, size):
+    """jnp gets an auto mesh, since on an explicit one it raises."""
+    sharding = sharded_over(devices, AxisType.Auto if module is jnp else AxisType.Explicit)
+    args = [jax.ShapeDtypeStruct((length,), t, sharding=sharding) for t in (bool, np.float32)]
+    return jax.jit(functools.partial(CALLS[name], module, size)).lower(*args).compile()
+
+
+def costs(length, size):
+    rows = []
+    for name in CALLS:
+        for devices in 2, 4, 8:
+            pair = [compile_call(name, m, devices, length, size) for m in (jaxcompact, jnp)]
+            sent = [f"{sum(collectives(compiled)):,}" for compiled in pair]
+            rows.append([name, str(devices), *sent, *(f"{peak_bytes(c) / 1e6:.0f}" for c in pair)])
+    return table(["call", "devices", "bytes in collectives", "jnp", "peak MB", "jnp"], rows)
+
+
+def times_on_an_auto_mesh(shape=(64, 1 << 15)):
+    """jnp's time over jaxcompact's on two devices, with the batch or the searched axis sharded."""
+    x = np.random.default_rng(0).integers(0, 4, shape).astype(np.float32)
+    rows = []
+    for name, call in CALLS.items():
+        ratios = []
+        for data, over in (x, jax.vmap), (x.ravel(), lambda fn: fn):
+            args = jax.device_put((data < 2, data), sharded_over(2, AxisType.Auto))
+            calls = (functools.partial(call, m, data.shape[-1] // 2) for m in (jaxcompact, jnp))
+            ours, theirs = (jitted(over(fn), *args) for fn in calls)
+            case = Case(name, "", jax.device_get(theirs.call()), {OURS: ours, "jnp": theirs})
+            times = race(case, rounds=9)["wall_ms"]
+            ratios.append(f"{times['jnp'] / times[OURS]:.2f}")
+        rows.append([name, *ratios])
+    return table(["call", "sharded batch", "sharded axis"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m benchmarks.sharding", description=__doc__)
+    parser.add_argument("--time", action="store_true")
+    jax.config.update("jax_num_cpu_devices", 8)
+    timed = parser.parse_args().time
+    print(costs(length=1 << 26, size=1 << 20))
+    if timed:
+        print(f"\n{times_on_an_auto_mesh()}")

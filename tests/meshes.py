@@ -1,0 +1,23 @@
+"""Meshes of CPU devices."""
+
+import math
+
+import jax
+from jax.sharding import AxisType, NamedSharding
+
+
+def make_mesh(*shape, kinds=None):
+    """Its axes are "i" and "j", explicit by default."""
+    kinds = kinds or (AxisType.Explicit,) * len(shape)
+    devices = jax.devices("cpu")[: math.prod(shape)]
+    return jax.make_mesh(shape, ("i", "j")[: len(shape)], kinds, devices=devices)
+
+
+def shard(mesh, arrays, *spec):
+    return jax.device_put(arrays, NamedSharding(mesh, jax.P(*spec)))
+
+
+def spec(x):
+    """The array's PartitionSpec, as a tuple with an entry for each axis."""
+    entries = tuple(jax.typeof(x).sharding.spec)
+    return entries + (None,) * (x.ndim - len(entries))
