@@ -29,7 +29,7 @@ def options(
     that can't honour it raises a ValueError that says why.
 
     Args:
-        backend: "auto" picks the fastest path that works, "pallas" insists on the GPU kernels
+        backend: "auto" picks the fastest path that works, "pallas" insists on the kernels
             and "xla" rules them out.
         algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in one launch
             where a row fits a GPU's block. "lookback" takes a single pass on NVIDIA GPUs; it has

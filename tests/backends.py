@@ -9,6 +9,7 @@ from jaxcompact._backends.gpu import support
 from jaxcompact._options import Options, current_options
 from tests.emulator import compiler
 from tests.emulator.program import EmulatedProgram
+from tests.tpu.interpreter import InterpretedProgram
 
 
 def has_gpu():
@@ -55,6 +56,12 @@ def build_pallas(fn, *args, algorithm="auto"):
 
 build_lookback = functools.partial(build_pallas, algorithm="lookback")
 build_three_steps = functools.partial(build_pallas, algorithm="scan_scatter")
+
+
+def build_tpu(fn, *args):
+    if jax.default_backend() == "tpu":
+        return _build("auto", jax.devices()[0], fn)
+    return InterpretedProgram(fn, *args)
 
 
 def quick_first(cases, quick):

@@ -16,6 +16,8 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+BACKENDS = ["cpu", "portable", pytest.param("pallas", marks=pytest.mark.kernel)]
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-kernels", action="store_true", help="fail skipped kernel tests")
@@ -29,7 +31,10 @@ def pytest_report_header():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("slow_on_kernels") and item.get_closest_marker("kernel"):
+        on_kernels = item.get_closest_marker("kernel") and item.get_closest_marker(
+            "slow_on_kernels"
+        )
+        if on_kernels or item.get_closest_marker("tpu"):
             item.add_marker(pytest.mark.slow)
 
 
@@ -47,9 +52,15 @@ def pytest_runtest_makereport(item):
     return report
 
 
-@pytest.fixture(params=["cpu", "portable", pytest.param("pallas", marks=pytest.mark.kernel)])
+@pytest.fixture(params=BACKENDS)
 def build(request):
     """`build(fn, *args)` compiles `fn` for one backend. The result takes and gives NumPy arrays."""
+    return getattr(backends, f"build_{request.param}")
+
+
+@pytest.fixture(params=[*BACKENDS, pytest.param("tpu", marks=pytest.mark.tpu)])
+def build_compaction(request):
+    """`build`, also for the backend that has only compaction."""
     return getattr(backends, f"build_{request.param}")
 
 

@@ -26,6 +26,7 @@ PREDICATES = {
     "halves that round": ("float16", lambda v: v + 1 == 1),
     "bool": ("bool", lambda v: ~v),
     "approximate": ("float32", lambda v: jnp.exp(v) < 1.5),
+    "division": ("float32", lambda v: v / 41 >= 1),
     "no kernel": ("float32", lambda v: jnp.sin(v) < 0),
     "a table": ("uint8", lambda v: (jnp.arange(256) % 3 == 0)[v]),
 }
@@ -84,7 +85,7 @@ def test_thresholds_under_vmap(build, shape, in_axes):
 @pytest.mark.kernel
 @pytest.mark.parametrize(
     "case, remark",
-    [("range", None), ("approximate", "could round otherwise"), ("no kernel", "predicate's 'sin'")],
+    [("range", None), ("division", "could round otherwise"), ("no kernel", "predicate's 'sin'")],
 )
 def test_explain_says_whether_a_mask_is_stored(emulate, case, remark):
     find = functools.partial(jaxcompact.findall, PREDICATES[case][1], size=9)

@@ -31,6 +31,11 @@ SHAPES_AND_SIZES = {
 }
 
 
+@pytest.fixture
+def build(build_compaction):
+    return build_compaction
+
+
 def find_in_rows(size, ndim):
     find = lambda mask, fill: jaxcompact.findall(
         mask, size=size, fill_value=fill, return_count=True

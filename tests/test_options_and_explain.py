@@ -32,7 +32,7 @@ def test_unknown_option(keywords):
 @pytest.mark.parametrize(
     "keywords, reason",
     [
-        ({"backend": "pallas"}, "need an NVIDIA GPU, and the platform is cpu"),
+        ({"backend": "pallas"}, "need an NVIDIA GPU or a TPU, and the platform is cpu"),
         ({"algorithm": "lookback"}, "algorithm='lookback'.*only the GPU kernels have it"),
     ],
 )

@@ -138,3 +138,18 @@ def test_no_function_communicates_over_a_sharded_batch(how):
 def test_a_scanned_axis_on_an_auto_mesh():
     (masks,) = shard(make_mesh("auto"), MASKS)
     assert_same(jaxcompact.cumsum(masks), MASKS.cumsum(dtype=np.int32))
+
+
+@pytest.mark.parametrize("set_mesh", [True, False])
+def test_sharded_thresholds_on_one_array(set_mesh):
+    mesh, x = make_mesh("explicit"), np.arange(8, dtype=np.float32)
+    above = lambda x, limit: jaxcompact.findall(lambda v: jnp.where(v < 7, v, 0) > limit, x, size=4)
+    with jax.set_mesh(mesh if set_mesh else None):
+        found = jax.jit(jax.vmap(above, (None, 0)))(x, *shard(mesh, x[:4]))
+    assert_same(found, flat_indices(x * (x < 7) > x[:4, None], 4))
+
+
+def test_a_predicate_on_no_elements_in_shard_map():
+    local = lambda x: jaxcompact.findall(lambda v: v > 1, x[:0], size=2, fill_value=-1)
+    fn = jax.shard_map(local, mesh=make_mesh("auto"), in_specs=P("i"), out_specs=P("i"))
+    assert_same(jax.jit(fn)(FILLS), np.full(8, -1, np.int32))

@@ -30,6 +30,11 @@ SHAPES_AND_SIZES = {
 }
 
 
+@pytest.fixture
+def build(build_compaction):
+    return build_compaction
+
+
 def check_round_trip(build, shape, size, leaves, masks):
     """`leaves` lists a dtype and a row shape for each leaf."""
     draw = lambda axes, seed: [random_bits((*axes, *row), dtype, seed) for dtype, row in leaves]

@@ -9,8 +9,9 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxcompact._backends import cpu, portable
-from jaxcompact._backends.gpu import support
+from jaxcompact._backends.gpu import support as gpu_support
 from jaxcompact._backends.programs import Operator, Step
+from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._primitives._choice import Choice, refuse, remark
 from jaxcompact._primitives._rules import bind, define_primitive, has_tangent, no_tangent
 
@@ -48,6 +49,8 @@ def _abstract_eval(*avals: ShapedArray, operator: Operator, **_: Any) -> list[Sh
 
 
 def _implement(choice: Choice, *operands: Array, **params: Any) -> list[Array]:
+    if choice.path == "tpu":
+        remark("XLA does this step for it")
     if choice.path != "pallas" or choice.algorithm != "lookback":
         return choice.backend.block_scan(*operands, **params)
     shape = operands[0].shape
@@ -60,7 +63,12 @@ def _implement(choice: Choice, *operands: Array, **params: Any) -> list[Array]:
 def _obstacle(
     path: str, avals: Sequence[Any], *, operator: Operator, axis: int, **_: Any
 ) -> str | None:
-    return (cpu if path == "cpu" else support).scan_obstacle(operator, avals[0].shape, axis)
+    if path == "tpu":
+        of_counts = operator.xla_scan is _sum_last_axis
+        return (
+            tpu_support.index_obstacle(avals[0].dtype) if of_counts else tpu_support.SCAN_OBSTACLE
+        )
+    return (cpu if path == "cpu" else gpu_support).scan_obstacle(operator, avals[0].shape, axis)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:

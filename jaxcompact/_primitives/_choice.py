@@ -12,12 +12,17 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh
 
 from jaxcompact._backends import cpu, portable
-from jaxcompact._backends.gpu import support
+from jaxcompact._backends.gpu import support as gpu_support
 from jaxcompact._backends.layout import is_symbolic
+from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._options import Options, current_options
 
 Obstacle = Callable[[str], str | None]  # Why the named path can't serve one call.
 
+_KERNELS = {
+    "pallas": "jaxcompact._backends.gpu.kernels",
+    "tpu": "jaxcompact._backends.tpu.kernels",
+}
 _log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
 
 
@@ -38,8 +43,8 @@ class Choice(NamedTuple):
 
     @property
     def backend(self) -> ModuleType:
-        if self.path == "pallas":  # Imported late, so that a change in Pallas can't break imports.
-            return importlib.import_module("jaxcompact._backends.gpu.kernels")
+        if self.path in _KERNELS:  # Imported late, so that a change in Pallas can't break imports.
+            return importlib.import_module(_KERNELS[self.path])
         return cpu if self.path == "cpu" else portable
 
 
@@ -90,9 +95,15 @@ def _choose(
         path, reason = "cpu", "XLA compiles its loops to native code on a CPU"
     elif options.backend == "xla":
         return _fall_back(options, "backend='xla' was asked for")
+    elif platforms == ("tpu",) and options.algorithm != "lookback":
+        path, reason = "tpu", "the Pallas TPU kernel supports this chip"
+        obstacle = _obstacle_to_kernels(ctx, tpu_support.obstacle)
+    elif platforms != ("cuda",):
+        wanted = "an NVIDIA GPU" if options.algorithm == "lookback" else "an NVIDIA GPU or a TPU"
+        return _fall_back(options, f"the kernels need {wanted}, and the platform is {platforms[0]}")
     else:
         path, reason = "pallas", "the Mosaic GPU kernels support this GPU and this JAX"
-        obstacle = _obstacle_to_kernels(ctx, platforms[0], forced)
+        obstacle = _obstacle_to_kernels(ctx, lambda devices: gpu_support.obstacle(devices, forced))
     obstacle = obstacle or obstacle_to(path)
     return _fall_back(options, obstacle) if obstacle else (path, reason)
 
@@ -132,12 +143,12 @@ def _obstacle_to_tuned_paths(
     return None
 
 
-def _obstacle_to_kernels(ctx: mlir.LoweringRuleContext, platform: str, forced: bool) -> str | None:
-    if platform != "cuda":
-        return f"the kernels need an NVIDIA GPU, and the platform is {platform}"
+def _obstacle_to_kernels(
+    ctx: mlir.LoweringRuleContext, obstacle_on: Callable[[Sequence[Any]], str | None]
+) -> str | None:
     if getattr(jax.config, "eager_constant_folding", False):
         return "kernels can't be traced under jax.ensure_compile_time_eval"
     client = ctx.module_context.backend
     if ctx.module_context.lowering_parameters.for_export or client is None:
-        return "the GPU that will run an exported program is unknown"
-    return support.obstacle(client.devices(), forced)
+        return "the device that will run an exported program is unknown"
+    return obstacle_on(client.devices())

@@ -22,7 +22,7 @@ from jaxcompact._backends.layout import Column, Counted, Flags
 from jaxcompact._backends.programs import Program
 from jaxcompact._primitives._choice import mesh_of
 from jaxcompact._primitives._rules import (
-    batch,
+    batch_first,
     bind,
     broadcast_sharded,
     define_primitive,
@@ -73,8 +73,10 @@ class Form:
         return [any(shared[:2]) or any(own) for own in owns]
 
 
-def define_column_primitive(step: str, implement: Callable[..., list[Array]]) -> core.Primitive:
-    primitive = define_primitive(step, _abstract_eval, implement)
+def define_column_primitive(
+    step: str, implement: Callable[..., list[Array]], obstacle: Callable[..., str | None]
+) -> core.Primitive:
+    primitive = define_primitive(step, _abstract_eval, implement, obstacle)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
@@ -184,7 +186,9 @@ def _batch(
         shared, owns = smaller.split(range(len(pairs)))
         scalars_and_fills = {*shared[3:], *(own[-1] for own in owns if own)}
         arrays, places = zip(*pairs, strict=True)
-        return batch(primitive, arrays, places, scalars_and_fills, form=smaller, **params)[0]
+        return primitive.bind(
+            *batch_first(arrays, places, scalars_and_fills), form=smaller, **params
+        )
 
     def unbatched(kept: Sequence[bool]) -> list[Array]:
         arrays, smaller = form.keep(operands, kept)

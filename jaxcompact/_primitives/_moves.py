@@ -12,6 +12,7 @@ from jax.interpreters import ad
 
 from jaxcompact._backends import layout
 from jaxcompact._backends.layout import Column, Counted
+from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._primitives._choice import Choice, remark
 from jaxcompact._primitives._column_rules import Form, bind_columns, define_column_primitive
 from jaxcompact._primitives._tile_count import for_backend
@@ -44,9 +45,20 @@ def _implement_expand(choice: Choice, *operands: Array, form: Form, size: int) -
     return choice.backend.expand(_route(choice, counted), columns, size=size)
 
 
+def _obstacle_to_scatter(path: str, avals: Sequence[Any], **_: Any) -> str | None:
+    words, ends, *_rest = avals
+    return tpu_support.scatter_obstacle(words.shape, ends.dtype) if path == "tpu" else None
+
+
+def _obstacle_to_expand(path: str, *_: Any, **__: Any) -> str | None:
+    return tpu_support.EXPAND_OBSTACLE if path == "tpu" else None
+
+
 def _route(choice: Choice, counted: Counted) -> Counted:
-    """Keeps the flags if one kernel is to do all three steps. XLA then drops the first two."""
+    """Keeps the flags if a kernel is to read them. XLA then drops whatever else goes unused."""
     flags = counted.flags
+    if choice.path == "tpu":
+        return counted
     if flags is None or choice.path != "pallas" or choice.algorithm == "scan_scatter":
         return counted._replace(flags=None)
     if flags.x.shape[-1] <= layout.TILE:
@@ -116,7 +128,7 @@ def _filled_by_expand(counted: Counted, rows: int, **params: Any) -> Array:
     return bind_columns(expand_p, counted, [probe], **params)[0]
 
 
-scatter_p = define_column_primitive("scatter", _implement_scatter)
-expand_p = define_column_primitive("expand", _implement_expand)
+scatter_p = define_column_primitive("scatter", _implement_scatter, _obstacle_to_scatter)
+expand_p = define_column_primitive("expand", _implement_expand, _obstacle_to_expand)
 ad.primitive_transposes[scatter_p] = functools.partial(_transpose, expand_p, _filled_by_scatter)
 ad.primitive_transposes[expand_p] = functools.partial(_transpose, scatter_p, _filled_by_expand)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Container, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,28 +18,32 @@ from jaxcompact._options import Options, current_options
 from jaxcompact._primitives._choice import choose_backend, mesh_of
 
 
+class Step(NamedTuple):
+    implement: Callable[..., list[Array]]  # of the choice, the operands and the params
+    obstacle: Callable[..., str | None]  # of a tuned path, the avals and the params: why not it
+
+
+STEPS: dict[core.Primitive, Step] = {}
+
+
 def define_primitive(
     step: str,
     abstract_eval: Callable[..., list[ShapedArray]],
     implement: Callable[..., list[Array]],
-    obstacle: Callable[..., str | None] = lambda *_, **__: None,
+    obstacle: Callable[..., str | None],
 ) -> core.Primitive:
-    """A primitive that lowers to `implement(choice, *operands, **params)`.
-
-    `obstacle(path, avals, **params)` says why a tuned path can't serve one particular call.
-    """
+    """A primitive that chooses its backend while it is lowered."""
     primitive = core.Primitive(f"jaxcompact_{step}")
+    STEPS[primitive] = Step(implement, obstacle)
     primitive.multiple_results = True
     # jit(bind) would recurse under disable_jit.
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(abstract_eval)
     ad.primitive_jvps[primitive] = functools.partial(_constant_jvp, primitive)
-    batching.primitive_batchers[primitive] = functools.partial(batch, primitive)
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
     # branches, which jaxlib 0.11.2 aborts on.
-    mlir.register_lowering(
-        primitive, functools.partial(_lower, primitive.name, implement, obstacle)
-    )
+    mlir.register_lowering(primitive, functools.partial(_lower, primitive))
     return primitive
 
 
@@ -105,14 +109,17 @@ def _constant_jvp(
     return outs, list(map(no_tangent, outs))
 
 
-def batch(
-    primitive: core.Primitive,
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    broadcasting: Container[int] = (),
-    **params: Any,
+def _batch(
+    primitive: core.Primitive, operands: Sequence[Array], dims: Sequence[int | None], **params: Any
 ) -> tuple[list[Array], list[int]]:
-    """The operands numbered in `broadcasting` may have batch axes of length 1."""
+    outs = primitive.bind(*batch_first(operands, dims), **params)
+    return outs, [0] * len(outs)
+
+
+def batch_first(
+    operands: Sequence[Array], dims: Sequence[int | None], broadcasting: Container[int] = ()
+) -> list[Array]:
+    """The operands with the batch as their first axis, of length 1 if `broadcasting` allows."""
     pairs = list(zip(operands, dims, strict=True))
     mapped, mapped_dim = next((jax.typeof(x), dim) for x, dim in pairs if dim is not None)
     mesh = mapped.sharding.mesh
@@ -127,20 +134,20 @@ def batch(
             x, shape, mesh, (spec_of(mapped)[mapped_dim], *spec_of(jax.typeof(x)))
         )
 
-    outs = primitive.bind(*(to_front(k, *pair) for k, pair in enumerate(pairs)), **params)
-    return outs, [0] * len(outs)
+    return [to_front(k, *pair) for k, pair in enumerate(pairs)]
 
 
 def _lower(
-    name: str,
-    implement: Callable[..., list[Array]],
-    obstacle: Callable[..., str | None],
+    primitive: core.Primitive,
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     options: Options,
     **params: Any,
 ) -> Any:
-    choice = choose_backend(name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params))
+    implement, obstacle = STEPS[primitive]
+    choice = choose_backend(
+        primitive.name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params)
+    )
     # Varying axes have been checked by now; without them, loop carries need no casts.
     avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
     run = lambda *arrays: implement(choice, *arrays, **params)

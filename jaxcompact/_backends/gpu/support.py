@@ -73,7 +73,7 @@ def test_obstacle(flags: Flags) -> str | None:
     test = flags.test
     if test is None:
         return None
-    if approximate := test.names & {"exp", "log", "log1p"}:
+    if approximate := test.names & {"div", "exp", "log", "log1p"}:
         return f"a kernel's '{min(approximate)}' could round otherwise than XLA's"
     if any(dtype.kind == "c" for dtype in test.dtypes_used):
         return "Mosaic GPU has no complex buffers"

@@ -10,9 +10,9 @@ from jaxcompact._backends.layout import TILE_WORDS, WORD, Flags, ceil_div, is_sy
 
 
 def tile_count(flags: Flags, *, dtype: np.dtype) -> list[Array]:
-    words = _reduce_groups(_pack, flags.as_bytes(), WORD)
+    words = reduce_groups(_pack, flags.as_bytes(), WORD)
     count = lambda tiles: lax.population_count(tiles).astype(dtype).sum(-1, dtype=dtype)
-    return [words, _reduce_groups(count, words, TILE_WORDS)]
+    return [words, reduce_groups(count, words, TILE_WORDS)]
 
 
 def prefix_sum(x: Array) -> Array:
@@ -33,7 +33,7 @@ def _pack(flags: Array) -> Array:
     return chosen.sum(last, dtype=jnp.uint32)
 
 
-def _reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
+def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
     """Applies `reduce` to each group of `width` elements along the last axis."""
     *batch, length = x.shape
     if is_symbolic(length):

@@ -1,0 +1,56 @@
+"""The kernel for rows of up to a tile. Many lie side by side in a block, and shift together."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from jaxcompact._backends.layout import ceil_div
+from jaxcompact._backends.tpu._shifts import KEPT, close_gaps, load, pad_to, powers_below
+from jaxcompact._backends.tpu._tuning import LANES, SUBLANES, TILE
+
+
+def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> list[Array]:
+    """For arrays of (rows, length), at least `size` of each row's kept elements, and then junk.
+
+    With `positions`, the last result is where they came from.
+    """
+    rows, length = mask.shape
+    # A row that would leave most lanes idle lies along the sublanes instead.
+    axis = 0 if length <= LANES // 2 else 1
+    along, across = (LANES, SUBLANES) if axis else (SUBLANES, LANES)
+    width, kept = (ceil_div(n, along) * along for n in (length, size))
+    together = min(ceil_div(rows, across), max(TILE // (width * across), 1)) * across
+    blocks = ceil_div(rows, together)
+    oriented = lambda of_rows, of_positions: (of_rows, of_positions)[:: 1 if axis else -1]
+    turn = lambda x: x if axis else x.T
+    spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
+    out = jax.ShapeDtypeStruct(oriented(blocks * together, kept), jnp.int32)
+    results = len(columns) + positions
+    packed = pl.pallas_call(
+        functools.partial(_kernel, columns=len(columns), axis=axis),
+        out_shape=[out] * results,
+        grid=(blocks,),
+        in_specs=[spec(width)] * (1 + len(columns)),
+        out_specs=[spec(kept)] * results,
+        compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
+        name="jaxcompact_scatter_short_rows",
+    )(*(turn(pad_to(x, blocks * together, width)) for x in (mask, *columns)))
+    return [turn(x)[:rows] for x in packed]
+
+
+def _kernel(mask: Any, *refs: Any, columns: int, axis: int) -> None:
+    keep = load(mask) != 0
+    position = lax.broadcasted_iota(jnp.int32, keep.shape, axis)
+    gaps = jnp.where(keep, 0, 1)
+    for distance in powers_below(keep.shape[axis]):
+        gaps += jnp.where(position >= distance, pltpu.roll(gaps, distance, axis), 0)
+    tags = jnp.where(keep, gaps | KEPT, 0)
+    tags, moved = close_gaps(tags, list(map(load, refs[:columns])), axis)
+    for out, x in zip(refs[columns:], [*moved, position + (tags & KEPT - 1)], strict=False):
+        out[...] = x[: out.shape[0], : out.shape[1]]

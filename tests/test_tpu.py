@@ -1,0 +1,107 @@
+"""The TPU backend's own edges, its choices, and faults planted in it. All in the interpreter."""
+
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcompact
+from jaxcompact._backends.tpu import _long_rows, support
+from jaxcompact._backends.tpu._tuning import MOST_TILES_PER_STEP, TILE
+from tests.reference import assert_same, assert_same_bits, compacted, random_bits, random_mask
+from tests.test_indices_conformance import check_rows, varied_masks
+from tests.tpu import interpreter
+from tests.tpu.interpreter import InterpretedProgram
+
+STEP = MOST_TILES_PER_STEP * TILE
+
+
+@pytest.mark.parametrize(
+    "shape, size",
+    [
+        ((2, 2 * STEP + 77), STEP + 5),
+        ((300, 20), 9),
+        pytest.param((2, 3 * STEP), 3 * STEP, marks=pytest.mark.tpu),
+        pytest.param((3, STEP + 1), 1000, marks=pytest.mark.tpu),
+        pytest.param((9, TILE), 9000, marks=pytest.mark.tpu),
+    ],
+    ids=str,
+)
+def test_across_steps_and_blocks(shape, size):
+    check_rows(InterpretedProgram, shape, size, varied_masks(shape))
+
+
+@pytest.mark.tpu
+def test_values_across_steps_without_a_size():
+    mask, x = random_mask(2 * STEP + 77, 0.7), random_bits((2 * STEP + 77,), "float32")
+    run = InterpretedProgram(jaxcompact.compress)
+    assert_same_bits(run(mask, x), compacted(mask, x, int(mask.sum()), 0))
+    assert any(line.startswith("jaxcompact_scatter") and ": tpu," in line for line in run.choices)
+
+
+def test_short_rows_are_not_padded_to_a_tile(monkeypatch):
+    from jaxcompact._backends.tpu import _short_rows
+
+    shapes, pad_to = [], _short_rows.pad_to
+    monkeypatch.setattr(_short_rows, "pad_to", lambda x, *to: shapes.append(to) or pad_to(x, *to))
+    for length in 20, 1000:
+        masks = jax.ShapeDtypeStruct((4096, length), np.int8)
+        jax.eval_shape(lambda masks: _short_rows.pack(masks, [], True, 9), masks)
+    assert [rows * width / 4096 for rows, width in shapes] == [pytest.approx(24, 0.1), 1024]
+
+
+@pytest.mark.parametrize(
+    "fn, x64, line",
+    [
+        (jaxcompact.cumsum, False, "portable, because on a TPU a kernel would gain little"),
+        (lambda mask: jaxcompact.expand(mask, mask), False, "no TPU kernel for expand"),
+        (
+            jaxcompact.findall,
+            True,
+            "scatter on uint32[1]: portable, because the TPU kernels have no int64",
+        ),
+    ],
+)
+def test_what_takes_the_portable_path(fn, x64, line):
+    run, mask = InterpretedProgram(fn), random_mask(9, 0.5)
+    with jax.enable_x64(x64):
+        assert_same(run(mask), fn(mask))
+        assert line in "\n".join(run.choices)
+        with jaxcompact.options(backend="pallas"), pytest.raises(ValueError, match="honoured"):
+            run(mask)
+
+
+def test_older_chips_and_too_many_steps(monkeypatch):
+    monkeypatch.setattr(interpreter, "CHIP", types.SimpleNamespace(device_kind="TPU v2"))
+    run = InterpretedProgram(jaxcompact.findall)
+    assert_same(run(np.array([False, True])), np.int32([1]))
+    assert all("portable, because" in line and "a TPU v2" in line for line in run.choices)
+    assert support.scatter_obstacle((65_536, 625), np.int32) is None
+    assert "SMEM" in support.scatter_obstacle((65_537, 625), np.int32)
+
+
+def dropping_the_wrapped_lanes(stage, packed, first):
+    stage[_long_rows.pl.ds(first >> 7, 128), :] = packed
+
+
+def past_the_stage(put):
+    return lambda stage, packed, first: put(stage, packed, first + STEP)
+
+
+@pytest.mark.tpu
+@pytest.mark.parametrize(
+    "name, fault, error, message",
+    [
+        ("_put_on_stage", lambda _: dropping_the_wrapped_lanes, AssertionError, "Mismatched"),
+        ("_put_on_stage", lambda _: lambda *_: None, AssertionError, "2147483647"),
+        ("_put_on_stage", past_the_stage, Exception, "Out-of-bounds"),
+        ("_ROWS_THEN_STEPS", lambda _: ("arbitrary", "parallel"), Exception, "RACE DETECTED"),
+    ],
+    ids=["lost lanes", "poisoned memory", "out of bounds", "race"],
+)
+def test_a_planted_fault_is_caught(monkeypatch, name, fault, error, message):
+    monkeypatch.setattr(_long_rows, name, fault(getattr(_long_rows, name)))
+    shape = (1, 2 * STEP + 77)
+    with pytest.raises(error, match=message):
+        check_rows(InterpretedProgram, shape, STEP, [random_mask(shape, 0.6)])
