@@ -9,6 +9,7 @@ import pytest
 import jaxcompact
 from jaxcompact._backends.tpu import _long_rows, support
 from jaxcompact._backends.tpu._tuning import MOST_TILES_PER_STEP, TILE
+from jaxcompact._selfcheck import checks
 from tests.reference import assert_same, assert_same_bits, compacted, random_bits, random_mask
 from tests.test_indices_conformance import check_rows, varied_masks
 from tests.tpu import interpreter
@@ -24,7 +25,7 @@ STEP = MOST_TILES_PER_STEP * TILE
         ((300, 20), 9),
         pytest.param((2, 3 * STEP), 3 * STEP, marks=pytest.mark.tpu),
         pytest.param((3, STEP + 1), 1000, marks=pytest.mark.tpu),
-        pytest.param((9, TILE), 9000, marks=pytest.mark.tpu),
+        pytest.param((9, TILE // 2), 5000, marks=pytest.mark.tpu),
     ],
     ids=str,
 )
@@ -38,6 +39,14 @@ def test_values_across_steps_without_a_size():
     run = InterpretedProgram(jaxcompact.compress)
     assert_same_bits(run(mask, x), compacted(mask, x, int(mask.sum()), 0))
     assert any(line.startswith("jaxcompact_scatter") and ": tpu," in line for line in run.choices)
+
+
+@pytest.mark.tpu
+def test_the_self_check_passes():
+    for check in checks():
+        if not check.name.startswith(("cum", "assoc")):  # Scans are XLA's.
+            found = jax.tree.leaves(InterpretedProgram(check.run)(*check.arguments))
+            assert all(map(np.array_equal, found, jax.tree.leaves(check.expected))), check.name
 
 
 def test_short_rows_are_not_padded_to_a_tile(monkeypatch):
@@ -96,7 +105,7 @@ def past_the_stage(put):
         ("_put_on_stage", lambda _: dropping_the_wrapped_lanes, AssertionError, "Mismatched"),
         ("_put_on_stage", lambda _: lambda *_: None, AssertionError, "2147483647"),
         ("_put_on_stage", past_the_stage, Exception, "Out-of-bounds"),
-        ("_ROWS_THEN_STEPS", lambda _: ("arbitrary", "parallel"), Exception, "RACE DETECTED"),
+        ("_ROWS_THEN_STEPS", lambda _: ("parallel", "parallel"), Exception, "RACE DETECTED"),
     ],
     ids=["lost lanes", "poisoned memory", "out of bounds", "race"],
 )

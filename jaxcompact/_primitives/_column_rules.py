@@ -20,7 +20,6 @@ from jax.interpreters import partial_eval as pe
 
 from jaxcompact._backends.layout import Column, Counted, Flags
 from jaxcompact._backends.programs import Program
-from jaxcompact._primitives._choice import mesh_of
 from jaxcompact._primitives._rules import (
     batch_first,
     bind,
@@ -139,10 +138,10 @@ def _split(
 def _abstract_eval(*avals: ShapedArray, form: Form, size: int, **_: Any) -> list[ShapedArray]:
     counted, columns = form.unpack(avals)
     likes: list[Any] = [counted.words if c.values is None else c.values for c in columns]
-    on_mesh = lambda aval: aval.update(sharding=aval.sharding.update(mesh=mesh_of(avals)))
-    axis, ends = counted.words.ndim - 1, on_mesh(counted.ends)
+    axis = counted.words.ndim - 1
+    ends: Any = counted.ends
     moved = [
-        result_type(on_mesh(like), size, column.fill.dtype, axis)
+        result_type(like, size, column.fill.dtype, axis)
         for like, column in zip(likes, columns, strict=True)
     ]
     return moved + [without_axis(ends, -1)] * form.total

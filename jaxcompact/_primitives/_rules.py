@@ -38,13 +38,19 @@ def define_primitive(
     primitive.multiple_results = True
     # jit(bind) would recurse under disable_jit.
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_abstract_eval(
+        lambda *avals, **params: abstract_eval(*_on_one_mesh(avals), **params)
+    )
     ad.primitive_jvps[primitive] = functools.partial(_constant_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
     # branches, which jaxlib 0.11.2 aborts on.
     mlir.register_lowering(primitive, functools.partial(_lower, primitive))
     return primitive
+
+
+def _on_one_mesh(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
+    return [aval.update(sharding=aval.sharding.update(mesh=mesh_of(avals))) for aval in avals]
 
 
 def bind(primitive: core.Primitive, *operands: Array, **params: Any) -> list[Array]:

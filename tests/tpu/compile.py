@@ -1,6 +1,6 @@
 """Compiles the public calls with the real TPU compiler. It needs libtpu, but no chip.
 
-    unshare -rn python -m tests.tpu.compile [CHIP ...]
+    unshare -rn python -m tests.tpu.compile [--quick]
 
 libtpu asks a cloud metadata address about the machine unless told not to. This module tells it
 not to, and refuses to load it in a process that has a network.
@@ -44,7 +44,7 @@ CASES = {
     "tiny": ((1, 5), 9, ()),
     "tiny rows": ((100_000, 20), 7, NARROW_AND_WIDE[:3]),
     "short rows": ((4096, 1000), 600, NARROW_AND_WIDE[:3]),
-    "the longest short rows, for VMEM": ((16, 16384), 16384, (jnp.float32,) * 4),
+    "the longest short rows, for VMEM": ((16, 8192), 8192, (jnp.float32,) * 4),
     "the most columns, for VMEM": ((3, 1_000_003), 500_000, NARROW_AND_WIDE),
     "a billion elements": ((1, 1 << 30), 1 << 28, ()),
     "the most steps, for SMEM": ((65_536, 20_000), 10, ()),
@@ -61,14 +61,14 @@ def compile_on(devices, fn, *args, spec=()):
 
 def expect_kernel(label, compiled, paths):
     assert "tpu_custom_call" in compiled.as_text() and "portable" not in paths, paths
-    print(
-        f"{label}: {compiled.memory_analysis().temp_size_in_bytes:,} bytes of scratch", flush=True
-    )
+    print(f"{label}: compiles", flush=True)
 
 
-def check_chip(chip):
+def check_chip(chip, quick):
     devices = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
     for name, (shape, size, dtypes) in CASES.items():
+        if quick and name.startswith("the most") and chip != "v4":  # It has the least memory.
+            continue
         keep = jax.vmap(lambda *args, size=size: jaxcompact.compact(*args, size=size))
         mask, *values = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (bool, *dtypes))
         expect_kernel(f"{chip}, {name}", *compile_on(devices[:1], keep, mask, values))
@@ -78,7 +78,7 @@ def check_chip(chip):
 
 def check_everything_else(devices):
     """The self-check's calls, a mask that is sharded, and int64."""
-    for check in checks():
+    for check in {check.name: check for check in checks()}.values():
         compiled, paths = compile_on(devices[:1], check.run, *check.arguments)
         assert ("tpu_custom_call" in compiled.as_text()) == ("_scatter" in paths), check.name
     mask = jax.ShapeDtypeStruct((400_000,), bool)
@@ -93,5 +93,5 @@ def check_everything_else(devices):
 
 if __name__ == "__main__":
     print(f"JAX {jax.__version__}")
-    for chip in sys.argv[1:] or TOPOLOGIES:
-        check_chip(chip)
+    for chip in TOPOLOGIES:
+        check_chip(chip, quick="--quick" in sys.argv)

@@ -1,4 +1,4 @@
-"""The kernel for rows of up to a tile. Many lie side by side in a block, and shift together."""
+"""The kernel for rows of up to half a tile, which lie side by side and shift together."""
 
 import functools
 from collections.abc import Sequence
@@ -31,7 +31,9 @@ def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> l
     turn = lambda x: x if axis else x.T
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
     out = jax.ShapeDtypeStruct(oriented(blocks * together, kept), jnp.int32)
-    results = len(columns) + positions
+    results, arrays = len(columns) + positions, [mask, *columns]
+    if oriented(together, width)[0] % (4 * SUBLANES):  # Narrower types pack up to 32 lines as one.
+        arrays = [x.astype(jnp.int32) for x in arrays]
     packed = pl.pallas_call(
         functools.partial(_kernel, columns=len(columns), axis=axis),
         out_shape=[out] * results,
@@ -40,7 +42,7 @@ def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> l
         out_specs=[spec(kept)] * results,
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel",)),
         name="jaxcompact_scatter_short_rows",
-    )(*(turn(pad_to(x, blocks * together, width)) for x in (mask, *columns)))
+    )(*(turn(pad_to(x, blocks * together, width)) for x in arrays))
     return [turn(x)[:rows] for x in packed]
 
 

@@ -3,7 +3,7 @@
 LANES, SUBLANES = 128, 8
 TILE = LANES * LANES
 # Longer rows are cut into tiles. Shorter ones share a block, without padding to a tile.
-LONGEST_SHORT_ROW = TILE
+LONGEST_SHORT_ROW = TILE // 2
 MOST_TILES_PER_STEP = 4
 # A column takes up to 1.5 MiB of VMEM, of which a v4 has 16.
 COLUMNS_PER_LAUNCH = 4
