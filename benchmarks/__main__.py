@@ -9,21 +9,22 @@ import sys
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need memory too.
 
 
-from benchmarks import indices, report, scans, values
+from benchmarks import indices, report, scans, values, wide
 from benchmarks.peers import describe_machine, installed_peers, on_gpu
 from benchmarks.race import OURS, race
 
-SUITES = {"indices": indices, "values": values, "scans": scans}
+SUITES = {"indices": indices, "values": values, "scans": scans, "wide": wide}
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    add("--suites", nargs="+", choices=SUITES, default=["indices", "values", "scans"])
     add("--lengths", nargs="+", type=positive, help="default: 1M, 4M and 16M elements")
     add("--large", action="store_true", help="add 64M elements, as on a GPU")
     add("--rows", type=positive, default=4096, help="rows of 1,000 in the vmap cases")
     add("--scan-elements", type=positive, default=1 << 22, help="a multiple of 65,536")
+    add("--only", default="", help="a regular expression for the cases of the wide suite")
     add("--rounds", type=positive, default=11)
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
     settings = parser.parse_args()

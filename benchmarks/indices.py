@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
-from benchmarks.race import OURS, Case, from_peer, jitted
+from benchmarks.race import OURS, Case, Contender, from_peer, jitted
 
 SELECTIVITIES = (0.1, 0.5, 0.9)
 ROW_LENGTH = 1000
@@ -35,6 +35,12 @@ def cases(settings, peers):
         yield _batched_case(label, values.reshape(-1, ROW_LENGTH) < selectivity, peers)
 
 
+def _floor(x, size):
+    """Only reads the input, and writes an output as large as the real one."""
+    call = lambda x: jnp.arange(size) + x.max().astype(int)
+    return Contender(jitted(call, x).call, fetch=None)
+
+
 def _flat_case(group, label, predicate, x, peers):
     flags = predicate or (lambda mask: mask)
     expected = np.flatnonzero(flags(x))
@@ -46,6 +52,7 @@ def _flat_case(group, label, predicate, x, peers):
         OURS: jitted(ours, x),
         "portable": jitted(ours, x, backend="portable"),
         "jnp": jitted(lambda x: jnp.nonzero(flags(x), size=expected.size)[0], x),
+        "floor": _floor(x, expected.size),
     }
     for peer in peers:
         find = lambda x, peer=peer: peer.module.nonzero(flags(x))

@@ -20,6 +20,7 @@ class Contender:
     call: Callable[[], Any]  # returns when the device has finished
     fetch: Callable | None  # brings the result to the host to be checked; None for a yardstick
     on_device: bool = True
+    compile_s: float | None = None  # tracing and lowering included
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,10 @@ def jitted(fn, *args, backend="auto", algorithm="auto"):
         with current_options(Options(backend, algorithm)):
             return fn(*args)
 
-    args = jax.device_put(args)
+    args, start = jax.block_until_ready(jax.device_put(args)), time.perf_counter()
     compiled = jax.jit(call).lower(*args).compile()
-    return Contender(lambda: jax.block_until_ready(compiled(*args)), jax.device_get)
+    seconds = time.perf_counter() - start
+    return Contender(lambda: jax.block_until_ready(compiled(*args)), jax.device_get, True, seconds)
 
 
 def from_peer(peer, fn, *args, fetch=lambda x: x):
@@ -64,6 +66,7 @@ def race(case, rounds):
             raise SystemExit(f"{name} gave a wrong result for {case.group}, {case.label}")
     result = {"group": case.group, "label": case.label}
     result["wall_ms"] = _medians(_wall_ms, case.contenders, rounds)
+    result["compile_s"] = {name: c.compile_s for name, c in case.contenders.items() if c.compile_s}
     if on_gpu():
         on_device = {name: c for name, c in case.contenders.items() if c.on_device}
         result["kernel_ms"] = _medians(_kernel_ms, on_device, rounds)
@@ -81,9 +84,9 @@ def _medians(clock, contenders, rounds):
 
 
 def _wall_ms(contender):
-    """A GPU that has idled takes long to answer, so there it is the median of a burst of calls."""
-    times = []
-    for _ in range(7 if on_gpu() and contender.on_device else 1):
+    """The median of a burst, for calls too short to time alone and for a GPU that has idled."""
+    times, least = [], 7 if on_gpu() and contender.on_device else 1
+    while len(times) < least or sum(times) < 0.5:
         start = time.perf_counter()
         result = contender.call()
         times.append(1e3 * (time.perf_counter() - start))

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxcompact
 from benchmarks.peers import NUMPY
-from benchmarks.race import OURS, Case, from_peer, jitted
+from benchmarks.race import OURS, Case, Contender, from_peer, jitted
 
 SCANS = {
     "add": (jaxcompact.cumsum, jnp.cumsum, np.add),
@@ -47,6 +47,7 @@ def _named_case(group, name, shape, axis, dtype, peers):
         "numpy": from_peer(NUMPY, lambda x: ufunc.accumulate(x, axis, dtype), x),
     }
     if name == "add":
+        contenders["x + 1"] = Contender(jitted(lambda x: x + 1, x).call, fetch=None)
         for peer in peers[1:]:
             scan = lambda x, peer=peer: peer.module.cumsum(x, axis, dtype=x.dtype)
             contenders[peer.name] = from_peer(peer, scan, x)

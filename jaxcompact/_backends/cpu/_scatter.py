@@ -1,7 +1,13 @@
-"""Lists the set bits with loops that write straight into the result."""
+"""Lists the set bits with loops that write straight into the result.
 
-from collections.abc import Sequence
+Each pass suits one density and goes on where the last one stopped. They are separate loops over the
+rows, since one loop with several would be too large to be native. XLA's loops store one element at
+a time, so what counts is the number of stores.
+"""
 
+from collections.abc import Callable, Sequence
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,41 +16,59 @@ from jaxcompact._backends.cpu._loops import count_up, read, write
 from jaxcompact._backends.gathering import scatter_by_index
 from jaxcompact._backends.layout import WORD, Column, Counted
 
+# Of a row's number, its limit, its next word, its hits so far and the result; gives the last three.
+Pass = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]
+
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), axis=1, kind="stable")
-# With fewer hits than this per word, a step per hit beats a step per byte.
-_DENSE_HITS_PER_WORD = 2
+# The hits per word from which a step per byte, and a step per group of hits, pay off.
+_DENSE, _MODERATE = 9, 1
+_GROUP = 8
 
 
 def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bool) -> list[Array]:
-    find = lambda fill: _find(counted.words, counted.ends, fill, size)
+    def find(fill: Array) -> Array:
+        with jax.enable_x64(True):
+            return _find(counted.words, counted.total, fill, size)
+
     return scatter_by_index(find, counted, columns, total)
 
 
-def _find(words: Array, ends: Array, fill: Array, size: int) -> Array:
+def _find(words: Array, totals: Array, fill: Array, size: int) -> Array:
     words = words.reshape(fill.size, -1)
     # Unsigned counters spare each access a sign extension and half of its clamp.
-    totals = ends[..., -1].reshape(-1).astype(f"uint{8 * ends.dtype.itemsize}")
-    wanted = jnp.minimum(totals, size)
+    totals = totals.reshape(-1).astype(f"uint{8 * totals.dtype.itemsize}")
+    wanted, length = jnp.minimum(totals, size), words.shape[1]
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
-    # For each row, the next word to read and the number of hits written.
-    cursors = jnp.zeros((fill.size, 2), totals.dtype)
-    # Two passes over the rows, since one loop with both would be too large to be native.
-    if size >= WORD and words.shape[1] > 1:
-        dense = totals >= _DENSE_HITS_PER_WORD * words.shape[1]
-        cursors, out = _write_by_byte(words, jnp.where(dense, wanted, 0), cursors, out)
-    return _write_by_hit(words, wanted, cursors, out).reshape(*fill.shape, size)
+    state = jnp.zeros((fill.size, 2), totals.dtype), out
+    for density, write_row in (_DENSE, _by_byte(words)), (_MODERATE, _by_hits(words, _GROUP)):
+        if size >= max(density * length, 2 * WORD):  # Or it could have little to do.
+            state = _over_rows(write_row, jnp.where(totals >= density * length, wanted, 0), *state)
+    return _over_rows(_by_hits(words, 1), wanted, *state)[1].reshape(*fill.shape, size)
 
 
-def _write_by_byte(words: Array, limits: Array, cursors: Array, out: Array) -> tuple[Array, Array]:
+def _over_rows(write_row: Pass, limits: Array, cursors: Array, out: Array) -> tuple[Array, Array]:
+    """`cursors` has each row's next word, and its number of hits before that."""
+
+    def step(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        cursors, out = state
+        position, found = read(cursors, row)
+        *cursor, out = write_row(row, read(limits, row), position, found, out)
+        return write(cursors, jnp.stack(cursor), row, jnp.zeros_like(row)), out
+
+    return count_up(len(out), limits.dtype, step, (cursors, out))
+
+
+def _by_byte(words: Array) -> Pass:
     """Stores eight candidates for each byte and keeps those that are set: no branch on the data.
 
-    It stops a word short of each row's limit, so later hits overwrite every spare candidate.
+    It stops a word short of the limit, so later hits overwrite every spare candidate.
     """
-    dtype, counter = out.dtype, limits.dtype
-    table, zero = jnp.asarray(_SET_BITS, dtype), jnp.zeros((), counter)
 
-    def write_row(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def write_row(row: Array, limit: Array, *start: Array) -> tuple[Array, Array, Array]:
+        dtype = start[2].dtype
+        table = jnp.asarray(_SET_BITS, dtype)
+
         def write_word(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             position, found, out = state
             word, first = read(words, row, position), (WORD * position).astype(dtype)
@@ -53,37 +77,43 @@ def _write_by_byte(words: Array, limits: Array, cursors: Array, out: Array) -> t
                 found, out = state
                 byte = word >> 8 * k.astype(word.dtype) & 255
                 out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
-                return found + lax.population_count(byte).astype(counter), out
+                return found + lax.population_count(byte).astype(found.dtype), out
 
             unroll = dtype.itemsize == 4  # Four 64-bit stores would make the step too large.
             found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
             return position + 1, found, out
 
-        (cursors, out), limit = state, read(limits, row)
         has_room = lambda state: state[1] + WORD <= limit
-        position, found, out = lax.while_loop(has_room, write_word, (zero, zero, out))
-        return write(cursors, jnp.stack([position, found]), row, zero), out
+        return lax.while_loop(has_room, write_word, (start[0], start[1], start[2]))
 
-    return count_up(len(words), counter, write_row, (cursors, out))
+    return write_row
 
 
-def _write_by_hit(words: Array, limits: Array, cursors: Array, out: Array) -> Array:
-    """Takes one step for each hit and each empty word, until each row's limit is reached."""
-    dtype, counter = out.dtype, limits.dtype
+def _by_hits(words: Array, group: int) -> Pass:
+    """Stores the next `group` hits of a pair of words. Those that it lacks are junk, as above."""
 
-    def write_row(row: Array, out: Array) -> Array:
+    def write_row(
+        row: Array, limit: Array, position: Array, found: Array, out: Array
+    ) -> tuple[Array, Array, Array]:
+        ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
+
+        def pair_at(position: Array) -> Array:
+            # Past the row's end this repeats its last word, but the limit comes before that.
+            low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
+            return low | high << WORD
+
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            word, position, found, out = state
-            lowest = lax.population_count(~word & word - 1).astype(counter)
-            # An empty word stores junk, which the next hit overwrites.
-            out = write(out, (WORD * position + lowest).astype(dtype), row, found)
-            found += (word != 0).astype(counter)
-            word &= word - 1
-            position += (word == 0).astype(counter)
-            return jnp.where(word == 0, read(words, row, position), word), position, found, out
+            bits, position, found, out = state
+            left = ones(bits)
+            for k in range(group):
+                hit = WORD * position + ones(~bits & bits - 1)
+                out, bits = write(out, hit.astype(out.dtype), row, found + k), bits & bits - 1
+            position = jnp.where(left <= group, position + 2, position)
+            bits = jnp.where(left <= group, pair_at(position), bits)
+            return bits, position, found + jnp.minimum(left, group), out
 
-        (position, found), limit = read(cursors, row), read(limits, row)
-        start: tuple[Array, ...] = read(words, row, position), position, found, out
-        return lax.while_loop(lambda state: state[2] < limit, step, start)[3]
+        start: tuple[Array, ...] = pair_at(position), position, found, out
+        bits, position, found, out = lax.while_loop(lambda s: s[2] + group <= limit, step, start)
+        return position, found - ones(pair_at(position) ^ bits), out
 
-    return count_up(len(words), counter, write_row, out)
+    return write_row
