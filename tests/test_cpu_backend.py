@@ -30,7 +30,9 @@ def interpreted_loops(compiled):
 
 @pytest.mark.parametrize("x64", [False, True])
 @pytest.mark.parametrize(
-    "shape, size", [((1, 1_000_003), 500_000), ((4096, 1000), 900), ((50_000, 32), 32)], ids=str
+    "shape, size",
+    [((1, 1_000_003), 500_000), ((4096, 1000), 900), ((50_000, 32), 32), ((3, 99_999), 9999)],
+    ids=str,
 )
 def test_loops_compile_to_native_code(shape, size, x64):
     with jax.enable_x64(x64):

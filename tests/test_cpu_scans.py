@@ -47,6 +47,14 @@ def test_loops_compile_to_native_code(name, shape):
     assert not interpreted_loops(compiled)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
+def test_cumlogsumexp_is_a_native_loop(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        x = jax.ShapeDtypeStruct((9999,), jnp.dtype(dtype))
+        compiled = compile_on_cpu(jaxcompact.cumlogsumexp, x)
+    assert " while(" in compiled.as_text() and not interpreted_loops(compiled)
+
+
 @pytest.mark.parametrize(
     "fn, leaves, shape, reason",
     [
@@ -57,7 +65,7 @@ def test_loops_compile_to_native_code(name, shape):
             (99,),
             "would wait on the operator's 'exp'",
         ),
-        (compose, 2, (3, 2000), "faster on an axis this short"),
+        (compose, 2, (3, 2000), "cpu, because"),
     ],
 )
 def test_other_scans_take_no_loop_at_all(fn, leaves, shape, reason):
@@ -69,7 +77,9 @@ def test_other_scans_take_no_loop_at_all(fn, leaves, shape, reason):
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize(
-    "shape, axis", [((100_003,), 0), ((3001, 5), 0), ((301, 200), 0), ((9000, 13), 1)], ids=str
+    "shape, axis",
+    [((100_003,), 0), ((3001, 5), 0), ((301, 200), 0), ((9000, 13), 1), ((9, 16), 1), ((99,), 0)],
+    ids=str,
 )
 def test_a_sum_of_weights_never_decreases_and_is_flat_across_zeros(shape, axis, reverse):
     rng = np.random.default_rng(0)

@@ -18,6 +18,7 @@ SHAPES_AND_SIZES = {
     "one whole tile": ((TILE,), TILE),
     "a tile and one": ((TILE + 1,), TILE + 1),
     "ragged tail, truncated": ((3 * TILE + 1013,), 2 * TILE - 5),
+    "room for a tenth": ((2, 3 * TILE + 37), 2500),
     "first hit": ((2 * TILE + 48,), 1),
     "mostly padding": ((100,), 5 * TILE + 3),
     "long unaligned rows": ((3, TILE + 811), TILE),

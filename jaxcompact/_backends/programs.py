@@ -125,6 +125,10 @@ class Operator(Program):
         return steps == [("add", [0, 1])] and self.results == (2,)
 
 
+def sum_of(dtype: np.dtype, xla_scan: Callable[..., Array] | None = None) -> Operator:
+    return Operator((dtype, dtype), (Step(dtype, lax.add_p, (0, 1)),), (2,), xla_scan)
+
+
 def at_least_float32(dtype: np.dtype) -> np.dtype:
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
     return np.dtype(np.float32) if narrow else dtype

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support as gpu_support
-from jaxcompact._backends.programs import Operator, Step
+from jaxcompact._backends.programs import Operator, sum_of
 from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._primitives._choice import Choice, refuse, remark
 from jaxcompact._primitives._rules import bind, define_primitive, has_tangent, no_tangent
@@ -36,8 +36,7 @@ def block_scan(
 
 def scan_counts(counts: Array) -> Array:
     """The inclusive prefix sum of integers along the last axis."""
-    add = Step(counts.dtype, lax.add_p, (0, 1))
-    return block_scan(Operator((counts.dtype,) * 2, (add,), (2,), _sum_last_axis), [counts])[0]
+    return block_scan(sum_of(counts.dtype, _sum_last_axis), [counts])[0]
 
 
 def _sum_last_axis(x: Array, axis: int, reverse: bool) -> Array:

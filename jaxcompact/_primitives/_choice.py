@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import importlib
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -16,13 +15,10 @@ from jaxcompact._backends.gpu import support as gpu_support
 from jaxcompact._backends.layout import is_symbolic
 from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._options import Options, current_options
+from jaxcompact._primitives import _kernels
 
 Obstacle = Callable[[str], str | None]  # Why the named path can't serve one call.
 
-_KERNELS = {
-    "pallas": "jaxcompact._backends.gpu.kernels",
-    "tpu": "jaxcompact._backends.tpu.kernels",
-}
 _log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
 
 
@@ -43,9 +39,7 @@ class Choice(NamedTuple):
 
     @property
     def backend(self) -> ModuleType:
-        if self.path in _KERNELS:  # Imported late, so that a change in Pallas can't break imports.
-            return importlib.import_module(_KERNELS[self.path])
-        return cpu if self.path == "cpu" else portable
+        return {"cpu": cpu, "portable": portable}.get(self.path) or _kernels.load(self.path)
 
 
 def choose_backend(
@@ -105,6 +99,8 @@ def _choose(
         path, reason = "pallas", "the Mosaic GPU kernels support this GPU and this JAX"
         obstacle = _obstacle_to_kernels(ctx, lambda devices: gpu_support.obstacle(devices, forced))
     obstacle = obstacle or obstacle_to(path)
+    if path != "cpu" and not obstacle:
+        obstacle = _kernels.api_obstacle(path)
     return _fall_back(options, obstacle) if obstacle else (path, reason)
 
 

@@ -29,7 +29,7 @@ def write(out: Array, values: Array, row: Array, column: Array) -> Array:
 
 
 def count_up(
-    stop: int, counter: DTypeLike, body: Callable[[Array, State], State], state: State
+    stop: int | Array, counter: DTypeLike, body: Callable[[Array, State], State], state: State
 ) -> State:
     """lax.fori_loop, which would make the counter signed when its bounds are static."""
     step = lambda loop: (loop[0] + 1, body(*loop))

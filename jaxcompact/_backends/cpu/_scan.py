@@ -10,13 +10,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends import portable
 from jaxcompact._backends.cpu._loops import count_up
+from jaxcompact._backends.cpu._short_scan import scan_each_result
 from jaxcompact._backends.layout import ceil_div
 from jaxcompact._backends.portable import Combine, start_from_init
 from jaxcompact._backends.programs import CHEAP, Operator, at_least_float32
@@ -26,8 +29,8 @@ State = tuple[list[Array], list[Array]]  # each leaf's carry, and its results
 # If the slices side by side would take this many passes, one step takes them all. It is then
 # interpreted, but that costs less than reading a few lanes of every row again and again.
 _MOST_GROUPS = 16
-# XLA scans this many slices of up to this length faster, in one fusion on every core.
-_MANY_SLICES, _SHORT_AXIS = 1024, 16
+_SHORT_AXIS = 16  # Up to here, a fusion that repeats work beats a loop.
+_FEW_ELEMENTS = 4096  # Up to here, wide steps save less than they cost to compile.
 _ROUNDING = {"add", "mul", "square"}
 _DOUBLE = {
     np.dtype(np.float32): np.dtype(np.float64),
@@ -37,13 +40,12 @@ _DOUBLE = {
 
 def scan_obstacle(operator: Operator, shape: tuple[int, ...], axis: int) -> str | None:
     """Why a native loop doesn't suit this scan, or None."""
-    if shape[axis] <= _SHORT_AXIS and math.prod(shape) >= _MANY_SLICES * shape[axis]:
-        return "XLA's own scan is faster on an axis this short"
-    if costly := operator.names - CHEAP:
+    # Of the named scans only cumlogsumexp is costly, and XLA's own repeats that work many times.
+    spared = operator.xla_scan is not None
+    if (costly := operator.names - CHEAP) and not spared:
         return f"a serial loop would wait on the operator's '{min(costly)}'"
-    if operator.names & {"sub", "neg"} and any(
-        jnp.issubdtype(d, jnp.inexact) for d in operator.dtypes
-    ):
+    inexact = any(jnp.issubdtype(dtype, jnp.inexact) for dtype in operator.dtypes)
+    if operator.names & {"sub", "neg"} and inexact and not spared:
         return "the operator subtracts, so it may rely on rounding that float64 would change"
     if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
         return "XLA packs dtypes of under 8 bits"
@@ -72,16 +74,22 @@ def block_scan(
 ) -> list[Array]:
     shape = operands[0].shape
     axis %= len(shape)
+    short, few = shape[axis] <= _SHORT_AXIS, operands[0].size <= _FEW_ELEMENTS
+    if short and few and operator.xla_scan:  # Nothing is quicker to run or to compile.
+        settings: dict[str, Any] = {"axis": axis, "reverse": reverse, "exclusive": exclusive}
+        return portable.block_scan(*operands, operator=operator, **settings)
     # Inside a loop, XLA would convert the whole of a half-float array at every step.
     stored = [x.astype(at_least_float32(x.dtype)) for x in operands]
     combine = operator.on_arrays(at_least_float32)
     leaves = start_from_init(combine, stored, len(operator.dtypes), axis, reverse, exclusive)
-    leaves = [x.reshape(math.prod(shape[:axis]), shape[axis], -1) for x in leaves]
-    widen = _widening(operator)
-    with jax.enable_x64(True):
-        scanned = _serial_scan(
-            operator.on_arrays(widen), leaves, widen, reverse, _elements_per_step(operator)
-        )
+    if short and not few and operator.names <= CHEAP:
+        scanned = scan_each_result(combine, leaves, axis, reverse)
+    else:
+        leaves = [x.reshape(math.prod(shape[:axis]), shape[axis], -1) for x in leaves]
+        widen = _widening(operator)
+        elements = 1 if few else _elements_per_step(operator)
+        with jax.enable_x64(True):
+            scanned = _serial_scan(operator.on_arrays(widen), leaves, widen, reverse, elements)
     return [x.reshape(shape).astype(d) for x, d in zip(scanned, operator.dtypes, strict=True)]
 
 
@@ -94,7 +102,11 @@ def _serial_scan(
 ) -> list[Array]:
     """Scans arrays of shape (outer, length, inner) along the middle axis."""
     outer, length, inner = leaves[0].shape
-    lanes = inner if inner >= _MOST_GROUPS * elements else min(elements, inner)
+    lanes = (
+        inner
+        if inner >= _MOST_GROUPS * elements and leaves[0].size > _FEW_ELEMENTS
+        else min(elements, inner)
+    )
     depth = min(max(elements // lanes, 1), length)
     # Steps overlap where the shape doesn't divide: the first along the axis advances by only
     # `lead`, and XLA clamps the last across it. Both store the same results twice.

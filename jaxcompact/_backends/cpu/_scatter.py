@@ -1,8 +1,8 @@
 """Lists the set bits with loops that write straight into the result.
 
-Each pass suits one density and goes on where the last one stopped. They are separate loops over the
-rows, since one loop with several would be too large to be native. XLA's loops store one element at
-a time, so what counts is the number of stores.
+A fast pass takes the rows that are dense enough for it, and a step per hit does the rest. They are
+separate loops over the rows, since one loop with both would be too large to be native. XLA doesn't
+vectorise such short stores, and a vectorised store of a whole word's hits was no faster.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,9 +21,9 @@ Pass = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]
 
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - (np.arange(256)[:, None] >> np.arange(8) & 1), axis=1, kind="stable")
-# The hits per word from which a step per byte, and a step per group of hits, pay off.
-_DENSE, _MODERATE = 9, 1
 _GROUP = 8
+_DENSE = 9  # From this many hits per word, a step per byte beats a step per group of hits.
+_FEW_WORDS = 64  # A step per hit lists these in microseconds.
 
 
 def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bool) -> list[Array]:
@@ -35,28 +35,38 @@ def scatter(counted: Counted, columns: Sequence[Column], *, size: int, total: bo
 
 
 def _find(words: Array, totals: Array, fill: Array, size: int) -> Array:
-    words = words.reshape(fill.size, -1)
-    # Unsigned counters spare each access a sign extension and half of its clamp.
-    totals = totals.reshape(-1).astype(f"uint{8 * totals.dtype.itemsize}")
-    wanted, length = jnp.minimum(totals, size), words.shape[1]
+    words, totals = words.reshape(fill.size, -1), totals.reshape(-1)
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
-    state = jnp.zeros((fill.size, 2), totals.dtype), out
-    for density, write_row in (_DENSE, _by_byte(words)), (_MODERATE, _by_hits(words, _GROUP)):
-        if size >= max(density * length, 2 * WORD):  # Or it could have little to do.
-            state = _over_rows(write_row, jnp.where(totals >= density * length, wanted, 0), *state)
-    return _over_rows(_by_hits(words, 1), wanted, *state)[1].reshape(*fill.shape, size)
+    # Unsigned counters spare each access a sign extension and half of its clamp.
+    cursors = jnp.zeros((fill.size, 2), f"uint{8 * totals.dtype.itemsize}")
+    length, passes = words.shape[1], [(0, _by_hits(words, 1))]
+    # Each pass takes a while to compile, so `size` picks the one that is likely to be of use.
+    if words.size > _FEW_WORDS and size >= max(length, 2 * WORD):
+        by_byte = size >= _DENSE * length
+        passes.insert(
+            0, (3 * length, _by_byte(words)) if by_byte else (length, _by_hits(words, _GROUP))
+        )
+    for least_total, write_row in passes:
+        cursors, out = _over_rows(write_row, totals, least_total, cursors, out)
+    return out.reshape(*fill.shape, size)
 
 
-def _over_rows(write_row: Pass, limits: Array, cursors: Array, out: Array) -> tuple[Array, Array]:
+def _over_rows(
+    write_row: Pass, totals: Array, least_total: int, cursors: Array, out: Array
+) -> tuple[Array, Array]:
     """`cursors` has each row's next word, and its number of hits before that."""
+    rows, size = out.shape
 
     def step(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cursors, out = state
-        position, found = read(cursors, row)
-        *cursor, out = write_row(row, read(limits, row), position, found, out)
+        (position, found), total = read(cursors, row), read(totals, row).astype(row.dtype)
+        limit = jnp.where(total >= least_total, jnp.minimum(total, size), 0)
+        *cursor, out = write_row(row, limit, position, found, out)
         return write(cursors, jnp.stack(cursor), row, jnp.zeros_like(row)), out
 
-    return count_up(len(out), limits.dtype, step, (cursors, out))
+    # XLA would unwrap a loop of one row, and compile each of its scalar steps as a kernel.
+    hidden = lax.optimization_barrier(jnp.asarray(rows, cursors.dtype))
+    return count_up(hidden, cursors.dtype, step, (cursors, out))
 
 
 def _by_byte(words: Array) -> Pass:
@@ -105,9 +115,13 @@ def _by_hits(words: Array, group: int) -> Pass:
         def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
             bits, position, found, out = state
             left = ones(bits)
-            for k in range(group):
-                hit = WORD * position + ones(~bits & bits - 1)
-                out, bits = write(out, hit.astype(out.dtype), row, found + k), bits & bits - 1
+
+            def write_hit(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                bits, out = state
+                hit = (WORD * position + ones(~bits & bits - 1)).astype(out.dtype)
+                return bits & bits - 1, write(out, hit, row, found + k.astype(found.dtype))
+
+            bits, out = lax.fori_loop(0, group, write_hit, (bits, out), unroll=True)
             position = jnp.where(left <= group, position + 2, position)
             bits = jnp.where(left <= group, pair_at(position), bits)
             return bits, position, found + jnp.minimum(left, group), out
