@@ -10,7 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxcompact._backends.layout import index_dtype, is_symbolic
-from jaxcompact._sharded.shards import check_shardings
+from jaxcompact._sharded.inputs import check_shardings
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcompact._arguments import check_array, check_axis
 from jaxcompact._leaves import check_fill, per_leaf
 from jaxcompact._scanning import Direction, full_position, run_scan
-from jaxcompact._sharded.shards import check_shardings
+from jaxcompact._sharded.inputs import check_shardings
 
 Tree = TypeVar("Tree")
 _NAME = "associative_scan"

@@ -13,13 +13,9 @@ from jaxcompact._arguments import check_array, check_axis, check_mask, check_siz
 from jaxcompact._exact_size import at_exact_size, read_count
 from jaxcompact._leaves import Leaf, check_fill
 from jaxcompact._selection import Selection, count_first, scatter_leaves, select
-from jaxcompact._sharded.shards import (
-    OutSharding,
-    Shards,
-    check_out_sharding,
-    check_shardings,
-    shard_results,
-)
+from jaxcompact._sharded.inputs import check_shardings
+from jaxcompact._sharded.results import OutSharding, check_out_sharding, shard_results
+from jaxcompact._sharded.shards import Shards
 
 
 def compress(

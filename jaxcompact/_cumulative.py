@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcompact._arguments import check_axis, check_numbers
 from jaxcompact._scanning import Direction, full_position, run_scan
-from jaxcompact._sharded.shards import check_shardings
+from jaxcompact._sharded.inputs import check_shardings
 
 
 def cumsum(

@@ -14,7 +14,7 @@ from jaxcompact._backends.layout import Flags
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._predicates import apply_predicate
 from jaxcompact._selection import Selection, count_first, scatter_leaves, select
-from jaxcompact._sharded.shards import OutSharding, check_out_sharding, shard_results
+from jaxcompact._sharded.results import OutSharding, check_out_sharding, shard_results
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
 Predicate = Callable[[Array], ArrayLike]

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxcompact._arguments import check_array, is_key
 from jaxcompact._backends.layout import index_dtype
-from jaxcompact._sharded.shards import check_shardings
+from jaxcompact._sharded.inputs import check_shardings
 
 
 class Leaf(NamedTuple):

@@ -13,7 +13,8 @@ from jaxcompact._compacted import Compacted
 from jaxcompact._exact_size import at_exact_size
 from jaxcompact._leaves import Leaf, check_leaves
 from jaxcompact._selection import Selection, count_first, expand_leaves, scatter_leaves, select
-from jaxcompact._sharded.shards import OutSharding, Shards, check_out_sharding, shard_results
+from jaxcompact._sharded.results import OutSharding, check_out_sharding, shard_results
+from jaxcompact._sharded.shards import Shards
 
 
 def compact(

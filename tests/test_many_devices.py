@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from benchmarks.sharding import collectives
+from benchmarks.hlo import collectives
 from tests.emulator import compiler
 from tests.emulator.program import SM
 from tests.processes import python

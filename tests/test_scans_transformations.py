@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 
 import jaxcompact
-from benchmarks.sharding import collectives
+from benchmarks.hlo import collectives
 from tests.reference import assert_same, rowwise
 from tests.scan_reference import compose, serial_scan
 from tests.test_indices_transformations import MODES

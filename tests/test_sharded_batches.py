@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxcompact
-from benchmarks.sharding import collectives
+from benchmarks.hlo import collectives
 from tests import meshes
 from tests.reference import assert_same, counts, flat_indices, random_mask
 from tests.scan_reference import compose

@@ -9,7 +9,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import jaxcompact
-from benchmarks.sharding import collectives, compile_call, peak_bytes
+from benchmarks.hlo import collectives, peak_bytes
+from benchmarks.sharding import compile_call
 from jaxcompact._backends.layout import TILE
 from tests.meshes import make_mesh, shard, spec
 from tests.reference import (

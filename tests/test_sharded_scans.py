@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from benchmarks.sharding import collectives, compile_call
+from benchmarks.hlo import collectives
+from benchmarks.sharding import compile_call
 from tests.meshes import make_mesh, shard, spec
 from tests.reference import assert_same
 from tests.scan_reference import compose, odd_maps

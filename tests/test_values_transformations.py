@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxcompact
-from benchmarks.sharding import collectives
+from benchmarks.hlo import collectives
 from tests.reference import assert_same, compacted, expanded, random_mask, rowwise
 from tests.test_indices_transformations import MODES
 from tests.test_sharded_batches import MESHES, make_mesh, shard

@@ -12,7 +12,8 @@ from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support as gpu_support
 from jaxcompact._backends.programs import Operator, sum_of
 from jaxcompact._backends.tpu import support as tpu_support
-from jaxcompact._primitives._choice import Choice, refuse, remark
+from jaxcompact._primitives._choice import Choice, refuse
+from jaxcompact._primitives._report import remark
 from jaxcompact._primitives._rules import bind, define_primitive, has_tangent, no_tangent
 
 

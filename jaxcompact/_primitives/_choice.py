@@ -1,14 +1,11 @@
 """Chooses the backend for one call of a primitive, before anything is compiled."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh
 
 from jaxcompact._backends import cpu, portable
 from jaxcompact._backends.gpu import support as gpu_support
@@ -16,21 +13,10 @@ from jaxcompact._backends.layout import is_symbolic
 from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._options import Options, current_options
 from jaxcompact._primitives import _kernels
+from jaxcompact._primitives._report import record
+from jaxcompact._primitives._types import mesh_of
 
 Obstacle = Callable[[str], str | None]  # Why the named path can't serve one call.
-
-_log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
-
-
-@contextlib.contextmanager
-def recording_choices() -> Iterator[list[str]]:
-    """Collects one line for each choice made in the block."""
-    lines: list[str] = []
-    token = _log.set(lines)
-    try:
-        yield lines
-    finally:
-        _log.reset(token)
 
 
 class Choice(NamedTuple):
@@ -47,14 +33,8 @@ def choose_backend(
 ) -> Choice:
     """What implements the primitive `name` in this context."""
     path, reason = _choose(ctx, options, obstacle_to)
-    _record(name, ctx.avals_in[0], path, reason)
+    record(name, ctx.avals_in[0], path, reason)
     return Choice(path, options.algorithm)
-
-
-def remark(text: str) -> None:
-    """Adds to what `explain` says of the latest choice."""
-    if lines := _log.get():
-        lines[-1] += f"; {text}"
 
 
 def refuse(option: str, value: str, obstacle: str) -> NoReturn:
@@ -65,12 +45,7 @@ def refuse(option: str, value: str, obstacle: str) -> NoReturn:
 
 def bypass_primitive(name: str, aval: Any, reason: str) -> None:
     """Notes, while tracing, that a call uses portable code in place of the primitive `name`."""
-    _record(name, aval, *_fall_back(current_options.value, reason))
-
-
-def _record(name: str, aval: Any, path: str, reason: str) -> None:
-    if (lines := _log.get()) is not None:
-        lines.append(f"{name} on {aval.str_short()}: {path}, because {reason}")
+    record(name, aval, *_fall_back(current_options.value, reason))
 
 
 def _choose(
@@ -110,11 +85,6 @@ def _fall_back(options: Options, obstacle: str) -> tuple[str, str]:
     if options.algorithm == "lookback":
         refuse("algorithm", "lookback", f"only the GPU kernels have it ({obstacle})")
     return "portable", obstacle
-
-
-def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
-    """The operands' mesh. One that is not sharded may have an empty mesh instead."""
-    return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
 
 
 def _dimensions(ctx: mlir.LoweringRuleContext) -> list[Any]:

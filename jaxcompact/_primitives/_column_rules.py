@@ -23,10 +23,12 @@ from jaxcompact._backends.programs import Program
 from jaxcompact._primitives._rules import (
     batch_first,
     bind,
-    broadcast_sharded,
     define_primitive,
     has_tangent,
     no_tangent,
+)
+from jaxcompact._primitives._types import (
+    broadcast_sharded,
     result_type,
     spec_of,
     varying_axes,

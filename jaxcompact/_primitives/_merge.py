@@ -16,7 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
 
 from jaxcompact._backends.gathering import view
-from jaxcompact._primitives._rules import broadcast_sharded, spec_of, without_axis
+from jaxcompact._primitives._types import broadcast_sharded, spec_of, without_axis
 
 
 def merge(shards: Array) -> Array:

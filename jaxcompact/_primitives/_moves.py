@@ -13,8 +13,9 @@ from jax.interpreters import ad
 from jaxcompact._backends import layout
 from jaxcompact._backends.layout import Column, Counted
 from jaxcompact._backends.tpu import support as tpu_support
-from jaxcompact._primitives._choice import Choice, remark
+from jaxcompact._primitives._choice import Choice
 from jaxcompact._primitives._column_rules import Form, bind_columns, define_column_primitive
+from jaxcompact._primitives._report import remark
 from jaxcompact._primitives._tile_count import for_backend
 
 

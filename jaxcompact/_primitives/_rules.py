@@ -11,19 +11,19 @@ from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import AbstractMesh, ManualAxisType, PartitionSpec, use_abstract_mesh
-from jax.typing import DTypeLike
+from jax.sharding import ManualAxisType, PartitionSpec
 
 from jaxcompact._options import Options, current_options
-from jaxcompact._primitives._choice import choose_backend, mesh_of
+from jaxcompact._primitives._choice import choose_backend
+from jaxcompact._primitives._types import broadcast_sharded, mesh_of, spec_of, varying_axes
 
 
-class Step(NamedTuple):
+class Lowering(NamedTuple):
     implement: Callable[..., list[Array]]  # of the choice, the operands and the params
     obstacle: Callable[..., str | None]  # of a tuned path, the avals and the params: why not it
 
 
-STEPS: dict[core.Primitive, Step] = {}
+LOWERINGS: dict[core.Primitive, Lowering] = {}
 
 
 def define_primitive(
@@ -34,7 +34,7 @@ def define_primitive(
 ) -> core.Primitive:
     """A primitive that chooses its backend while it is lowered."""
     primitive = core.Primitive(f"jaxcompact_{step}")
-    STEPS[primitive] = Step(implement, obstacle)
+    LOWERINGS[primitive] = Lowering(implement, obstacle)
     primitive.multiple_results = True
     # jit(bind) would recurse under disable_jit.
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
@@ -62,42 +62,6 @@ def bind(primitive: core.Primitive, *operands: Array, **params: Any) -> list[Arr
         for x, axes in zip(operands, missing, strict=True)
     ]
     return primitive.bind(*matched, **{"options": current_options.value, **params})
-
-
-def varying_axes(*arrays: Array) -> frozenset[Any]:
-    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
-
-
-def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int = -1) -> ShapedArray:
-    """`operand` with another dtype, and another length along `axis`.
-
-    A fresh ShapedArray would drop the sharding, and shard_map would then return one shard as if
-    it were replicated.
-    """
-    shape = list(operand.shape)
-    shape[axis] = length
-    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
-
-
-def without_axis(aval: ShapedArray, axis: int) -> ShapedArray:
-    shape, spec = list(aval.shape), list(spec_of(aval))
-    del shape[axis], spec[axis]
-    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=PartitionSpec(*spec)))
-
-
-def broadcast_sharded(
-    x: Array, shape: tuple[int, ...], mesh: AbstractMesh, spec: Sequence[Any]
-) -> Array:
-    """Broadcasts to a given sharding, also if `x` has no mesh or none is set."""
-    if not mesh.explicit_axes:
-        return jnp.broadcast_to(x, shape)
-    with use_abstract_mesh(mesh):
-        return jax.reshard(jnp.broadcast_to(x, shape), PartitionSpec(*spec))
-
-
-def spec_of(aval: Any) -> tuple[Any, ...]:
-    spec = tuple(aval.sharding.spec)
-    return spec + (None,) * (aval.ndim - len(spec))
 
 
 def has_tangent(tangent: Any) -> bool:
@@ -150,7 +114,7 @@ def _lower(
     options: Options,
     **params: Any,
 ) -> Any:
-    implement, obstacle = STEPS[primitive]
+    implement, obstacle = LOWERINGS[primitive]
     choice = choose_backend(
         primitive.name, ctx, options, lambda path: obstacle(path, ctx.avals_in, **params)
     )

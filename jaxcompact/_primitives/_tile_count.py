@@ -14,8 +14,10 @@ from jaxcompact._backends.layout import Counted, Flags
 from jaxcompact._backends.programs import Program
 from jaxcompact._backends.tpu import support as tpu_support
 from jaxcompact._primitives._block_scan import scan_counts
-from jaxcompact._primitives._choice import Choice, remark
-from jaxcompact._primitives._rules import batch_first, bind, define_primitive, result_type
+from jaxcompact._primitives._choice import Choice
+from jaxcompact._primitives._report import remark
+from jaxcompact._primitives._rules import batch_first, bind, define_primitive
+from jaxcompact._primitives._types import result_type
 
 
 def count(flags: Flags) -> Counted:

@@ -2,17 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, PartitionSpec, use_abstract_mesh
 
 from jaxcompact._primitives import broadcast_sharded, spec_of
-
-OutSharding = NamedSharding | PartitionSpec | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,75 +77,3 @@ def mesh_axes(names: Any) -> tuple[Any, ...]:
 
 def shard_count(mesh: Any, names: Any) -> int:
     return math.prod(mesh.shape[name] for name in mesh_axes(names))
-
-
-def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]]) -> None:
-    """Takes each argument's label, its array, and the axes that are searched or scanned as one."""
-    found: dict[Any, str] = {}
-    listed = [(label, jax.typeof(x), axes) for label, x, axes in arrays if len(axes)]
-    for label, aval, axes in listed:
-        first, *others = (spec_of(aval)[axis] for axis in axes)
-        if any(others):
-            spec = [None if k in axes else names for k, names in enumerate(spec_of(aval))]
-            spec[axes[0]] = sum(map(mesh_axes, (first, *others)), ())
-            raise ValueError(
-                f"{name}: of the axes that are searched or scanned, only the first may be sharded, "
-                f"so that each device holds one run of elements. But {label} is {aval}. Pass "
-                f"jax.reshard({label}, jax.{PartitionSpec(*spec)}), or vmap over a sharded axis."
-            )
-        if first:
-            found.setdefault(mesh_axes(first), label)
-    for names, source in found.items():
-        for label, aval, axes in listed:
-            entries = [mesh_axes(entry) for entry in spec_of(aval)]
-            own = entries.pop(axes[0])
-            if own not in ((), names) or set(names) & set(sum(entries, ())):
-                raise ValueError(
-                    f"{name}: {source} is sharded over {names} along the axis that is searched or "
-                    f"scanned, but {label} is {aval}. Use jax.reshard to shard both alike."
-                )
-
-
-def check_out_sharding(name: str, out_sharding: Any, *inputs: Any) -> NamedSharding | None:
-    """A PartitionSpec refers to the current mesh, or else to the inputs'."""
-    if out_sharding is None:
-        return None
-    if isinstance(out_sharding, NamedSharding):
-        meshes, spec = [out_sharding.mesh], out_sharding.spec
-    elif isinstance(out_sharding, PartitionSpec):
-        of_inputs = (jax.typeof(x).sharding.mesh for x in inputs)
-        meshes, spec = [jax.sharding.get_abstract_mesh(), *of_inputs], out_sharding
-    else:
-        raise TypeError(
-            f"{name}: out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}"
-        )
-    mesh = next((mesh for mesh in meshes if mesh.axis_names), None)
-    if mesh is None or not set(sum(map(mesh_axes, spec), ())) <= set(mesh.explicit_axes):
-        raise ValueError(
-            f"{name}: out_sharding must name explicit axes of a mesh, got {spec} on {mesh}. Set "
-            "one with jax.set_mesh, or use lax.with_sharding_constraint on an auto mesh."
-        )
-    return NamedSharding(mesh, spec)
-
-
-def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> Any:
-    """Each array takes as much of the spec as it has axes."""
-    if sharding is None:
-        return results
-
-    def place(x: Array) -> Array:
-        spec = tuple(sharding.spec)[: x.ndim]
-        for length, names in zip(x.shape, spec, strict=False):
-            if length % (count := shard_count(sharding.mesh, names)):
-                raise ValueError(
-                    f"{name}: out_sharding cuts an axis of length {length} into {count} shards. "
-                    f"Pass a size= that is a multiple of {count}."
-                )
-        eager = isinstance(sharding.mesh, Mesh) and not isinstance(x, jax.core.Tracer)
-        move: Any = jax.device_put if eager else _reshard
-        return move(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
-
-    return jax.tree.map(place, results)
-
-
-_reshard = jax.jit(jax.reshard, static_argnums=1)

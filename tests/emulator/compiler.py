@@ -22,7 +22,7 @@ from jax.extend.mlir import ir, passmanager
 from jax.interpreters import mlir
 from jaxlib.xla_client import DeviceList
 
-from benchmarks.sharding import buffer_sizes
+from benchmarks.hlo import buffer_sizes
 
 GPUS = {
     75: "Tesla T4",

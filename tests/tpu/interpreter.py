@@ -14,7 +14,7 @@ from unittest import mock
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxcompact._primitives import _choice, _rules
+from jaxcompact._primitives import _choice, _rules, recording_choices
 
 CHIP = types.SimpleNamespace(device_kind="TPU v5 lite")
 _CHECKS = pltpu.InterpretParams(
@@ -40,7 +40,7 @@ def _choose(primitive, operands, options, params):
     context = types.SimpleNamespace(
         platforms=["tpu"], module_context=module, avals_in=avals, avals_out=results
     )
-    obstacle = lambda path: _rules.STEPS[primitive].obstacle(path, avals, **params)
+    obstacle = lambda path: _rules.LOWERINGS[primitive].obstacle(path, avals, **params)
     return _choice.choose_backend(primitive.name, context, options, obstacle)
 
 
@@ -52,17 +52,17 @@ class InterpretedProgram:
 
     def __call__(self, *args):
         with contextlib.ExitStack() as stack:
-            for primitive in _rules.STEPS:
+            for primitive in _rules.LOWERINGS:
                 impl = functools.partial(self._apply, primitive)
                 stack.enter_context(mock.patch.object(primitive, "impl", impl))
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
             stack.enter_context(jax.disable_jit())
-            self.choices = stack.enter_context(_choice.recording_choices())
+            self.choices = stack.enter_context(recording_choices())
             return jax.device_get(self._fn(*jax.device_put(args)))
 
     def _apply(self, primitive, *operands, options, **params):
         choice = _choose(primitive, operands, options, params)
-        step = functools.partial(_rules.STEPS[primitive].implement, choice, **params)
+        step = functools.partial(_rules.LOWERINGS[primitive].implement, choice, **params)
         jitted = self._jitted.setdefault((primitive, choice, *params.items()), jax.jit(step))
         with jax.disable_jit(False), pltpu.force_tpu_interpret_mode(_CHECKS), _raising_on_races():
             return jax.block_until_ready(jitted(*operands))

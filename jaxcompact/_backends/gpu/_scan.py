@@ -1,23 +1,26 @@
-"""The scan kernels, and the choice between them by shape."""
+"""Chooses a scan kernel by shape, and runs its passes."""
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.gpu import _tuning
 from jaxcompact._backends.gpu._block import Block
-from jaxcompact._backends.gpu._intrinsics import WARP, barrier
+from jaxcompact._backends.gpu._intrinsics import WARP
 from jaxcompact._backends.gpu._launch import launch
-from jaxcompact._backends.gpu._mlir import WARPGROUP, spread
+from jaxcompact._backends.gpu._mlir import WARPGROUP
 from jaxcompact._backends.gpu._operator import in_registers
 from jaxcompact._backends.gpu._pointer import Pointer
+from jaxcompact._backends.gpu._scan_kernels import (
+    block_per_tile,
+    rows_in_a_stripe,
+    thread_per_slice,
+    warp_per_row,
+)
 from jaxcompact._backends.gpu._slices import Buffers, Piece, Scan
-from jaxcompact._backends.gpu._tiles import divide
-from jaxcompact._backends.gpu._warp import Element, prepend, striped_scan, warp_scan
 from jaxcompact._backends.layout import ceil_div
 from jaxcompact._backends.programs import Operator, at_least_float32
 
@@ -50,7 +53,7 @@ def lookback_obstacle(operator: Operator, shape: tuple[int, ...], axis: int) -> 
         return None
     if operator.rounds:
         return "it groups tiles as timing has it, so a scan that rounds floats would not repeat"
-    if plan.kernel is not _block_per_tile:
+    if plan.kernel is not block_per_tile:
         return (
             f"it serves under {_tuning.SCAN_LEAST_COLUMNS} slices side by side; scan a later axis"
         )
@@ -95,17 +98,17 @@ def _plan(scan: Scan, words: int) -> _Plan:
         shortest, longest = _tuning.SCAN_SERIAL_TILES
         tile = min(max(length * slices // _tuning.SCAN_THREADS_WANTED, shortest), longest)
         tile = ceil_div(min(tile, length), items) * items
-        return _Plan(_thread_per_slice, tile, items, WARPGROUP)
+        return _Plan(thread_per_slice, tile, items, WARPGROUP)
     warps = WARPGROUP // WARP
     if length <= WARP:
-        return _Plan(_rows_in_a_stripe, length, items, warps * items * (WARP // length))
+        return _Plan(rows_in_a_stripe, length, items, warps * items * (WARP // length))
     if length <= WARP * items:
-        return _Plan(_warp_per_row, length, ceil_div(length, WARP), warps)
+        return _Plan(warp_per_row, length, ceil_div(length, WARP), warps)
     if length <= _tuning.SCAN_MOST_THREADS * items:
         threads = ceil_div(length, WARPGROUP * items) * WARPGROUP
-        return _Plan(_block_per_tile, length, ceil_div(length, threads), 1, threads)
+        return _Plan(block_per_tile, length, ceil_div(length, threads), 1, threads)
     threads = _tuning.SCAN_TILE_THREADS
-    return _Plan(_block_per_tile, threads * items, items, 1, threads)
+    return _Plan(block_per_tile, threads * items, items, 1, threads)
 
 
 def _scan(
@@ -153,69 +156,6 @@ def _run_pass(
         name="block_scan_totals" if only_totals else "block_scan",
         blocks=ceil_div(scan.pieces, plan.pieces_per_block),
         threads=plan.threads,
-        shared=warp_totals if plan.kernel is _block_per_tile else {},
+        shared=warp_totals if plan.kernel is block_per_tile else {},
         lookback_words=_words(x.dtype for x in leaves) * looks_back,
     )
-
-
-PieceAt = Callable[[Array | int], Piece]  # by its number within the block
-
-
-def _rows_in_a_stripe(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
-    """Rows of up to 32 elements, as many side by side in a warp as fit. No barrier."""
-    together = WARP // scan.length
-    row, position = divide(block.lane, scan.length)
-    # The lanes left over get a position past the end, so they neither load nor store.
-    position += (row >= together).astype(jnp.int32) * WARP
-    pieces = [piece_at((block.warp * items + k) * together + row) for k in range(items)]
-    stripes = [piece.load([position])[0] for piece in pieces]
-    for piece, stripe in zip(pieces, stripes, strict=True):
-        piece.store([position], [warp_scan(scan.combine, stripe, position, scan.length)])
-
-
-def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
-    """No barrier."""
-    piece, positions = piece_at(block.warp), [block.lane + k * WARP for k in range(items)]
-    piece.store(positions, striped_scan(scan.combine, piece.load(positions), block.lane)[0])
-
-
-def _block_per_tile(
-    block: Block, piece_at: PieceAt, scan: Scan, items: int, *totals: Pointer
-) -> None:
-    """A row, or a tile of a long row. One barrier, and another if it looks back.
-
-    `totals` has room for each warp's total, and for the carry.
-    """
-    piece, positions = piece_at(0), block.positions(items)
-    elements, carry = piece.load(positions), piece.carry()
-    scanned, total = block.scan(scan.combine, elements, totals)
-    if block.chain:
-        shared = [pointer + block.warps for pointer in totals]
-        block.look_back(scan.combine, total, piece.tile, shared, scan.inner)
-        barrier()
-        carry = [pointer.load(0) for pointer in shared], spread(piece.tile) > 0
-    if carry:
-        scanned = [prepend(scan.combine, carry[0], element, carry[1]) for element in scanned]
-    piece.store(positions, scanned)
-    piece.store_total(total, block.thread == 0)
-
-
-def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan, items: int) -> None:
-    """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
-    piece, positions = piece_at(block.thread), [jnp.int32(k) for k in range(items)]
-    zeros = [
-        spread(jnp.zeros((), f"int{8 * max(4, x.dtype.itemsize)}")) for x in piece.buffers.leaves
-    ]
-    start, has_start = piece.carry() or (zeros, False)
-
-    def step(number: Array, carry: Element) -> Element:
-        # Scanning a few items apart from the carry shortens both the wait and the rounding chain.
-        scanned, *rest = ([element] for element in piece.load(positions, number * items))
-        for (element,) in rest:
-            scanned.append(scan.combine(scanned[-1], element))
-        has_carry = spread(number > 0) | has_start
-        scanned = [prepend(scan.combine, carry, element, has_carry) for element in scanned]
-        piece.store(positions, scanned, number * items)
-        return scanned[-1]
-
-    piece.store_total(lax.fori_loop(jnp.int32(0), jnp.int32(scan.tile // items), step, start))

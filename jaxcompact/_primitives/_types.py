@@ -1,0 +1,52 @@
+"""Builds and reads array types, keeping their shardings."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import ShapedArray
+from jax.sharding import AbstractMesh, PartitionSpec, use_abstract_mesh
+from jax.typing import DTypeLike
+
+
+def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
+    """The operands' mesh. One that is not sharded may have an empty mesh instead."""
+    return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
+
+
+def spec_of(aval: Any) -> tuple[Any, ...]:
+    spec = tuple(aval.sharding.spec)
+    return spec + (None,) * (aval.ndim - len(spec))
+
+
+def varying_axes(*arrays: Array) -> frozenset[Any]:
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in arrays))
+
+
+def result_type(operand: ShapedArray, length: int, dtype: DTypeLike, axis: int = -1) -> ShapedArray:
+    """`operand` with another dtype, and another length along `axis`.
+
+    A fresh ShapedArray would drop the sharding, and shard_map would then return one shard as if
+    it were replicated.
+    """
+    shape = list(operand.shape)
+    shape[axis] = length
+    return operand.update(shape=tuple(shape), dtype=jnp.dtype(dtype), weak_type=False)
+
+
+def without_axis(aval: ShapedArray, axis: int) -> ShapedArray:
+    shape, spec = list(aval.shape), list(spec_of(aval))
+    del shape[axis], spec[axis]
+    return aval.update(shape=tuple(shape), sharding=aval.sharding.update(spec=PartitionSpec(*spec)))
+
+
+def broadcast_sharded(
+    x: Array, shape: tuple[int, ...], mesh: AbstractMesh, spec: Sequence[Any]
+) -> Array:
+    """Broadcasts to a given sharding, also if `x` has no mesh or none is set."""
+    if not mesh.explicit_axes:
+        return jnp.broadcast_to(x, shape)
+    with use_abstract_mesh(mesh):
+        return jax.reshard(jnp.broadcast_to(x, shape), PartitionSpec(*spec))
