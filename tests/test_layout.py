@@ -14,7 +14,12 @@ def imports():
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
         nodes = list(ast.walk(ast.parse(path.read_text())))
         plain = {a.name for node in nodes if isinstance(node, ast.Import) for a in node.names}
-        yield name, plain | {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+        froms = [node for node in nodes if isinstance(node, ast.ImportFrom)]
+        yield name, plain | {source(node, alias) for node in froms for alias in node.names}
+
+
+def source(node, alias):
+    return f"jaxcompact.{alias.name}" if node.module == "jaxcompact" else node.module
 
 
 def layer(module):

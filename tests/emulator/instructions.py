@@ -105,9 +105,9 @@ def _plain(step):
     return _PLAIN[step.opcode[0]](*(step.source(k) for k in range(1, len(step.operands))))
 
 
-@_handles("fence", "griddepcontrol")
+@_handles("fence")
 def _ordering(step):
-    """No kernel may rely on these, so they order nothing here. Kernels never overlap."""
+    """No kernel may rely on a fence, so it orders nothing here."""
 
 
 @_handles("mov")
