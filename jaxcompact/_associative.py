@@ -83,7 +83,8 @@ def associative_scan(
     return jax.tree.unflatten(tree, run_scan(combine, leaves, inits, direction))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+# It reads only the type of `leaf`, but must run on its devices.
+@functools.partial(jax.jit, static_argnums=2, keep_unused=True)
 def _one_position(leaf: Array, init: Array | None, axis: int) -> Array:
     """`init` with the type of one position of `leaf`, its sharding included."""
     shape = (*leaf.shape[:axis], 1, *leaf.shape[axis + 1 :])

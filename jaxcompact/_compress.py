@@ -109,7 +109,7 @@ def _compress_along(
             name, _compress(flags, Leaf(a, fill), axis, length, size, shards), sharding
         )
 
-    selection, count = _count_within(flags, length, shards)
+    selection, count = count_first(_within(flags, length), shards, *([a] if shards else ()))
     run = lambda size: _compress_selected(selection, Leaf(a, None), axis, size)
     row_bytes = math.prod(row) * a.dtype.itemsize
     result = at_exact_size(name, run, count, length, row_bytes, axis or 0)
@@ -118,7 +118,8 @@ def _compress_along(
             f"{name}: condition contains entries that are out of bounds: it is true beyond the "
             f"{length} entries of {argument}"
         )
-    if jax.typeof(a).weak_type:  # jnp keeps that here, and so does an update.
+    # jnp keeps a weak type here, and so does an update, which can't keep a sharding.
+    if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
         result = jnp.zeros_like(a, shape=result.shape).at[:].set(result)
     return shard_results(name, result, sharding)
 
@@ -130,16 +131,14 @@ def _compress(
     return _compress_selected(select(_within(flags, length), shards), leaf, axis, size)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _count_within(flags: Array, length: int, shards: Shards | None) -> tuple[Selection, Array]:
-    return count_first(_within(flags, length), shards)
-
-
 def _within(flags: Array, length: int) -> Array:
     """Cuts or pads the flags to `length`, which is cheaper than cutting the values."""
+    return flags if flags.size == length else _resized(flags, length)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(flags: Array, length: int) -> Array:
     flags = jnp.ravel(flags)
-    if flags.size == length:
-        return flags
     return lax.pad(flags, jnp.zeros((), flags.dtype), [(0, length - flags.size, 0)])
 
 

@@ -18,10 +18,9 @@ class Leaf(NamedTuple):
 
 
 def check_leaves(
-    name: str, values: Any, fill_value: Any, mask: Array | None
+    name: str, values: Any, fill_value: Any, mask: Array, leading: tuple[int, ...] | None
 ) -> tuple[list[Leaf], Any]:
-    """The leaves, whose shapes start with the mask's (any one axis if None), and their tree."""
-    leading = None if mask is None else mask.shape
+    """The leaves, whose shapes start with `leading` (any one axis if None), and their tree."""
     with_paths, tree = jax.tree.flatten_with_path(values)
     axes = 1 if leading is None else len(leading)
     leaves, labelled = [], []
@@ -39,8 +38,7 @@ def check_leaves(
         leaves.append(
             Leaf(leaf, check_fill(name, "fill_value", label, fill, leaf, leaf.shape[axes:]))
         )
-    if mask is not None:
-        check_shardings(name, [("mask", mask, range(axes)), *labelled])
+    check_shardings(name, [("mask", mask, range(mask.ndim)), *labelled])
     return leaves, tree
 
 

@@ -85,11 +85,10 @@ def _along_shards(
     def scan(leaves: Sequence[Array], inits: Sequence[Array], exclusive: bool) -> list[Array]:
         return run_scan(combine, leaves, inits, Direction(axis, reverse, exclusive), xla_scan)
 
-    if not widen:
-        return scan_shards(scan, combine, shards, leaves, inits, *direction)
-    wide, wide_inits = ([x.astype(at_least_float32(x.dtype)) for x in xs] for xs in (leaves, inits))
-    scanned = scan_shards(scan, combine, shards, wide, wide_inits, *direction)
-    return [y.astype(x.dtype) for x, y in zip(leaves, scanned, strict=True)]
+    wide = lambda xs: [x.astype(at_least_float32(x.dtype)) if widen else x for x in xs]
+    with shards.on_mesh():
+        scanned = scan_shards(scan, combine, shards, wide(leaves), wide(inits), *direction)
+    return [y.astype(x.dtype) if widen else y for x, y in zip(leaves, scanned, strict=True)]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

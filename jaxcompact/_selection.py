@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +28,20 @@ def select(mask: Array | Flags, shards: Shards | None = None) -> Selection:
     flags = mask if isinstance(mask, Flags) else _nonzero_elements(mask)
     flags = Flags(jnp.ravel(flags.x), tuple(x.reshape(()) for x in flags.scalars), flags.test)
     shards = shards or Shards.of(0, flags.x)
-    return ShardedCount.of(flags, shards) if shards else _primitives.count(flags)
+    if shards is None:
+        return _primitives.count(flags)
+    with shards.on_mesh():
+        return ShardedCount.of(flags, shards)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def count_first(mask: Array | Flags, shards: Shards | None = None) -> tuple[Selection, Array]:
-    """`select` and the total, for a caller that reads the total before it moves anything."""
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)
+def count_first(
+    mask: Array | Flags, shards: Shards | None = None, *values: Array
+) -> tuple[Selection, Array]:
+    """`select` and the total, for a caller that reads the total before it moves anything.
+
+    Sharded `values` tell jit which devices to run on.
+    """
     selection = select(mask, shards)
     if isinstance(selection, Counted):
         selection = selection._replace(flags=None)
@@ -59,8 +66,10 @@ def scatter_leaves(
     columns = [_to_column(*leaf) for leaf in leaves]
     if index_fill is not None:
         columns.append(Column(None, jnp.asarray(index_fill, index_dtype())))
-    scatter: Any = _primitives.scatter if isinstance(selection, Counted) else ShardedCount.scatter
-    return _with_keys(scatter(selection, columns, size, total), leaves)
+    if isinstance(selection, Counted):
+        return _with_keys(_primitives.scatter(selection, columns, size, total), leaves)
+    with selection.shards.on_mesh():
+        return _with_keys(selection.scatter(columns, size, total), leaves)
 
 
 def expand_leaves(selection: Selection, leaves: Sequence[Leaf], size: int) -> list[Array]:
@@ -68,8 +77,11 @@ def expand_leaves(selection: Selection, leaves: Sequence[Leaf], size: int) -> li
         Leaf(shards.place(x, 0, sharded=False) if (shards := Shards.of(0, x)) else x, fill)
         for x, fill in leaves
     ]
-    expand: Any = _primitives.expand if isinstance(selection, Counted) else ShardedCount.expand
-    return _with_keys(expand(selection, [_to_column(*leaf) for leaf in replicated], size), leaves)
+    columns = [_to_column(*leaf) for leaf in replicated]
+    if isinstance(selection, Counted):
+        return _with_keys(_primitives.expand(selection, columns, size), leaves)
+    with selection.shards.on_mesh():
+        return _with_keys(selection.expand(columns), leaves)
 
 
 def _with_keys(moved: list[Array], leaves: Sequence[Leaf]) -> list[Array]:

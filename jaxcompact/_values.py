@@ -46,12 +46,12 @@ def compact(
         [ 7  9 -1] [0.5 2.5 0. ] [0 2 3] 2
     """
     flags, size = check_mask("compact", "mask", mask), check_size("compact", size)
-    leaves, tree = check_leaves("compact", values, fill_value, flags)
+    leaves, tree = check_leaves("compact", values, fill_value, flags, flags.shape)
     arrays = [flags, *(x for x, _ in leaves)]
     shards = Shards.of(0, *arrays) if flags.ndim else None
     sharding = check_out_sharding("compact", out_sharding, *arrays)
     if size is None:
-        selection, count = count_first(flags, shards)
+        selection, count = count_first(flags, shards, *(arrays if shards else ()))
         run = lambda size: _compact_selected(selection, leaves, flags.shape, size)[:-1]
         rows = [x.size // max(flags.size, 1) * x.dtype.itemsize for x, _ in leaves]
         moved = at_exact_size("compact", run, count, flags.size, sum(rows) + count.dtype.itemsize)
@@ -82,7 +82,7 @@ def expand(
         [-1  5  6]
     """
     flags = check_mask("expand", "mask", mask)
-    leaves, tree = check_leaves("expand", values, fill_value, None)
+    leaves, tree = check_leaves("expand", values, fill_value, flags, None)
     sharding = check_out_sharding("expand", out_sharding, flags, *(x for x, _ in leaves))
     return jax.tree.unflatten(tree, shard_results("expand", _expand(flags, leaves), sharding))
 

@@ -130,6 +130,16 @@ def test_empty_and_tiny(length, size):
     assert_same(jaxcompact.expand(mask, kept.values), (X * MASK)[:length] * bool(size))
 
 
+def test_exact_sizes_with_a_replicated_mask_or_no_hits():
+    mesh, rows = make_mesh(2, 2), np.stack([X, -X], 1)
+    x, none = shard(mesh, rows, "i", "j"), shard(mesh, MASK & False, "i")
+    assert_same(jaxcompact.compress(MASK, x, axis=0), rows[MASK])
+    assert_same(jaxcompact.compact(MASK, x).values, rows[MASK])
+    assert_same(jaxcompact.expand(none, jaxcompact.compact(none, x).values), 0 * rows)
+    weak = shard(mesh, jnp.full((40, 2), 2.0), None, "j")
+    assert_same(jaxcompact.compress(MASK, weak, axis=0), 2 + 0 * rows[MASK])
+
+
 def test_vmap_over_another_sharded_axis():
     host, fills = random_mask((6, 40), 0.5), -np.arange(6, dtype=np.int32)
     find = jax.vmap(lambda mask, fill: jaxcompact.findall(mask, size=22, fill_value=fill))
@@ -189,9 +199,13 @@ def test_shardings_that_cannot_be_served():
     for x in shard(mesh, X, "j"), shard(mesh, np.stack([X, X], 1), None, "i"):
         with pytest.raises(ValueError, match="reshard to shard both alike"):
             jaxcompact.compact(mask, x, size=3)
+    with pytest.raises(ValueError, match="reshard to shard both alike"):
+        jaxcompact.expand(mask, shard(mesh, np.ones((8, 4)), None, "i"))
+    with pytest.raises(ValueError, match=r"jax.reshard\(a, jax.P\(None, None"):
+        jaxcompact.nonzero(shard(mesh, MASK[None], None, "j"), size=3)
     with pytest.raises(ValueError, match="sharded condition must have 39 entries"):
         jaxcompact.compress(mask, X[1:], size=3)
-    with pytest.raises(ValueError, match="size= that is a multiple of 4"):
+    with pytest.raises(ValueError, match="a multiple of 4"):
         jaxcompact.findall(mask, size=6, out_sharding=jax.P("j"))
     with pytest.raises(ValueError, match="out_sharding must name explicit axes"):
         jaxcompact.findall(MASK, size=6, out_sharding=jax.P("j"))

@@ -75,6 +75,13 @@ def test_devices_exchange_one_total_each(devices, length):
     assert collectives(compile_call("cumsum", jaxcompact, devices, length, 0)) == [4 * devices]
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_eager_scan_from_an_init(axis):
+    x = np.arange(24, dtype=np.int32).reshape(8, 3)
+    found = jaxcompact.associative_scan(jnp.add, shard(make_mesh(4), x, "i"), axis=axis, init=5)
+    assert_same(found, 5 + x.cumsum(axis, x.dtype))
+
+
 def test_leaves_that_are_sharded_differently():
     mesh, (a, b) = make_mesh(2, 4), odd_maps((40,))
     scan = functools.partial(jaxcompact.associative_scan, compose)

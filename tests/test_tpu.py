@@ -9,7 +9,9 @@ import pytest
 import jaxcompact
 from jaxcompact._backends.tpu import _long_rows, support
 from jaxcompact._backends.tpu._tuning import MOST_TILES_PER_STEP, TILE
+from jaxcompact._primitives import _choice, _kernels
 from jaxcompact._selfcheck import checks
+from tests.meshes import make_mesh, shard
 from tests.reference import assert_same, assert_same_bits, compacted, random_bits, random_mask
 from tests.test_indices_conformance import check_rows, varied_masks
 from tests.tpu import interpreter
@@ -79,6 +81,16 @@ def test_what_takes_the_portable_path(fn, x64, line):
         assert line in "\n".join(run.choices)
         with jaxcompact.options(backend="pallas"), pytest.raises(ValueError, match="honoured"):
             run(mask)
+
+
+@pytest.mark.parametrize("length", [100, STEP])
+def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
+    monkeypatch.setattr(_choice, "_obstacle_to_kernels", lambda *_: None)  # There is no chip.
+    _kernels.api_obstacle.cache_clear()
+    mesh, specs = make_mesh(4), {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
+    find = jax.shard_map(lambda mask: jaxcompact.findall(mask, size=8), mesh=mesh, **specs)
+    traced = jax.jit(find).trace(shard(mesh, np.ones(4 * length, bool), "i"))
+    assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
 def test_older_chips_and_too_many_steps(monkeypatch):

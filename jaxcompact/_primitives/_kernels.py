@@ -1,5 +1,6 @@
 """Loads the kernel backends, which rest on experimental parts of JAX that may move."""
 
+import concurrent.futures
 import functools
 import importlib
 import warnings
@@ -29,10 +30,9 @@ def api_obstacle(path: str) -> str | None:
     A fixed trial decides, so an error in a user's own call is never mistaken for this.
     """
     try:
-        mask = jax.ShapeDtypeStruct((3 * layout.TILE + 1,), np.bool_)
-        traced = jax.jit(functools.partial(_trial, load(path))).trace(mask)
-        if jax.__version_info__ > NEWEST_TESTED_JAX:
-            traced.lower(lowering_platforms=(_BY_PATH[path][1],))
+        # JAX's settings are per thread, so a new one is free of the caller's mesh and modes.
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(_build, load(path), _BY_PATH[path][1]).result()
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         obstacle = f"the kernels can't be built with the Pallas of JAX {jax.__version__} ({cause})"
@@ -41,6 +41,13 @@ def api_obstacle(path: str) -> str | None:
         warnings.warn(f"jaxcompact: {obstacle}. {advice}", RuntimeWarning, stacklevel=1)
         return obstacle
     return None
+
+
+def _build(backend: ModuleType, platform: str) -> None:
+    mask = jax.ShapeDtypeStruct((3 * layout.TILE + 1,), np.bool_)
+    traced = jax.jit(functools.partial(_trial, backend)).trace(mask)
+    if jax.__version_info__ > NEWEST_TESTED_JAX:
+        traced.lower(lowering_platforms=(platform,))
 
 
 def _trial(backend: ModuleType, mask: Array) -> list[Array]:

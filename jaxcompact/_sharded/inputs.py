@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from jaxcompact._primitives import spec_of
-from jaxcompact._sharded.shards import mesh_axes
+from jaxcompact._sharded.shards import mesh_axes, shard_count
 
 
 def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]]) -> None:
@@ -19,7 +19,9 @@ def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]
         first, *others = (spec_of(aval)[axis] for axis in axes)
         if any(others):
             spec = [None if k in axes else names for k, names in enumerate(spec_of(aval))]
-            spec[axes[0]] = sum(map(mesh_axes, (first, *others)), ())
+            together = sum(map(mesh_axes, (first, *others)), ())
+            if aval.shape[axes[0]] % shard_count(aval.sharding.mesh, together) == 0:
+                spec[axes[0]] = together
             raise ValueError(
                 f"{name}: of the axes that are searched or scanned, only the first may be sharded, "
                 f"so that each device holds one run of elements. But {label} is {aval}. Pass "

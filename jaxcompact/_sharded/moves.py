@@ -58,7 +58,7 @@ class ShardedCount:
         placed = _primitives.expand(self._from_offset(size), among_zeros, size)
         return [*map(_primitives.merge, placed), *[self.total] * total]
 
-    def expand(self, columns: Sequence[Column], size: int) -> list[Array]:
+    def expand(self, columns: Sequence[Column]) -> list[Array]:
         """Each shard cuts its own rows out of the replicated ones, and expands those."""
         own = []
         for column in columns:

@@ -46,7 +46,7 @@ def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> An
             if length % (count := shard_count(sharding.mesh, names)):
                 raise ValueError(
                     f"{name}: out_sharding cuts an axis of length {length} into {count} shards. "
-                    f"Pass a size= that is a multiple of {count}."
+                    f"Leave that axis out of it, or make the length (size=) a multiple of {count}."
                 )
         eager = isinstance(sharding.mesh, Mesh) and not isinstance(x, jax.core.Tracer)
         move: Any = jax.device_put if eager else _reshard

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -28,11 +29,15 @@ class Shards:
     def count(self) -> int:
         return shard_count(self.mesh, self.names)
 
+    def on_mesh(self) -> AbstractContextManager[None]:
+        """Without this, or jax.set_mesh, JAX's zeros and paddings lose their shardings."""
+        return use_abstract_mesh(self.mesh)
+
     def place(self, x: Array, axis: int, sharded: bool = True) -> Array:
         """`x` with `axis` sharded in this way, or else replicated."""
         spec = list(spec_of(jax.typeof(x)))
         spec[axis] = self.names if sharded else None
-        with use_abstract_mesh(self.mesh):
+        with self.on_mesh():
             return jax.reshard(x, PartitionSpec(*spec))
 
     def cut(self, x: Array, axis: int = 0) -> Array:
@@ -67,7 +72,7 @@ class Shards:
         return jnp.where(everywhere, own, others)
 
     def _reshape(self, x: Array, shape: Sequence[int], spec: Sequence[Any]) -> Array:
-        with use_abstract_mesh(self.mesh):
+        with self.on_mesh():
             return lax.reshape(x, shape, out_sharding=PartitionSpec(*spec))
 
 

@@ -83,8 +83,9 @@ def check_everything_else(devices):
         assert ("tpu_custom_call" in compiled.as_text()) == ("_scatter" in paths), check.name
     mask = jax.ShapeDtypeStruct((400_000,), bool)
     find = lambda mask: jaxcompact.findall(mask, size=999)
-    compiled, _ = compile_on(devices, find, mask, spec=["i"])
-    assert "tpu_custom_call" in compiled.as_text()
+    mesh = jax.sharding.Mesh(devices, ("i",), (AxisType.Explicit,))
+    for fn in find, jax.shard_map(find, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")):
+        assert "tpu_custom_call" in compile_on(devices, fn, mask, spec=["i"])[0].as_text()
     with jax.enable_x64(True):
         compiled, paths = compile_on(devices[:1], find, mask)
     assert "tpu_custom_call" not in compiled.as_text() and "have no int64" in paths

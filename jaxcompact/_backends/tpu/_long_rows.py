@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -15,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxcompact._backends import layout
 from jaxcompact._backends.layout import ceil_div
-from jaxcompact._backends.tpu._shifts import KEPT, close_gaps, load, pad_to
+from jaxcompact._backends.tpu._shifts import KEPT, close_gaps, load, pad_to, result_type
 from jaxcompact._backends.tpu._tuning import LANES, SUBLANES, TILE, step_length
 
 _LANE_BITS = LANES.bit_length() - 1
@@ -45,8 +44,7 @@ def pack(
     results = len(columns) + positions
     packed = pl.pallas_call(
         functools.partial(_kernel, columns=len(columns), results=results, steps=steps, size=size),
-        out_shape=[jax.ShapeDtypeStruct((rows, out_blocks * out_lines, LANES), jnp.int32)]
-        * results,
+        out_shape=[result_type(rows, out_blocks * out_lines, LANES)] * results,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
             grid=(rows, steps + 1),  # The extra step writes what is left on the stage.

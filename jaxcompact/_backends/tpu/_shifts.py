@@ -7,6 +7,7 @@ that it has to move.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
@@ -36,6 +37,11 @@ def powers_below(length: int) -> list[int]:
 def load(ref: Any, rows: Any = slice(None)) -> Array:
     """Shifts and comparisons work on 32 bits."""
     return ref[rows, :].astype(jnp.int32)
+
+
+def result_type(*shape: int) -> jax.ShapeDtypeStruct:
+    """Inside shard_map Pallas asks how it varies, which the primitive has settled already."""
+    return jax.ShapeDtypeStruct(shape, jnp.int32, manual_axis_type=jax.sharding.ManualAxisType())
 
 
 def pad_to(x: Array, *shape: int) -> Array:

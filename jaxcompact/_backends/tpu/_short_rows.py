@@ -4,14 +4,20 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxcompact._backends.layout import ceil_div
-from jaxcompact._backends.tpu._shifts import KEPT, close_gaps, load, pad_to, powers_below
+from jaxcompact._backends.tpu._shifts import (
+    KEPT,
+    close_gaps,
+    load,
+    pad_to,
+    powers_below,
+    result_type,
+)
 from jaxcompact._backends.tpu._tuning import LANES, SUBLANES, TILE
 
 
@@ -30,7 +36,7 @@ def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> l
     oriented = lambda of_rows, of_positions: (of_rows, of_positions)[:: 1 if axis else -1]
     turn = lambda x: x if axis else x.T
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
-    out = jax.ShapeDtypeStruct(oriented(blocks * together, kept), jnp.int32)
+    out = result_type(*oriented(blocks * together, kept))
     results, arrays = len(columns) + positions, [mask, *columns]
     if oriented(together, width)[0] % (4 * SUBLANES):  # Narrower types pack up to 32 lines as one.
         arrays = [x.astype(jnp.int32) for x in arrays]
