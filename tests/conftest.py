@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -31,11 +32,17 @@ def pytest_report_header():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        on_kernels = item.get_closest_marker("kernel") and item.get_closest_marker(
-            "slow_on_kernels"
-        )
-        if on_kernels or item.get_closest_marker("tpu"):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "tpu" in marks:  # The interpreter is the slowest of all.
+            item.add_marker(pytest.mark.sweep if "slow_on_kernels" in marks else pytest.mark.slow)
+        elif {"kernel", "slow_on_kernels"} <= marks:
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """Tracing makes many small objects. Collecting them less often saves several percent."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):

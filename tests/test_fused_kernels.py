@@ -40,7 +40,7 @@ def without_subnormals(x):
         return np.where(abs(x) < jnp.finfo(x.dtype).tiny, x.dtype.type(-0.0), x)
 
 
-@pytest.mark.parametrize("dtype", quick_first(DTYPES.split(), ["float32", "bfloat16"]))
+@pytest.mark.parametrize("dtype", quick_first(DTYPES.split(), ["float32"], pytest.mark.slow))
 def test_numbers_are_selected_unless_zero(build, dtype):
     shape = LONG_ROWS if jnp.dtype(dtype).itemsize % 4 == 0 else SHORT_ROWS
     x = without_subnormals(random_bits(shape, jnp.dtype(dtype)))
@@ -51,7 +51,7 @@ def test_numbers_are_selected_unless_zero(build, dtype):
         assert_same(build(find, x)(x), (flat_indices(x != 0, 5000), counts(x != 0)))
 
 
-@pytest.mark.parametrize("case", quick_first(PREDICATES, ["remainder", "halves that round"]))
+@pytest.mark.parametrize("case", quick_first(PREDICATES, ["remainder"], pytest.mark.slow))
 def test_predicates(build, case):
     dtype, predicate = PREDICATES[case]
     x = without_subnormals(random_bits((TILE + 1013,), dtype))
@@ -61,7 +61,7 @@ def test_predicates(build, case):
     assert_same(build(find, x)(x), flat_indices(expected, TILE))
 
 
-@pytest.mark.slow_on_kernels
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape, in_axes",
     [

@@ -5,7 +5,6 @@ import types
 import pytest
 
 from benchmarks import costs
-from tests.backends import quick_first
 
 # For each call: launches, traffic over the minimum, and its kernels' instructions per element.
 BUDGETS = {
@@ -31,10 +30,19 @@ BY_NAME = {
 }
 
 
+def speed(name):
+    """A call's traffic is highest at one end, so CI leaves out the middle selectivity."""
+    if name.endswith(("auto, 0.5", "lookback, 0.5")):
+        return pytest.mark.sweep
+    return () if name == "predicate, auto, 0.1" else pytest.mark.slow
+
+
+def test_every_call_in_the_report_has_a_budget():
+    assert BY_NAME.keys() == costs.WORKLOADS.keys()
+
+
 @pytest.mark.kernel
-@pytest.mark.parametrize(
-    "name", quick_first(costs.WORKLOADS, ["mask, auto, 0.1", "predicate, auto, 0.1"])
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=speed(name)) for name in BY_NAME])
 def test_a_call_keeps_to_its_budget(emulate, name):
     launches, traffic, instructions = BY_NAME[name]
     totals, kernels = costs.measure(name)

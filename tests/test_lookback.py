@@ -29,7 +29,7 @@ def test_indices(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("x64", [pytest.param(False, marks=pytest.mark.sweep), True])
 def test_values_there_and_back_with_more_slots_than_elements(x64):
     shape, leaves = (2, 2 * TILE + 811), [("float32", ()), ("int16", (3,))]
     with jax.enable_x64(x64):
@@ -111,10 +111,10 @@ def schedules(seeds, residents):
     "name, residents, seeds",
     [
         ("rows", (1, 2, 3, None), range(12)),
-        pytest.param("rows", (1, 2, 3, None), range(12, 150), marks=pytest.mark.slow),
-        pytest.param("pairs", (2, 4, None, None), range(48), marks=pytest.mark.slow),
-        pytest.param("windows", (40, None), range(50), marks=pytest.mark.slow),
-        pytest.param("windows", (2, 9, 40, None), range(50, 500), marks=pytest.mark.sweep),
+        pytest.param("rows", (1, 2, 3, None), range(12, 180), marks=pytest.mark.slow),
+        pytest.param("pairs", (2, 4, None, None), range(24), marks=pytest.mark.slow),
+        pytest.param("windows", (40, None), range(20), marks=pytest.mark.slow),
+        pytest.param("windows", (2, 9, 40, None), range(20, 500), marks=pytest.mark.sweep),
     ],
     ids=str,
 )

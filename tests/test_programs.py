@@ -44,6 +44,15 @@ def test_the_api_page_matches_the_docstrings():
 @pytest.mark.slow
 def test_benchmark_writes_a_table_and_json(tmp_path):
     small = ["--lengths", "9000", "--rows", "5", "--scan-elements", "65536", "--rounds", "1"]
+    small += [
+        "--suites",
+        "indices",
+        "values",
+        "scans",
+        "wide",
+        "--only",
+        "^cumsum, n=10$|^nonzero, n=10$",
+    ]
     table = python("-m", "benchmarks", *small, "--output", tmp_path)
     assert table.strip() == (tmp_path / "results.md").read_text().strip()
     speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
@@ -55,6 +64,7 @@ def test_benchmark_writes_a_table_and_json(tmp_path):
         "gradient",
         "add",
         "recurrence",
+        "cumsum",
     } <= speedups.keys()
     assert {"jnp", "numpy", "portable"} <= speedups["mask"].keys()
 

@@ -10,7 +10,7 @@ from tests.backends import forcing
 from tests.processes import python
 
 
-@pytest.mark.slow
+@pytest.mark.sweep  # CI runs the command in each clean install.
 def test_a_sound_device_passes():
     output = python("-m", "jaxcompact")
     assert f"jax {jax.__version__}" in output and ", because " in output and "speed-up" in output

@@ -23,7 +23,7 @@ STEP = MOST_TILES_PER_STEP * TILE
 @pytest.mark.parametrize(
     "shape, size",
     [
-        ((2, 2 * STEP + 77), STEP + 5),
+        pytest.param((2, 2 * STEP + 77), STEP + 5, marks=pytest.mark.tpu),
         ((300, 20), 9),
         pytest.param((2, 3 * STEP), 3 * STEP, marks=pytest.mark.tpu),
         pytest.param((3, STEP + 1), 1000, marks=pytest.mark.tpu),
@@ -44,6 +44,7 @@ def test_values_across_steps_without_a_size():
 
 
 @pytest.mark.tpu
+@pytest.mark.sweep
 def test_the_self_check_passes():
     for check in checks():
         if not check.name.startswith(("cum", "assoc")):  # Scans are XLA's.

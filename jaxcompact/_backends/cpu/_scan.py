@@ -83,6 +83,8 @@ def block_scan(
     combine = operator.on_arrays(at_least_float32)
     leaves = start_from_init(combine, stored, len(operator.dtypes), axis, reverse, exclusive)
     if short and not few and operator.names <= CHEAP:
+        if operator.is_sum:  # Adding flushes a subnormal to 0, so a first one would be a peak.
+            leaves = [jnp.where(x == 0, 0, x) for x in leaves]
         scanned = scan_each_result(combine, leaves, axis, reverse)
     else:
         leaves = [x.reshape(math.prod(shape[:axis]), shape[axis], -1) for x in leaves]
