@@ -25,6 +25,7 @@ def parse_arguments():
     add("--rows", type=positive, default=4096, help="rows of 1,000 in the vmap cases")
     add("--scan-elements", type=positive, default=1 << 22, help="a multiple of 65,536")
     add("--only", default="", help="a regular expression for the cases of the wide suite")
+    add("--growth", action="store_true", help="in the wide suite, try ten times the longest length")
     add("--rounds", type=positive, default=11)
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
     settings = parser.parse_args()

@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 
 import jaxcompact
-from benchmarks.race import OURS, Case, jitted
+from benchmarks.hlo import peak_bytes
+from benchmarks.race import OURS, Case, jitted, race
 from benchmarks.scans import compose
 
 TOTAL = 1 << 20  # elements, where a case doesn't vary that
@@ -25,7 +26,20 @@ def cases(settings, _peers):
 
 
 def figures(settings):
-    return {}
+    """Time and memory for each element, at the longest length and at ten times that."""
+    found = {}
+    for n in (max(settings.lengths) * factor for factor in (1, 10) if settings.growth):
+        mask, find = np.random.default_rng(0).integers(0, 2, n, bool), _find(n // 2)
+        calls = {OURS: functools.partial(find, jaxcompact), "jnp": functools.partial(find, jnp)}
+        contenders = {name: jitted(call, mask) for name, call in calls.items()}
+        expected = jax.device_get(contenders["jnp"].call())
+        times = race(Case("growth", f"n={n:,}", expected, contenders), rounds=3)["wall_ms"]
+        found[f"nonzero, ns per element, n={n:,}"] = {k: 1e6 * t / n for k, t in times.items()}
+        found[f"nonzero, peak bytes per element, n={n:,}"] = {
+            name: peak_bytes(jax.jit(call).lower(mask).compile()) / n
+            for name, call in calls.items()
+        }
+    return found
 
 
 def _close(found, expected):
