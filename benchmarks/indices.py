@@ -1,9 +1,11 @@
 """The cases and figures for nonzero and findall."""
 
 import functools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import jax
@@ -96,7 +98,10 @@ def _import_ms():
 start = now(); import jax
 middle = now(); import jaxcompact
 print(now() - middle, middle - start)"""
-    runs = [subprocess.check_output([sys.executable, "-c", code]).split() for _ in range(3)]
+    with tempfile.TemporaryDirectory() as cache:  # The first run compiles bytecode, as pip does.
+        env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+        run = lambda: subprocess.check_output([sys.executable, "-c", code], env=env).split()
+        _compiling, *runs = (run() for _ in range(4))
     return dict(zip((OURS, "jnp"), 1e3 * np.median(np.array(runs, float), 0), strict=True))
 
 

@@ -45,7 +45,7 @@ def costs(length, size):
     return table(["call", "devices", "bytes in collectives", "jnp", "peak MB", "jnp"], rows)
 
 
-def times_on_an_auto_mesh(shape=(64, 1 << 15)):
+def times_on_an_auto_mesh(shape=(32, 2048)):
     """jnp's time over jaxcompact's on two devices, with the batch or the searched axis sharded."""
     x = np.random.default_rng(0).integers(0, 4, shape).astype(np.float32)
     rows = []

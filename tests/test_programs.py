@@ -50,6 +50,7 @@ def test_benchmark_writes_a_table_and_json(tmp_path):
         "values",
         "scans",
         "wide",
+        "--growth",
         "--only",
         "^cumsum, n=10$|^nonzero, n=10$",
     ]
