@@ -4,6 +4,9 @@ cd "$(dirname "$0")/.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export JAX_PLATFORMS=cpu PIP_QUIET=1
+# Python compiles only the modules that are used, which takes far less than pip's compiling all.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE
 
 # Prints a folder in which `python3` is the given version.
 python_folder() {

@@ -32,6 +32,11 @@ PREDICATES = {
 }
 
 
+def by_speed(cases, quick, *in_ci):
+    marks = {quick: ()} | dict.fromkeys(in_ci, pytest.mark.slow)
+    return [pytest.param(case, marks=marks.get(case, pytest.mark.sweep)) for case in cases]
+
+
 def without_subnormals(x):
     """XLA flushes them on a CPU."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
@@ -40,7 +45,9 @@ def without_subnormals(x):
         return np.where(abs(x) < jnp.finfo(x.dtype).tiny, x.dtype.type(-0.0), x)
 
 
-@pytest.mark.parametrize("dtype", quick_first(DTYPES.split(), ["float32"], pytest.mark.slow))
+@pytest.mark.parametrize(
+    "dtype", by_speed(DTYPES.split(), "float32", "bfloat16", "float64", "int16", "complex64")
+)
 def test_numbers_are_selected_unless_zero(build, dtype):
     shape = LONG_ROWS if jnp.dtype(dtype).itemsize % 4 == 0 else SHORT_ROWS
     x = without_subnormals(random_bits(shape, jnp.dtype(dtype)))
@@ -51,7 +58,19 @@ def test_numbers_are_selected_unless_zero(build, dtype):
         assert_same(build(find, x)(x), (flat_indices(x != 0, 5000), counts(x != 0)))
 
 
-@pytest.mark.parametrize("case", quick_first(PREDICATES, ["remainder"], pytest.mark.slow))
+@pytest.mark.parametrize(
+    "case",
+    by_speed(
+        PREDICATES,
+        "remainder",
+        "halves that round",
+        "not finite",
+        "square",
+        "bytes that wrap",
+        "division",
+        "a table",
+    ),
+)
 def test_predicates(build, case):
     dtype, predicate = PREDICATES[case]
     x = without_subnormals(random_bits((TILE + 1013,), dtype))

@@ -42,6 +42,7 @@ def test_the_kernels_compile_for_four_gpus(emulate):
     assert 20_000 <= sum(collectives(compiled)) <= 20_100
 
 
+@pytest.mark.sweep
 def test_the_report_of_costs():
     table = python("-m", "benchmarks.sharding", JAX_PLATFORMS="cpu")
     assert "| cumsum | 8 | 32 |" in table

@@ -41,33 +41,23 @@ def test_the_api_page_matches_the_docstrings():
     assert python(ROOT / "docs/make_api.py") == (ROOT / "docs/api.md").read_text()
 
 
-@pytest.mark.slow
-def test_benchmark_writes_a_table_and_json(tmp_path):
+@pytest.mark.parametrize(
+    "suite, groups",
+    [
+        pytest.param("indices", {"mask", "predicate", "vmap"}, marks=pytest.mark.slow),
+        pytest.param("wide", {"nonzero", "cumsum"}, marks=pytest.mark.slow),
+        pytest.param("values", {"compress", "gradient"}, marks=pytest.mark.sweep),
+        pytest.param("scans", {"add", "recurrence"}, marks=pytest.mark.sweep),
+    ],
+)
+def test_benchmark_writes_a_table_and_json(tmp_path, suite, groups):
     small = ["--lengths", "9000", "--rows", "5", "--scan-elements", "65536", "--rounds", "1"]
-    small += [
-        "--suites",
-        "indices",
-        "values",
-        "scans",
-        "wide",
-        "--growth",
-        "--only",
-        "^cumsum, n=10$|^nonzero, n=10$",
-    ]
+    small += ["--suites", suite, "--growth", "--only", "^(cumsum|nonzero), n=10$"]
     table = python("-m", "benchmarks", *small, "--output", tmp_path)
     assert table.strip() == (tmp_path / "results.md").read_text().strip()
     speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert {
-        "mask",
-        "predicate",
-        "vmap",
-        "compress",
-        "gradient",
-        "add",
-        "recurrence",
-        "cumsum",
-    } <= speedups.keys()
-    assert {"jnp", "numpy", "portable"} <= speedups["mask"].keys()
+    assert all("jnp" in speedups[group] for group in groups)
+    assert suite != "indices" or {"numpy", "portable", "floor"} <= speedups["mask"].keys()
 
 
 def test_benchmark_refuses_a_wrong_result():

@@ -45,7 +45,12 @@ def check_maps(build, shape, axis, dtype=np.int32, init=False, **mode):
 
 @pytest.mark.parametrize("case", SHAPES_AND_AXES)
 @pytest.mark.parametrize(
-    "mode", ["reverse, exclusive", *map(slow, sorted(MODES)[:2]), slow("reverse, init")]
+    "mode",
+    [
+        "reverse, exclusive",
+        slow("reverse, init"),
+        *(pytest.param(mode, marks=pytest.mark.sweep) for mode in sorted(MODES)[:2]),
+    ],
 )
 def test_an_operator_that_does_not_commute(build, case, mode):
     check_maps(build, *SHAPES_AND_AXES[case], **MODES[mode])

@@ -49,6 +49,7 @@ CASES = {
     "a billion elements": ((1, 1 << 30), 1 << 28, ()),
     "the most steps, for SMEM": ((65_536, 20_000), 10, ()),
 }
+ON_EVERY_CHIP = ("tiny", "the longest short rows, for VMEM", "a billion elements")
 
 
 def compile_on(devices, fn, *args, spec=()):
@@ -67,18 +68,18 @@ def expect_kernel(label, compiled, paths):
 def check_chip(chip, quick):
     devices = topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
     for name, (shape, size, dtypes) in CASES.items():
-        if quick and name.startswith("the most") and chip != "v4":  # It has the least memory.
+        if quick and name not in ON_EVERY_CHIP and chip != "v4":  # It has the least memory.
             continue
         keep = jax.vmap(lambda *args, size=size: jaxcompact.compact(*args, size=size))
         mask, *values = (jax.ShapeDtypeStruct(shape, dtype) for dtype in (bool, *dtypes))
         expect_kernel(f"{chip}, {name}", *compile_on(devices[:1], keep, mask, values))
     if chip == "v5e":
-        check_everything_else(devices)
+        check_everything_else(devices, quick)
 
 
-def check_everything_else(devices):
+def check_everything_else(devices, quick):
     """The self-check's calls, a mask that is sharded, and int64."""
-    for check in {check.name: check for check in checks()}.values():
+    for check in checks()[:: 5 if quick else 1]:
         compiled, paths = compile_on(devices[:1], check.run, *check.arguments)
         assert ("tpu_custom_call" in compiled.as_text()) == ("_scatter" in paths), check.name
     mask = jax.ShapeDtypeStruct((400_000,), bool)
@@ -89,7 +90,7 @@ def check_everything_else(devices):
     with jax.enable_x64(True):
         compiled, paths = compile_on(devices[:1], find, mask)
     assert "tpu_custom_call" not in compiled.as_text() and "have no int64" in paths
-    print("the self-check's calls, a sharded mask and int64 compile", flush=True)
+    print("self-check calls, a sharded mask and int64 compile", flush=True)
 
 
 if __name__ == "__main__":
