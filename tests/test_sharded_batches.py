@@ -16,6 +16,8 @@ from tests import meshes
 from tests.reference import assert_same, counts, flat_indices, random_mask
 from tests.scan_reference import compose
 
+pytestmark = pytest.mark.slow
+
 MASKS, FILLS, SIZE = random_mask((4, 9001), 0.5), np.int32([-1, -2, -3, -4]), 4500
 EXPECTED = flat_indices(MASKS, SIZE, FILLS), counts(MASKS)
 MESHES = {
@@ -121,7 +123,6 @@ def rows_and_results():
     return rows, jax.jit(jax.vmap(every_function))(rows)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("how", ["explicit", "auto", "shard_map"])
 def test_no_function_communicates_over_a_sharded_batch(how):
     (rows, expected), fn = rows_and_results(), jax.vmap(every_function)

@@ -27,6 +27,8 @@ from tests.reference import (
     varied_masks,
 )
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {
     "four": (functools.partial(make_mesh, 4), "i"),
     "eight": (functools.partial(make_mesh, 8), "i"),
@@ -80,14 +82,12 @@ def test_expand_and_the_gradient_exchange_no_more():
     assert collectives(spread.lower(args[0]).compile()) == [16]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nonzero", "compress", "cumsum"])
 def test_memory_falls_with_the_number_of_devices(name):
     two, eight = (peak_bytes(compile_call(name, jaxcompact, k, 1 << 22, 99)) for k in (2, 8))
     assert eight < 0.26 * two
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("x64", [False, True])
 def test_coordinates_predicates_and_exact_sizes(x64):
     host = np.random.default_rng(0).integers(0, 3, (8, 5, 7)).astype(np.float32)
@@ -103,7 +103,6 @@ def test_coordinates_predicates_and_exact_sizes(x64):
         assert_same(jaxcompact.compact(x, x).values, host[host != 0])
 
 
-@pytest.mark.slow
 def test_every_kind_of_leaf_keeps_its_bits():
     dtypes = [bool, jnp.int4, np.int8, jnp.bfloat16, jnp.float8_e4m3fn, np.complex64, np.float64]
     leaves, data = [random_bits((40, 2), dtype) for dtype in dtypes], random_bits((40, 2), "uint32")
@@ -134,7 +133,6 @@ def test_empty_and_tiny(length, size):
     assert_same(jaxcompact.expand(mask, kept.values), (X * MASK)[:length] * bool(size))
 
 
-@pytest.mark.slow
 def test_exact_sizes_with_a_replicated_mask_or_no_hits():
     mesh, rows = make_mesh(2, 2), np.stack([X, -X], 1)
     x, none = shard(mesh, rows, "i", "j"), shard(mesh, MASK & False, "i")
@@ -154,7 +152,6 @@ def test_vmap_over_another_sharded_axis():
     assert spec(found) == ("i", None)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("size", [9, 30])
 def test_derivatives_match_the_unsharded_ones(size):
     def there_and_back(mask, x, fill):

@@ -14,6 +14,8 @@ from tests.meshes import make_mesh, shard, spec
 from tests.reference import assert_same
 from tests.scan_reference import compose, odd_maps
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("mode", ["plain", "init", "exclusive"])

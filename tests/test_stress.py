@@ -19,6 +19,8 @@ from tests.emulator.program import SM, EmulatedProgram
 from tests.reference import assert_same, flat_indices, random_mask
 from tests.tpu.interpreter import InterpretedProgram
 
+pytestmark = pytest.mark.slow
+
 
 @contextlib.contextmanager
 def counting_compilations():
@@ -31,7 +33,6 @@ def counting_compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.slow
 def test_eager_calls_with_changing_counts_compile_and_keep_nothing_more():
     x = jnp.asarray(np.random.default_rng(0).permutation(20_011).astype(np.float32))
     operations = [
@@ -95,7 +96,6 @@ def test_inputs_are_never_modified(live_backend, donated):
         assert_same(args[k], host[k])
 
 
-@pytest.mark.slow
 def test_a_mask_of_more_elements_than_int32_can_number():
     mask = np.zeros(2**31 + 100_003, bool)
     mask[5], mask[-200_000:] = True, random_mask(200_000, 0.5)
@@ -125,7 +125,6 @@ def break_the_lowering_of_a_newer_jax(monkeypatch):
 
 
 @pytest.mark.kernel
-@pytest.mark.slow
 @pytest.mark.filterwarnings("always")
 @pytest.mark.parametrize(
     "move", [lose_the_module, lose_a_function, break_the_lowering_of_a_newer_jax]

@@ -10,6 +10,8 @@ import jaxcompact
 from jaxcompact._backends.layout import TILE
 from tests.reference import assert_same, compacted, expanded, random_mask, rowwise
 
+pytestmark = pytest.mark.slow
+
 RNG = np.random.default_rng(0)
 MASK = np.array([1, 0, 1, 1, 0, 0, 1], bool)
 X, ROWS = RNG.normal(size=7), RNG.normal(size=(7, 2))
@@ -34,7 +36,6 @@ def through_compress(x, rows, fill):
     return jaxcompact.compress(MASK[:5], (x[:, None] * rows).T, 1, size=4, fill_value=fill) ** 2
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "fn",
     [through_compact(3), through_compact(9), through_expand, through_compress],
