@@ -64,6 +64,7 @@ def build_tpu(fn, *args):
     return InterpretedProgram(fn, *args)
 
 
-def quick_first(cases, quick, slow=pytest.mark.slow_on_kernels):
-    """Parameters of which only the `quick` ones run by default: on the kernels, or at all."""
+def quick_first(cases, quick):
+    """Parameters of which only the `quick` ones run on the kernels by default."""
+    slow = pytest.mark.slow_on_kernels
     return [pytest.param(case, marks=() if case in quick else slow) for case in cases]

@@ -31,8 +31,9 @@ BY_NAME = {
 
 
 def speed(name):
-    """A call's traffic is highest at one end, so CI leaves out the middle selectivity."""
-    if name.endswith(("auto, 0.5", "lookback, 0.5")):
+    """CI takes each call at the selectivity where its traffic is highest."""
+    worst = "0.9" if name.startswith("values") else "0.1"
+    if name.startswith(("mask", "predicate", "values")) and not name.endswith(worst):
         return pytest.mark.sweep
     return () if name == "predicate, auto, 0.1" else pytest.mark.slow
 

@@ -9,7 +9,7 @@ import pytest
 import jaxcompact
 from tests.reference import assert_same, assert_same_bits, random_bits, random_mask
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.slow]
 KERNELS = ["jaxcompact_tile_count", "jaxcompact_block_scan", "jaxcompact_scatter"]
 
 

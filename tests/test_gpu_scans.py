@@ -12,7 +12,7 @@ from tests.emulator import compiler
 from tests.emulator.program import SM
 from tests.reference import assert_same
 
-pytestmark = pytest.mark.kernel
+pytestmark = [pytest.mark.kernel, pytest.mark.slow]
 
 
 def own_barriers(kernel):

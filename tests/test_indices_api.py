@@ -8,6 +8,8 @@ import pytest
 import jaxcompact
 from tests.reference import assert_same, flat_indices, pad_to, random_mask
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["nonzero", "flatnonzero", "argwhere"]
 DTYPES = [
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (4, 8, 16, 32, 64)),

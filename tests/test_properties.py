@@ -18,7 +18,7 @@ from tests.reference import assert_same, assert_same_bits, expanded, pad_to, ran
 from tests.scan_reference import serial_scan
 
 EXAMPLES = [
-    pytest.param(4, marks=pytest.mark.slow),
+    pytest.param(4, marks=[pytest.mark.slow, pytest.mark.slow_on_kernels]),
     pytest.param(60, marks=pytest.mark.sweep),
 ]
 DTYPES = st.sampled_from(["bool", "int8", "uint16", "int32", "bfloat16", "float32", "complex64"])

@@ -12,7 +12,6 @@ import jaxcompact
 from benchmarks.hlo import collectives, peak_bytes
 from benchmarks.sharding import compile_call
 from jaxcompact._backends.layout import TILE
-from tests.backends import quick_first
 from tests.meshes import make_mesh, shard, spec
 from tests.reference import (
     assert_same,
@@ -49,7 +48,7 @@ def masks():
     yield from (random_mask(LENGTH, 0.5) & (eighth == k) for k in (0, 5, 7))
 
 
-@pytest.mark.parametrize("layout", quick_first(LAYOUTS, ["two axes"], pytest.mark.slow))
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_indices_and_values_there_and_back(layout):
     (make, names), size, x = LAYOUTS[layout], 30_001, random_bits((LENGTH,), "float32")
 
