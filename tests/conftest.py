@@ -3,11 +3,8 @@
 import jax
 import pytest
 
-from jaxcompact._backends.cpu import loops
+from jaxcompact._backends.cpu import native, probe
 from tests.support import backends, tiers
-
-# These tests are what makes a JAX a tested one, so they run its loops however new it is.
-loops.NEWEST_TESTED_JAX = max(loops.NEWEST_TESTED_JAX, jax.__version_info__)
 
 
 def pytest_report_header():
@@ -51,11 +48,25 @@ def live_backend(request):
 @pytest.fixture
 def untested_jax(monkeypatch):
     """Makes the installed JAX newer than the newest that the CPU's loops were tested on."""
-    monkeypatch.setattr(loops, "NEWEST_TESTED_JAX", (0, 1))
-    jax.clear_caches()
+
+    def forget():
+        jax.clear_caches()
+        probe.loop_obstacle.cache_clear()
+        native.why_xla_cannot_tell.cache_clear()
+
+    monkeypatch.setattr(native, "NEWEST_TESTED_JAX", (0, 1))
+    forget()
     with jax.default_device(jax.devices("cpu")[0]):
         yield
-    jax.clear_caches()
+    forget()
+
+
+@pytest.fixture
+def no_native_loops(untested_jax, monkeypatch):
+    """Makes the probe find that XLA interprets the loops."""
+    monkeypatch.setattr(probe, "compiles_natively", lambda *_: False)
+    with pytest.warns(RuntimeWarning, match="XLA interprets loops"):
+        probe.loop_obstacle()
 
 
 @pytest.fixture

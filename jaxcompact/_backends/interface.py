@@ -7,18 +7,21 @@ is then run on the same call with arrays in it. Leading axes are a batch.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend import core
 
 from jaxcompact._core.groups import GroupResult
 from jaxcompact._core.masks import TILE, Column, Counted, Flags
 from jaxcompact._core.operators import Operator
-from jaxcompact._core.resets import Combine
-from jaxcompact._core.scanning import Direction
+from jaxcompact._core.outline import evaluate_outline
+from jaxcompact._core.scanning import Direction, scan_by_tree
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,21 +61,38 @@ class BlockScan(Call):
 
 @dataclasses.dataclass(frozen=True)
 class ArrayScan(Call):
-    """Gives the inclusive scan of leaves that have one length along the axis."""
+    """Gives the `kept` leaves' inclusive scan. All leaves have one length along the axis."""
 
-    at_one_position: Combine  # for leaves without the axis
+    step: core.Jaxpr  # the operator, for leaves of one position
+    closed_over: Sequence[Array]  # the values of its constvars
     leaves: Sequence[Array]
     direction: Direction
+    kept: tuple[int, ...]
     why_not_scalar: str
-    operations: Sequence[str]  # the names of the operator's primitives
 
-    def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        axis = self.direction.axis
-        return jax.vmap(self.at_one_position, axis, axis)(left, right)
+    def combine(
+        self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
+    ) -> list[Array]:
+        """For any number of positions. `widened` is the step's outline, in the dtypes to use."""
+        axis, run = self.direction.axis, functools.partial(jax.core.eval_jaxpr, self.step)
+        if widened is not None:
+            run = functools.partial(evaluate_outline, widened)
+        if right[0].shape[axis] == 1:
+            return run(self.closed_over, *left, *right)
+
+        def at_one_position(*arguments: Array) -> list[Array]:
+            results = run(self.closed_over, *(jnp.expand_dims(x, axis) for x in arguments))
+            return [x.squeeze(axis) for x in results]
+
+        return jax.vmap(at_one_position, axis, axis)(*left, *right)
+
+    def by_tree(self) -> list[Array]:
+        results = scan_by_tree(self.combine, self.leaves, [], self.direction)
+        return [results[k] for k in self.kept]
 
     @property
-    def refusal(self) -> "Refusal":
-        return Refusal(f"the operator is no plain function of scalars: {self.why_not_scalar}")
+    def remark(self) -> str:
+        return f"the operator is no plain function of scalars: {self.why_not_scalar}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +208,7 @@ class Backend(abc.ABC):
         return self.plan_expand(call)
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan] | Refusal:
-        return call.refusal
+        return Refusal(call.remark)
 
     def plan_group(self, call: Group) -> Plan[Group] | Refusal:
         return Refusal(f"the {self.name} backend has no counting sort")

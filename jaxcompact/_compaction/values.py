@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_mask, check_size
 from jaxcompact._checks.values import check_into, check_values
 from jaxcompact._compaction.compacted import Compacted, Values
+from jaxcompact._compaction.indices import flatnonzero
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.route import Compaction, Fills, run_compaction
 from jaxcompact._compaction.selection import (
@@ -22,9 +23,13 @@ from jaxcompact._compaction.selection import (
     scatter_values,
     select,
 )
+from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.masks import index_dtype
-from jaxcompact._core.types import broadcast_sharded, mesh_of, spec_of
-from jaxcompact._primitives.exact import move_exactly
+from jaxcompact._core.types import broadcast_sharded, is_on_a_mesh, mesh_of, spec_of
+from jaxcompact._primitives.exact import in_place_of, move_exactly
+
+# With this many positions for each row, storing the rows beats a pass over all the positions.
+_SPARSE_UPDATE = 8
 
 
 # fmt: off
@@ -159,10 +164,27 @@ def _expand_into(flags: Array, leaves: list[Array], olds: list[Array]) -> list[A
     columns = [*leaves, *(jnp.ones(length, bool) for length in lengths)]
     moved = _expand(flags, columns, [None] * len(columns))
     is_new = dict(zip(lengths, moved[len(leaves) :], strict=True))
-    return [
-        move_exactly(_choose, is_new[x.shape[0]], new, old)
-        for x, new, old in zip(leaves, moved, olds, strict=False)
-    ]
+
+    def updated(rows: Array, new: Array, old: Array) -> Array:
+        whole = move_exactly(_choose, is_new[rows.shape[0]], new, old)
+        if not _updates_few(flags, rows, old):
+            return whole
+        places = flatnonzero(flags, size=len(rows), fill_value=flags.size)
+        return in_place_of(whole, _store_rows, places, rows, old)
+
+    return [updated(*arrays) for arrays in zip(leaves, moved, olds, strict=False)]
+
+
+def _updates_few(flags: Array, rows: Array, old: Array) -> bool:
+    if is_on_a_mesh(flags, rows, old) or any(map(is_symbolic, (flags.size, rows.shape[0]))):
+        return False
+    return 0 < rows.shape[0] * _SPARSE_UPDATE <= flags.size
+
+
+def _store_rows(places: Array, rows: Array, old: Array) -> Array:
+    """XLA does this in place where `old` has no other use, as in a loop."""
+    flat = old.reshape(math.prod(old.shape[: old.ndim - rows.ndim + 1]), *rows.shape[1:])
+    return flat.at[places].set(rows, mode="drop", indices_are_sorted=True).reshape(old.shape)
 
 
 def _choose(is_new: Array, new: Array, old: Array) -> Array:

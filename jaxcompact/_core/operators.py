@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.programs import COSTLY, Program, Step, Widen
+from jaxcompact._core.programs import Program, Step, Widen
 from jaxcompact._core.resets import with_resets
 
 
@@ -75,6 +75,13 @@ class Operator(Program):
                 return sorted(found)
             found |= read
 
+    def leaves_carried(self, leaves: Iterable[int]) -> list[int]:
+        """The leaves whose results a serial scan of these must compute, themselves included."""
+        found = set(leaves)
+        while more := {k for leaf in found for k in self.left_leaves_read(leaf)} - found:
+            found |= more
+        return sorted(found)
+
     def restricted_to(self, leaves: Sequence[int]) -> "Operator":
         """The operator on some of its leaves, which read no others, without unused steps."""
         count = len(self.results)
@@ -89,19 +96,11 @@ class Operator(Program):
             has_resets=self.has_resets and count - 1 in leaves and len(leaves) > 1,
         )
 
-    def widened(self, widen: Widen) -> "Operator":
-        """The same operator, with `widen` applied to each dtype."""
+    def widened(self, widen: Widen, but_for: Container[int] = ()) -> "Operator":
+        """The same operator, with `widen` applied to each dtype.
 
-        def wide(step: Step) -> Step:
-            dtype = widen(step.dtype)
-            constant = b"" if step.primitive else step.value.astype(dtype).tobytes()
-            return dataclasses.replace(step, dtype=dtype, constant=constant)
-
-        arguments, steps = tuple(map(widen, self.arguments)), tuple(map(wide, self.steps))
-        return dataclasses.replace(self, arguments=arguments, steps=steps)
-
-    def with_costly_steps_in(self, dtype: np.dtype) -> "Operator":
-        """The same operator, with a cast to `dtype` before each costly step and one back after."""
+        The steps whose numbers are `but_for` keep their own, between casts.
+        """
         steps: list[Step] = []
         numbers = list(range(len(self.arguments)))  # the new one of each value so far
 
@@ -112,15 +111,21 @@ class Operator(Program):
         def cast(number: int, to: np.dtype) -> int:
             return add(Step(to, lax.convert_element_type_p, (number,)))
 
-        for step in self.steps:
-            if step.name in COSTLY:
-                narrow = dataclasses.replace(step, dtype=dtype)
-                result = add(narrow.reading(lambda k: cast(numbers[k], dtype)))
-                numbers.append(cast(result, step.dtype))
+        for number, step in self.numbered_steps.items():
+            dtype = widen(step.dtype)
+            if number in but_for:
+                narrow = step.reading(lambda k: cast(numbers[k], self.dtypes_used[k]))
+                numbers.append(cast(add(narrow), dtype))
             else:
-                numbers.append(add(step.reading(numbers.__getitem__)))
-        results = tuple(numbers[k] for k in self.results)
-        return dataclasses.replace(self, steps=tuple(steps), results=results)
+                constant = b"" if step.primitive else step.value.astype(dtype).tobytes()
+                wide = dataclasses.replace(step, dtype=dtype, constant=constant)
+                numbers.append(add(wide.reading(numbers.__getitem__)))
+        return dataclasses.replace(
+            self,
+            arguments=tuple(map(widen, self.arguments)),
+            steps=tuple(steps),
+            results=tuple(numbers[k] for k in self.results),
+        )
 
     def with_resets(self) -> "Operator":
         """The steps of `resets.with_resets`, without those that only its derivative needs."""

@@ -10,10 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import Step, Widen, at_least_float32
+from jaxcompact._core.programs import CHEAP, COSTLY, TRANSCENDENTAL, Step, Widen, at_least_float32
 
 # Like a comparison, these turn a last bit into a jump.
 _JUMPS = frozenset({"ceil", "floor", "rem", "round", "sign"})
+# The steps of an operator on arrays that mean the same in any float dtype.
+# fmt: off
+_WIDENING = CHEAP | COSTLY | {
+    "add_any", "broadcast_in_dim", "closed_over", "concatenate", "constant", "copy", "dot_general",
+    "dynamic_slice", "gather", "iota", "pad", "reduce_max", "reduce_min", "reduce_prod",
+    "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
+}
+# fmt: on
+_DOUBLE = {
+    np.dtype(np.float32): np.dtype(np.float64),
+    np.dtype(np.complex64): np.dtype(np.complex128),
+}
 
 
 def unwidened(dtype: np.dtype) -> np.dtype:
@@ -33,6 +45,8 @@ def why_as_written(operator: Operator) -> str | None:
     rounded = _rounded_values(operator)
     for step in operator.steps:
         operands = operator.operand_dtypes(step)
+        if step.name not in _WIDENING:
+            return f"the operator's '{step.name}' may depend on its dtype"
         if step.name == "convert_element_type" and narrows(operands[0], step.dtype):
             return f"the operator narrows {operands[0]} to {step.dtype}"
         if rounded.isdisjoint(step.inputs):
@@ -42,6 +56,40 @@ def why_as_written(operator: Operator) -> str | None:
         if _may_cancel(operator, step):
             return "the operator takes a term out of its own sum, to find the rounding error"
     return None
+
+
+def why_it_may_stall(operator: Operator) -> str | None:
+    """Why a serial scan would have to accumulate in single precision, or None."""
+    is_single = any(step.rounds and step.dtype in _DOUBLE for step in operator.steps)
+    return why_as_written(operator) if is_single else None
+
+
+@functools.lru_cache(maxsize=256)
+def in_double_precision(operator: Operator) -> Operator:
+    """The operator for a serial scan, in which a float32 sum would stall at 2^24 terms."""
+    if why_as_written(operator) or not any(step.rounds for step in operator.steps):
+        return operator
+    return operator.widened(lambda d: _DOUBLE.get(d, d), but_for=_functions_of_increments(operator))
+
+
+def _functions_of_increments(operator: Operator) -> set[int]:
+    """The transcendental steps that no running total reaches, such as `exp(a - b)` in logaddexp.
+
+    They take twice as long in double precision, and rounding their operands stalls nothing.
+    """
+    from_left = set(range(len(operator.results)))  # the values that depend on the left leaves
+    totals = set(from_left)
+    for number, step in operator.numbered_steps.items():
+        if from_left.isdisjoint(step.inputs):
+            continue
+        from_left.add(number)
+        sources = [operator.numbered_steps.get(k) for k in step.inputs]
+        is_difference = step.name == "sub" and all(s is None or s.primitive for s in sources)
+        is_sum = step.name in ("add", "reduce_sum", "dot_general")
+        if is_sum or not (is_difference or totals.isdisjoint(step.inputs)):
+            totals.add(number)
+    steps = operator.numbered_steps.items()
+    return {k for k, step in steps if step.name in TRANSCENDENTAL and k not in totals}
 
 
 def decides(step: Step) -> bool:

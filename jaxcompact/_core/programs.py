@@ -27,10 +27,10 @@ CHEAP = frozenset({
     "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "square",
     "sub", "xor",
 })
-COSTLY = frozenset({
-    "atan2", "ceil", "cos", "div", "exp", "exp2", "expm1", "floor", "integer_pow", "log", "log1p",
-    "logistic", "pow", "rem", "round", "rsqrt", "sin", "sqrt", "tanh",
+TRANSCENDENTAL = frozenset({
+    "atan2", "cos", "exp", "exp2", "expm1", "log", "log1p", "logistic", "pow", "sin", "tanh",
 })
+COSTLY = TRANSCENDENTAL | {"ceil", "div", "floor", "integer_pow", "rem", "round", "rsqrt", "sqrt"}
 # fmt: on
 
 
@@ -85,6 +85,10 @@ class Program:
     def numbered_steps(self) -> dict[int, Step]:
         """Each step, by the number of its result."""
         return dict(enumerate(self.steps, len(self.arguments)))
+
+    @property
+    def has_half_floats(self) -> bool:
+        return any(at_least_float32(dtype) != dtype for dtype in self.dtypes_used)
 
     def operand_dtypes(self, step: Step) -> list[np.dtype]:
         return [self.dtypes_used[k] for k in step.inputs]

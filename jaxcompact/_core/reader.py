@@ -16,7 +16,8 @@ from jaxcompact._core.operators import Operator
 from jaxcompact._core.programs import CHEAP, COSTLY, Program, Step
 from jaxcompact._core.types import NO_MESH
 
-CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
+PLAIN_CALLS = ("jit", "closed_call")
+CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
 _OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
 _UNCHANGING = ("pvary", "copy", "stop_gradient")
 

@@ -11,7 +11,7 @@ from jaxcompact._core.broadcasts import at_full_length, length_along
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.precision import half_float_widening
-from jaxcompact._core.resets import Combine
+from jaxcompact._core.resets import Combine, where_flagged
 
 
 class Direction(NamedTuple):
@@ -27,13 +27,11 @@ def start_from_init(
 
     A leaf that is one value for all positions must have an init that leaves it so.
     """
-    axis, length = direction.axis, length_along(leaves, direction.axis)
-    if not inits or length == 0:
+    if not inits or length_along(leaves, direction.axis) == 0:
         return list(leaves)
     if direction.exclusive:
         return moved_up(leaves, inits, direction)
-    first = length - 1 if direction.reverse else 0
-    firsts = combine(inits, _between(leaves, first, first + 1, axis))
+    firsts = combine(inits, _at(leaves, 0, direction))
     return _with_firsts(leaves, firsts, direction, drops_start=not direction.reverse)
 
 
@@ -42,6 +40,51 @@ def moved_up(leaves: Sequence[Array], firsts: Sequence[Array], direction: Direct
     if length_along(leaves, direction.axis) == 0:
         return list(leaves)
     return _with_firsts(leaves, firsts, direction, drops_start=direction.reverse)
+
+
+def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
+    """For each position, the one before it. The first has none, and stands in for that itself."""
+    return moved_up(leaves, _at(leaves, 0, direction), direction)
+
+
+def operand_pairs(
+    results: Sequence[Array], leaves: Sequence[Array], direction: Direction
+) -> tuple[list[Array], list[Array]]:
+    """The left and the right arguments that a serial scan gives its operator."""
+    axis, length = direction.axis, length_along(leaves, direction.axis)
+    spans = [(0, length - 1), (1, length)][:: -1 if direction.reverse else 1]
+    return _between(results, *spans[0], axis), _between(leaves, *spans[1], axis)
+
+
+class FirstPosition(NamedTuple):
+    """It has no left argument, so the operator is not applied there."""
+
+    flags: Array  # true there; their last axis is the scanned one
+    direction: Direction
+
+    def with_stand_ins(self, leaves: Sequence[Array]) -> list[Array]:
+        """The leaves, with the second position's elements as constants in the first position.
+
+        Beside `previous(results)`, every position then has a pair that the scan itself combines.
+        Any other pair might make a NaN, as a mean does of two weights of zero.
+        """
+        seconds = lax.stop_gradient(_at(leaves, 1, self.direction))
+        return [
+            x if x.shape[self.direction.axis] == 1 else where_flagged(self.flags, [second], [x])[0]
+            for x, second in zip(leaves, seconds, strict=True)
+        ]
+
+
+def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPosition:
+    axis, length = direction.axis, length_along(leaves, direction.axis)
+    numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, length), axis)
+    return FirstPosition(numbers == (length - 1 if direction.reverse else 0), direction)
+
+
+def _at(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
+    """One position, counted in the scan's direction."""
+    position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
+    return _between(leaves, position, position + 1, direction.axis)
 
 
 def _with_firsts(

@@ -97,9 +97,13 @@ def _batch(
 def _bind_batched(
     operands: Sequence[Array], dims: Sequence[int | None], *, direction: Direction, **params: Any
 ) -> tuple[list[Array], int]:
-    """Leaves the batch axis where it is, since a transpose can cost more than the scan."""
-    mapped, place = next((x, d) for x, d in zip(operands, dims, strict=True) if d is not None)
-    if place >= mapped.ndim + direction.axis:  # The batch axis comes after the scanned one.
+    """Leaves the batch axis where it is, since a transpose can cost more than the scan.
+
+    JAX's own rules move it only to the front. So where operands differ, the last place is the one
+    that it has in memory, and XLA cancels the others' transposes.
+    """
+    place, rank = max((d, x.ndim) for x, d in zip(operands, dims, strict=True) if d is not None)
+    if place >= rank + direction.axis:  # The batch axis comes after the scanned one.
         direction = direction._replace(axis=direction.axis - 1)
     operator = params["operator"]
     count = len(operator.dtypes)

@@ -21,7 +21,12 @@ Move = Callable[..., Array]
 def move_exactly(move: Move, *operands: Array) -> Array:
     """`move(*operands)`, which only copies elements and closes over no array, bit for bit."""
     plain = move(*operands)
-    return exact_p.bind(plain, *operands, move=move) if is_narrow_float(plain) else plain
+    return in_place_of(plain, move, *operands) if is_narrow_float(plain) else plain
+
+
+def in_place_of(plain: Array, move: Move, *operands: Array) -> Array:
+    """`move(*operands)`, bit for bit, with the derivatives of `plain`, which is equal to it."""
+    return exact_p.bind(plain, *operands, move=move)
 
 
 def _move_bits(plain: Array, *operands: Array, move: Move) -> Array:

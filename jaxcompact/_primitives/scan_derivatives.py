@@ -1,29 +1,40 @@
-"""The derivatives of block scan.
+"""The derivatives of block scan and array scan.
 
 A sum is linear, and so is the recurrence h[i] = a[i] * h[i - 1] + b[i] in b. The transpose of each
 is the same scan in the other direction. `scan_tangents` expresses other operators' derivatives as
-recurrences. Where it can't, they are those of lax.associative_scan's tree.
+recurrences. In the few cases in which those can't run, they are those of lax's tree.
 """
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend import core
 from jax.interpreters import ad
 
+from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.operators import Operator
+from jaxcompact._core.outline import outline_of
 from jaxcompact._core.precision import half_float_widening
+from jaxcompact._core.reader import PLAIN_CALLS
 from jaxcompact._core.scanning import Direction, moved_up, scan_operator_by_tree, scan_widened
 from jaxcompact._core.tangents import results_and_tangents, tangents_of
-from jaxcompact._core.types import full_position
+from jaxcompact._core.types import full_position, is_on_a_mesh
 from jaxcompact._dispatch.choice import note_portable
 from jaxcompact._dispatch.options import Options
+from jaxcompact._primitives.array_scan import array_scan_p, by_tree, unpack_array_scan
 from jaxcompact._primitives.block_scan import block_scan, block_scan_p, unpack_scan
 from jaxcompact._primitives.rules import bind, has_tangent, no_tangent
-from jaxcompact._primitives.scan_tangents import recurrence_order, tangents_of_scan, without_zeros
+from jaxcompact._primitives.scan_tangents import (
+    has_scalar_slopes,
+    inclusive_tangents,
+    tangents_of_scan,
+    without_zeros,
+)
 
 
 def differentiable_scan(*operands: Array, **params: Any) -> list[Array]:
@@ -36,21 +47,62 @@ def differentiable_scan(*operands: Array, **params: Any) -> list[Array]:
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     operator = params["operator"]
     is_linear = operator.is_sum or operator.is_recurrence
-    if any(map(has_tangent, tangents)) and not is_linear and recurrence_order(operator):
-        return _jvp_by_recurrences(primals, tangents, **params)
+    if any(map(has_tangent, tangents)) and not is_linear:
+        if has_scalar_slopes(operator) or _suits_an_array_scan(primals):
+            return _jvp_by_recurrences(primals, tangents, **params)
+        why = "its leaves read each other, on a mesh or with a symbolic shape"
+        return _jvp_by_tree(block_scan_p, differentiable_scan, why, primals, tangents, params)
     outs = block_scan_p.bind(*primals, **params)
     if not any(map(has_tangent, tangents)):
         return outs, list(map(no_tangent, outs))
     if operator.is_sum:
         return outs, bind(block_scan_p, *map(ad.instantiate_zeros, tangents), **params)
-    if operator.is_recurrence:
-        return outs, _tangent_of_recurrence(primals, tangents, outs[0], **params)
+    return outs, _tangent_of_recurrence(primals, tangents, outs[0], **params)
 
-    reason = "its derivative is that of lax's tree, as no recurrence of scalars expresses it"
-    note_portable(block_scan_p.name, jax.typeof(outs[0]), reason)
-    varied = without_zeros(tangents)
-    # The tree's own values are not used: they may overflow where the scan's don't.
-    return outs, tangents_of(lambda xs: differentiable_scan(*xs, **params), primals, varied)
+
+def _suits_an_array_scan(arrays: Sequence[Array]) -> bool:
+    return not is_on_a_mesh(*arrays) and not any(is_symbolic(n) for x in arrays for n in x.shape)
+
+
+def _jvp_by_tree(
+    primitive: core.Primitive,
+    by_tree: Callable[..., list[Array]],
+    why: str,
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    params: dict[str, Any],
+) -> tuple[list[Array], list[Any]]:
+    """The tree's own values are not used: they may overflow where the scan's don't."""
+    outs = primitive.bind(*primals, **params)
+    reason = f"its derivative is that of lax's tree, as {why}"
+    note_portable(primitive.name, jax.typeof(outs[0]), reason)
+    return outs, tangents_of(lambda xs: by_tree(*xs, **params), primals, without_zeros(tangents))
+
+
+def _jvp_of_array_scan(
+    primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Array], list[Any]]:
+    call = unpack_array_scan(*primals, **params)
+    # A derivative of its own may read any argument of a call, so only plain calls are inlined.
+    outline, count = outline_of(call.step, PLAIN_CALLS), len(call.leaves)
+    # Slopes taken from results that are rounded to half floats would compound that error.
+    if params["tree_derivative"] or outline.has_half_floats or "custom_vjp_call" in outline.names:
+        why = "it has half floats or a derivative of its own"
+        return _jvp_by_tree(array_scan_p, by_tree, why, primals, tangents, params)
+
+    def step(operands: Sequence[Array]) -> list[Array]:
+        with_others = dataclasses.replace(call, closed_over=operands[2 * count :])
+        return with_others.combine(operands[:count], operands[count : 2 * count])
+
+    results = array_scan_p.bind(*primals, **params | {"kept": tuple(range(count))})
+    operands = [*call.leaves, *call.closed_over]
+    varied = without_zeros([*tangents[-count:], *tangents[:-count]])
+    found = inclusive_tangents(
+        outline, step, operands, varied, results, call.direction, params["options"], is_scalar=False
+    )
+    return [results[k] for k in call.kept], [
+        found.get(k, no_tangent(results[k])) for k in call.kept
+    ]
 
 
 def _jvp_by_recurrences(
@@ -132,4 +184,5 @@ def _first(x: Array, axis: int, reverse: bool) -> Array:
 
 
 ad.primitive_jvps[block_scan_p] = _jvp
+ad.primitive_jvps[array_scan_p] = _jvp_of_array_scan
 ad.primitive_transposes[block_scan_p] = _transpose

@@ -2,7 +2,8 @@
 
 With y[i] = f(y[i - 1], x[i]), a leaf's tangent is dy[i] = slope[i] * dy[i - 1] + drive[i]. The
 slope is f's derivative by that leaf on the left, and the drive is all else that changes the result.
-So a leaf's recurrence can be solved once those of the other leaves that it reads have been.
+So a leaf's recurrence can be solved once those of the other leaves that it reads have been. Where
+the slope is no scalar, `coupled_tangents` solves it.
 """
 
 import functools
@@ -15,17 +16,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from jaxcompact._core.broadcasts import choose, length_along
+from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.programs import at_least_float32
 from jaxcompact._core.reader import named_operator
-from jaxcompact._core.resets import cut_off
-from jaxcompact._core.scanning import Direction, moved_up, start_from_init
+from jaxcompact._core.resets import cut_off, where_flagged
+from jaxcompact._core.scanning import Direction, first_position, previous, start_from_init
 from jaxcompact._core.tangents import tangents_of
 from jaxcompact._core.types import spec_of
 from jaxcompact._dispatch.options import Options
 from jaxcompact._primitives.block_scan import block_scan
+from jaxcompact._primitives.coupled_tangents import solve_coupled
 from jaxcompact._primitives.rules import has_tangent
 
 Tangents = Mapping[int, Array]  # by place; a missing one is zero
@@ -37,23 +39,26 @@ _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
 @functools.lru_cache(maxsize=256)
-def recurrence_order(operator: Operator) -> list[tuple[int, ...]] | None:
-    """The inexact leaves, in groups that read only earlier groups; or None if that can't be."""
-    inexact = {k for k, dtype in enumerate(operator.dtypes) if jnp.issubdtype(dtype, jnp.inexact)}
-    if not _is_holomorphic(operator):
-        return None
+def _stages(operator: Operator) -> list[tuple[tuple[int, ...], ...]]:
+    """The inexact leaves, in groups that read each other. A stage's groups read earlier stages."""
+    inexact = [k for k, dtype in enumerate(operator.dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
+    carried = {k: set(operator.leaves_carried([k])).intersection(inexact) for k in inexact}
+    group_of = {k: tuple(sorted(j for j in carried[k] if k in carried[j])) for k in inexact}
     order = graphlib.TopologicalSorter(
-        {k: (operator.left_leaves_read(k) & inexact) - {k} for k in inexact}
+        {group: {group_of[j] for j in carried[k]} - {group} for k, group in group_of.items()}
     )
-    try:
-        order.prepare()
-    except graphlib.CycleError:
-        return None
-    groups = []
+    order.prepare()
+    stages = []
     while order.is_active():
-        groups.append(order.get_ready())
-        order.done(*groups[-1])
-    return groups
+        stages.append(order.get_ready())
+        order.done(*stages[-1])
+    return stages
+
+
+def has_scalar_slopes(operator: Operator) -> bool:
+    """For an operator on scalars."""
+    groups = [group for stage in _stages(operator) for group in stage]
+    return _is_holomorphic(operator) and all(len(group) == 1 for group in groups)
 
 
 def _is_holomorphic(operator: Operator) -> bool:
@@ -85,7 +90,8 @@ def tangents_of_scan(
     def step(operands: Sequence[Array]) -> list[Array]:
         return operator.combine(operands[:count], operands[count:])
 
-    return inclusive_tangents(operator, step, leaves, d_leaves, results, direction, options)
+    inclusive = direction._replace(exclusive=False)
+    return inclusive_tangents(operator, step, leaves, d_leaves, results, inclusive, options)
 
 
 def without_zeros(tangents: Sequence[Any]) -> Tangents:
@@ -122,55 +128,67 @@ def inclusive_tangents(
     results: Sequence[Array],
     direction: Direction,
     options: Options,
+    is_scalar: bool = True,
 ) -> Tangents:
     """Of an inclusive scan without an init. `operator` only says which leaf reads which.
 
     `operands` are the leaves, and then anything else that `step` takes after the left and the right
     leaves. `tangents` are theirs.
     """
-    count, axis = len(results), direction.axis
-    leaves, d_leaves = operands[:count], {k: t for k, t in tangents.items() if k < count}
-    length = length_along(leaves, axis)
-    if length in (0, 1):
+    count = len(results)
+    leaves, others = operands[:count], operands[count:]
+    d_leaves = {k: t for k, t in tangents.items() if k < count}
+    if length_along(leaves, direction.axis) in (0, 1):
         return d_leaves
-    first = length - 1 if direction.reverse else 0
-    positions = [length if k == axis else 1 for k in range(leaves[0].ndim)]
-    is_first = lax.broadcasted_iota(jnp.int32, positions, axis) == first
+    first = first_position(leaves, direction)
+    by_slopes = is_scalar and has_scalar_slopes(operator)
+    # Arrays that only `step` knows of may reach any leaf.
+    is_varied = lambda k: (
+        not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
+        or (not is_scalar and len(tangents) > len(d_leaves))
+    )
 
-    def before(arrays: Sequence[Array]) -> list[Array]:
-        """The first position has no left argument. Its own value stands in."""
-        firsts = [x if x.shape[axis] == 1 else lax.index_in_dim(x, first, axis) for x in arrays]
-        return moved_up(arrays, firsts, direction)
+    def with_stand_ins(operands: Sequence[Array]) -> list[Array]:
+        """What is computed at the first position gets dropped, so no derivative may pass there."""
+        cut = lambda k, x: x if k in operator.handed_on else cut_off(first.flags, [x])[0]
+        lefts = [cut(k, x) for k, x in enumerate(operands[:count])]
+        return [*lefts, *first.with_stand_ins(operands[count : 2 * count]), *operands[2 * count :]]
 
     def step_but_first(operands: Sequence[Array]) -> list[Array]:
-        pairs = [
-            x if k % count in operator.handed_on else cut_off(is_first, [x])[0]
-            for k, x in enumerate(operands[: 2 * count])
-        ]
-        combined, own = step([*pairs, *operands[2 * count :]]), operands[count : 2 * count]
+        own, combined = operands[count : 2 * count], step(with_stand_ins(operands))
         return [
-            x if k in operator.handed_on else choose(is_first, x, y)
+            x if k in operator.handed_on else where_flagged(first.flags, [x], [y])[0]
             for k, (x, y) in enumerate(zip(own, combined, strict=True))
         ]
 
-    operands = [*before(results), *operands]
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return step([*left, *right, *others])
+
+    operands = [*previous(results, direction), *operands]
     known = {count + k: tangent for k, tangent in tangents.items()}
     found: dict[int, Array] = {}
-    for group in recurrence_order(operator) or []:
-        varied = [k for k in group if not d_leaves.keys().isdisjoint(operator.leaves_read([k]))]
-        if not varied:
+    for stage in _stages(operator):
+        groups = [group for group in stage if is_varied(group[0])]
+        if not groups:
             continue
         drives = tangents_of(step_but_first, operands, known)
-        slopes = _slopes(
-            step, operands, [k for k in varied if k in operator.left_leaves_read(k)], count
-        )
-        for k in varied:
-            found[k] = (
-                _solve(operator, slopes[k], drives[k], direction, options)
-                if k in slopes
-                else drives[k]
-            )
-            (known[k],) = before([found[k]])
+        recurrent = [g for g in groups if len(g) > 1 or g[0] in operator.left_leaves_read(g[0])]
+        solved = {k: drives[k] for group in groups for k in group}
+        if by_slopes:
+            slopes = _slopes(step, with_stand_ins(operands), [k for (k,) in recurrent], count)
+            solved |= {
+                k: _solve(operator, slopes[k], drives[k], direction, options) for k in slopes
+            }
+        else:
+            for group in recurrent:
+                own = [drives[k] for k in group]
+                own = solve_coupled(
+                    operator, combine, group, leaves, results, own, direction, options
+                )
+                solved.update(zip(group, own, strict=True))
+        found |= solved
+        for k, tangent in solved.items():
+            (known[k],) = previous([tangent], direction)
     return found
 
 
@@ -228,16 +246,6 @@ def _solve(
 ) -> Array:
     named = NamedScan.CUT_RECURRENCE if operator.names & _CHOICES else NamedScan.RECURRENCE
     dtype = at_least_float32(drive.dtype)
-    pair, inclusive = (
-        [slope.astype(dtype), drive.astype(dtype)],
-        direction._replace(exclusive=False),
-    )
-    (solved,) = block_scan(
-        named_operator(named, dtype),
-        pair,
-        [],
-        inclusive,
-        kept=[1],
-        options=options.for_derivatives(),
-    )
+    recurrence, pair = named_operator(named, dtype), [slope.astype(dtype), drive.astype(dtype)]
+    (solved,) = block_scan(recurrence, pair, [], direction, [1], options=options.for_derivatives())
     return solved.astype(drive.dtype)

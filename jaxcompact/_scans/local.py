@@ -37,7 +37,8 @@ def scan_locally(
     length = leaves[0].shape[direction.axis]
     # An eager call runs the tree one operation at a time, which compiles nothing the second time.
     suits_a_loop = under_jit() and not is_symbolic(length) and length > 1
-    if suits_a_loop and (results := array_scan(operator.combine, leaves, inclusive, why)):
+    params = {"why": why, "tree_derivative": operator.has_own_derivative}
+    if suits_a_loop and (results := array_scan(operator.combine, leaves, inclusive, **params)):
         return results
     reason = f"the operator is no plain function of scalars: {why}"
     bypass_primitive(block_scan_p.name, jax.typeof(leaves[0]), reason)

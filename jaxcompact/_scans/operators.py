@@ -9,12 +9,11 @@ from jax import Array
 
 from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import at_least_float32
 from jaxcompact._core.reader import named_operator, read_operator
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.types import spec_of, under_jit, varying_axes, with_positions
 from jaxcompact._primitives.realign import realign
-from jaxcompact._primitives.scan_tangents import recurrence_order
+from jaxcompact._primitives.scan_tangents import has_scalar_slopes
 
 
 class ArrayOperator(NamedTuple):
@@ -25,6 +24,9 @@ class ArrayOperator(NamedTuple):
 
     combine: Combine
     why_not_scalar: str
+    has_own_derivative: bool = (
+        False  # That may hang on the grouping, so it is taken from lax's tree.
+    )
 
 
 class ScalarForm(NamedTuple):
@@ -43,14 +45,12 @@ class ScalarForm(NamedTuple):
         if not self.has_own_derivative:
             return True
         # Slopes taken from results that are rounded to half floats would compound that error.
-        has_half_floats = any(at_least_float32(d) != d for d in self.operator.dtypes_used)
-        return not (sharded or has_half_floats) and recurrence_order(self.operator) is not None
+        return not (sharded or self.operator.has_half_floats) and has_scalar_slopes(self.operator)
 
 
 def read_function(
     function: Combine | NamedScan, leaves: Sequence[Array], inits: Sequence[Array], axis: int
-) -> ScalarForm | str:
-    """Or the reason why it is no function of scalars."""
+) -> ScalarForm | ArrayOperator:
     if isinstance(function, NamedScan):
         return ScalarForm(named_operator(function, leaves[0].dtype), [])
     # Two positions, so that a value with one can only be a constant.
@@ -60,14 +60,14 @@ def read_function(
     # In an eager call, a JAX scalar that is part of the operator would compile for each value.
     reading = read_operator(traced, axis, inlines_arrays=under_jit())
     if isinstance(reading, str):
-        return reading
+        return ArrayOperator(function, reading)
     if others := reading.own_derivatives - {"custom_jvp_call"}:
-        return f"its {min(others)} has a derivative of its own"
+        return ArrayOperator(function, f"its {min(others)} has a derivative of its own", True)
     constants = [_as_leaf(value, shape) for value, shape in reading.constants]
     sharded = [aval for aval in map(jax.typeof, constants) if any(spec_of(aval))]
     everywhere = varying_axes(*leaves, *inits, *constants)
     if any(varying_axes(x) != everywhere for x in leaves) or not _sharded_alike([*pairs, *sharded]):
-        return "its leaves differ in sharding"
+        return ArrayOperator(function, "its leaves differ in sharding")
     return ScalarForm(reading.operator, constants, bool(reading.own_derivatives))
 
 

@@ -34,7 +34,9 @@ def run_scan(
     shards = Shards.of(direction.axis, *arrays)
     form = read_function(function, leaves, inits, direction.axis)
     if isinstance(form, ScalarForm) and not form.keeps_its_derivative(sharded=shards is not None):
-        form = "it has a derivative of its own, which only lax's tree can follow here"
+        assert not isinstance(function, NamedScan)
+        why = "it has a derivative of its own, which only lax's tree can follow here"
+        form = ArrayOperator(function, why, has_own_derivative=True)
     scan = functools.partial(_scan_segments, _Route(function, form, shards, direction))
     adds_arrays = resets is not None or (isinstance(form, ScalarForm) and not form.is_plain)
     if adds_arrays and is_on_a_mesh(*leaves) and not under_jit():
@@ -45,7 +47,7 @@ def run_scan(
 
 class _Route(NamedTuple):
     function: Combine | NamedScan
-    form: ScalarForm | str  # or the reason why the function has none
+    form: ScalarForm | ArrayOperator
     shards: Shards | None
     direction: Direction
 
@@ -77,8 +79,7 @@ def _scan_all_leaves(
         leaves = [*(with_rank(x, max(ranks)) for x in leaves), *constants]
         inits = [*(with_rank(x, max(ranks)) for x in inits), *constants] if inits else []
     else:
-        assert not isinstance(function, NamedScan)
-        operator = ArrayOperator(function if flags is None else with_resets(function), form)
+        operator = form if flags is None else form._replace(combine=with_resets(form.combine))
     if flags is not None:
         leaves = [*leaves, with_rank(flags, min(x.ndim for x in leaves))]
         inits = [*inits, full_position(leaves[-1], False, direction.axis)] if inits else []

@@ -13,7 +13,8 @@ from collections.abc import Sequence
 import jax
 
 import jaxcompact
-from jaxcompact._backends.cpu import loops
+from jaxcompact._backends.cpu.native import why_rules_may_differ
+from jaxcompact._backends.cpu.probe import loop_obstacle
 from jaxcompact._dispatch import trial
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._selfcheck.kernel_trial import kernels_are_opt_in, try_kernels
@@ -67,18 +68,16 @@ def _versions() -> list[str]:
 
 def _untested_jax() -> list[str]:
     if jax.default_backend() == "cpu":
-        newest, effect = (
-            loops.NEWEST_TESTED_JAX,
-            "Calls take slower forms, without loops.",
-        )
-    else:
-        newest, effect = trial.NEWEST_TESTED_JAX, "The kernels are used if they still build."
-    if jax.__version_info__ <= newest:
+        if obstacle := loop_obstacle():
+            return [f"Calls take slower forms, as {obstacle}."]
+        cause = why_rules_may_differ()
+        return [f"{cause}, but XLA still compiles the loops."] if cause else []
+    if jax.__version_info__ <= trial.NEWEST_TESTED_JAX:
         return []
-    tested = ".".join(map(str, newest))
+    tested = ".".join(map(str, trial.NEWEST_TESTED_JAX))
     return [
         f"JAX {jax.__version__} is newer than {tested}, the newest tested for this device.",
-        f"{effect} Upgrade jaxcompact, or install jax<={tested}.",
+        f"The kernels are used if they still build. Upgrade jaxcompact, or install jax<={tested}.",
     ]
 
 

@@ -3,11 +3,10 @@
 import functools
 
 from jaxcompact._backends.cpu import repeat, scatter
-from jaxcompact._backends.cpu.array_scan import LEAST_LENGTH, array_scan, stretches_for
 from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
-from jaxcompact._backends.cpu.loops import FASTER_LOOPS, loop_obstacle
-from jaxcompact._backends.cpu.scan import block_scan
-from jaxcompact._backends.cpu.scan_forms import Form, choose_form
+from jaxcompact._backends.cpu.loops import WIDE_LOOPS
+from jaxcompact._backends.cpu.probe import loop_obstacle
+from jaxcompact._backends.cpu.scan import plan_scan
 from jaxcompact._backends.interface import (
     ArrayScan,
     Backend,
@@ -41,25 +40,18 @@ class CpuBackend(Backend):
         return _PORTABLE.plan_expand(call)
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:
-        choice = choose_form(call)
-        if isinstance(choice, Refusal):
-            return choice
-        if choice.form is Form.XLA:
-            return _PORTABLE.plan_block_scan(call)
-        return Plan(functools.partial(block_scan, choice), [choice.description])
+        return plan_scan(call)
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan] | Refusal:
-        if call.leaves[0].shape[call.direction.axis] < LEAST_LENGTH:
-            return call.refusal
-        stretches = stretches_for(call)
-        loops = "a loop" if stretches == 1 else f"loops along {stretches} stretches side by side"
-        remark = f"it takes {loops}, as {call.refusal.reason}"
-        return Plan(functools.partial(array_scan, stretches), [remark])
+        plan = plan_scan(call)
+        return plan if isinstance(plan, Refusal) else Plan(plan.run, [*plan.remarks, call.remark])
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter] | Refusal:
         rows, row_words = distinct_masks(call), call.counted.words.shape[-1]
         gathers = any(column.values is not None for column in call.columns)
-        if scatter.suits_a_fusion(rows, row_words, gathers):
+        if scatter.suits_a_fusion(rows, row_words, gathers) or (
+            scatter.has_short_rows(row_words) and loop_obstacle()
+        ):
             return searching_once(Plan(scatter.in_one_fusion, ["it takes one fusion"]), call)
         if reason := loop_obstacle():
             return Refusal(reason)
@@ -75,7 +67,7 @@ class CpuBackend(Backend):
         return Plan(counting_sort, ["it takes a counting sort, in loops"])
 
     def plan_repeat(self, call: Repeat) -> Plan[Repeat]:
-        if loop_obstacle() or not FASTER_LOOPS:
+        if not WIDE_LOOPS or loop_obstacle():
             return call.plan_by_scans()
         copies = repeat.choose_copies(call)
         remark = f"it takes a loop that stores {copies} copies at each step"

@@ -7,8 +7,9 @@ Any other loop is interpreted, 10 to 40 times slower and without a warning. Two 
 - From 0.12.2 on, a step of more than 8 operations must not hold two that use large arrays and could
   run at once. So a loop fills one array, by one chain of stores.
 
-Both are heuristics, and XLA still changes them. So a JAX newer than the newest tested gets no loop
-that relies on them. The tests read from the executable which loops were interpreted.
+Both are heuristics, and XLA still changes them. So `native` can read from an executable which loops
+are interpreted. The tests do that for the backend's own loops, and the backend does it for a user's
+operator, and wherever the rules may differ from the tested ones.
 
 Setting XLA's `xla_cpu_small_call` attribute by hand is no way out:
 XLA aborts the process if such a call ends up with an unused parameter.
@@ -24,16 +25,8 @@ from jax.typing import DTypeLike
 
 State = TypeVar("State")
 
-NEWEST_TESTED_JAX = (0, 12, 2)
 # From here on a step of any width is native, and a small step takes about half as long.
-FASTER_LOOPS = jax.__version_info__ >= (0, 12, 2)
-
-
-def loop_obstacle() -> str | None:
-    """Why loops can't be relied on to be native, or None."""
-    if jax.__version_info__ <= NEWEST_TESTED_JAX:
-        return None
-    return f"JAX {jax.__version__} is newer than any tested, and might interpret a loop"
+WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 
 
 def read(x: Array, *index: Array) -> Array:
@@ -49,11 +42,16 @@ def write(out: Array, values: Array, row: Array, column: Array) -> Array:
 
 
 def count_up(
-    stop: int | Array, counter: DTypeLike, body: Callable[[Array, State], State], state: State
+    stop: int | Array,
+    counter: DTypeLike,
+    body: Callable[[Array, State], State],
+    state: State,
+    start: int = 0,
 ) -> State:
     """lax.fori_loop, which would make the counter signed when its bounds are static."""
     step = lambda loop: (loop[0] + 1, body(*loop))
-    return lax.while_loop(lambda loop: loop[0] < stop, step, (jnp.zeros((), counter), state))[1]
+    first = jnp.full((), start, counter)
+    return lax.while_loop(lambda loop: loop[0] < stop, step, (first, state))[1]
 
 
 def for_each_row(

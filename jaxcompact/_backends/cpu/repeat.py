@@ -13,26 +13,30 @@ from jax import Array, lax
 from jaxcompact._backends.cpu.loops import for_each_row, read
 from jaxcompact._backends.interface import Repeat
 
-_COPIES = 4, 8, 16  # XLA stores them one by one, so a spare copy costs as much as a needed one.
-_LONG_RUN_STEP = max(_COPIES)
+COPIES = 4, 8, 16  # XLA stores them one by one, so a spare copy costs as much as a needed one.
+_LONG_RUN_STEP = max(COPIES)
 
 
 def choose_copies(call: Repeat) -> int:
     """Twice the mean count covers most runs."""
     mean = call.total / call.counts.shape[-1]
-    return next((copies for copies in _COPIES if copies >= 2 * mean), max(_COPIES))
+    return next((copies for copies in COPIES if copies >= 2 * mean), max(COPIES))
 
 
 def in_loops(copies: int, call: Repeat) -> list[Array]:
-    *batch, length = call.counts.shape
-    rows, counts = math.prod(batch), call.counts.ravel()
+    return [numbers_in_loops(call.counts, call.total, copies)]
+
+
+def numbers_in_loops(counts: Array, total: int, copies: int) -> Array:
+    *batch, length = counts.shape
+    rows, counts = math.prod(batch), counts.ravel()
     # Unsigned counters spare each access a sign extension and half of its clamp. The last place
     # that a step names may be two rows past the end.
-    reach = (rows + 2) * max(length, call.total) + 2 * _LONG_RUN_STEP
+    reach = (rows + 2) * max(length, total) + 2 * _LONG_RUN_STEP
     counter = np.dtype(np.uint32 if reach < 2**32 else np.uint64)
 
     def write_row(row: Array, out: Array) -> Array:
-        row_end = (row + 1) * call.total
+        row_end = (row + 1) * total
 
         def write_run(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             number, start, out = state
@@ -40,13 +44,13 @@ def in_loops(copies: int, call: Repeat) -> list[Array]:
             end = jnp.minimum(start + count, row_end)
             return number + 1, end, _fill(out, start, end, number.astype(out.dtype), copies)
 
-        start = jnp.zeros_like(row), row * call.total, out
+        start = jnp.zeros_like(row), row * total, out
         return lax.while_loop(lambda state: state[1] < row_end, write_run, start)[2]
 
     with jax.enable_x64(True):
-        out = jnp.zeros(rows * call.total + _LONG_RUN_STEP, counts.dtype)
+        out = jnp.zeros(rows * total + _LONG_RUN_STEP, counts.dtype)
         out = for_each_row(rows, counter, write_row, out)
-        return [out[:-_LONG_RUN_STEP].reshape(*batch, call.total)]
+        return out[:-_LONG_RUN_STEP].reshape(*batch, total)
 
 
 def _fill(out: Array, start: Array, end: Array, value: Array, copies: int) -> Array:

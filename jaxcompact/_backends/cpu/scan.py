@@ -1,63 +1,121 @@
-"""Runs a scan in the form that was chosen for it."""
+"""Chooses the form of a scan: a serial loop, unless the axis is short or a loop would be slow."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import jax.numpy as jnp
+import jax
+import numpy as np
 from jax import Array
 
-from jaxcompact._backends.cpu.blocked_scan import blocked_scan
-from jaxcompact._backends.cpu.loops import FASTER_LOOPS
-from jaxcompact._backends.cpu.scan_forms import Choice, Form
-from jaxcompact._backends.cpu.serial_scan import Loop, serial_scan
-from jaxcompact._backends.cpu.short_scan import scan_each_result
-from jaxcompact._backends.interface import BlockScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.scanning import scan_widened, start_from_init
+from jaxcompact._backends.cpu.loops import WIDE_LOOPS
+from jaxcompact._backends.cpu.native import compiles_natively, has_tested_rules
+from jaxcompact._backends.cpu.probe import loop_obstacle
+from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.cpu.serial_scan import Loop, is_compensated
+from jaxcompact._backends.cpu.short_scan import OneFusion
+from jaxcompact._backends.cpu.stretch_scan import LONGEST_STRETCH, Stretches
+from jaxcompact._backends.interface import ArrayScan, BlockScan, Plan, Refusal
+from jaxcompact._core.precision import why_as_written, why_it_may_stall
+from jaxcompact._core.programs import CHEAP, TRANSCENDENTAL
+
+Form = Loop | Stretches | OneFusion
+
+# Each of these is about where the two forms that it separates took equally long, on the machine of
+# docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of them.
+_TINY_AXIS = 4  # Up to here, lax's tree beats a loop, whose results must be filled first.
+_SHORT_AXIS = 16  # Up to here, so does a fusion that repeats a cheap operator on one leaf.
+_OVERLAPPING_SLICES = 4  # These keep the CPU busy while a cheap step waits for the one before.
+_VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in vectors.
+_WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
+
+_NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
+# A float32 sum of this many terms is still right to about a part in 10^5.
+_LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
-def block_scan(choice: Choice, call: BlockScan) -> list[Array]:
-    def scan(operator: Operator, leaves: Sequence[Array], inits: Sequence[Array]) -> list[Array]:
-        leaves = start_from_init(operator.by_steps, leaves, inits, call.direction)
-        if choice.form not in (Form.SMALL_STEPS, Form.WIDE_STEPS):
-            return _without_a_loop(choice.form, operator, leaves, call)
-        results = list(leaves)  # Those that aren't kept are dropped below.
-        for leaf in call.kept:
-            loop = Loop.for_leaf(operator, leaf)
-            results[leaf] = serial_scan(loop, leaves, call.direction, *_step(choice, loop, call))
-        return results
+def plan_scan(call: BlockScan | ArrayScan) -> Plan[Any] | Refusal:
+    job = ScanJob.of(call)
+    if reason := _why_a_tree_is_better(job):
+        return Refusal(reason)
+    forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
 
-    # Inside a loop, XLA would convert the whole of a half-float array at every step.
-    return call.only_kept(scan_widened(scan, call.operator, call.leaves, call.inits))
+    def run(call: BlockScan | ArrayScan) -> list[Array]:
+        results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
+        return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
+
+    return Plan(run, [f"it takes {text}" for text in dict.fromkeys(f.description for f in forms)])
 
 
-def _without_a_loop(
-    form: Form, operator: Operator, leaves: Sequence[Array], call: BlockScan
-) -> list[Array]:
-    """XLA fuses a broadcast into whatever reads it."""
-    shape, (axis, reverse, _) = call.shape, call.direction
-    slices = math.prod(shape[:axis]), shape[axis], -1
-    leaves = [jnp.broadcast_to(x, shape).reshape(slices) for x in leaves]
-    float_sum = operator.is_sum and jnp.issubdtype(operator.dtypes[0], jnp.floating)
-    if float_sum:  # Adding flushes a subnormal to 0, so a first one would be a peak.
-        leaves = [jnp.where(x == 0, 0, x) for x in leaves]
-    if form is Form.EACH_RESULT:
-        scanned = scan_each_result(operator.by_steps, leaves, 1, reverse)
-    else:
-        scanned = blocked_scan(operator.by_steps, leaves, reverse, monotone=float_sum)
-    return [x.reshape(shape) for x in scanned]
+def _why_a_tree_is_better(job: ScanJob) -> str | None:
+    operator = job.operator
+    if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
+        return "XLA packs dtypes of under 8 bits"
+    if job.length <= _TINY_AXIS and not all(map(_suits_one_fusion, _independent_parts(job))):
+        return "a tree is as fast on so short an axis"
+    # In a loop a half-float sum would soon stall.
+    return why_as_written(operator) if operator.has_half_floats else None
 
 
-def _step(choice: Choice, loop: Loop, call: BlockScan) -> tuple[int, int]:
-    """How many slices a step takes, and how many positions of each."""
-    axis = call.direction.axis
-    length, slices = call.shape[axis], math.prod(call.shape[axis + 1 :])
-    if choice.form is Form.WIDE_STEPS:
-        return slices, 1
-    elements = loop.elements_per_step
-    if choice.most_elements_per_step:
-        elements = min(elements, choice.most_elements_per_step)
-    if loop.compensates(length):  # Found by trial: with more, XLA interprets the loop.
-        elements = min(elements, 4 if FASTER_LOOPS else 2)
-    lanes = min(elements, slices)
-    return lanes, min(elements // lanes, length)
+def _independent_parts(job: ScanJob) -> list[ScanJob]:
+    """Results that share no carried leaf get loops of their own, which XLA may run at once."""
+    parts: list[list[int]] = []
+    for leaf in job.kept:
+        carried = set(job.operator.leaves_carried([leaf]))
+        tied = [part for part in parts if carried & set(job.operator.leaves_carried(part))]
+        parts = [*(part for part in parts if part not in tied), sum(tied, [leaf])]
+    return [dataclasses.replace(job, kept=tuple(sorted(part))) for part in parts]
+
+
+def _run(job: ScanJob, forms: Sequence[Form]) -> list[Array]:
+    results: dict[int, Array] = {}
+    for part, form in zip(_independent_parts(job), forms, strict=True):
+        results.update(zip(part.kept, form.run(part), strict=True))
+    return [results[k] for k in job.kept]
+
+
+def _choose_and_run(job: ScanJob) -> list[Array]:
+    return _run(job, list(map(_choose_form, _independent_parts(job))))
+
+
+def _suits_one_fusion(job: ScanJob) -> bool:
+    # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
+    longest = _SHORT_AXIS if job.operator.names <= CHEAP and WIDE_LOOPS else _TINY_AXIS
+    return job.is_scalar and len(job.carried) == 1 and job.length <= longest
+
+
+def _choose_form(job: ScanJob) -> Form:
+    if _suits_one_fusion(job):
+        return OneFusion()
+    if job.length > _LONGEST_SINGLE_PRECISION_LOOP and (why := why_it_may_stall(job.operator)):
+        return Stretches(why, _choose_and_run)
+    is_long, wide_loop = job.length > LONGEST_STRETCH, Loop(_WIDE_STEP * len(job.carried))
+    most_elements = wide_loop.elements_per_step(job)
+    costly = job.operator.names & TRANSCENDENTAL
+    if costly and is_long and most_elements < _VECTOR_SLICES:
+        return Stretches(f"a serial loop would wait on each '{min(costly)}'", _choose_and_run)
+
+    contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
+    best = Loop(max(contiguous, 4 * _VECTOR_SLICES if costly else _OVERLAPPING_SLICES))
+    if best.elements_per_step(job) >= wide_loop.width:
+        return best
+    if not loop_obstacle() and (native := _first_native_loop(job, best)):
+        return native
+    if most_elements >= _WIDE_STEP or not is_long:
+        return wide_loop
+    return Stretches(loop_obstacle() or "XLA might interpret a serial loop", _choose_and_run)
+
+
+def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
+    """Asking XLA costs a small compilation, so the loops that the tests cover are spared it."""
+    is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
+    is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
+    if has_tested_rules() and is_plain and (WIDE_LOOPS or is_small) and not is_compensated(job):
+        return best
+    loops = [best]
+    if WIDE_LOOPS and len(job.carried) > 1:
+        loops.append(best._replace(stacks_carries=True))
+    if not WIDE_LOOPS and best.elements_per_step(job) < _WIDE_STEP:
+        loops += [Loop(n) for n in _NARROW_TILES if Loop(n).tile(job) != best.tile(job)]
+    return next((loop for loop in loops if compiles_natively(loop.run, job)), None)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.cpu.loops import for_each_row, loop_obstacle, read, write
+from jaxcompact._backends.cpu.loops import for_each_row, read, write
 from jaxcompact._backends.cpu.short_rows import find_each_slot
 from jaxcompact._backends.gathering import scatter_by_index
 from jaxcompact._backends.interface import Scatter
@@ -40,23 +40,31 @@ class Pass(NamedTuple):
     least_hits_per_word: int  # On a sparser row it loses to the next pass, so it skips that row.
 
 
+def has_short_rows(row_words: int) -> bool:
+    return row_words <= _SHORT_ROW
+
+
 def suits_a_fusion(rows: int, row_words: int, gathers: bool) -> bool:
-    if row_words > _SHORT_ROW:
-        return False
     # A few indices may serve a gather of many values. XLA would fuse the search into that, and
     # repeat it for every value, where a loop's result is stored.
-    needs_a_loop = gathers and rows * row_words <= _FEW_WORDS
-    return not needs_a_loop or loop_obstacle() is not None
+    return has_short_rows(row_words) and not (gathers and rows * row_words <= _FEW_WORDS)
+
+
+def every_pass() -> list[Pass]:
+    """From the one for the densest rows to the one that finishes any row."""
+    return [
+        Pass("a byte's hits", _by_byte, 3),
+        Pass(f"{_GROUP} hits", functools.partial(_by_hits, group=_GROUP), 1),
+        Pass("one hit", functools.partial(_by_hits, group=1), 0),
+    ]
 
 
 def choose_passes(rows: int, row_words: int, size: int) -> list[Pass]:
     """Each pass takes a while to compile, so `size` picks the one that is likely to be of use."""
-    last = Pass("one hit", functools.partial(_by_hits, group=1), 0)
+    dense, sparse, last = every_pass()
     if rows * row_words <= _FEW_WORDS or size < max(row_words, 2 * WORD):
         return [last]
-    if size >= _DENSE * row_words:
-        return [Pass("a byte's hits", _by_byte, 3), last]
-    return [Pass(f"{_GROUP} hits", functools.partial(_by_hits, group=_GROUP), 1), last]
+    return [dense if size >= _DENSE * row_words else sparse, last]
 
 
 def in_one_fusion(call: Scatter) -> list[Array]:
@@ -64,14 +72,14 @@ def in_one_fusion(call: Scatter) -> list[Array]:
 
 
 def in_loops(passes: Sequence[Pass], call: Scatter) -> list[Array]:
-    def find(fill: Array) -> Array:
+    def with_fill(fill: Array) -> Array:
         with jax.enable_x64(True):
-            return _find(passes, call.counted.words, call.counted.total, fill, call.size)
+            return find(passes, call.counted.words, call.counted.total, fill, call.size)
 
-    return scatter_by_index(find, call)
+    return scatter_by_index(with_fill, call)
 
 
-def _find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size: int) -> Array:
+def find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size: int) -> Array:
     words, totals = words.reshape(fill.size, -1), totals.reshape(-1)
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
     # Unsigned counters spare each access a sign extension and half of its clamp.

@@ -1,19 +1,14 @@
-"""Scans in a loop, one for each result.
+"""Scans in a serial loop, which takes one position at each step.
 
-A step covers a few positions of a few neighbouring slices. It scans floats apart from the carry and
-then applies that, so successive steps overlap in the CPU. For a sum this also means that each
-result is `carry + local` with the last result as the next carry: it never decreases on
-non-negative input, and stays flat across zeros.
-
-Each result has a loop of its own because XLA interprets one that fills two large arrays (see
-loops.py). It also lets XLA drop the results that go unused.
+A step takes a tile of neighbouring slices, so that their work overlaps in the CPU. Outer loops go
+from tile to tile. Nothing is transposed, and only the results that are used are stored.
 """
 
+import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,180 +16,146 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up
-from jaxcompact._core.broadcasts import own_index
+from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import at_least_float32
-from jaxcompact._core.scanning import Direction
+from jaxcompact._core.precision import in_double_precision
 
-State = tuple[Array, Array]  # the carry, stacked on its error if it keeps that, and the results
+Leaves = dict[int, Array]  # by their number
 
-_ACCUMULATING = {"add", "sub", "mul", "square"}
 # Along a longer axis, a plain float64 sum could be off by more than a part in 10^12.
 _LONGEST_PLAIN_SUM = 1 << 14
-_DOUBLE = {
-    np.dtype(np.float32): np.dtype(np.float64),
-    np.dtype(np.complex64): np.dtype(np.complex128),
-}
-# The most elements in a step, and the most bytes that each may then touch, by the estimate in
-# `elements_per_step`. Found by trial: a little above these, XLA interprets the loop.
-_MOST_BYTES = {8: 32, 4: 72, 2: 112, 1: 160}
 
 
 class Loop(NamedTuple):
-    """What it takes to scan one leaf."""
-
-    sources: list[int]  # the leaves that it reads
-    operator: Operator  # on those alone
-    result: int  # the leaf's place among them
-
-    @classmethod
-    def for_leaf(cls, operator: Operator, leaf: int) -> "Loop":
-        sources = operator.leaves_read([leaf])
-        return cls(sources, operator.restricted_to(sources), sources.index(leaf))
+    width: int  # the most slices in a tile
+    stacks_carries: bool = False
 
     @property
-    def carries_only_its_result(self) -> bool:
-        return self.operator.left_leaves_read(self.result) <= {self.result}
+    def description(self) -> str:
+        return "a loop"
 
-    @property
-    def takes_positions_in_turn(self) -> bool:
-        """Whether a step starts from the carry, rather than scan its own positions first."""
-        floats = [dtype for dtype in self.operator.dtypes if jnp.issubdtype(dtype, jnp.inexact)]
-        if not floats:  # Integer operations take a cycle or two, so there is no wait to hide.
-            return True
-        # With no wider dtype, a few factors could overflow where the running product doesn't.
-        return "mul" in self.operator.names and any(d in _DOUBLE.values() for d in floats)
+    def tile(self, job: ScanJob) -> dict[int, int]:
+        """Its length along each batch axis. The last axes are filled first, being contiguous."""
+        lengths, room = {}, self.width
+        for axis in reversed(job.batch_axes):
+            lengths[axis] = min(job.shape[axis], max(room, 1))
+            room //= lengths[axis]
+        return lengths
 
-    def compensates(self, length: int) -> bool:
-        """Whether the carry keeps its rounding error, for want of a wider dtype."""
-        is_double = self.operator.dtypes[0] in _DOUBLE.values()
-        return self.operator.is_sum and is_double and length > _LONGEST_PLAIN_SUM
+    def elements_per_step(self, job: ScanJob) -> int:
+        lengths = {**self.tile(job), job.direction.axis: 1}
+        return math.prod(lengths.get(axis, whole) for axis, whole in enumerate(job.shape))
 
-    def widen(self, dtype: np.dtype) -> np.dtype:
-        """A serial sum in single precision would stall; a double-precision one costs no more."""
-        single = at_least_float32(dtype)
-        return _DOUBLE.get(single, single) if self.operator.names & _ACCUMULATING else single
-
-    @property
-    def wide_operator(self) -> Operator:
-        """Only cumlogsumexp has costly steps here. Its increments need no more than float32."""
-        wide, dtype = self.operator.widened(self.widen), self.operator.dtypes[0]
-        return wide.with_costly_steps_in(dtype) if dtype == np.float32 else wide
-
-    @property
-    def elements_per_step(self) -> int:
-        """As many as keep the loop native, or 0."""
-        size = lambda dtype: self.widen(dtype).itemsize
-        # Each leaf is read, converted and handed on.
-        touched = 3 * sum(map(size, self.operator.dtypes))
-        touched += sum(size(step.dtype) for step in self.operator.steps if step.primitive)
-        return max((n for n, most in _MOST_BYTES.items() if touched <= most), default=0)
+    def run(self, job: ScanJob) -> list[Array]:
+        with jax.enable_x64(True):
+            return _scan(self, job)
 
 
-def serial_scan(
-    loop: Loop, leaves: Sequence[Array], direction: Direction, lanes: int, depth: int
-) -> Array:
-    """Scans one leaf, to whose shape those that it reads broadcast.
+class _Carry(NamedTuple):
+    """How a loop holds the last position's results."""
 
-    A step takes `depth` positions of `lanes` neighbouring slices.
-    """
-    (axis, reverse, _), like = direction, leaves[loop.sources[loop.result]]
-    outer, length, inner = _around(like.shape, axis)
-    readers = [_reader(leaves[k], like.shape, axis, lanes, depth) for k in loop.sources]
-    combine = loop.wide_operator.by_steps
-    # Steps overlap where the shape doesn't divide: the first along the axis advances by only
-    # `lead`, and XLA clamps the last across it. Both store the same results twice.
-    steps, groups = ceil_div(length, depth), ceil_div(inner, lanes)
-    lead = length - (steps - 1) * depth
-    counter = np.uint32 if max(outer, length, inner) < 2**31 else np.uint64
-    zero, order = counter(0), -1 if reverse else 1
-    compensated = loop.compensates(length)
+    start: Callable[[Leaves], Any]  # from the first position's results
+    extend: Callable[[Any, list[Array]], Any]  # by one position's elements
+    results: Callable[[Any], Leaves]
 
-    def extend(carry: Array, element: list[Array]) -> Array:
-        # The other leaves on the left don't reach this result, so anything may stand in for them.
-        left = [carry if k == loop.result else x for k, x in enumerate(element)]
-        return combine(left, element)[loop.result]
 
-    def results_from(first: Array, carry: Array, items: list[list[Array]]) -> list[Array]:
-        def with_carry(element: list[Array]) -> Array:
-            return jnp.where(first, element[loop.result], extend(carry, element))
+def _scan(loop: Loop, job: ScanJob) -> list[Array]:
+    axis, reverse, exclusive = job.direction
+    length, tile = job.length, loop.tile(job)
+    wide = dataclasses.replace(job, operator=in_double_precision(job.operator))
+    carry = _carry_for(wide, loop.stacks_carries)
+    # Unsigned counters spare each access a sign extension and half of its clamp.
+    counter = np.uint32 if max(job.shape) < 2**31 else np.uint64
+    position = lambda number: length - 1 - number if reverse else number
 
-        if loop.takes_positions_in_turn:
-            return list(itertools.accumulate(items[1:], extend, initial=with_carry(items[0])))
-        return list(map(with_carry, itertools.accumulate(items, combine)))
+    def corner(x: Array, starts: dict[int, Any]) -> list[Any]:
+        return [counter(0) if n == 1 else starts.get(k, counter(0)) for k, n in enumerate(x.shape)]
 
-    def at_the_end(first: Array, values: list[Array]) -> Array:
-        return jnp.where(first, values[lead - 1], values[-1]) if lead < depth else values[-1]
+    def read(x: Array, starts: dict[int, Any]) -> Array:
+        """XLA clamps a tile that passes the end, so the last two may store the same results."""
+        sizes = [1 if k == axis else min(n, tile.get(k, n)) for k, n in enumerate(x.shape)]
+        return lax.dynamic_slice(x, corner(x, starts), sizes)
 
-    def step(row: Array, group: Array, number: Array, state: State) -> State:
-        carry, out = state
-        first, position = number == 0, number * depth
-        if lead < depth:
-            position = jnp.where(first, zero, position - (depth - lead))
-        # With the bound in sight, LLVM drops the clamp from each store.
-        position = jnp.minimum((length - depth) - position if reverse else position, length - depth)
-        blocks = [read(row, position, group * lanes) for read in readers]
-        items = [
-            [block[0, k].astype(loop.widen(block.dtype)) for block in blocks]
-            for k in range(depth)[::order]
+    def widened(arrays: Sequence[Array]) -> list[Array]:
+        return [x.astype(dtype) for x, dtype in zip(arrays, wide.operator.dtypes, strict=True)]
+
+    def step(starts: dict[int, Any], number: Array, state: tuple[Any, list[Array]]) -> Any:
+        held, outs = state
+        source = {**starts, axis: position(number - 1 if exclusive else number)}
+        held = carry.extend(held, widened([read(x, source) for x in job.leaves]))
+        results, target = carry.results(held), {**starts, axis: position(number)}
+        return held, [
+            lax.dynamic_update_slice(out, results[k].astype(out.dtype), corner(out, target))
+            for k, out in zip(job.kept, outs, strict=True)
         ]
-        if compensated:  # The carry starts at zero, so the first step needs no care.
-            value, error = carry
-            terms = [error + x for (x,) in itertools.accumulate(items, combine)]
-            results = [value + term for term in terms]
-            carry = _two_sum(value, at_the_end(first, terms))
-        else:
-            results = results_from(first, carry, items)
-            carry = at_the_end(first, results)
-        for k, result in enumerate(results[::order]):  # One by one: concatenating is slower.
-            place = row, position + k, group * lanes
-            out = lax.dynamic_update_slice(out, result.astype(out.dtype)[None, None], place)
-        return carry, out
 
-    # The carry stays in registers. XLA would copy an array of carries at every step.
-    def scan_group(row: Array, group: Array, out: Array) -> Array:
-        carry = jnp.zeros((2, lanes) if compensated else lanes, loop.widen(out.dtype))
-        return count_up(steps, counter, functools.partial(step, row, group), (carry, out))[1]
+    def scan_tiles(axes: list[int], starts: dict[int, Any], outs: list[Array]) -> list[Array]:
+        if not axes:
+            held = carry.start({k: read(firsts[k], starts) for k in job.carried})
+            along_the_axis = functools.partial(step, starts)
+            return count_up(length, counter, along_the_axis, (held, outs), start=1)[1]
+        outer, *inner = axes
+        one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
+        return count_up(ceil_div(job.shape[outer], tile[outer]), counter, one_tile, outs)
 
-    def scan_row(row: Array, out: Array) -> Array:
-        return count_up(groups, counter, functools.partial(scan_group, row), out)
-
-    with jax.enable_x64(True):
-        blank = jnp.zeros((outer, length, inner), like.dtype)
-        return count_up(outer, counter, scan_row, blank).reshape(like.shape)
+    # XLA fills a loop's results beforehand in any case. Filled with the first position's, they
+    # spare the loop a test for that position.
+    at_first = lambda x: lax.index_in_dim(x, min(position(0), x.shape[axis] - 1), axis)
+    firsts = widened(job.inits if exclusive else list(map(at_first, job.leaves)))
+    if job.inits and not exclusive:
+        firsts = wide.combine(widened(job.inits), firsts)
+    firsts = job.flushed(firsts)
+    filled = lambda x, first: jnp.broadcast_to(first.astype(x.dtype), x.shape)
+    outs = [filled(job.leaves[k], firsts[k]) for k in job.kept]
+    return scan_tiles([k for k in sorted(tile) if tile[k] < job.shape[k]], {}, outs)
 
 
-def _around(shape: tuple[int, ...], axis: int) -> tuple[int, int, int]:
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+def is_compensated(job: ScanJob) -> bool:
+    """Whether a sum's carry keeps its rounding error, for want of a wider dtype."""
+    is_double = job.leaves[0].dtype in (np.float64, np.complex128)
+    return job.operator.is_sum and is_double and job.length > _LONGEST_PLAIN_SUM
 
 
-def _reader(
-    x: Array, shape: tuple[int, ...], axis: int, lanes: int, depth: int
-) -> Callable[[Array, Array, Array], Array]:
-    """What reads a step's (1, depth, lanes) elements of `x`, broadcast to `shape`.
+def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
+    if is_compensated(job):
+        return _COMPENSATED_SUM
 
-    If `x` has only some of the inner axes, the step must take all the slices.
-    """
-    _, own_length, own_inner = _around(x.shape, axis)
-    stored = x.reshape(-1, own_length, own_inner)
-    has_some_inner_axes = own_inner not in (1, math.prod(shape[axis + 1 :]))
-    sizes = 1, min(depth, own_length), own_inner if has_some_inner_axes else min(lanes, own_inner)
+    def extend(held: Leaves, element: list[Array]) -> Leaves:
+        # No kept result reads the other leaves on the left, so anything may stand in for them.
+        results = job.combine([held.get(k, x) for k, x in enumerate(element)], element)
+        return {k: results[k] for k in held}
 
-    def read(row: Array, position: Array, column: Array) -> Array:
-        row = own_index(row, shape[:axis], x.shape[:axis], divmod)
-        # XLA clamps the start to 0 along an axis of length 1.
-        block = lax.dynamic_slice(stored, (row, position, column), sizes)
-        if has_some_inner_axes:
-            block = jnp.broadcast_to(block.reshape(x.shape[axis + 1 :]), shape[axis + 1 :]).ravel()
-        return jnp.broadcast_to(block, (1, depth, lanes))
+    if not stacked:
+        return _Carry(dict, extend, dict)
 
-    return read
+    # XLA computes a stack in one fusion, which keeps a step of several leaves native (see loops).
+    alike: dict[Any, list[int]] = {}
+    for k in job.carried:
+        alike.setdefault((job.leaves[k].shape, job.operator.dtypes[k]), []).append(k)
+
+    def stack(held: Leaves) -> list[Array]:
+        return lax.optimization_barrier([jnp.stack([held[k] for k in ks]) for ks in alike.values()])
+
+    def unstack(stacks: list[Array]) -> Leaves:
+        pairs = zip(alike.values(), stacks, strict=True)
+        return {k: rows[row] for ks, rows in pairs for row, k in enumerate(ks)}
+
+    return _Carry(stack, lambda stacks, element: stack(extend(unstack(stacks), element)), unstack)
 
 
-def _two_sum(a: Array, b: Array) -> Array:
-    """The rounded sum, and exactly what that lacks. Adding the two gives the same sum again."""
-    total = a + b
-    b_in_total = total - a
-    error = (a - (total - b_in_total)) + (b - b_in_total)
-    return jnp.stack([total, jnp.where(jnp.isfinite(total), error, 0)])
+def _add_with_error(held: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
+    """Knuth's two-sum finds exactly what the rounded total lacks."""
+    (total, error), (x,) = held, element
+    rounded = total + x
+    x_in_rounded = rounded - total
+    return rounded, error + ((total - (rounded - x_in_rounded)) + (x - x_in_rounded))
+
+
+def _corrected(held: tuple[Array, Array]) -> Leaves:
+    total, error = held
+    return {0: jnp.where(jnp.isfinite(total), total + error, total)}
+
+
+_COMPENSATED_SUM = _Carry(
+    lambda firsts: (firsts[0], jnp.zeros_like(firsts[0])), _add_with_error, _corrected
+)

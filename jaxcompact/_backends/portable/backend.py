@@ -17,7 +17,6 @@ from jaxcompact._backends.portable.group import group
 from jaxcompact._backends.portable.scan import named_scan, tree_scan
 from jaxcompact._backends.portable.scatter import scatter
 from jaxcompact._backends.shared_masks import searching_once
-from jaxcompact._core.scanning import scan_by_tree
 
 
 class PortableBackend(Backend):
@@ -34,7 +33,7 @@ class PortableBackend(Backend):
         return Plan(tree_scan)
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan]:
-        return Plan(lambda call: scan_by_tree(call.combine, call.leaves, [], call.direction))
+        return Plan(ArrayScan.by_tree)
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter]:
         return searching_once(Plan(scatter), call)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.interface import TileCount
+from jaxcompact._core.bits import is_true
 from jaxcompact._core.lengths import ceil_div, is_symbolic
 from jaxcompact._core.masks import WORD, Flags
 
@@ -34,10 +35,9 @@ def prefix_sum(x: Array) -> Array:
 def _pack(flags: Array) -> Array:
     """One word from the flags along the last axis."""
     last = flags.ndim - 1
-    bits = jnp.uint32(1) << lax.broadcasted_iota(jnp.uint32, flags.shape, last)
-    # Used as a condition, a bool byte of 2 would count as false: XLA tests only its lowest bit.
-    chosen = jnp.where(flags.astype(jnp.uint8) != 0, bits, 0)
-    return chosen.sum(last, dtype=jnp.uint32)
+    # A shift, since a choice would become a branch on the data where XLA can't use vectors.
+    bits = is_true(flags).astype(jnp.uint32) << lax.broadcasted_iota(jnp.uint32, flags.shape, last)
+    return bits.sum(last, dtype=jnp.uint32)
 
 
 def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:

@@ -12,8 +12,9 @@ import pytest
 from jax import lax
 
 import jaxcompact
-from jaxcompact._backends.cpu.loops import FASTER_LOOPS
-from tests.support.cpu_executables import compile_on_cpu, has_loop, interpreted_loops
+from jaxcompact._backends.cpu.loops import WIDE_LOOPS
+from jaxcompact._backends.cpu.native import interpreted_loops
+from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.scan_reference import (
     compose,
     first_argmax,
@@ -159,7 +160,7 @@ def test_compensated_sums(dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not FASTER_LOOPS, reason="this XLA interprets any loop with a matrix product")
+@pytest.mark.skipif(not WIDE_LOOPS, reason="this XLA interprets any loop with a matrix product")
 @both_index_widths
 @pytest.mark.parametrize("side, dtype", [(2, jnp.float32), (3, jnp.int32), (4, jnp.float32)])
 def test_products_of_small_matrices(side, dtype, x64):

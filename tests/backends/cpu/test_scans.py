@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxcompact._backends.cpu.scan_forms import Choice, Form
 
 import jaxcompact
 from jaxcompact._backends.cpu import backend
-from jaxcompact._backends.cpu.scan_forms import Choice, Form
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same
 from tests.support.scan_reference import (

@@ -1,0 +1,161 @@
+"""Races random calls against JAX's best spelling of the same job, and prints each that loses."""
+
+import argparse
+import statistics
+import sys
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.harness import race
+from benchmarks.harness.race import OURS
+from benchmarks.hunt.compactions import draw_compaction
+from benchmarks.hunt.jobs import log_uniform
+from benchmarks.hunt.known_cliffs import known_cliffs
+from benchmarks.hunt.scans import SERIAL, draw_scan
+from benchmarks.hunt.surroundings import surround
+from jaxcompact._dispatch.options import Options
+
+LOSS, CLIFF = 0.8, 0.5  # JAX's time over ours
+NOISE_MS = 0.03  # A smaller difference is no loss.
+_ROUNDS, _ROUNDS_AFTER_A_LOSS = 5, 31
+_HOPELESS = 3  # A rival that takes this many times as long as the best at first is not timed again.
+# A scan should compile within this many seconds, or this many times what lax.scan takes.
+_COMPILE_S, _COMPILE_RATIO = 1.5, 3
+# The largest error, as a share of the result's norm, for floats of 16 bits and for wider ones.
+_HALF_TOLERANCE, _TOLERANCE = 5e-2, 1e-3
+
+
+class Outcome(NamedTuple):
+    ours_ms: float
+    rival: str
+    rival_ms: float
+    compile_s: dict[str, float]
+
+    @property
+    def ratio(self):
+        return self.rival_ms / self.ours_ms
+
+    def is_under(self, ratio):
+        return self.ratio < ratio and self.ours_ms - self.rival_ms > NOISE_MS
+
+    @property
+    def compiles_slowly(self):
+        limit = max(_COMPILE_S, _COMPILE_RATIO * self.compile_s.get(SERIAL, np.inf))
+        return self.compile_s[OURS] > limit
+
+
+def draw(seed, number, most_elements):
+    """Each case has a generator of its own, so that it can be drawn again alone."""
+    rng = np.random.default_rng([seed, number])
+    elements = log_uniform(rng, min(1000, most_elements), most_elements)
+    batch = log_uniform(rng, 2, elements // 8) if rng.random() < 0.3 else 1
+    steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
+    family = draw_scan if rng.random() < 0.65 else draw_compaction
+    return surround(rng, family(rng, max(elements // batch // steps, 4)), batch, steps)
+
+
+def check(job, arrays, found):
+    def widened(x):
+        is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
+        return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) if is_inexact else x
+
+    def matches(ours, expected):
+        if not (job.rounds and jnp.issubdtype(ours.dtype, jnp.inexact)):
+            return np.array_equal(ours, expected)
+        tolerance = _HALF_TOLERANCE if ours.dtype.itemsize == 2 else _TOLERANCE
+        return np.linalg.norm(widened(ours) - expected) <= tolerance * np.linalg.norm(expected)
+
+    with jax.enable_x64(job.rounds or jax.enable_x64.value):
+        inputs = list(map(widened, arrays)) if job.rounds else arrays
+        expected = jax.device_get(jax.jit(job.spellings[job.reference])(*inputs))
+    return jax.tree.all(jax.tree.map(matches, jax.device_get(found), expected))
+
+
+def run(job, settings):
+    """The outcome of the race, or None if our result is wrong."""
+    arrays, options = job.arrays(), Options(simd=settings.simd)
+    with jax.enable_x64(any(x.dtype == np.float64 for x in arrays)):
+        spellings = job.spellings
+        if settings.against_default:
+            spellings = {OURS: spellings[OURS], "simd off": spellings[OURS]}
+        contenders = {
+            name: race.jitted(fn, *arrays, options=options if name == OURS else None)
+            for name, fn in spellings.items()
+        }
+        if not check(job, arrays, contenders[OURS].call()):
+            return None
+        compile_s = {name: contender.compile_s for name, contender in contenders.items()}
+
+        def timed(names, rounds):
+            case = race.Case("hunt", job.label, None, {name: contenders[name] for name in names})
+            return race.wall_times(case, rounds)["wall_ms"]
+
+        def outcome(names, rounds):
+            times = timed([OURS, *names], rounds)
+            rival = min(names, key=times.get)
+            return Outcome(times[OURS], rival, times[rival], compile_s)
+
+        first = timed(contenders.keys() - {OURS}, 2)
+        rivals = [name for name, ms in first.items() if ms < _HOPELESS * min(first.values())]
+        found = outcome(rivals, _ROUNDS)
+        return outcome(rivals, _ROUNDS_AFTER_A_LOSS) if found.is_under(1) else found
+
+
+def describe(outcome):
+    if outcome is None:
+        return "WRONG"
+    times = f"{outcome.ours_ms:.3g} ms, {outcome.rival} {outcome.rival_ms:.3g}"
+    serial = f", {SERIAL} {outcome.compile_s[SERIAL]:.2f}" if SERIAL in outcome.compile_s else ""
+    flags = " LOSS" * outcome.is_under(LOSS) + " SLOW TO COMPILE" * outcome.compiles_slowly
+    compiled = f"compiled in {outcome.compile_s[OURS]:.2f} s{serial}"
+    return f"{outcome.ratio:.2f}x{flags} ({times}; {compiled})"
+
+
+def summarise(outcomes):
+    timed = [outcome for outcome in outcomes if outcome]
+    under = lambda ratio: sum(outcome.is_under(ratio) for outcome in timed)
+    mean = statistics.geometric_mean([outcome.ratio for outcome in timed] or [np.nan])
+    return (
+        f"{len(outcomes)} cases on JAX {jax.__version__}: {len(outcomes) - len(timed)} wrong, "
+        f"{under(LOSS)} under {LOSS}x, {under(CLIFF)} under {CLIFF}x, "
+        f"{sum(outcome.compiles_slowly for outcome in timed)} slow to compile; "
+        f"geometric mean {mean:.2f}x"
+    )
+
+
+def parse_arguments(arguments):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.hunt", description=__doc__)
+    add = parser.add_argument
+    add("--seed", type=int, default=0)
+    add("--cases", type=int, default=100, help="how many to draw")
+    add("--only", type=int, nargs="+", help="the numbers of the cases to run again")
+    add("--known", action="store_true", help="race the known cliffs in place of random calls")
+    add("--elements", type=int, default=1 << 21, help="the most elements in one array")
+    add("--simd", action="store_true", help="turn the vector kernels on")
+    add("--against-default", action="store_true", help="race our default path in place of JAX")
+    return parser.parse_args(arguments)
+
+
+def main(arguments=None):
+    settings = parse_arguments(arguments)
+    known = known_cliffs(np.random.default_rng(settings.seed)) if settings.known else []
+    rerun = f"python -m benchmarks.hunt --seed {settings.seed} --elements {settings.elements}"
+    switches = "known", "simd", "against_default"
+    rerun += "".join(f" --{s.replace('_', '-')}" for s in switches if getattr(settings, s))
+    outcomes = []
+    for number in settings.only or range(len(known) or settings.cases):
+        job = known[number] if known else draw(settings.seed, number, settings.elements)
+        outcomes.append(outcome := run(job, settings))
+        print(f"[{number}] {job.label}: {describe(outcome)}", flush=True)
+        if outcome is None or outcome.is_under(LOSS) or outcome.compiles_slowly:
+            print(f"    {rerun} --only {number}", flush=True)
+        jax.clear_caches()  # Thousands of executables would exhaust the process's memory maps.
+    print(summarise(outcomes))
+    return int(None in outcomes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,62 @@
+"""Calls on which one design or another has lost by far. `--known` races them."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxcompact
+from benchmarks.harness.race import OURS
+from benchmarks.hunt.compactions import group_job
+from benchmarks.hunt.jobs import Job
+from benchmarks.hunt.scans import scan_job
+from benchmarks.hunt.surroundings import after_a_product, in_a_loop, under_vmap, with_its_gradient
+
+_OTHER = "our other spelling"
+
+
+def _concatenated_mask(rng, length=1 << 22):
+    both = lambda mask: jnp.concatenate([~mask, mask])
+    spellings = {
+        OURS: lambda mask: jaxcompact.flatnonzero(both(mask), size=length),
+        _OTHER: lambda m: jaxcompact.flatnonzero(lax.optimization_barrier(both(m)), size=length),
+    }
+    label = f"flatnonzero of a concatenation of two masks of {length}"
+    return Job(label, spellings, lambda: [rng.random(length) < 0.5], _OTHER)
+
+
+def _sparse_updates(rng, length=10**6, size=2500, steps=10):
+    def by_indices(mask, rows, into):
+        (indices,) = jaxcompact.nonzero(mask, size=size, fill_value=length)
+        return into.at[indices].set(rows, mode="drop")
+
+    def looped(update):
+        step = lambda x, inputs: (update(*inputs, into=x), None)
+        return lambda masks, rows, x: lax.scan(step, x, (masks, rows))[0]
+
+    def arrays():
+        values = (rng.random(shape, np.float32) for shape in ((steps, size), length))
+        return [rng.random((steps, length)) < 0.002, *values]
+
+    spellings = {OURS: looped(jaxcompact.expand), _OTHER: looped(by_indices)}
+    return Job(f"expand of 0.2% into {length}; in a loop of {steps}", spellings, arrays, _OTHER)
+
+
+def known_cliffs(rng):
+    def scan(name, shape, axis=0, dtype="float32"):
+        return scan_job(rng, name, dtype, shape, axis)
+
+    return [
+        with_its_gradient(scan("linear_recurrence", (8, 16384))),
+        with_its_gradient(scan("four leaves", (8, 16384))),
+        with_its_gradient(scan("cumprod", (54, 397, 12), 2)),
+        under_vmap(after_a_product(scan("linear_recurrence", (128,))), 1024, (1, 1)),
+        scan("linear_recurrence", (16384, 31), dtype="complex64"),
+        with_its_gradient(scan("affine maps", (65536, 4, 4))),
+        scan("affine maps", (65536, 4, 4)),
+        scan("argmax", (1 << 21,)),
+        scan("variance", (1 << 21,)),
+        scan("cumlogsumexp", (1 << 18,)),
+        in_a_loop(group_job(rng, 8, 2000), 500),
+        _concatenated_mask(rng),
+        _sparse_updates(rng),
+    ]

@@ -1,0 +1,102 @@
+"""A scan as the CPU's forms see it, whether its operator is one of scalars or of arrays."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.interface import ArrayScan, BlockScan
+from jaxcompact._core.broadcasts import length_along
+from jaxcompact._core.operators import Operator
+from jaxcompact._core.outline import outline_of
+from jaxcompact._core.precision import half_float_widening, why_as_written
+from jaxcompact._core.resets import Combine
+from jaxcompact._core.scanning import Direction, start_from_init
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["leaves", "inits", "closed_over"],
+    meta_fields=["call", "operator", "direction", "kept", "batch_axes"],
+)
+@dataclasses.dataclass(frozen=True)
+class ScanJob:
+    """It is a pytree of its arrays, so a form of it can be compiled on its own."""
+
+    leaves: Sequence[Array]
+    inits: Sequence[Array]
+    closed_over: Sequence[Array]  # by an operator on arrays
+    call: BlockScan | ArrayScan  # Only its operator is used.
+    operator: Operator  # perhaps in wider floats than the call's
+    direction: Direction
+    kept: tuple[int, ...]
+    # The axes along which the slices don't affect each other, so that a loop may take them apart.
+    batch_axes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, call: BlockScan | ArrayScan) -> "ScanJob":
+        direction, kept = call.direction, call.kept
+        if isinstance(call, ArrayScan):
+            outline = outline_of(call.step)
+            return cls(call.leaves, [], call.closed_over, call, outline, direction, kept, ())
+        others = tuple(axis for axis in range(len(call.shape)) if axis != direction.axis)
+        return cls(call.leaves, call.inits, [], call, call.operator, direction, kept, others)
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.call, BlockScan)
+
+    @property
+    def length(self) -> int:
+        return length_along(self.leaves, self.direction.axis)
+
+    @property
+    def carried(self) -> list[int]:
+        return self.operator.leaves_carried(self.kept)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the largest leaf that a loop carries."""
+        return max((self.leaves[k].shape for k in self.carried), key=math.prod)
+
+    @property
+    def is_float_sum(self) -> bool:
+        return self.operator.is_sum and jnp.issubdtype(self.operator.dtypes[0], jnp.floating)
+
+    def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        if isinstance(self.call, BlockScan):
+            return self.operator.by_steps(left, right)
+        call = dataclasses.replace(self.call, closed_over=self.closed_over)
+        widened = None if why_as_written(outline_of(call.step)) else self.operator
+        combine: Combine = functools.partial(call.combine, widened=widened)
+        for axis in reversed(self.batch_axes):
+            combine = jax.vmap(combine, axis, axis)
+        return combine(left, right)
+
+    def with_half_floats_widened(self) -> "ScanJob":
+        """Inside a loop, XLA would convert the whole of a half-float array at every step."""
+        widen = half_float_widening(self.operator)
+        leaves, inits = ([_cast(x, widen(x.dtype)) for x in xs] for xs in (self.leaves, self.inits))
+        operator = self.operator.widened(widen)
+        return dataclasses.replace(self, operator=operator, leaves=leaves, inits=inits)
+
+    def without_inits(self) -> "ScanJob":
+        """An inclusive scan that has the same results."""
+        leaves = start_from_init(self.combine, self.leaves, self.inits, self.direction)
+        inclusive = self.direction._replace(exclusive=False)
+        return dataclasses.replace(self, leaves=leaves, inits=[], direction=inclusive)
+
+    def flushed(self, leaves: Sequence[Array]) -> list[Array]:
+        """XLA's additions flush subnormals to 0, so a sum that began with one would decrease."""
+        return [jnp.where(x == 0, x * 0, x) if self.is_float_sum else x for x in leaves]
+
+
+def _cast(x: Any, dtype: np.dtype) -> Any:
+    """While a scan is planned, `x` is only an array's type."""
+    return x.update(dtype=dtype) if isinstance(x, jax.core.ShapedArray) else x.astype(dtype)

@@ -1,0 +1,100 @@
+"""Scans stretches of a long axis side by side, then scans their totals, and then applies those.
+
+That applies the operator twice to each element. In return the steps are wide, so they use vector
+instructions and may as well be interpreted, and no float accumulates for more than a stretch.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._core.broadcasts import at_full_length
+from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.scanning import moved_up
+
+# Longer stretches were no faster: a step's elements then lie in more cache lines.
+LONGEST_STRETCH = 64
+
+
+class Stretches(NamedTuple):
+    why: str
+    scan_shorter: Callable[[ScanJob], list[Array]]  # for the stretches, and for their totals
+
+    @property
+    def description(self) -> str:
+        return f"loops along stretches side by side, as {self.why}"
+
+    def run(self, job: ScanJob) -> list[Array]:
+        job = job.without_inits()
+        (axis, reverse, _), length = job.direction, job.length
+        stretch = _stretch_length(length)
+        count = ceil_div(length, stretch)
+        spare = count * stretch - length
+        # A closed-over constant keeps its one position. Any other leaf's results vary.
+        read = job.operator.leaves_read(job.kept)
+        is_constant = lambda k: k in job.operator.handed_on and job.leaves[k].shape[axis] == 1
+        varying = tuple(k for k in read if not is_constant(k))
+
+        def cut(x: Array) -> Array:
+            """Copies of the last position fill the last stretch, and their results are dropped."""
+            copies = jnp.repeat(lax.index_in_dim(x, 0 if reverse else -1, axis), spare, axis)
+            padded = jnp.concatenate([copies, x] if reverse else [x, copies], axis)
+            return padded.reshape(*x.shape[:axis], count, stretch, *x.shape[axis + 1 :])
+
+        def scanned(job: ScanJob) -> list[Array]:
+            results = self.scan_shorter(dataclasses.replace(job, kept=varying))
+            found = dict(zip(varying, results, strict=True))
+            return [found.get(k, x) for k, x in enumerate(job.leaves)]
+
+        side_by_side = dataclasses.replace(
+            job,
+            leaves=[
+                jnp.expand_dims(job.leaves[k], axis) if is_constant(k) else cut(x)
+                for k, x in enumerate(at_full_length(job.leaves, axis))
+            ],
+            direction=job.direction._replace(axis=axis + 1),
+            batch_axes=tuple(sorted([axis, *(k + (k > axis) for k in job.batch_axes)])),
+        )
+        partials = scanned(side_by_side)
+        totals = [lax.index_in_dim(x, 0 if reverse else -1, axis + 1, False) for x in partials]
+        ends = scanned(dataclasses.replace(job, leaves=totals))
+
+        def spread(per_stretch: list[Array]) -> list[Array]:
+            pairs = zip(per_stretch, partials, strict=True)
+            return [jnp.broadcast_to(jnp.expand_dims(x, axis + 1), y.shape) for x, y in pairs]
+
+        # The first stretch has no carry. Its own total stands in, and that result is dropped.
+        stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
+        carries = lax.optimization_barrier(moved_up(ends, stand_ins, job.direction))
+        results = side_by_side.combine(spread(carries), partials)
+        if job.is_float_sum:
+            results = [_level_with_end(*results, *partials, *spread(totals), *spread(ends))]
+        numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, count), axis)
+        results = where_flagged(numbers == (count - 1 if reverse else 0), partials, results)
+
+        def joined(x: Array) -> Array:
+            padded = lax.collapse(x, axis, axis + 2)
+            start = spare if reverse else 0
+            return lax.slice_in_dim(padded, start, start + length, axis=axis)
+
+        return [joined(results[k]) for k in job.kept]
+
+
+def _stretch_length(length: int) -> int:
+    """One that divides the length, if there is one nearby, spares the copies that padding takes."""
+    most = min(LONGEST_STRETCH, math.isqrt(length))
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
+
+
+def _level_with_end(result: Array, partial: Array, total: Array, end: Array) -> Array:
+    """A stretch's end is summed in another order than its other results, so it rounds otherwise.
+
+    None of them may pass it, and those that only zeros separate from it must equal it.
+    """
+    return lax.select((partial == total) | ((partial < total) & (result > end)), end, result)

@@ -1,0 +1,108 @@
+"""An operator on arrays, such as a matrix product, as a list of steps.
+
+Such an outline shows which leaves read which, and whether wider floats are safe, by the same rules
+as for an operator on scalars. Its steps keep the shapes that they were traced with.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend import core
+
+from jaxcompact._core.operators import Operator
+from jaxcompact._core.programs import Step
+from jaxcompact._core.reader import CALLS
+
+# These two only label steps. One stands for a closed-over array, the other for a value that has no
+# dtype of NumPy's or is a literal array.
+_CLOSED_OVER, _OPAQUE = core.Primitive("closed_over"), core.Primitive("opaque")
+_SMALL_SIDE = 16  # Up to here, a matrix product is faster as a fusion than as a call of a library.
+
+
+@functools.lru_cache(maxsize=256)
+def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
+    """The jaxpr's arguments are the left leaves and then the right ones."""
+    arguments = tuple(var.aval.dtype for var in jaxpr.invars)
+    steps: list[Step] = []
+
+    def add(var: Any, primitive: Any, inputs: Sequence[int] = (), /, **params: Any) -> int:
+        if isinstance(var.aval.dtype, np.dtype):
+            steps.append(Step(var.aval.dtype, primitive, tuple(inputs), tuple(params.items())))
+        else:
+            steps.append(Step(np.dtype(np.uint32), _OPAQUE, tuple(inputs)))
+        return len(arguments) + len(steps) - 1
+
+    def add_literal(literal: Any) -> int:
+        if literal.aval.shape:
+            return add(literal, _OPAQUE)
+        dtype = literal.aval.dtype
+        steps.append(Step(dtype, constant=np.asarray(literal.val, dtype).tobytes()))
+        return len(arguments) + len(steps) - 1
+
+    def inline(jaxpr: core.Jaxpr, inputs: Sequence[int]) -> list[int]:
+        numbers = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+        number_of = lambda var: add_literal(var) if isinstance(var, core.Literal) else numbers[var]
+        for eqn in jaxpr.eqns:
+            operands = list(map(number_of, eqn.invars))
+            called: Any = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+            if eqn.primitive.name in inlined and not called.consts:
+                results = inline(called.jaxpr, operands)
+            else:
+                results = [add(var, eqn.primitive, operands, **eqn.params) for var in eqn.outvars]
+            numbers.update(zip(eqn.outvars, results, strict=True))
+        return list(map(number_of, jaxpr.outvars))
+
+    closed_over = [add(var, _CLOSED_OVER, place=k) for k, var in enumerate(jaxpr.constvars)]
+    results = inline(jaxpr, [*closed_over, *range(len(arguments))])
+    return Operator(arguments, tuple(steps), tuple(results))
+
+
+def evaluate_outline(
+    outline: Operator, closed_over: Sequence[Array], *arguments: Array
+) -> list[Array]:
+    """In the outline's own dtypes. It must be one that `precision` allows to be widened."""
+
+    def run(step: Step, inputs: list[Any]) -> Any:
+        params = dict(step.params)
+        if step.primitive is None:
+            return step.value
+        if step.primitive is _CLOSED_OVER:
+            inputs = [closed_over[params["place"]]]
+        if step.name in ("closed_over", "convert_element_type"):
+            return jnp.asarray(inputs[0]).astype(step.dtype)
+        if step.name == "dot_general":
+            a, b = (jnp.asarray(x, step.dtype) for x in inputs)
+            if _is_small_product(a, b, params["dimension_numbers"]):
+                return _sum_of_products(a, b, params["dimension_numbers"])
+        params |= {
+            name: step.dtype for name in ("dtype", "preferred_element_type") if name in params
+        }
+        return step.primitive.bind(*inputs, **params)
+
+    return outline.evaluate(arguments, run)
+
+
+def _is_small_product(a: Array, b: Array, dimensions: Any) -> bool:
+    (summed, _), (batch, _) = dimensions
+    if len(summed) != 1 or not 0 < (terms := a.shape[summed[0]]) <= _SMALL_SIDE:
+        return False
+    return max(a.size, b.size) <= _SMALL_SIDE * terms * math.prod(a.shape[k] for k in batch)
+
+
+def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
+    """lax.dot_general, term by term. A loop that calls a library is never native."""
+    (a_summed, b_summed), (a_batch, b_batch) = dimensions
+    # Each becomes (term, *batch, *own axes), with room for the other's own axes.
+    a = jnp.moveaxis(a, (*a_summed, *a_batch), range(1 + len(a_batch)))
+    b = jnp.moveaxis(b, (*b_summed, *b_batch), range(1 + len(b_batch)))
+    rank = a.ndim + b.ndim - 1 - len(a_batch)
+    a, b = (
+        lax.expand_dims(a, range(a.ndim, rank)),
+        lax.expand_dims(b, range(1 + len(a_batch), a.ndim)),
+    )
+    return functools.reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))
