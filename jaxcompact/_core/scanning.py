@@ -31,7 +31,7 @@ def start_from_init(
         return list(leaves)
     if direction.exclusive:
         return moved_up(leaves, inits, direction)
-    firsts = combine(inits, _at(leaves, 0, direction))
+    firsts = combine(inits, at_position(leaves, 0, direction))
     return _with_firsts(leaves, firsts, direction, drops_start=not direction.reverse)
 
 
@@ -44,7 +44,7 @@ def moved_up(leaves: Sequence[Array], firsts: Sequence[Array], direction: Direct
 
 def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
     """For each position, the one before it. The first has none, and stands in for that itself."""
-    return moved_up(leaves, _at(leaves, 0, direction), direction)
+    return moved_up(leaves, at_position(leaves, 0, direction), direction)
 
 
 def operand_pairs(
@@ -68,7 +68,7 @@ class FirstPosition(NamedTuple):
         Beside `previous(results)`, every position then has a pair that the scan itself combines.
         Any other pair might make a NaN, as a mean does of two weights of zero.
         """
-        seconds = lax.stop_gradient(_at(leaves, 1, self.direction))
+        seconds = lax.stop_gradient(at_position(leaves, 1, self.direction))
         return [
             x if x.shape[self.direction.axis] == 1 else where_flagged(self.flags, [second], [x])[0]
             for x, second in zip(leaves, seconds, strict=True)
@@ -81,7 +81,7 @@ def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPositi
     return FirstPosition(numbers == (length - 1 if direction.reverse else 0), direction)
 
 
-def _at(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
+def at_position(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
     """One position, counted in the scan's direction."""
     position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
     return _between(leaves, position, position + 1, direction.axis)

@@ -23,8 +23,7 @@ def partition(mask: Array, num_groups: int) -> list[Array]:
     boundary = length - mask.sum(dtype=dtype)
 
     # End to end, both sides are counted once and fill one result. Two results took longer to join.
-    # The barrier lets XLA copy and pack in vectors, which it can't do in one fusion.
-    found = flatnonzero(lax.optimization_barrier(jnp.concatenate([~mask, mask])), size=length)
+    found = flatnonzero(jnp.concatenate([~mask, mask]), size=length)
     indices = jnp.where(found < length, found, found - length)
 
     trues_before, numbers = cumsum(mask, exclusive=True), lax.iota(dtype, length)

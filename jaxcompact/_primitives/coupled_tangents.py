@@ -18,7 +18,14 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import at_full_length
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.resets import Combine, where_flagged
-from jaxcompact._core.scanning import Direction, first_position, previous, scan_by_tree
+from jaxcompact._core.scanning import (
+    Direction,
+    at_position,
+    first_position,
+    moved_up,
+    previous,
+    scan_by_tree,
+)
 from jaxcompact._dispatch.options import Options
 from jaxcompact._primitives.array_scan import array_scan
 
@@ -71,17 +78,21 @@ def solve_coupled(
         tangents = map(jnp.add, pulled_back, earlier.tangents)
         return _Range(earlier.before, combine(earlier.elements, later.elements), list(tangents))
 
+    first, ranges = first_position(leaves, direction), functools.partial(_Range, befores, leaves)
+
     def solve(_: object, drives: list[Array]) -> list[Array]:
-        return _scan(forwards, _Range(befores, leaves, drives), direction, options)
+        return _scan(forwards, ranges(drives), direction, options)
 
     def solve_transposed(_: object, cotangents: list[Array]) -> list[Array]:
-        """Going back, position i takes in the next one by J[i + 1]."""
-        ranges = _Range(dict(zip(read, results, strict=True)), previous(leaves, back), cotangents)
-        return _scan(backwards, ranges, back, options)
+        """Going back, J[i] leads to position i - 1. So that one's cotangent is moved up to it."""
+        moved, last = previous(cotangents, direction), at_position(cotangents, 0, back)
+        at_last = jax.tree.map(lambda x: at_position([x], 0, back)[0], ranges(moved))
+        start = backwards(at_last._replace(tangents=last), at_last).tangents
+        moved = where_flagged(first_position(leaves, back).flags, start, moved)
+        return moved_up(_scan(backwards, ranges(moved), back, options), last, back)
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The equation that is solved. JAX takes higher derivatives from it."""
-        first = first_position(leaves, direction)
         at = _Range(befores, first.with_stand_ins(leaves), tangents)
         carried = push_forward(at, previous(tangents, direction))
         return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))

@@ -16,6 +16,8 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad
 
+from jaxcompact._backends.interface import ArrayScan, BlockScan
+from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.outline import outline_of
@@ -36,6 +38,9 @@ from jaxcompact._primitives.scan_tangents import (
     without_zeros,
 )
 
+# Up to this length lax's tree takes the positions in turn, and its derivative is the least work.
+_SERIAL_TREE = 3
+
 
 def differentiable_scan(*operands: Array, **params: Any) -> list[Array]:
     """What the primitive gives, from primitives that JAX can differentiate."""
@@ -48,16 +53,24 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     operator = params["operator"]
     is_linear = operator.is_sum or operator.is_recurrence
     if any(map(has_tangent, tangents)) and not is_linear:
-        if has_scalar_slopes(operator) or _suits_an_array_scan(primals):
+        if _is_tiny(unpack_scan(*primals, **params)):
+            why = "the axis is so short"
+        elif has_scalar_slopes(operator) or _suits_an_array_scan(primals):
             return _jvp_by_recurrences(primals, tangents, **params)
-        why = "its leaves read each other, on a mesh or with a symbolic shape"
-        return _jvp_by_tree(block_scan_p, differentiable_scan, why, primals, tangents, params)
+        else:
+            why = "its leaves read each other, on a mesh or with a symbolic shape"
+        return _jvp_by_tree(block_scan_p, differentiable_scan, primals, tangents, params, why)
     outs = block_scan_p.bind(*primals, **params)
     if not any(map(has_tangent, tangents)):
         return outs, list(map(no_tangent, outs))
     if operator.is_sum:
         return outs, bind(block_scan_p, *map(ad.instantiate_zeros, tangents), **params)
     return outs, _tangent_of_recurrence(primals, tangents, outs[0], **params)
+
+
+def _is_tiny(call: BlockScan | ArrayScan) -> bool:
+    length = length_along(call.leaves, call.direction.axis)
+    return not is_symbolic(length) and length in range(2, _SERIAL_TREE + 1)
 
 
 def _suits_an_array_scan(arrays: Sequence[Array]) -> bool:
@@ -67,10 +80,10 @@ def _suits_an_array_scan(arrays: Sequence[Array]) -> bool:
 def _jvp_by_tree(
     primitive: core.Primitive,
     by_tree: Callable[..., list[Array]],
-    why: str,
     primals: Sequence[Array],
     tangents: Sequence[Any],
     params: dict[str, Any],
+    why: str,
 ) -> tuple[list[Array], list[Any]]:
     """The tree's own values are not used: they may overflow where the scan's don't."""
     outs = primitive.bind(*primals, **params)
@@ -85,10 +98,12 @@ def _jvp_of_array_scan(
     call = unpack_array_scan(*primals, **params)
     # A derivative of its own may read any argument of a call, so only plain calls are inlined.
     outline, count = outline_of(call.step, PLAIN_CALLS), len(call.leaves)
+    by_the_tree = functools.partial(_jvp_by_tree, array_scan_p, by_tree, primals, tangents, params)
     # Slopes taken from results that are rounded to half floats would compound that error.
     if params["tree_derivative"] or outline.has_half_floats or "custom_vjp_call" in outline.names:
-        why = "it has half floats or a derivative of its own"
-        return _jvp_by_tree(array_scan_p, by_tree, why, primals, tangents, params)
+        return by_the_tree("it has half floats or a derivative of its own")
+    if _is_tiny(call):
+        return by_the_tree("the axis is so short")
 
     def step(operands: Sequence[Array]) -> list[Array]:
         with_others = dataclasses.replace(call, closed_over=operands[2 * count :])

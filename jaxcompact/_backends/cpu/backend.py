@@ -3,6 +3,7 @@
 import functools
 
 from jaxcompact._backends.cpu import repeat, scatter
+from jaxcompact._backends.cpu.count import tile_count
 from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
 from jaxcompact._backends.cpu.loops import WIDE_LOOPS
 from jaxcompact._backends.cpu.probe import loop_obstacle
@@ -31,12 +32,11 @@ class CpuBackend(Backend):
     platform = "cpu"
     hardware = "a CPU"
 
-    # XLA runs the portable tile count and expand as fusions on every core, which no loop can match.
-
     def plan_tile_count(self, call: TileCount) -> Plan[TileCount]:
-        return _PORTABLE.plan_tile_count(call)
+        return Plan(tile_count)
 
     def plan_expand(self, call: Expand) -> Plan[Expand]:
+        """XLA runs the portable one as fusions on every core, which no loop can match."""
         return _PORTABLE.plan_expand(call)
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:

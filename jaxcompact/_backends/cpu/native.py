@@ -68,7 +68,8 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(True):
             flat = [jax.ShapeDtypeStruct(*each) for each in types]
             lowered = jax.jit(lambda *flat: fn(*jax.tree.unflatten(tree, flat))).lower(*flat)
-            return interpreted_loops(lowered.compile())
+            # XLA decides before LLVM runs, and without LLVM's optimisations it takes half as long.
+            return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
     # JAX's settings are per thread, so a new one is free of the caller's trace, mesh and modes.
     with concurrent.futures.ThreadPoolExecutor(1) as thread:

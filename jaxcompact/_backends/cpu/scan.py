@@ -30,6 +30,8 @@ _OVERLAPPING_SLICES = 4  # These keep the CPU busy while a cheap step waits for 
 _VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in vectors.
 _WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
 
+_FEW_ELEMENTS = 1 << 15  # Up to here, handing a loop to another thread costs more than it gains.
+
 _NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
 # A float32 sum of this many terms is still right to about a part in 10^5.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
@@ -52,7 +54,7 @@ def _why_a_tree_is_better(job: ScanJob) -> str | None:
     operator = job.operator
     if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
         return "XLA packs dtypes of under 8 bits"
-    if job.length <= _TINY_AXIS and not all(map(_suits_one_fusion, _independent_parts(job))):
+    if job.length <= _TINY_AXIS and not _suits_one_fusion(job):
         return "a tree is as fast on so short an axis"
     # In a loop a half-float sum would soon stall.
     return why_as_written(operator) if operator.has_half_floats else None
@@ -60,6 +62,8 @@ def _why_a_tree_is_better(job: ScanJob) -> str | None:
 
 def _independent_parts(job: ScanJob) -> list[ScanJob]:
     """Results that share no carried leaf get loops of their own, which XLA may run at once."""
+    if math.prod(job.shape) <= _FEW_ELEMENTS:
+        return [job]
     parts: list[list[int]] = []
     for leaf in job.kept:
         carried = set(job.operator.leaves_carried([leaf]))
@@ -75,8 +79,9 @@ def _run(job: ScanJob, forms: Sequence[Form]) -> list[Array]:
     return [results[k] for k in job.kept]
 
 
-def _choose_and_run(job: ScanJob) -> list[Array]:
-    return _run(job, list(map(_choose_form, _independent_parts(job))))
+def _scan_within_stretches(job: ScanJob) -> list[Array]:
+    """The totals are few, so more stretches would take longer to compile than vectors gain."""
+    return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
 
 
 def _suits_one_fusion(job: ScanJob) -> bool:
@@ -85,26 +90,30 @@ def _suits_one_fusion(job: ScanJob) -> bool:
     return job.is_scalar and len(job.carried) == 1 and job.length <= longest
 
 
-def _choose_form(job: ScanJob) -> Form:
+def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
     if _suits_one_fusion(job):
         return OneFusion()
     if job.length > _LONGEST_SINGLE_PRECISION_LOOP and (why := why_it_may_stall(job.operator)):
-        return Stretches(why, _choose_and_run)
+        return Stretches(why, _scan_within_stretches)
     is_long, wide_loop = job.length > LONGEST_STRETCH, Loop(_WIDE_STEP * len(job.carried))
     most_elements = wide_loop.elements_per_step(job)
     costly = job.operator.names & TRANSCENDENTAL
-    if costly and is_long and most_elements < _VECTOR_SLICES:
-        return Stretches(f"a serial loop would wait on each '{min(costly)}'", _choose_and_run)
+    if costly and needs_vectors and is_long and most_elements < _VECTOR_SLICES:
+        return Stretches(
+            f"a serial loop would wait on each '{min(costly)}'", _scan_within_stretches
+        )
 
     contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
     best = Loop(max(contiguous, 4 * _VECTOR_SLICES if costly else _OVERLAPPING_SLICES))
+    if costly and job.length <= _SHORT_AXIS:  # XLA shares a step of all the slices among the cores.
+        best = Loop(math.prod(job.shape))
     if best.elements_per_step(job) >= wide_loop.width:
         return best
     if not loop_obstacle() and (native := _first_native_loop(job, best)):
         return native
     if most_elements >= _WIDE_STEP or not is_long:
         return wide_loop
-    return Stretches(loop_obstacle() or "XLA might interpret a serial loop", _choose_and_run)
+    return Stretches(loop_obstacle() or "XLA might interpret a serial loop", _scan_within_stretches)
 
 
 def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:

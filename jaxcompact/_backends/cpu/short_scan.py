@@ -5,6 +5,9 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu.scan_job import ScanJob
 
+# Up to this length, so little is repeated that fusing with the work around the scan is a gain.
+_FUSED_LENGTH = 3
+
 
 class OneFusion:
     description = "one fusion"
@@ -15,7 +18,8 @@ class OneFusion:
         shape, (axis, reverse, _) = job.shape, job.direction
         # Without the barriers, XLA would also repeat whatever computes the leaves, once for each
         # position, and would repeat the whole scan in each fusion that reads it.
-        stored = job.flushed(lax.optimization_barrier(job.leaves))
+        barrier = lax.optimization_barrier if job.length > _FUSED_LENGTH else list
+        stored = job.flushed(barrier(job.leaves))
         leaves = [jnp.broadcast_to(x, shape) for x in stored]
         position = lax.broadcasted_iota(jnp.int32, shape, axis)
         element = lambda k: [jnp.broadcast_to(lax.index_in_dim(x, k, axis), shape) for x in leaves]
@@ -25,4 +29,4 @@ class OneFusion:
             reached = position <= k if reverse else position >= k
             pairs = zip(job.combine(results, element(k)), results, strict=True)
             results = [lax.select(reached, longer, shorter) for longer, shorter in pairs]
-        return lax.optimization_barrier([results[k] for k in job.kept])
+        return barrier([results[k] for k in job.kept])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxcompact._backends.interface import TileCount
 from jaxcompact._core.bits import is_true
@@ -12,15 +13,19 @@ from jaxcompact._core.masks import WORD, Flags
 
 
 def tile_count(call: TileCount) -> list[Array]:
-    def count(tiles: Array) -> Array:
-        return lax.population_count(tiles).astype(call.dtype).sum(-1, dtype=call.dtype)
-
     words = pack_words(call.flags)
-    return [words, reduce_groups(count, words, call.tile // WORD)]
+    return [words, count_tiles(words, call)]
 
 
 def pack_words(flags: Flags) -> Array:
-    return reduce_groups(_pack, flags.as_bytes(), WORD)
+    return reduce_groups(pack, is_true(flags.as_bytes()), WORD)
+
+
+def count_tiles(words: Array, call: TileCount) -> Array:
+    def count(tiles: Array) -> Array:
+        return lax.population_count(tiles).astype(call.dtype).sum(-1, dtype=call.dtype)
+
+    return reduce_groups(count, words, call.tile // WORD)
 
 
 def prefix_sum(x: Array) -> Array:
@@ -32,12 +37,11 @@ def prefix_sum(x: Array) -> Array:
     return lax.reduce_window(x, x.dtype.type(0), lax.add, window, (1,) * x.ndim, padding)
 
 
-def _pack(flags: Array) -> Array:
-    """One word from the flags along the last axis."""
-    last = flags.ndim - 1
+def pack(parts: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
+    """One number from the parts along the last axis, the first in its lowest bits."""
+    places = bits_each * lax.broadcasted_iota(dtype, parts.shape, parts.ndim - 1)
     # A shift, since a choice would become a branch on the data where XLA can't use vectors.
-    bits = is_true(flags).astype(jnp.uint32) << lax.broadcasted_iota(jnp.uint32, flags.shape, last)
-    return bits.sum(last, dtype=jnp.uint32)
+    return (parts.astype(dtype) << places).sum(-1, dtype=dtype)
 
 
 def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
