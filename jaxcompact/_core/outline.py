@@ -22,6 +22,7 @@ from jaxcompact._core.reader import CALLS
 # dtype of NumPy's or is a literal array.
 _CLOSED_OVER, _OPAQUE = core.Primitive("closed_over"), core.Primitive("opaque")
 _SMALL_SIDE = 16  # Up to here, a matrix product is faster as a fusion than as a call of a library.
+_LIBRARY_SUM = 4096  # From this many terms on, XLA hands a sum to a library too.
 
 
 @functools.lru_cache(maxsize=256)
@@ -95,7 +96,7 @@ def _is_small_product(a: Array, b: Array, dimensions: Any) -> bool:
 
 
 def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
-    """lax.dot_general, term by term. A loop that calls a library is never native."""
+    """lax.dot_general as a fusion. A loop that calls a library is never native."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     # Each becomes (term, *batch, *own axes), with room for the other's own axes.
     a = jnp.moveaxis(a, (*a_summed, *a_batch), range(1 + len(a_batch)))
@@ -105,4 +106,6 @@ def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
         lax.expand_dims(a, range(a.ndim, rank)),
         lax.expand_dims(b, range(1 + len(a_batch), a.ndim)),
     )
+    if math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
+        return (a * b).sum(0, a.dtype)
     return functools.reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))

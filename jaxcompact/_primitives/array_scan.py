@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import batching
@@ -21,15 +21,19 @@ from jaxcompact._backends.interface import ArrayScan
 from jaxcompact._core.outline import outline_of
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.same_program import first_like
-from jaxcompact._core.scanning import Direction, operand_pairs, scan_by_tree
+from jaxcompact._core.scanning import Direction, scan_by_tree
 from jaxcompact._core.types import is_key, is_on_a_mesh, with_positions
 from jaxcompact._primitives.rules import batch_at, bind, define_primitive, drop_unused_results
 
 
 def array_scan(
-    combine: Combine, leaves: Sequence[Array], direction: Direction, **params: Any
+    combine: Combine,
+    leaves: Sequence[Array],
+    direction: Direction,
+    kept: Sequence[int],
+    **params: Any,
 ) -> list[Array] | None:
-    """An inclusive scan, or None if it needs the tree.
+    """The `kept` leaves of an inclusive scan, or None if it needs the tree.
 
     The parameter `why` says why it is no block scan, and `tree_derivative` whether its derivative
     must be that of lax's tree.
@@ -40,12 +44,8 @@ def array_scan(
     arrays = [*traced.consts, *leaves]
     if traced.effects or is_on_a_mesh(*arrays) or any(map(is_key, arrays)):
         return None
-    operands = *map(jnp.asarray, traced.consts), *leaves
-    step, kept = first_like(traced.jaxpr), tuple(range(len(leaves)))
-    results = bind(array_scan_p, *operands, step=step, direction=direction, kept=kept, **params)
-    # For checkify, which sees only JAX's own primitives. Nothing uses this, so it is dropped.
-    combine(*operand_pairs(*lax.stop_gradient((results, list(leaves))), direction))
-    return results
+    operands, step = (*map(jnp.asarray, traced.consts), *leaves), first_like(traced.jaxpr)
+    return bind(array_scan_p, *operands, step=step, direction=direction, kept=tuple(kept), **params)
 
 
 def unpack_array_scan(
@@ -100,7 +100,7 @@ def _batch(
         return [jnp.expand_dims(x, place) if k in shared else x for k, x in enumerate(results)]
 
     shifted = direction._replace(axis=axis + (place == 0))
-    results = array_scan(combine, leaves, shifted, **params)
+    results = array_scan(combine, leaves, shifted, range(len(leaves)), **params)
     results = squeezed(results or scan_by_tree(combine, leaves, [], shifted))
     return [results[k] for k in kept], [places[k] for k in kept]
 

@@ -112,7 +112,7 @@ def _scan(
     # No kernel takes such an operator, so an option that insists on kernels doesn't reach here.
     lenient = options._replace(backend=options.backend.replace("pallas", "auto"), algorithm="auto")
     why = "it is the derivative of leaves that are arrays or read each other"
-    scanned = array_scan(
-        combine, arrays, direction, why=why, tree_derivative=False, options=lenient
-    )
-    return as_ranges(scanned or scan_by_tree(combine, arrays, [], direction)).tangents
+    params = {"why": why, "tree_derivative": False, "options": lenient}
+    tangents = range(len(arrays) - len(ranges.tangents), len(arrays))
+    scanned = array_scan(combine, arrays, direction, tangents, **params)
+    return scanned or as_ranges(scan_by_tree(combine, arrays, [], direction)).tangents

@@ -13,6 +13,7 @@ from jaxcompact._core.programs import CHEAP
 from jaxcompact._core.scanning import (
     Direction,
     moved_up,
+    operand_pairs,
     scan_by_tree,
     scan_operator_by_tree,
     start_from_init,
@@ -38,7 +39,10 @@ def scan_locally(
     # An eager call runs the tree one operation at a time, which compiles nothing the second time.
     suits_a_loop = under_jit() and not is_symbolic(length) and length > 1
     params = {"why": why, "tree_derivative": operator.has_own_derivative}
-    if suits_a_loop and (results := array_scan(operator.combine, leaves, inclusive, **params)):
+    scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
+    if suits_a_loop and (results := scan(**params)):
+        # For checkify, which sees only JAX's own primitives. Nothing uses this, so it is dropped.
+        operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
     reason = f"the operator is no plain function of scalars: {why}"
     bypass_primitive(block_scan_p.name, jax.typeof(leaves[0]), reason)

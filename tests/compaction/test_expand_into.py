@@ -44,6 +44,23 @@ def test_leaves_with_too_few_rows_and_with_too_many(build):
         assert_same_bits(run(mask, rows, into), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_few_rows_are_stored_in_place(live_backend, dtype):
+    shape, update = (40, 251), lambda mask, rows, into: jaxcompact.expand(mask, rows, into=into)
+    rows = random_bits((99, 2), jnp.dtype(dtype))
+    into = random_bits((*shape, 2), rows.dtype, seed=1)
+    for mask in varied_masks(shape):
+        assert_same_bits(update(mask, rows, into), updated(mask, rows, into))
+    steps = jaxcompact.explain(update, mask, rows, into)
+    assert "jaxcompact_scatter" in steps and "jaxcompact_expand" not in steps
+
+
+def test_the_gradients_of_a_few_rows():
+    mask, rows, into = np.arange(50) % 20 == 3, np.float32([5, 6]), np.arange(50, dtype=np.float32)
+    loss = lambda rows, into: (jaxcompact.expand(mask, rows, into=into) ** 2).sum()
+    assert_same(jax.grad(loss, (0, 1))(rows, into), (2 * rows, updated(mask, 0 * rows, 2 * into)))
+
+
 def test_it_undoes_a_compaction():
     state = {
         "x": random_bits((9, 11, 2), "int32"),

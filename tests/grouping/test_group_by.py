@@ -94,7 +94,7 @@ def test_explain_names_the_sort():
         assert explain_on_cpu(KEYS, 5).endswith("it takes one stable sort")
 
 
-def test_an_untested_jax_gets_no_loop(untested_jax):
+def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     assert "newer than any tested" in explain_on_cpu(KEYS, 5)
     assert_same(jaxcompact.group_by(KEYS, num_groups=5), grouped(KEYS, None, 5))
 

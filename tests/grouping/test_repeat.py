@@ -123,7 +123,7 @@ def test_a_batch_of_empty_results_in_half_floats():
     assert jax.vmap(repeat)(np.ones((2, 3), np.float16), A[:, :, 0]).shape == (2, 0)
 
 
-def test_an_untested_jax_gets_no_loop(untested_jax):
+def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     call = functools.partial(jaxcompact.repeat, axis=1, total_repeat_length=5)
     assert "it takes two scans" in jaxcompact.explain(call, A, THREE)
     assert_same(call(A, THREE), A.repeat(THREE, 1))

@@ -113,8 +113,12 @@ def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsy
     monkeypatch.setattr(command, "timing_table", list)
     assert command.main([]) == 0
     output = capsys.readouterr().out
-    assert f"JAX {jax.__version__} is newer than 0.1, the newest tested" in output
+    assert f"JAX {jax.__version__} is newer than any tested, but XLA still compiles" in output
     assert "the vector kernels' trial" in output
+
+
+def test_interpreted_loops_are_named(no_native_loops):
+    assert command._untested_jax() == [f"Calls take slower forms, as {command.loop_obstacle()}."]
 
 
 @pytest.mark.parametrize("newest, lines", [((0, 1), 2), (jax.__version_info__, 0)])

@@ -131,7 +131,7 @@ class TestOnACpu:
     def test_logits_too_small_to_move_a_float32_total_still_add_up(self):
         x = np.full((4000, 256), -9, np.float32)
         x[0] = 9
-        assert "wide steps" in jaxcompact.explain(jaxcompact.cumlogsumexp, x)
+        assert "it takes a loop" in jaxcompact.explain(jaxcompact.cumlogsumexp, x)
         expected = np.logaddexp.accumulate(x, dtype=np.float64)
         assert expected[-1, 0] - 9 > 5e-5
         np.testing.assert_allclose(jaxcompact.cumlogsumexp(x), expected, 2e-7)

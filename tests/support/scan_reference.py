@@ -30,6 +30,11 @@ def three_leaves(f, g):
     return f[0] * g[0], f[0] * g[1] + f[1] * g[0], f[0] * g[2] + f[1] * g[1] + f[2] * g[0]
 
 
+def affine_maps(f, g):
+    """`compose` for the maps x -> A @ x + b."""
+    return g[0] @ f[0], (g[0] @ f[1][..., None])[..., 0] + g[1]
+
+
 def sums(a, b):
     return jax.tree.map(jnp.add, a, b)
 

@@ -25,7 +25,7 @@ Form = Loop | Stretches | OneFusion
 # Each of these is about where the two forms that it separates took equally long, on the machine of
 # docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of them.
 _TINY_AXIS = 4  # Up to here, lax's tree beats a loop, whose results must be filled first.
-_SHORT_AXIS = 16  # Up to here, so does a fusion that repeats a cheap operator on one leaf.
+_SHORT_AXIS = 16  # Up to here, so does a fusion that repeats a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # These keep the CPU busy while a cheap step waits for the one before.
 _VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in vectors.
 _WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
@@ -33,8 +33,6 @@ _WIDE_STEP = 256  # From this many elements on, a step may as well be interprete
 _FEW_ELEMENTS = 1 << 15  # Up to here, handing a loop to another thread costs more than it gains.
 
 _NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
-# A float32 sum of this many terms is still right to about a part in 10^5.
-_LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
 def plan_scan(call: BlockScan | ArrayScan) -> Plan[Any] | Refusal:
@@ -85,15 +83,17 @@ def _scan_within_stretches(job: ScanJob) -> list[Array]:
 
 
 def _suits_one_fusion(job: ScanJob) -> bool:
+    is_cheap = job.operator.names <= CHEAP and all(d.kind != "c" for d in job.operator.dtypes)
+    is_last = job.direction.axis == len(job.shape) - 1
     # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
-    longest = _SHORT_AXIS if job.operator.names <= CHEAP and WIDE_LOOPS else _TINY_AXIS
+    longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
     return job.is_scalar and len(job.carried) == 1 and job.length <= longest
 
 
 def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
     if _suits_one_fusion(job):
         return OneFusion()
-    if job.length > _LONGEST_SINGLE_PRECISION_LOOP and (why := why_it_may_stall(job.operator)):
+    if job.could_stall and (why := why_it_may_stall(job.operator)):
         return Stretches(why, _scan_within_stretches)
     is_long, wide_loop = job.length > LONGEST_STRETCH, Loop(_WIDE_STEP * len(job.carried))
     most_elements = wide_loop.elements_per_step(job)

@@ -19,6 +19,9 @@ from jaxcompact._core.precision import half_float_widening, why_as_written
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.scanning import Direction, start_from_init
 
+# A float32 sum of this many terms is still right to about a part in 10^5.
+_LONGEST_SINGLE_PRECISION_LOOP = 1024
+
 
 @functools.partial(
     jax.tree_util.register_dataclass,
@@ -64,6 +67,11 @@ class ScanJob:
     def shape(self) -> tuple[int, ...]:
         """That of the largest leaf that a loop carries."""
         return max((self.leaves[k].shape for k in self.carried), key=math.prod)
+
+    @property
+    def could_stall(self) -> bool:
+        """Whether the axis is too long for a serial sum in single precision."""
+        return self.length > _LONGEST_SINGLE_PRECISION_LOOP
 
     @property
     def is_float_sum(self) -> bool:

@@ -62,7 +62,9 @@ class _Carry(NamedTuple):
 def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     axis, reverse, exclusive = job.direction
     length, tile = job.length, loop.tile(job)
-    wide = dataclasses.replace(job, operator=in_double_precision(job.operator))
+    wide = job
+    if job.is_scalar or job.could_stall:  # Matrix products take up to twice as long in float64.
+        wide = dataclasses.replace(job, operator=in_double_precision(job.operator))
     carry = _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
     counter = np.uint32 if max(job.shape) < 2**31 else np.uint64

@@ -31,7 +31,7 @@ def test_short_rows_take_no_loop(length, size):
     assert not has_loop(compile_on_cpu(find, masks))
 
 
-def test_an_untested_jax_gets_no_loop(untested_jax):
+def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     find = functools.partial(jaxcompact.flatnonzero, size=9000)
     *_, mask = varied_masks((20_011,))
     compiled = compile_on_cpu(find, mask)

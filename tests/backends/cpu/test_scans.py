@@ -6,20 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxcompact._backends.cpu.scan_forms import Choice, Form
 
 import jaxcompact
-from jaxcompact._backends.cpu import backend
+from jaxcompact._backends.cpu import scan as planning
+from jaxcompact._backends.cpu.serial_scan import Loop
+from jaxcompact._backends.cpu.short_scan import OneFusion
+from jaxcompact._backends.cpu.stretch_scan import Stretches
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same
-from tests.support.scan_reference import (
-    compose,
-    first_argmax,
-    odd_maps,
-    serial_scan,
-    sums,
-    three_leaves,
-)
+from tests.support.scan_reference import affine_maps, compose, odd_maps, serial_scan, three_leaves
+from tests.support.tiers import quick_first
 
 pytestmark = pytest.mark.cpu
 
@@ -30,45 +26,54 @@ def on_the_cpu():
         yield
 
 
-@pytest.fixture(params=[form for form in Form if form is not Form.XLA], ids=lambda form: form.name)
+FORMS = {
+    "a loop of single slices": Loop(1),
+    "a loop of tiles": Loop(4),
+    "stacked carries": Loop(8, stacks_carries=True),
+    "stretches": Stretches("a test asks for them", Loop(256).run),
+    "one fusion": OneFusion(),
+}
+
+
+@pytest.fixture(params=quick_first(FORMS, ["stacked carries"]))
 def form(request, monkeypatch):
-    """Every scan takes this form, whatever its shape, and with steps as large as they get."""
-    monkeypatch.setattr(backend, "choose_form", lambda *_: Choice(request.param))
+    """Every scan takes this form, whatever its shape."""
+    monkeypatch.setattr(planning, "_choose_form", lambda *_: FORMS[request.param])
     jax.clear_caches()
-    yield request.param
+    yield FORMS[request.param]
     jax.clear_caches()
 
 
-def shapes_for(form):
-    """Lengths that leave every remainder, at every level of the blocks."""
-    lengths = [1, 7, 16] if form is Form.EACH_RESULT else [1, 7, 8, 37, 174, 203]
-    return zip([3, 1, 2, 1, 5, 2], lengths, [2, 11, 1, 3, 1, 5], strict=False)
+MODES = {"plain": {}, "from an init": {"reverse": True, "exclusive": True, "init": (3, 5, 1, 2)}}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("reverse", [False, True])
-def test_each_form_gives_a_serial_scans_results(form, reverse):
+@pytest.mark.parametrize("mode", quick_first(MODES, ["from an init"]))
+def test_each_form_gives_a_serial_scans_results(form, mode):
     # The float leaves hold small integers, so they are exact too.
     fn = lambda f, g: (*compose(f[:2], g[:2]), *compose(f[2:], g[2:]))
-    for shape in shapes_for(form):
+    # The tiles and the stretches divide some of these lengths, and not the others.
+    lengths = [5, 7, 16] if isinstance(form, OneFusion) else [5, 64, 203]
+    for shape in zip([3, 1, 5], lengths, [2, 11, 3], strict=True):
         a, b = odd_maps(shape)
         elems = a, b, np.float32(np.sign(a)), np.float32(b % 99)
-        found = jaxcompact.associative_scan(fn, elems, reverse, 1)
-        assert_same(found, serial_scan(fn, elems, 1, reverse))
+        found = jaxcompact.associative_scan(fn, elems, axis=1, **MODES[mode])
+        assert_same(found, serial_scan(fn, elems, 1, **MODES[mode]))
 
 
 def test_each_loop_finds_the_leaves_that_it_reads():
     # The second reads the first, the third keeps the right side and the fourth the left.
     fn = lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1], g[2], f[3])
-    elems = *odd_maps((5003,)), *odd_maps((5003,), seed=1)
-    assert "a loop for each result" in jaxcompact.explain(jaxcompact.associative_scan, fn, elems)
+    elems = *odd_maps((50_003,)), *odd_maps((50_003,), seed=1)
     assert_same(jaxcompact.associative_scan(fn, elems), serial_scan(fn, elems))
 
 
-def test_an_unused_result_takes_no_loop():
-    x = jax.ShapeDtypeStruct((500_000,), jnp.float32)
-    loops = lambda fn: compile_on_cpu(fn, (x, x)).as_text().count(" while(")
-    scan = functools.partial(jaxcompact.associative_scan, compose)
+@pytest.mark.parametrize(
+    "fn, shapes", [(compose, [(), ()]), (affine_maps, [(4, 4), (4,)])], ids=["scalars", "arrays"]
+)
+def test_an_unused_result_takes_no_loop(fn, shapes):
+    elems = tuple(jax.ShapeDtypeStruct((50_000, *shape), jnp.float32) for shape in shapes)
+    loops = lambda fn: compile_on_cpu(fn, elems).as_text().count(" while(")
+    scan = functools.partial(jaxcompact.associative_scan, fn)
     assert 2 * loops(lambda elems: scan(elems)[1]) == loops(scan) > 0
 
 
@@ -76,30 +81,29 @@ def log_of_sum(f, g):
     return (jnp.log(jnp.exp(f[0]) + jnp.exp(g[0])),)
 
 
+def guarded_sum(f, g):
+    """It decides on a rounded sum, so it is computed in float32."""
+    return (jnp.where(f[0] + g[0] < 1e30, f[0] + g[0], jnp.inf),)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "fn, leaves, shape, reason",
     [
-        (sums, 9, (70,), "no loop, as the operator is too large for a native loop"),
-        (sums, 9, (19,), "portable, because the operator is too large for a native loop"),
-        (three_leaves, 3, (70,), "no loop, as a loop would have to carry several leaves"),
-        (first_argmax, 2, (70,), "no loop, as a loop would have to carry several leaves"),
-        (
-            log_of_sum,
-            1,
-            (99,),
-            "no loop, as a serial loop would wait on the operator's 'exp'",
-        ),
-        (compose, 2, (5, 2000), "it takes one fusion"),
-        (compose, 2, (3, 2000), "portable, because a tree is as fast"),
+        (three_leaves, 3, (70,), "it takes a loop"),
+        (guarded_sum, 1, (1000,), "it takes a loop"),
+        (guarded_sum, 1, (1025,), "side by side, as the operator's 'lt' decides on a rounded"),
+        (log_of_sum, 1, (99,), "side by side, as a serial loop would wait on each 'exp'"),
+        (log_of_sum, 1, (4, 2000), "it takes one fusion"),
+        (three_leaves, 3, (3, 2000), "portable, because a tree is as fast"),
     ],
 )
-def test_other_scans_take_no_loop_at_all(fn, leaves, shape, reason):
+def test_the_choice_of_a_form(fn, leaves, shape, reason):
     elems = tuple(np.float32(np.random.default_rng(0).integers(-1, 2, (leaves, *shape))))
     scan = functools.partial(jaxcompact.associative_scan, fn)
     assert reason in jaxcompact.explain(scan, elems)
     compiled = compile_on_cpu(scan, elems)
-    assert not has_loop(compiled)
+    assert has_loop(compiled) == (shape[0] > 4)
     np.testing.assert_allclose(compiled(elems), serial_scan(fn, elems), 1e-5)
 
 
@@ -111,14 +115,40 @@ def test_cumlogsumexp_takes_no_loop_along_a_short_axis():
 
 
 @pytest.mark.slow
-def test_an_untested_jax_gets_only_loops_of_wide_steps(untested_jax):
+@pytest.mark.parametrize("shape", [(100_003, 5), (70, 100), (33, 300)], ids=str)
+def test_interpreted_loops_take_few_steps(no_native_loops, shape):
     scan = lambda maps: (jaxcompact.associative_scan(compose, maps), jaxcompact.cumsum(maps[0], 0))
-    for shape, wide in ((1003, 5), False), ((70, 100), False), ((33, 300), True):
-        maps = odd_maps(shape)
-        compiled = compile_on_cpu(scan, maps)
-        assert has_loop(compiled) == wide
-        assert ("is newer than any tested" in jaxcompact.explain(scan, maps)) != wide
-        assert_same(compiled(maps), (serial_scan(compose, maps), maps[0].cumsum(0, np.int32)))
+    maps = odd_maps(shape)
+    assert ("XLA interprets loops" in jaxcompact.explain(scan, maps)) == (shape[1] < 256)
+    assert_same(jax.jit(scan)(maps), (serial_scan(compose, maps), maps[0].cumsum(0, np.int32)))
+
+
+def _with_leading_ones(x):
+    return jnp.stack([jnp.ones_like(x), x, jnp.zeros_like(x), jnp.ones_like(x)], -1)
+
+
+def _scan_of(fn):
+    return lambda x: jaxcompact.associative_scan(fn, x)
+
+
+# Each is a running sum, in the guise of another operator.
+LONG_SUMS = {
+    "a recurrence": lambda x: jaxcompact.linear_recurrence(1.0, x),
+    "coupled leaves": lambda x: _scan_of(three_leaves)((jnp.ones_like(x), x, 0 * x))[1],
+    "beside a division": lambda x: _scan_of(lambda f, g: (f[0] + g[0] / g[1], g[1]))((x, x / x))[0],
+    "in its own dtype": lambda x: _scan_of(guarded_sum)((x,))[0],
+    "matrices": lambda x: _scan_of(jnp.matmul)(_with_leading_ones(x).reshape(-1, 2, 2))[:, 0, 1],
+    "a gradient": lambda x: jax.vjp(LONG_SUMS["coupled leaves"], x)[1](x)[0][::-1],
+    "a gradient of matrices": lambda x: jax.vjp(LONG_SUMS["matrices"], x)[1](x)[0][::-1],
+}
+
+
+@pytest.mark.parametrize("name", quick_first(LONG_SUMS, ["in its own dtype"]))
+def test_a_long_float32_sum_does_not_stall(name):
+    x = np.full(1_000_000, 0.1, np.float32)
+    expected = x.cumsum(dtype=np.float64)
+    assert abs(x.cumsum()[-1] / expected[-1] - 1) > 1e-3  # as a plain serial loop would be
+    np.testing.assert_allclose(jax.jit(LONG_SUMS[name])(x), expected, 1e-5)
 
 
 def check_a_sum_of_weights(shape, axis, reverse):
@@ -144,11 +174,11 @@ def test_a_sum_of_weights_is_monotone(shape, axis, reverse):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_sum_of_weights_is_monotone_in_blocks_too(untested_jax, reverse):
+def test_a_sum_of_weights_is_monotone_in_stretches_too(no_native_loops, reverse):
     check_a_sum_of_weights((1003, 99), 0, reverse)
 
 
-def test_infinities_in_blocks(untested_jax):
+def test_infinities_in_stretches(no_native_loops):
     x = np.ones((3, 99), np.float32)
     x[0, [5, 11]], x[1, 18], x[2, 33] = [-np.inf, np.inf], np.nan, np.inf
     with np.errstate(invalid="ignore"):

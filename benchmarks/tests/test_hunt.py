@@ -1,0 +1,53 @@
+"""The hunt draws repeatable cases, notices wrong values, and says how to rerun a loss."""
+
+import dataclasses
+
+import pytest
+
+from benchmarks.harness.race import OURS
+from benchmarks.hunt import __main__ as hunt
+
+SMALL = ["--elements", "3000"]
+
+
+def test_a_case_is_the_same_when_drawn_alone():
+    labels = lambda seed, numbers: [hunt.draw(seed, k, 3000).label for k in numbers]
+    first = labels(0, range(6))
+    assert labels(0, [4]) == [first[4]] and len(set(first + labels(1, range(6)))) == 12
+
+
+@pytest.mark.parametrize(
+    "cases, flags",
+    [
+        pytest.param(12, [], marks=pytest.mark.slow),
+        pytest.param(
+            4, ["--simd", "--against-default"], marks=[pytest.mark.slow, pytest.mark.simd]
+        ),
+        pytest.param(150, ["--seed", "77"], marks=pytest.mark.sweep),
+        pytest.param(13, ["--known"], marks=pytest.mark.sweep),
+    ],
+)
+def test_every_value_is_right(cases, flags, capsys):
+    assert hunt.main([*SMALL, "--cases", str(cases), *flags]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith(f"{cases} cases on JAX")
+
+
+@pytest.mark.slow
+def test_a_wrong_value_fails_the_command(monkeypatch, capsys):
+    job = hunt.draw(0, 0, 3000)
+    right = job.spellings[OURS]
+    wrong = lambda *xs: hunt.jax.tree.map(lambda y: y + 1, right(*xs))
+    faulty = dataclasses.replace(job, spellings={**job.spellings, OURS: wrong})
+    monkeypatch.setattr(hunt, "draw", lambda *_: faulty)
+    assert hunt.main([*SMALL, "--cases", "1"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("ours_ms, losses", [(1.0, 1), (0.04, 0)], ids=["a loss", "noise"])
+def test_a_loss_is_printed_with_its_command(monkeypatch, capsys, ours_ms, losses):
+    outcome = hunt.Outcome(ours_ms, "tree", 0.6 * ours_ms, {OURS: 0.1})
+    monkeypatch.setattr(hunt, "run", lambda *_: outcome)
+    hunt.main([*SMALL, "--seed", "5", "--only", "3", "--simd"])
+    printed = capsys.readouterr().out
+    assert printed.count("benchmarks.hunt --seed 5 --elements 3000 --simd --only 3") == losses
+    assert f"{losses} under 0.8x, 0 under 0.5x" in printed
