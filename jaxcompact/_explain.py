@@ -13,7 +13,8 @@ from jaxcompact._dispatch.report import recording_choices
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """Says which path each jaxcompact primitive in `fn` takes on these arguments, and why.
 
-    `fn` is traced and lowered under the current `options`, but neither compiled nor run.
+    `fn` is traced and lowered under the current `options`, but neither compiled nor run. The CPU
+    backend may compile a scan's loop on its own, to see whether it is native.
 
     Args:
         fn: any function that `jax.jit` accepts. Its jaxcompact calls may leave out `size`.

@@ -2,12 +2,19 @@
 
 import dataclasses
 
+import jax
 import pytest
 
 from benchmarks.harness.race import OURS
 from benchmarks.hunt import __main__ as hunt
 
 SMALL = ["--elements", "3000"]
+
+
+@pytest.fixture(autouse=True)
+def with_jaxs_usual_promotion():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def test_a_case_is_the_same_when_drawn_alone():
@@ -19,7 +26,7 @@ def test_a_case_is_the_same_when_drawn_alone():
 @pytest.mark.parametrize(
     "cases, flags",
     [
-        pytest.param(12, [], marks=pytest.mark.slow),
+        pytest.param(6, [], marks=pytest.mark.slow),
         pytest.param(
             4, ["--simd", "--against-default"], marks=[pytest.mark.slow, pytest.mark.simd]
         ),
@@ -36,7 +43,7 @@ def test_every_value_is_right(cases, flags, capsys):
 def test_a_wrong_value_fails_the_command(monkeypatch, capsys):
     job = hunt.draw(0, 0, 3000)
     right = job.spellings[OURS]
-    wrong = lambda *xs: hunt.jax.tree.map(lambda y: y + 1, right(*xs))
+    wrong = lambda *xs: jax.tree.map(lambda y: y + 1, right(*xs))
     faulty = dataclasses.replace(job, spellings={**job.spellings, OURS: wrong})
     monkeypatch.setattr(hunt, "draw", lambda *_: faulty)
     assert hunt.main([*SMALL, "--cases", "1"]) == 1

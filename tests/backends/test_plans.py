@@ -16,7 +16,6 @@ from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, flat_indices, random_mask
-from tests.support.scan_reference import first_argmax
 
 MASK = random_mask(20_011, 0.5)
 find = functools.partial(jaxcompact.findall, size=9000)
@@ -91,11 +90,11 @@ def test_explain_names_the_cpus_scatter(length, size, remark):
 
 @pytest.mark.cpu
 def test_the_plan_is_made_for_one_devices_shard():
-    """The whole array would take one fusion, but a shard has too few elements for that."""
-    x = shard(make_mesh(8), np.zeros((1024, 8), np.float32), "i")
-    scan = lambda x: jaxcompact.associative_scan(first_argmax, (x, x), axis=1)
-    assert "it takes one fusion" in jaxcompact.explain(scan, on_the_cpu(np.asarray(x)))
-    assert ": portable, because a loop would have to carry" in jaxcompact.explain(scan, x)
+    """The whole array has enough slices for vectors, but a shard has too few."""
+    x = shard(make_mesh(8), np.zeros((1024, 32), np.float32), None, "i")
+    whole = on_the_cpu(np.asarray(x))
+    assert "stretches" not in jaxcompact.explain(jaxcompact.cumlogsumexp, whole)
+    assert "stretches" in jaxcompact.explain(jaxcompact.cumlogsumexp, x)
 
 
 @pytest.mark.slow

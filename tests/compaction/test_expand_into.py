@@ -51,8 +51,8 @@ def test_a_few_rows_are_stored_in_place(live_backend, dtype):
     into = random_bits((*shape, 2), rows.dtype, seed=1)
     for mask in varied_masks(shape):
         assert_same_bits(update(mask, rows, into), updated(mask, rows, into))
-    steps = jaxcompact.explain(update, mask, rows, into)
-    assert "jaxcompact_scatter" in steps and "jaxcompact_expand" not in steps
+    scatters = lambda rows: "jaxcompact_scatter" in jaxcompact.explain(update, mask, rows, into)
+    assert scatters(rows) and not scatters(rows.repeat(50, 0))
 
 
 def test_the_gradients_of_a_few_rows():

@@ -13,14 +13,14 @@ from jaxcompact._backends.cpu.loops import WIDE_LOOPS
 from jaxcompact._backends.cpu.native import compiles_natively, has_tested_rules
 from jaxcompact._backends.cpu.probe import loop_obstacle
 from jaxcompact._backends.cpu.scan_job import ScanJob
-from jaxcompact._backends.cpu.serial_scan import Loop, is_compensated
+from jaxcompact._backends.cpu.serial_scan import Loop, Transposed, is_compensated
 from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import LONGEST_STRETCH, Stretches
 from jaxcompact._backends.interface import ArrayScan, BlockScan, Plan, Refusal
 from jaxcompact._core.precision import why_as_written, why_it_may_stall
 from jaxcompact._core.programs import CHEAP, TRANSCENDENTAL
 
-Form = Loop | Stretches | OneFusion
+Form = Loop | Transposed | Stretches | OneFusion
 
 # Each of these is about where the two forms that it separates took equally long, on the machine of
 # docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of them.
@@ -28,6 +28,7 @@ _TINY_AXIS = 4  # Up to here, lax's tree beats a loop, whose results must be fil
 _SHORT_AXIS = 16  # Up to here, so does a fusion that repeats a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # These keep the CPU busy while a cheap step waits for the one before.
 _VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in vectors.
+_LONG_WAIT = 512  # Along a longer axis, stretches compute such a function faster than a loop.
 _WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
 
 _FEW_ELEMENTS = 1 << 15  # Up to here, handing a loop to another thread costs more than it gains.
@@ -95,23 +96,25 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
         return OneFusion()
     if job.could_stall and (why := why_it_may_stall(job.operator)):
         return Stretches(why, _scan_within_stretches)
-    is_long, wide_loop = job.length > LONGEST_STRETCH, Loop(_WIDE_STEP * len(job.carried))
+    wide_loop = Loop(_WIDE_STEP * len(job.carried))
     most_elements = wide_loop.elements_per_step(job)
-    costly = job.operator.names & TRANSCENDENTAL
-    if costly and needs_vectors and is_long and most_elements < _VECTOR_SLICES:
-        return Stretches(
-            f"a serial loop would wait on each '{min(costly)}'", _scan_within_stretches
-        )
-
     contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
-    best = Loop(max(contiguous, 4 * _VECTOR_SLICES if costly else _OVERLAPPING_SLICES))
-    if costly and job.length <= _SHORT_AXIS:  # XLA shares a step of all the slices among the cores.
-        best = Loop(math.prod(job.shape))
+    best = Loop(max(contiguous, _OVERLAPPING_SLICES))
+    if costly := job.operator.names & TRANSCENDENTAL:
+        if most_elements < _VECTOR_SLICES and needs_vectors and job.length > _LONG_WAIT:
+            why = f"a serial loop would wait on each '{min(costly)}'"
+            return Stretches(why, _scan_within_stretches)
+        # Along a short axis, XLA shares a step of all the slices among the cores.
+        wanted_in_a_row = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
+        in_a_row = job.shape[-1] if contiguous > 1 else 1
+        if in_a_row < wanted_in_a_row and most_elements >= _VECTOR_SLICES and job.has_columns():
+            form = _choose_form(job.as_columns())
+            return Transposed(form) if isinstance(form, Loop) else form
     if best.elements_per_step(job) >= wide_loop.width:
         return best
     if not loop_obstacle() and (native := _first_native_loop(job, best)):
         return native
-    if most_elements >= _WIDE_STEP or not is_long:
+    if most_elements >= _WIDE_STEP or job.length <= LONGEST_STRETCH:
         return wide_loop
     return Stretches(loop_obstacle() or "XLA might interpret a serial loop", _scan_within_stretches)
 

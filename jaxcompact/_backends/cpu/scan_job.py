@@ -100,9 +100,31 @@ class ScanJob:
         inclusive = self.direction._replace(exclusive=False)
         return dataclasses.replace(self, leaves=leaves, inits=[], direction=inclusive)
 
+    def has_columns(self) -> bool:
+        """Whether each leaf has all the slices or just one, so that the batch axes can merge."""
+        slices = lambda x: math.prod(x.shape[k] for k in self.batch_axes)
+        most = math.prod(self.shape) // self.length
+        return self.is_scalar and all(slices(x) in (1, most) for x in self.leaves)
+
+    def as_columns(self) -> "ScanJob":
+        """The same scan of matrices, in which each slice is a column."""
+        axis = self.direction.axis
+
+        def matrix(x: Any) -> Any:
+            shape = x.shape[axis], x.size // x.shape[axis]
+            if isinstance(x, jax.core.ShapedArray):
+                return jax.core.ShapedArray(shape, x.dtype)
+            return jnp.moveaxis(x, axis, 0).reshape(shape)
+
+        columns = jax.tree.map(matrix, self)
+        down = self.direction._replace(axis=0)
+        return dataclasses.replace(columns, direction=down, batch_axes=(1,))
+
     def flushed(self, leaves: Sequence[Array]) -> list[Array]:
         """XLA's additions flush subnormals to 0, so a sum that began with one would decrease."""
-        return [jnp.where(x == 0, x * 0, x) if self.is_float_sum else x for x in leaves]
+        if not self.is_float_sum:
+            return list(leaves)
+        return [jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x) for x in leaves]
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:

@@ -51,6 +51,21 @@ class Loop(NamedTuple):
             return _scan(self, job)
 
 
+class Transposed(NamedTuple):
+    """A loop along the first axis of a copy, in which the slices lie side by side for vectors."""
+
+    loop: Loop
+
+    @property
+    def description(self) -> str:
+        return "a loop on a transposed copy"
+
+    def run(self, job: ScanJob) -> list[Array]:
+        axis, results = job.direction.axis, self.loop.run(job.as_columns())
+        shape = job.length, *(job.shape[k] for k in job.batch_axes)
+        return [jnp.moveaxis(y.reshape(shape), 0, axis) for y in results]
+
+
 class _Carry(NamedTuple):
     """How a loop holds the last position's results."""
 

@@ -130,7 +130,9 @@ def test_named_scans(case, x64):
     for shape, flag in zip(SCANNED, itertools.cycle([x64, not x64])):
         scan = functools.partial(getattr(jaxcompact, name), axis=1, reverse=flag, exclusive=flag)
         with jax.enable_x64(x64):
-            assert not interpreted_loops(compile_on_cpu(scan, specs(shape, dtype, x64))), shape
+            interpreted = interpreted_loops(compile_on_cpu(scan, specs(shape, dtype, x64)))
+        # The loop along cumlogsumexp's stretches has wide steps.
+        assert len(interpreted) <= (name == "cumlogsumexp"), shape
 
 
 IN_A_LOOP = {

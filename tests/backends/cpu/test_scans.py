@@ -9,7 +9,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.cpu import scan as planning
-from jaxcompact._backends.cpu.serial_scan import Loop
+from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
 from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import Stretches
 from tests.support.cpu_executables import compile_on_cpu, has_loop
@@ -30,6 +30,7 @@ FORMS = {
     "a loop of single slices": Loop(1),
     "a loop of tiles": Loop(4),
     "stacked carries": Loop(8, stacks_carries=True),
+    "a transposed copy": Transposed(Loop(99)),
     "stretches": Stretches("a test asks for them", Loop(256).run),
     "one fusion": OneFusion(),
 }
@@ -93,7 +94,8 @@ def guarded_sum(f, g):
         (three_leaves, 3, (70,), "it takes a loop"),
         (guarded_sum, 1, (1000,), "it takes a loop"),
         (guarded_sum, 1, (1025,), "side by side, as the operator's 'lt' decides on a rounded"),
-        (log_of_sum, 1, (99,), "side by side, as a serial loop would wait on each 'exp'"),
+        (log_of_sum, 1, (99, 5, 4), "it takes a loop on a transposed copy"),
+        (log_of_sum, 1, (600,), "side by side, as a serial loop would wait on each 'exp'"),
         (log_of_sum, 1, (4, 2000), "it takes one fusion"),
         (three_leaves, 3, (3, 2000), "portable, because a tree is as fast"),
     ],
@@ -176,6 +178,15 @@ def test_a_sum_of_weights_is_monotone(shape, axis, reverse):
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_sum_of_weights_is_monotone_in_stretches_too(no_native_loops, reverse):
     check_a_sum_of_weights((1003, 99), 0, reverse)
+
+
+@pytest.mark.parametrize("length", quick_first([3, 13, 99], [13]))
+@pytest.mark.parametrize("dtype", quick_first([np.float32, np.float64], [np.float32]))
+def test_a_sum_that_begins_with_a_subnormal_number_does_not_decrease(dtype, length):
+    x = np.zeros((300, length), dtype)
+    x[:, 0] = np.finfo(dtype).smallest_subnormal
+    with jax.enable_x64(True):
+        assert not np.diff(np.asarray(jaxcompact.cumsum(x, 1))).any()
 
 
 def test_infinities_in_stretches(no_native_loops):
