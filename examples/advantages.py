@@ -11,25 +11,24 @@ STEPS, ENVIRONMENTS = 4096, 16
 DISCOUNT, SMOOTHING = 0.99, 0.95
 
 
-def errors_and_decays(rewards, values, done):
-    """Time is the first axis. `values` has one more step, and an episode's end cuts the sum."""
-    goes_on = DISCOUNT * (1 - done.astype(rewards.dtype))
-    return rewards + goes_on * values[1:] - values[:-1], SMOOTHING * goes_on
+def errors_of(rewards, values, done):
+    """Time is the first axis. `values` has one more step, unused after an episode ends."""
+    return rewards + DISCOUNT * jnp.where(done, 0, values[1:]) - values[:-1]
 
 
 @jax.jit
 def advantages(rewards, values, done):
-    errors, decays = errors_and_decays(rewards, values, done)
-    return jaxcompact.linear_recurrence(decays, errors, reverse=True)
+    errors = errors_of(rewards, values, done)
+    return jaxcompact.linear_recurrence(DISCOUNT * SMOOTHING, errors, reverse=True, resets=done)
 
 
 @jax.jit
 def advantages_by_a_loop(rewards, values, done):
     def step(later, now):
-        error, decay = now
-        return (error + decay * later,) * 2
+        error, ends = now
+        return (error + DISCOUNT * SMOOTHING * jnp.where(ends, 0, later),) * 2
 
-    steps = errors_and_decays(rewards, values, done)
+    steps = errors_of(rewards, values, done), done
     return jax.lax.scan(step, jnp.zeros_like(rewards[0]), steps, reverse=True)[1]
 
 

@@ -18,6 +18,7 @@ def keep_pickles_loading(package_name: str) -> None:
     """New pickles name the package itself, which also stands in for each former module."""
     package = sys.modules[package_name]
     for name in package.__all__:
-        getattr(package, name).__module__ = package_name
+        if not isinstance(public := getattr(package, name), type):  # The classes see to it.
+            public.__module__ = package_name
     for module in _FORMER_MODULES:
         sys.modules[f"{package_name}.{module}"] = package

@@ -46,6 +46,12 @@ def live_backend(request):
 
 
 @pytest.fixture
+def checking_leaks():
+    with jax.checking_leaks():
+        yield
+
+
+@pytest.fixture
 def untested_jax(monkeypatch):
     """Makes the installed JAX newer than the newest that the CPU's loops were tested on."""
 

@@ -1,5 +1,7 @@
 """Draws a compaction or a grouping, and spells it with jaxcompact and with jax.numpy."""
 
+import math
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -45,11 +47,13 @@ def _indices(rng, elements):
 def _compress(rng, elements):
     length, row, dtype = _rows(rng, elements)
     share, size = _share_and_size(rng, length)
-    name = pick(rng, ["compress", "compact"])
+    name = pick(rng, ["compress", "compact", "compact by a predicate"])
 
     def ours(mask, x):
         if name == "compact":
             return jaxcompact.compact(mask, x, size=size).values
+        if name == "compact by a predicate":
+            return jaxcompact.compact(lambda both: both[0], (mask, x), size=size).values[1]
         return jaxcompact.compress(mask, x, 0, size=size)
 
     def by_gather(mask, x):
@@ -125,20 +129,23 @@ def group_job(rng, length, groups, row=(), dtype="float32"):
     return Job(label, {OURS: ours, "jnp": by_sort}, arrays, "jnp")
 
 
-def _run_lengths(rng, length):
-    share, size = _share_and_size(rng, length)
+def _run_lengths(rng, elements):
+    row = pick(rng, [(), (), (log_uniform(rng, 2, 16),)])
+    share, size = _share_and_size(rng, length := max(elements // math.prod(row), 2))
 
     def ours(keys):
         runs = jaxcompact.run_lengths(keys, size=size)
         return runs.starts, runs.lengths
 
     def by_nonzero(keys):
-        is_start = jnp.concatenate([jnp.ones(1, bool), keys[1:] != keys[:-1]])
+        is_start = jnp.concatenate(
+            [jnp.ones(1, bool), (keys[1:] != keys[:-1]).any(range(1, keys.ndim))]
+        )
         bounds = jnp.flatnonzero(is_start, size=size + 1, fill_value=length)
         return bounds[:-1], jnp.diff(bounds)
 
-    arrays = lambda: [(rng.random(length) < share).cumsum(dtype=np.int32)]
-    label = f"run_lengths of {length}, {share:.2%} starts, size {size}"
+    arrays = lambda: [(rng.random((length, *row)) < share / math.prod(row)).cumsum(0, np.int32)]
+    label = f"run_lengths of {[length, *row]}, {share:.2%} starts, size {size}"
     return Job(label, {OURS: ours, "jnp": by_nonzero}, arrays, "jnp")
 
 

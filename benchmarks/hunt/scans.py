@@ -154,7 +154,7 @@ def draw_scan(rng, elements):
         shape + matrix,
         axis=int(rng.integers(len(shape))),
         reverse=rng.random() < 0.25,
-        has_resets=name in _IN_LAX and rng.random() < 0.2,
+        has_resets=name in (*_IN_LAX, "linear_recurrence") and rng.random() < 0.2,
         shares_decay=name == "linear_recurrence" and rng.random() < 0.3,
     )
 
@@ -169,11 +169,12 @@ def scan_job(rng, name, dtype, shape, axis, reverse=False, has_resets=False, sha
         return [first[decay], *others, *([rng.random(shape) < 0.02] if has_resets else [])]
 
     def ours(*leaves):
+        resets = leaves[-1] if has_resets else None
         if name in _IN_LAX:
-            resets = leaves[1] if has_resets else None
             return [getattr(jaxcompact, name)(leaves[0], axis, reverse=reverse, resets=resets)]
         if name == "linear_recurrence":
-            return [None, jaxcompact.linear_recurrence(*leaves, axis, reverse=reverse)]
+            a, b, *_ = leaves
+            return [None, jaxcompact.linear_recurrence(a, b, axis, reverse=reverse, resets=resets)]
         return jaxcompact.associative_scan(combine, leaves, reverse, axis)
 
     def by_tree(*leaves):
@@ -198,7 +199,13 @@ def _only(used, fn):
 
 
 def _segmented(combine):
-    return lambda a, b: [jnp.where(b[1], b[0], combine(a, b)[0]), a[1] | b[1]]
+    """Only the last result before the flags is reset. A recurrence's product then goes unread."""
+
+    def segmented(a, b):
+        *others, last = combine(a, b)
+        return [*others, jnp.where(b[-1], b[-2], last), a[-1] | b[-1]]
+
+    return segmented
 
 
 def _full_length(x, axis, length):

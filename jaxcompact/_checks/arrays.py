@@ -65,7 +65,7 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
     if callable(mask):
         raise TypeError(
             f"{name}: {argument} must be an array, got a function. Pass predicate(x), or use "
-            "findall(predicate, x) for the indices."
+            "findall(predicate, x) or compact(predicate, x)."
         )
     if isinstance(mask, bool | np.bool_):  # Unlike jnp.asarray, this keeps it known under jit.
         mask = np.asarray(mask)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._checks.arrays import check_array
@@ -65,11 +66,19 @@ def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
                 f"expand: {label} must have the mask's shape and then that of a row of values, "
                 f"which is {shape}, got {leaf.shape}"
             )
-        if dtypes[0] != dtypes[1]:
+        if not _is_promoted_to(dtypes[0], jax.typeof(rows)):
             raise TypeError(
-                f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}. Cast one of them "
-                "with astype."
+                f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}, which JAX "
+                "doesn't promote to that. Cast one of them with astype."
             )
     searched = [(label, leaf, range(mask.ndim)) for label, leaf in labelled]
     check_shardings("expand", [("mask", mask, range(mask.ndim)), *searched])
     return [leaf for _, leaf in labelled]
+
+
+def _is_promoted_to(dtype: Any, rows: Any) -> bool:
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            return rows.dtype == dtype or jnp.result_type(rows, dtype) == dtype
+    except (TypeError, ValueError):  # PRNG keys and 8-bit floats have no promotion.
+        return False

@@ -1,6 +1,8 @@
 """The result of `compact`, and what other results share with it."""
 
+import copyreg
 import dataclasses
+import pkgutil
 from typing import Generic, TypeVar
 
 import jax
@@ -8,10 +10,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Values = TypeVar("Values")
-Result = TypeVar("Result")
+SomeResult = TypeVar("SomeResult")
 
 
-def result_pytree(cls: type[Result]) -> type[Result]:
+class _PickledByPublicName(type):
+    """A pickle would otherwise name the class's module, which could then never move.
+
+    Setting `__module__` would do that too, but `inspect` finds a class's source by it.
+    """
+
+
+copyreg.pickle(
+    _PickledByPublicName, lambda cls: (pkgutil.resolve_name, (f"jaxcompact:{cls.__name__}",))
+)
+
+
+class Result(metaclass=_PickledByPublicName):
+    """The base of the public classes."""
+
+
+def result_pytree(cls: type[SomeResult]) -> type[SomeResult]:
     """Lets a dataclass pass through JAX's transformations, and into an exported program."""
     jax.tree_util.register_dataclass(cls)
     jax.export.register_pytree_node_serialization(
@@ -25,7 +43,7 @@ def result_pytree(cls: type[Result]) -> type[Result]:
 
 @result_pytree
 @dataclasses.dataclass(frozen=True)
-class Compacted(Generic[Values]):
+class Compacted(Result, Generic[Values]):
     """The selected rows of a pytree, where they came from, and how many there were.
 
     It is a pytree, so it passes through jit and vmap. Its properties allow for leading batch axes.

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,23 @@ from jaxcompact._core.lengths import is_symbolic
 _MUCH_SHORTER = 8
 
 
+# fmt: off
+@overload
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = ..., *,
+             size: int | None = ..., fill_value: ArrayLike = ..., out: None = ...,
+             return_count: Literal[False] = ...,
+             out_sharding: OutSharding = ...) -> Array: ...
+@overload
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = ..., *,
+             size: int | None = ..., fill_value: ArrayLike = ..., out: None = ...,
+             return_count: Literal[True],
+             out_sharding: OutSharding = ...) -> tuple[Array, Array]: ...
+@overload
+def compress(condition: ArrayLike, a: ArrayLike, axis: int | None = ..., *,
+             size: int | None = ..., fill_value: ArrayLike = ..., out: None = ...,
+             return_count: bool,
+             out_sharding: OutSharding = ...) -> Any: ...
+# fmt: on
 def compress(
     condition: ArrayLike,
     a: ArrayLike,
@@ -32,8 +49,9 @@ def compress(
     size: int | None = None,
     fill_value: ArrayLike = 0,
     out: None = None,
+    return_count: bool = False,
     out_sharding: OutSharding = None,
-) -> Array:
+) -> Any:
     """The slices of `a` along `axis` where `condition` is true, like `jnp.compress`.
 
     Args:
@@ -45,6 +63,7 @@ def compress(
             under jit and vmap. It may exceed the input's length.
         fill_value: what pads a result with fewer hits than `size`, cast to `a`'s dtype.
         out: not supported, as in JAX.
+        return_count: whether to return the number of selected slices too, not clipped to `size`.
         out_sharding: as in `nonzero`.
 
     Example:
@@ -61,17 +80,37 @@ def compress(
             f"compress: condition must be a 1D array, got shape {flags.shape}. For a mask with "
             "more axes, use extract or compact."
         )
-    return _compress_along("compress", flags, "a", a, axis, size, fill_value, out_sharding)
+    return _compress_along(
+        "compress", flags, "a", a, axis, size, fill_value, return_count, out_sharding
+    )
 
 
+# fmt: off
+@overload
+def extract(condition: ArrayLike, arr: ArrayLike, *,
+            size: int | None = ..., fill_value: ArrayLike = ...,
+            return_count: Literal[False] = ...,
+            out_sharding: OutSharding = ...) -> Array: ...
+@overload
+def extract(condition: ArrayLike, arr: ArrayLike, *,
+            size: int | None = ..., fill_value: ArrayLike = ...,
+            return_count: Literal[True],
+            out_sharding: OutSharding = ...) -> tuple[Array, Array]: ...
+@overload
+def extract(condition: ArrayLike, arr: ArrayLike, *,
+            size: int | None = ..., fill_value: ArrayLike = ...,
+            return_count: bool,
+            out_sharding: OutSharding = ...) -> Any: ...
+# fmt: on
 def extract(
     condition: ArrayLike,
     arr: ArrayLike,
     *,
     size: int | None = None,
     fill_value: ArrayLike = 0,
+    return_count: bool = False,
     out_sharding: OutSharding = None,
-) -> Array:
+) -> Any:
     """The elements of `arr` where `condition` is true, like `jnp.extract`.
 
     This is `compress` on the flattened arguments.
@@ -82,7 +121,9 @@ def extract(
         [ 2  4 -1]
     """
     flags = check_mask("extract", "condition", condition)
-    return _compress_along("extract", flags, "arr", arr, None, size, fill_value, out_sharding)
+    return _compress_along(
+        "extract", flags, "arr", arr, None, size, fill_value, return_count, out_sharding
+    )
 
 
 def _compress_along(
@@ -93,8 +134,9 @@ def _compress_along(
     axis: Any,
     size: Any,
     fill_value: Any,
+    return_count: bool,
     out_sharding: OutSharding,
-) -> Array:
+) -> Any:
     a, size = check_array(name, argument, a), check_size(name, size)
     axis = None if axis is None else check_axis(name, argument, axis, a.ndim)
     searched = range(a.ndim) if axis is None else [axis]
@@ -105,11 +147,12 @@ def _compress_along(
     check_condition_can_be_resized(name, flags, argument, length)
     # Like jnp, it ignores the fill of a result without padding.
     fill = None if size is None else _check_fill(name, argument, fill_value, a, row)
-    result, _ = run_compaction(name, _Slices(axis, length, row), flags, [a], [fill], size)
+    slices = _Slices(axis, length, row)
+    result, count = run_compaction(name, slices, flags, [a], [fill], size, bool(return_count))
     if size is None:
         _check_excess_is_false(name, flags, argument, length)
         result = _with_weak_type_of(a, result)
-    return shard_results(name, result, sharding)
+    return shard_results(name, (result, count) if return_count else result, sharding)
 
 
 @dataclasses.dataclass(frozen=True)

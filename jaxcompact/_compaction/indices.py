@@ -171,7 +171,7 @@ def findall(
     return_count: bool = False,
     out_sharding: OutSharding = None,
 ) -> Any:
-    """The flat indices where a mask, or an elementwise predicate of `x`, is true.
+    """The flat indices where a mask, or a predicate of `x`, is true.
 
     Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is traced once, on the
     whole of `x`, and may close over other values. The other arguments are those of `nonzero`.
@@ -187,6 +187,11 @@ def findall(
     elif callable(predicate) and x is not None and mask is None:
         x = check_array("findall", "x", x)
         flags = apply_predicate("findall", predicate, x, counted_now=size is None)
+        if (shape := tested_array(flags).shape) != x.shape:
+            raise ValueError(
+                f"findall: predicate must return one array of x's shape {x.shape}, got shape "
+                f"{shape}. For another shape, call findall(predicate(x))."
+            )
     else:
         raise TypeError(
             "findall takes either a mask, or a callable predicate and then x. Call "

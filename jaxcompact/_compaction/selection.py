@@ -1,6 +1,7 @@
 """A counted mask, which every compaction starts from, and moving arrays by one."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from jaxcompact._core.masks import Column, Counted, Flags, index_dtype
 from jaxcompact._core.programs import Program, Step
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.types import broadcast_sharded, is_key, mesh_of
+from jaxcompact._primitives.exact import copy_exactly
 from jaxcompact._primitives.moves import expand, scatter
 from jaxcompact._primitives.tile_count import count
 
@@ -123,7 +125,8 @@ def _to_column(values: Array, fill: Array | None) -> Column:
         fill = None if fill is None else jax.random.key_data(fill)
     fill = jnp.zeros((), values.dtype) if fill is None else fill.astype(values.dtype)
     mesh, spec = mesh_of([jax.typeof(values), jax.typeof(fill)]), jax.typeof(values).sharding.spec
-    return Column(values, broadcast_sharded(fill, values.shape[1:], mesh, spec[1:]))
+    to_row = functools.partial(broadcast_sharded, shape=values.shape[1:], mesh=mesh, spec=spec[1:])
+    return Column(values, copy_exactly(to_row, fill) if values.ndim > 1 else to_row(fill))
 
 
 def _with_keys(moved: Sequence[Array], values: Sequence[Array]) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, overload
 
 import jax
@@ -11,10 +11,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import check_mask, check_size
-from jaxcompact._checks.values import check_into, check_values
+from jaxcompact._checks.values import check_into, check_leaves, check_values
 from jaxcompact._compaction.compacted import Compacted, Values
 from jaxcompact._compaction.indices import flatnonzero
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
+from jaxcompact._compaction.predicates import apply_predicate
 from jaxcompact._compaction.route import Compaction, Fills, run_compaction
 from jaxcompact._compaction.selection import (
     Selection,
@@ -22,9 +23,10 @@ from jaxcompact._compaction.selection import (
     find_shards,
     scatter_values,
     select,
+    tested_array,
 )
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import index_dtype
+from jaxcompact._core.masks import Flags, index_dtype
 from jaxcompact._core.types import broadcast_sharded, is_on_a_mesh, mesh_of, spec_of
 from jaxcompact._primitives.exact import in_place_of, move_exactly
 
@@ -37,11 +39,12 @@ _SPARSE_UPDATE = 8
 def compact(mask: ArrayLike, values: None = ..., *, size: int | None = ..., fill_value: Any = ...,
             out_sharding: OutSharding = ...) -> Compacted[None]: ...
 @overload
-def compact(mask: ArrayLike, values: Values, *, size: int | None = ..., fill_value: Any = ...,
+def compact(mask: ArrayLike | Callable[[Values], ArrayLike], values: Values, *,
+            size: int | None = ..., fill_value: Any = ...,
             out_sharding: OutSharding = ...) -> Compacted[Values]: ...
 # fmt: on
 def compact(
-    mask: ArrayLike,
+    mask: ArrayLike | Callable[[Any], ArrayLike],
     values: Any = None,
     *,
     size: int | None = None,
@@ -53,7 +56,8 @@ def compact(
     Values are copied bit for bit. Gradients reach the kept rows and the fill, and nothing else.
 
     Args:
-        mask: an array of any shape. Its nonzero elements are selected, in row-major order.
+        mask: an array of any shape. Its nonzero elements are selected, in row-major order. Or a
+            predicate, which is called once, on the whole of `values`, and returns that array.
         values: a pytree of arrays whose shapes start with `mask.shape`.
         size: the static number of rows in the result, needed if `mask` is traced, as under jit and
             vmap. The first `size` hits are kept. Without it the number is exact.
@@ -68,14 +72,26 @@ def compact(
         >>> print(kept.values["id"], kept.values["mass"], kept.indices, kept.count)
         [ 7  9 -1] [0.5 2.5 0. ] [0 2 3] 2
     """
-    flags, size = check_mask("compact", "mask", mask), check_size("compact", size)
-    leaves, fills, tree = check_values("compact", values, fill_value, flags, flags.shape)
-    sharding = check_out_sharding("compact", out_sharding, flags, *leaves)
+    size = check_size("compact", size)
+    flags = _flags_of(mask, values, counted_now=size is None)
+    tested = tested_array(flags)
+    leaves, fills, tree = check_values("compact", values, fill_value, tested, tested.shape)
+    sharding = check_out_sharding("compact", out_sharding, tested, *leaves)
     moved, count = run_compaction(
-        "compact", _Rows(flags.shape), flags, leaves, fills, size, with_count=True
+        "compact", _Rows(tested.shape), flags, leaves, fills, size, with_count=True
     )
     kept, indices = shard_results("compact", moved, sharding)
     return Compacted(jax.tree.unflatten(tree, kept), indices, count)
+
+
+def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
+    if not callable(mask):
+        return check_mask("compact", "mask", mask)
+    if values is None:
+        raise TypeError("compact: a predicate needs values. Call compact(predicate, values).")
+    labelled, tree = check_leaves("compact", "values", values, ("mask's", ()))
+    arrays = tree.unflatten([leaf for _, leaf in labelled])
+    return apply_predicate("compact", mask, arrays, counted_now=counted_now)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +140,8 @@ def expand(
         fill_value: what goes at the other positions, and at those for which the rows have run
             out. As in `compact`.
         into: in place of `fill_value`, a pytree like the result, whose own rows stay at those
-            positions. So the call updates the selected rows of `into`.
+            positions. So the call updates the selected rows of `into`. Values are cast to its
+            dtype if JAX's promotion would do that.
         out_sharding: as in `compact`, but by default the results are sharded like the mask.
 
     Returns:
@@ -160,6 +177,8 @@ def _expand(flags: Array, leaves: list[Array], fills: list[Array | None]) -> lis
 @jax.jit
 def _expand_into(flags: Array, leaves: list[Array], olds: list[Array]) -> list[Array]:
     """Rows of True, expanded with the leaves, mark the positions that get a row."""
+    pairs = zip(leaves, olds, strict=True)
+    leaves = [x if x.dtype == old.dtype else x.astype(old.dtype) for x, old in pairs]
     lengths = list(dict.fromkeys(x.shape[0] for x in leaves))
     columns = [*leaves, *(jnp.ones(length, bool) for length in lengths)]
     moved = _expand(flags, columns, [None] * len(columns))

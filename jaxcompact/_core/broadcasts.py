@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.types import broadcast_sharded, mesh_of, spec_of, vary_alike
+from jaxcompact._core.bits import is_narrow_float
+from jaxcompact._core.types import broadcast_sharded, mesh_axes, mesh_of, spec_of, vary_alike
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -29,6 +30,11 @@ def broadcast_alike(*arrays: Any) -> list[Array]:
     )
 
 
+def via_float32(copy: Callable[[Array], Array], x: Array) -> Array:
+    """`copy(x)`, whose gradient adds up the copies of a half float in float32."""
+    return copy(x.astype(jnp.float32)).astype(x.dtype) if is_narrow_float(x) else copy(x)
+
+
 def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
     """jnp.where, also for PRNG keys and for arrays that lack the others' sharding."""
     return lax.select(*broadcast_alike(condition, if_true, if_false))
@@ -43,11 +49,24 @@ def with_rank(x: Array, ndim: int) -> Array:
 
 def sharded_like(x: Array, like: Array) -> Array:
     """`x` has the rank of `like`. Its axes of length 1 stay whole."""
-    aval = jax.typeof(like)
-    spec = tuple(None if n == 1 else names for n, names in zip(x.shape, spec_of(aval), strict=True))
-    if not any(spec) or spec == spec_of(jax.typeof(x)):
+    pairs = zip(x.shape, spec_of(jax.typeof(like)), strict=True)
+    return _with_spec(x, [None if length == 1 else names for length, names in pairs], like)
+
+
+def also_sharded_like(x: Array, other: Array) -> Array:
+    """`x`, also split over the mesh axes that only `other` uses. Their leading axes correspond."""
+    spec = list(spec_of(jax.typeof(x)))
+    used = {name for names in spec for name in mesh_axes(names)}
+    for axis, names in enumerate(spec_of(jax.typeof(other))[: x.ndim]):
+        if not spec[axis] and used.isdisjoint(mesh_axes(names)) and x.shape[axis] != 1:
+            spec[axis] = names
+    return vary_alike(_with_spec(x, spec, other), other)[0]
+
+
+def _with_spec(x: Array, spec: Sequence[Any], other: Array) -> Array:
+    if tuple(spec) == spec_of(jax.typeof(x)):
         return x
-    return broadcast_sharded(x, x.shape, aval.sharding.mesh, spec)
+    return broadcast_sharded(x, x.shape, mesh_of([jax.typeof(other), jax.typeof(x)]), spec)
 
 
 def length_along(arrays: Sequence[Array], axis: int) -> int:

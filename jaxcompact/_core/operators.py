@@ -39,6 +39,17 @@ class Operator(Program):
     def is_recurrence(self) -> bool:
         return self.named is not None and self.named.is_recurrence
 
+    @functools.cached_property
+    def linear_leaf(self) -> int | None:
+        """The leaf of a sum or a recurrence whose result is linear in its own elements."""
+        if self.is_recurrence:
+            return 1
+        if self.has_resets and len(self.results) == 2:
+            first, *others = self.steps
+            is_add = first.name == "add" and sorted(first.inputs) == [0, 2]
+            return 0 if is_add and [step.name for step in others] == ["select_n", "or"] else None
+        return 0 if self.is_sum else None
+
     @property
     def scan_in_jax(self) -> Callable[..., Array] | None:
         """JAX's own function for the same scan, if there is one."""
@@ -60,6 +71,8 @@ class Operator(Program):
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
         results = with_resets(within_a_segment)(left, right)
+        if self.is_recurrence:  # As in `with_resets`.
+            results[0] = left[0] * right[0]
         return [right[k] if k in self.handed_on else x for k, x in enumerate(results)]
 
     def left_leaves_read(self, leaf: int) -> set[int]:
@@ -145,8 +158,9 @@ class Operator(Program):
 
         def unless_reset(leaf: int) -> int:
             combined, own = renumber(self.results[leaf]), renumber(count + leaf)
-            if combined == own:
-                return own
+            # After a reset a recurrence's product goes unread, so its decay may stay a broadcast.
+            if combined == own or (self.is_recurrence and leaf == 0):
+                return combined
             return add(Step(self.dtypes[leaf], lax.select_n_p, (right_flag, combined, own)))
 
         results = (

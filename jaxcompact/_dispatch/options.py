@@ -52,12 +52,16 @@ current_options = jax.make_user_context(Options(simd=_simd_by_default()))
 
 
 def options(
-    backend: BackendOption = "auto", algorithm: Algorithm = "auto", *, simd: bool | None = None
+    backend: BackendOption | None = None,
+    algorithm: Algorithm | None = None,
+    *,
+    simd: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
     """Context manager that forces a backend or an algorithm, or turns on the CPU's vector kernels.
 
     The choice holds for calls traced in this thread and is part of the jit cache key. A call
-    that can't honour it raises a ValueError that says why.
+    that can't honour it raises a ValueError that says why. With only `simd` given, the backend
+    and the algorithm stay as they are. In any other call, each of them is "auto" unless given.
 
     Args:
         backend: "auto" picks the fastest path that works, "pallas" insists on the kernels
@@ -84,13 +88,15 @@ def options(
     return _using(backend, algorithm, simd)
 
 
-def _check_option(name: str, value: str, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
+def _check_option(name: str, value: str | None, allowed: tuple[str, ...]) -> None:
+    if value is not None and value not in allowed:
         raise ValueError(f"options: {name} must be one of {allowed}, got {value!r}")
 
 
 @contextlib.contextmanager
-def _using(backend: str, algorithm: str, simd: bool | None) -> Iterator[None]:
-    simd = current_options.value.simd if simd is None else simd
-    with current_options(Options(backend, algorithm, simd)):
+def _using(backend: str | None, algorithm: str | None, simd: bool | None) -> Iterator[None]:
+    outer = current_options.value
+    has_only_simd = backend is None and algorithm is None and simd is not None
+    chosen = outer if has_only_simd else Options(backend or "auto", algorithm or "auto")
+    with current_options(chosen._replace(simd=outer.simd if simd is None else simd)):
         yield

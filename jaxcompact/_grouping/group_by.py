@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_integers, check_static_count
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
-from jaxcompact._compaction.compacted import Values, result_pytree
+from jaxcompact._compaction.compacted import Result, Values, result_pytree
 from jaxcompact._grouping.partition import can_partition, partition
 from jaxcompact._grouping.take import take
 from jaxcompact._primitives.group import group
@@ -20,7 +20,7 @@ from jaxcompact._primitives.group import group
 
 @result_pytree
 @dataclasses.dataclass(frozen=True)
-class Grouped(Generic[Values]):
+class Grouped(Result, Generic[Values]):
     """The rows of a pytree in the order of their keys, the way back, and where each group lies.
 
     It is a pytree, so it passes through jit and vmap.

@@ -29,7 +29,7 @@ from jaxcompact._core.masks import index_dtype
 from jaxcompact._core.shards import replicated
 from jaxcompact._grouping.sources import find_sources
 from jaxcompact._grouping.take import take
-from jaxcompact._primitives.exact import move_exactly
+from jaxcompact._primitives.exact import copy_exactly
 
 
 def repeat(
@@ -65,7 +65,7 @@ def repeat(
     counts = _check_counts(repeats, length, total)
     sharding = check_out_sharding("repeat", out_sharding, a, counts)
     if total is None and counts.ndim == 0 and is_known(counts):
-        result = _repeat_evenly(a, read_count("repeat", counts), axis)
+        result = _repeat_evenly(a, _check_one_count(counts, a), axis)
     else:
         result = _repeat(a, counts, axis, _total_of(counts, length) if total is None else total)
     return shard_results("repeat", result, sharding)
@@ -94,6 +94,14 @@ def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
     return counts
 
 
+def _check_one_count(counts: Array, a: Array) -> int:
+    """An even repeat needs no indices, but XLA's sizes are 64-bit."""
+    count = read_count("repeat", counts)
+    if not is_symbolic(a.size) and count * a.size * a.dtype.itemsize > np.iinfo(np.int64).max:
+        raise ValueError(f"repeat: repeats is {count}, and no array is that large. Repeat less.")
+    return count
+
+
 @jax.jit
 def _least(counts: Array) -> Array:
     return counts.min(initial=0)
@@ -107,7 +115,9 @@ def _total_of(counts: Array, length: int) -> int:
         "Pass a static total_repeat_length=."
     )
     known = jax.device_get(core.concrete_or_error(None, counts, hint))
-    total = int(known.sum(dtype=np.int64)) * (length if counts.size == 1 else 1)
+    may_wrap = int(known.max(initial=0)) * known.size > np.iinfo(np.int64).max
+    total = int(known.sum(dtype=object if may_wrap else np.int64))
+    total *= length if counts.size == 1 else 1
     check_indexable("repeat", f"repeats add up to {total}", total)
     return total
 
@@ -137,7 +147,7 @@ def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
         copies = lax.broadcast_in_dim(x, (*before, length, count, *after), kept_axes)
         return copies.reshape(*before, length * count, *after)
 
-    return move_exactly(broadcast, a)
+    return copy_exactly(broadcast, a)
 
 
 @functools.partial(jax.jit, static_argnames=("axis", "total"))

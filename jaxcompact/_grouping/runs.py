@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Generic
 
@@ -9,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import check_indexable, check_numbers, check_size
-from jaxcompact._checks.fills import check_fill
+from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.shardings import check_not_sharded
-from jaxcompact._compaction.compacted import Values, overflows, real_rows, result_pytree
+from jaxcompact._checks.values import check_leaves
+from jaxcompact._compaction.compacted import Result, Values, overflows, real_rows, result_pytree
 from jaxcompact._compaction.exact_size import computing_known
 from jaxcompact._compaction.route import Compaction, Fills, run_compaction
 from jaxcompact._compaction.selection import Selection, scatter_values
@@ -24,16 +26,18 @@ from jaxcompact._core.types import view
 from jaxcompact._primitives.exact import move_exactly
 from jaxcompact._scans.cumulative import cumsum
 
+_NAME = "run_lengths"
+
 
 @result_pytree
 @dataclasses.dataclass(frozen=True)
-class Runs(Generic[Values]):
+class Runs(Result, Generic[Values]):
     """The runs of equal neighbours in an array.
 
     It is a pytree, so it passes through jit and vmap. Its properties allow for leading batch axes.
 
     Attributes:
-        values: each run's first element, padded with the fill.
+        values: each run's first row, padded with the fill. It has the structure of the keys.
         starts: each run's first position, padded with the array's length.
         lengths: each run's length, padded with 0. It is true also if later runs were dropped.
         ids: each element's run, not clipped to `size`.
@@ -62,44 +66,64 @@ class Runs(Generic[Values]):
         return overflows(self.starts, self.count)
 
 
-def run_lengths(
-    keys: ArrayLike, *, size: int | None = None, fill_value: ArrayLike = 0
-) -> Runs[Array]:
+def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -> Runs[Values]:
     """The runs of equal neighbours. Of sorted keys, those are the unique values and their counts.
 
     Args:
-        keys: a 1-D array of numbers or booleans. NaN equals NaN, and 0.0 equals -0.0.
+        keys: an array of numbers or booleans, or a pytree of those with one leading length.
+            Neighbouring rows belong to one run if every element of every leaf is equal. NaN equals
+            NaN, and 0.0 equals -0.0.
         size: the static number of runs in the result, needed if `keys` is traced, as under jit and
             vmap. The first `size` runs are kept. Without it the number is exact.
-        fill_value: the scalar that pads the values. It must fit their dtype.
+        fill_value: what pads the values, as in `compact`.
 
     Example:
         >>> runs = jaxcompact.run_lengths(jnp.array([4, 4, 9, 9, 9]), size=3, fill_value=-1)
         >>> print(runs.values, runs.starts, runs.lengths)
         [ 4  9 -1] [0 2 5] [2 3 0]
+        >>> print(jaxcompact.run_lengths(jnp.array([[1, 2], [1, 2], [1, 3], [1, 2]])).lengths)
+        [2 1 1]
     """
-    name = "run_lengths"
-    keys, size = check_numbers(name, "keys", keys), check_size(name, size)
-    if keys.ndim != 1:
-        raise ValueError(
-            f"{name}: keys must be a 1D array, got shape {keys.shape}. Use jnp.ravel(keys), or "
-            "jax.vmap for a batch."
-        )
-    check_indexable(name, f"keys has {keys.size} elements", keys.size)
-    check_not_sharded(name, "keys", keys, [0])
-    fill = check_fill(name, "fill_value", "keys", fill_value, keys, ())
-    with computing_known(keys) if size is None else contextlib.nullcontext():
-        is_start = _starts_a_run(keys)
-    moved, count = run_compaction(name, _FromStarts(), is_start, [keys], [fill], size, True)
+    size, (labelled, tree) = check_size(_NAME, size), _check_keys(keys)
+    leaves, given = [x for _, x in labelled], per_leaf(_NAME, "fill_value", fill_value, keys)
+    fills = [
+        check_fill(_NAME, "fill_value", label, fill, x, x.shape[1:])
+        for (label, x), fill in zip(labelled, given, strict=True)
+    ]
+    with computing_known(leaves) if size is None else contextlib.nullcontext():
+        is_start = _starts_a_run(leaves)
+    moved, count = run_compaction(_NAME, _FromStarts(), is_start, leaves, fills, size, True)
     values, starts, lengths = moved
-    return Runs(values, starts, lengths, _run_numbers(is_start), count)
+    return Runs(tree.unflatten(values), starts, lengths, _run_numbers(is_start), count)
+
+
+def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
+    """Each leaf with its label, and their tree."""
+    if not any(hasattr(x, "shape") for x in jax.tree.leaves(keys)):
+        check_numbers(_NAME, "keys", keys)  # A list of numbers is meant as an array, not a pytree.
+    labelled, tree = check_leaves(_NAME, "keys", keys, None)
+    length = labelled[0][1].shape[0]
+    check_indexable(_NAME, f"keys has {length} rows", length)
+    for label, x in labelled:
+        check_not_sharded(_NAME, label, check_numbers(_NAME, label, x), [0])
+        if x.shape[0] != length:
+            raise ValueError(
+                f"{_NAME}: {label} must have {length} rows, as {labelled[0][0]} has, got shape "
+                f"{x.shape}"
+            )
+    return labelled, tree
 
 
 @jax.jit
-def _starts_a_run(keys: Array) -> Array:
+def _starts_a_run(leaves: list[Array]) -> Array:
+    changes = functools.reduce(jnp.logical_or, map(_differs_from_the_row_before, leaves))
+    return jnp.concatenate([jnp.ones_like(changes, shape=leaves[0][:1].shape[:1]), changes])
+
+
+def _differs_from_the_row_before(keys: Array) -> Array:
     before, after = keys[:-1], keys[1:]
     both_nan = jnp.isnan(before) & jnp.isnan(after)
-    return jnp.concatenate([jnp.ones_like(keys[:1], bool), _differ(before, after) & ~both_nan])
+    return (_differ(before, after) & ~both_nan).any(range(1, keys.ndim))
 
 
 def _differ(left: Array, right: Array) -> Array:
@@ -130,7 +154,8 @@ class _FromStarts(Compaction):
     """The runs' values, starts and lengths."""
 
     def row_bytes(self, values: Sequence[Array]) -> int:
-        return values[0].dtype.itemsize + 2 * index_dtype().itemsize
+        of_leaves = (math.prod(x.shape[1:]) * x.dtype.itemsize for x in values)
+        return sum(of_leaves) + 2 * index_dtype().itemsize
 
     def move(
         self,
@@ -141,9 +166,9 @@ class _FromStarts(Compaction):
         with_count: bool,
     ) -> tuple[Any, Array | None]:
         # One more start, since the last run that is kept ends there.
-        (firsts,), starts, count = scatter_values(
+        firsts, starts, count = scatter_values(
             selection, values, fills, size + 1, selection.length, with_count
         )
         assert starts is not None
-        firsts = move_exactly(lambda x: x[:size], firsts)
+        firsts = [move_exactly(lambda x: x[:size], rows) for rows in firsts]
         return (firsts, starts[:size], starts[1:] - starts[:size]), count

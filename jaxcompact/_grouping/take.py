@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxcompact._primitives.exact import move_exactly
+from jaxcompact._primitives.exact import copy_exactly, move_exactly
 
 
 def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
@@ -14,4 +14,4 @@ def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
         chosen = x.at[(*[slice(None)] * axis, indices)]
         return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False, **promises)
 
-    return move_exactly(gather, x, indices)
+    return (move_exactly if promises.get("unique_indices") else copy_exactly)(gather, x, indices)

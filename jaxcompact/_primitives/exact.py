@@ -12,6 +12,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxcompact._core.bits import as_bits, is_narrow_float
+from jaxcompact._core.broadcasts import via_float32
 from jaxcompact._core.types import view
 from jaxcompact._primitives.rules import batch_at
 
@@ -22,6 +23,12 @@ def move_exactly(move: Move, *operands: Array) -> Array:
     """`move(*operands)`, which only copies elements and closes over no array, bit for bit."""
     plain = move(*operands)
     return in_place_of(plain, move, *operands) if is_narrow_float(plain) else plain
+
+
+def copy_exactly(copy: Move, x: Array, *indices: Array) -> Array:
+    """The same for a move that may copy an element many times. Its gradient sums in float32."""
+    plain = via_float32(lambda x: copy(x, *indices), x)
+    return in_place_of(plain, copy, x, *indices) if is_narrow_float(plain) else plain
 
 
 def in_place_of(plain: Array, move: Move, *operands: Array) -> Array:

@@ -12,6 +12,7 @@ from jax.interpreters import ad
 
 from jaxcompact._backends.interface import Expand, Scatter
 from jaxcompact._core.masks import Column, Counted
+from jaxcompact._core.programs import at_least_float32
 from jaxcompact._primitives.column_operands import Form, Operands
 from jaxcompact._primitives.column_rules import bind_columns, define_column_primitive
 
@@ -86,8 +87,8 @@ def _sum_for_fill(cotangent: Array, filled: Array, fill: Any) -> Array:
     axis = filled.ndim - 1
     filled = lax.expand_dims(filled, range(axis + 1, cotangent.ndim))
     summed = [*(a for a in range(axis) if fill.shape[a] == 1), axis]
-    sums = jnp.where(filled, cotangent, 0).sum(summed, dtype=fill.dtype, keepdims=True)
-    return sums.squeeze(axis)
+    sums = jnp.where(filled, cotangent, 0).sum(summed, at_least_float32(fill.dtype), keepdims=True)
+    return sums.squeeze(axis).astype(fill.dtype)
 
 
 def _is_linear(x: Any) -> bool:

@@ -17,7 +17,7 @@ from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.scanning import Direction
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import full_position
-from jaxcompact._scans.log_sums import with_weighted_mean
+from jaxcompact._scans.log_sums import on_principal_branch, with_weighted_mean
 from jaxcompact._scans.route import run_scan
 
 
@@ -260,7 +260,7 @@ def _accumulate(
         inits = [full_position(a, _identity(named, dtype), direction.axis)]
     (scanned,) = run_scan(named, [a], inits, direction, resets)
     if named is NamedScan.CUMLOGSUMEXP:
-        return with_weighted_mean(scanned, a, resets, direction)
+        return with_weighted_mean(on_principal_branch(scanned), a, resets, direction)
     return scanned
 
 

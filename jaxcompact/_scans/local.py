@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.programs import CHEAP
+from jaxcompact._core.reader import named_operator
 from jaxcompact._core.scanning import (
     Direction,
     moved_up,
@@ -55,7 +58,9 @@ def _by_the_primitive(
 ) -> list[Array]:
     if operator.is_recurrence:
         return _solve_recurrence(operator, leaves, inits, direction)
-    results = block_scan(operator, leaves, inits, direction)
+    # A sum is scanned apart from its resets, since it is linear and they are not.
+    parts = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
+    results = [y for kept in parts for y in block_scan(operator, leaves, inits, direction, kept)]
     _show_to_checkify(operator, [*leaves, *inits], direction, results)
     return results
 
@@ -68,9 +73,14 @@ def _solve_recurrence(
         leaves, inits = moved_up(leaves, inits, direction), []
         direction = direction._replace(exclusive=False)
     (states,) = block_scan(operator, leaves, inits, direction, kept=[1])
-    (products,) = scan_locally(operator.restricted_to([0]), leaves[:1], [], direction)
-    _show_to_checkify(operator, [*leaves, *inits], direction, [jnp.ones_like(states), states])
-    return [products, states]
+    a, _, *flags = leaves
+    product = named_operator(NamedScan.CUMPROD, a.dtype)
+    if flags:  # Without its own resets, the product's gradient would carry NaN across them.
+        a, product = broadcast_alike(a, *flags)[0], product.with_resets()
+    products, *flags = scan_locally(product, [a, *flags], [], direction)
+    shown = [jnp.ones_like(states), states, *flags]
+    _show_to_checkify(operator, [*leaves, *inits], direction, shown)
+    return [products, states, *flags]
 
 
 def _show_to_checkify(

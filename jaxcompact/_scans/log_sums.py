@@ -1,6 +1,6 @@
-"""The derivative of cumlogsumexp.
+"""What is particular to cumlogsumexp: the branch of its logarithm, and its derivative.
 
-It is the mean of the tangents so far, weighted by exp(x). Taken step by step from the results, as
+That is the mean of the tangents so far, weighted by exp(x). Taken step by step from the results, as
 other scans' are, it would be wrong where those have lost the count, as in -1e9 + log(4). So the
 weights are summed apart, relative to the running maximum.
 """
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import choose
+from jaxcompact._core.broadcasts import choose, sharded_like
 from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.programs import at_least_float32
 from jaxcompact._core.resets import where_flagged
@@ -23,10 +23,20 @@ from jaxcompact._dispatch.options import current_options
 from jaxcompact._scans.route import run_scan
 
 
+def on_principal_branch(logarithms: Array) -> Array:
+    """logaddexp's results are, but an element that starts a scan has not been through it."""
+    if logarithms.dtype.kind != "c":
+        return logarithms
+    angle = logarithms.imag
+    wrapped = jnp.remainder(angle + np.pi, 2 * np.pi) - np.pi
+    return lax.complex(logarithms.real, jnp.where(abs(angle) > np.pi, wrapped, angle))
+
+
 def with_weighted_mean(
     scanned: Array, x: Array, resets: Array | None, direction: Direction
 ) -> Array:
     """`scanned`, the cumlogsumexp of `x`, with this derivative in place of the one that it has."""
+    x = sharded_like(x, scanned)  # The resets may have sharded the result.
     options = current_options.value.for_derivatives()  # JAX may trace the rule much later.
     identity = jax.custom_jvp(lambda scanned, x, resets: scanned)
 

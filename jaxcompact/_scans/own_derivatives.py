@@ -29,9 +29,10 @@ def scan_with_own_derivative(
     inclusive = direction._replace(exclusive=False)
     # Both are read now. JAX may trace the rule much later, when they mean something else.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
+    jaxpr = traced.jaxpr  # The rule outlives the trace, so it must not hold the traced constants.
 
     def step(operands: Sequence[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(traced.jaxpr, operands[2 * count :], *operands[: 2 * count])
+        return jax.core.eval_jaxpr(jaxpr, operands[2 * count :], *operands[: 2 * count])
 
     @jax.custom_jvp
     def scan(*operands: Array) -> list[Array]:

@@ -9,10 +9,19 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import check_axis, check_numbers
+from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
-from jaxcompact._core.broadcasts import broadcasts_to, sharded_like
+from jaxcompact._core.broadcasts import (
+    also_sharded_like,
+    broadcasts_to,
+    choose,
+    sharded_like,
+    with_rank,
+)
 from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.scanning import Direction
+from jaxcompact._core.programs import at_least_float32
+from jaxcompact._core.resets import flags_for
+from jaxcompact._core.scanning import Direction, first_position
 from jaxcompact._core.types import full_position
 from jaxcompact._scans.route import one_position, run_scan
 
@@ -26,6 +35,7 @@ def linear_recurrence(
     *,
     init: ArrayLike | None = None,
     reverse: bool = False,
+    resets: ArrayLike | None = None,
 ) -> Array:
     """The states `h[i] = a[i] * h[i - 1] + b[i]` along an axis.
 
@@ -34,11 +44,14 @@ def linear_recurrence(
 
     Args:
         a: the decay. It broadcasts to `b`, and is read as it is, without a copy for each element.
+            A Python number is not rounded to a half float.
         b: the drive. The result has its shape.
         axis: the axis of `b` to run along.
         init: the state before the first position, which broadcasts to `b`'s shape without `axis`.
             The default is 0.
         reverse: whether to run from the end, so that `h[i] = a[i] * h[i + 1] + b[i]`.
+        resets: as in `cumsum`. Each segment starts from `init`, and nothing passes into it, not
+            even NaN.
 
     Example:
         >>> rewards = jnp.array([1.0, 0.0, 4.0])
@@ -47,6 +60,7 @@ def linear_recurrence(
     """
     decay, drive = check_numbers(_NAME, "a", a), check_numbers(_NAME, "b", b)
     axis = check_axis(_NAME, "b", axis, drive.ndim)
+    _check_is_no_matrix(decay.shape, drive.shape, axis)
     _check_broadcasts("a", decay.shape, drive.shape, "the shape of b")
     arrays = [decay, drive]
     if init is not None:
@@ -58,7 +72,16 @@ def linear_recurrence(
         raise TypeError(f"{_NAME}: a and b must hold numbers, got booleans. Use b.astype(float).")
     if (axis_in_a := axis - drive.ndim + decay.ndim) >= 0:
         check_shardings(_NAME, [("b", drive, [axis]), ("a", decay, [axis_in_a])])
-    return _solve(*arrays, direction=Direction(axis, bool(reverse)), dtype=dtype)
+    flags = check_resets(_NAME, resets, [("b", drive)], axis)
+    return _solve(flags, *arrays, direction=Direction(axis, bool(reverse)), dtype=dtype)
+
+
+def _check_is_no_matrix(a: tuple[int, ...], b: tuple[int, ...], axis: int) -> None:
+    if axis < len(b) - 1 and a[-2:] == (b[-1], b[-1]) and not broadcasts_to(a, b):
+        raise ValueError(
+            f"{_NAME}: a multiplies elementwise, so it must broadcast to the shape of b, {b}, got "
+            f"shape {a}. For h = a @ h + b with a matrix, use associative_scan on the pairs (a, b)."
+        )
 
 
 def _check_broadcasts(
@@ -73,12 +96,33 @@ def _check_broadcasts(
 
 @functools.partial(jax.jit, static_argnames=("direction", "dtype"))
 def _solve(
-    a: Array, b: Array, init: Array | None = None, *, direction: Direction, dtype: np.dtype
+    resets: Array | None,
+    a: Array,
+    b: Array,
+    init: Array | None = None,
+    *,
+    direction: Direction,
+    dtype: np.dtype,
 ) -> Array:
-    b = b.astype(dtype)
-    a = sharded_like(lax.expand_dims(a.astype(dtype), range(b.ndim - a.ndim)), b)
-    inits = []
+    # In half floats a decay of 0.999 would be 1, and `_from_init` would round its sum.
+    folds_init = init is not None and resets is not None
+    wide = at_least_float32(dtype) if jax.typeof(a).weak_type or folds_init else dtype
+    a = lax.expand_dims(a.astype(wide), range(b.ndim - a.ndim))
+    b = also_sharded_like(b.astype(wide), a)
+    if resets is not None:
+        b = also_sharded_like(b, resets)
+    a, inits = sharded_like(a, b), []
     if init is not None:
         inits = [full_position(a, 1, direction.axis), one_position(b, init, direction.axis)]
-    _, states = run_scan(NamedScan.RECURRENCE, [a, b], inits, direction)
-    return states
+    if inits and resets is not None:
+        b, inits = _from_init(a, b, inits[1], resets, direction), []
+    _, states = run_scan(NamedScan.RECURRENCE, [a, b], inits, direction, resets)
+    return states.astype(dtype)
+
+
+def _from_init(a: Array, b: Array, init: Array, resets: Array, direction: Direction) -> Array:
+    """The drive, with the decayed init added wherever a segment starts."""
+    first = with_rank(first_position([b], direction).flags, b.ndim)
+    starts = flags_for(resets, [b], direction.axis) | first
+    # A NaN in any other decay must not reach the init's gradient.
+    return choose(starts, choose(starts, a, np.zeros((), a.dtype)) * init + b, b)

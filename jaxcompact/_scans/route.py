@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.broadcasts import broadcast_alike, sharded_like, with_rank
+from jaxcompact._core.broadcasts import (
+    also_sharded_like,
+    broadcast_alike,
+    sharded_like,
+    via_float32,
+    with_rank,
+)
 from jaxcompact._core.named_scans import NamedScan
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.resets import Combine, flags_for, where_flagged, with_resets
@@ -30,17 +36,23 @@ def run_scan(
     resets: Array | None = None,
 ) -> list[Array]:
     """Any inits have the leaves' shapes, with one position. `resets` has their leading axes."""
-    arrays = [x for x in (*leaves, resets) if x is not None and x.ndim > direction.axis]
-    shards = Shards.of(direction.axis, *arrays)
+    if resets is not None:
+        if is_on_a_mesh(*leaves, resets) and not under_jit():  # Only jit can shard what is added.
+            scan = lambda leaves, inits, resets: run_scan(
+                function, leaves, inits, direction, resets
+            )
+            return call_jitted(scan, leaves, inits, resets)
+        leaves, inits = ([also_sharded_like(x, resets) for x in xs] for xs in (leaves, inits))
+    shards = Shards.of(direction.axis, *leaves)
     form = read_function(function, leaves, inits, direction.axis)
     if isinstance(form, ScalarForm) and not form.keeps_its_derivative(sharded=shards is not None):
         assert not isinstance(function, NamedScan)
         why = "it has a derivative of its own, which only lax's tree can follow here"
         form = ArrayOperator(function, why, has_own_derivative=True)
     scan = functools.partial(_scan_segments, _Route(function, form, shards, direction))
-    adds_arrays = resets is not None or (isinstance(form, ScalarForm) and not form.is_plain)
+    adds_arrays = isinstance(form, ScalarForm) and not form.is_plain
     if adds_arrays and is_on_a_mesh(*leaves) and not under_jit():
-        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard what is added.
+        return call_jitted(scan, leaves, inits, resets)
     with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
         return scan(leaves, inits, resets)
 
@@ -59,11 +71,15 @@ def _scan_segments(
     flags = None if resets is None else flags_for(resets, leaves, route.direction.axis)
     if flags is None or not inits:
         return _scan_all_leaves(route, leaves, inits, flags)
-    starts = [broadcast_alike(init, x)[0] for init, x in zip(inits, leaves, strict=True)]
+    starts = list(map(_at_every_position, inits, leaves))
     if not isinstance(route.function, NamedScan):  # whose init is its identity
         leaves = where_flagged(flags, route.function(starts, leaves), leaves)
     results = _scan_all_leaves(route, leaves, inits, flags)
     return where_flagged(flags, starts, results) if route.direction.exclusive else results
+
+
+def _at_every_position(init: Array, leaf: Array) -> Array:
+    return via_float32(lambda init: broadcast_alike(init, leaf)[0], init)
 
 
 def _scan_all_leaves(
@@ -119,5 +135,7 @@ def one_position(leaf: Array, init: Array | None, axis: int) -> Array:
     shape = (*leaf.shape[:axis], 1, *leaf.shape[axis + 1 :])
     if init is None:
         return full_position(leaf, 0, axis)
-    row = jnp.broadcast_to(init.astype(leaf.dtype), shape[:axis] + shape[axis + 1 :])
-    return full_position(leaf, row.reshape(shape), axis)
+    to_row = functools.partial(jnp.broadcast_to, shape=shape[:axis] + shape[axis + 1 :])
+    return full_position(
+        leaf, jnp.expand_dims(via_float32(to_row, init.astype(leaf.dtype)), axis), axis
+    )

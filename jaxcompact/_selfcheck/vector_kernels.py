@@ -19,8 +19,10 @@ def try_vector_kernels(checks: Sequence[Check]) -> list[str]:
         with jaxcompact.options(simd=True):
             served = [check for check in checks if _is_served(check)]
             problems = [f"{c.name}: {problem}" for c in served if (problem := c.problem())]
-    except (ImportError, RuntimeError) as error:  # Their messages say what to do.
+    except ImportError as error:  # Its message says what to do.
         return [f"They are off, and can't be turned on: {error}"]
+    if not served:
+        return ["They are off, and can't be turned on: this JAX refuses them, as the warning says."]
     if problems:
         return [*problems, "Leave them off, and please report this."]
     races = timings.races(timings.timed_length())

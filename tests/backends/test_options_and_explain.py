@@ -100,3 +100,19 @@ def test_explain_takes_keywords_and_traces_their_arrays():
         jaxcompact.explain(jaxcompact.nonzero, a=jax.ShapeDtypeStruct(MASK.shape, bool), size=3)
         == report
     )
+
+
+@pytest.mark.parametrize(
+    "inner, expected",
+    [
+        ({"simd": False}, ("xla", "scan_scatter")),
+        ({"simd": False, "backend": "auto"}, ("auto", "auto")),
+        ({"algorithm": "scan_scatter"}, ("auto", "scan_scatter")),
+        ({}, ("auto", "auto")),
+    ],
+    ids=str,
+)
+def test_only_simd_leaves_the_outer_choice_as_it_is(inner, expected):
+    with jaxcompact.options("xla", "scan_scatter"), jaxcompact.options(**inner):
+        program = str(jax.make_jaxpr(lambda x: jaxcompact.cumsum(x))(np.ones(9, np.int32)))
+    assert "backend={!r}, algorithm={!r}".format(*expected) in program

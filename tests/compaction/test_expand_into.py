@@ -80,6 +80,14 @@ def test_a_replaced_nan_spoils_no_gradient():
     )
 
 
+@pytest.mark.parametrize("count", [5, 99], ids=["a few rows", "many rows"])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int16, bool])
+def test_rows_are_promoted_to_the_dtype_of_into(dtype, count):
+    rows, into = np.arange(count).astype(dtype), np.full(MASK.shape, 0.1, np.float32)
+    expected = updated(MASK, np.float32(rows), into)
+    assert_same(jaxcompact.expand(MASK, rows, into=into), expected)
+
+
 ROWS, INTO = np.ones((5, 2), np.float32), np.ones((9, 11, 2), np.float32)
 
 
@@ -91,6 +99,8 @@ ROWS, INTO = np.ones((5, 2), np.float32), np.ones((9, 11, 2), np.float32)
         ({"into": INTO[1:]}, ValueError, r"into must start with the mask's shape \(9, 11\)"),
         ({"into": INTO[..., :1]}, ValueError, r"into must have .*\(9, 11, 2\), got \(9, 11, 1\)"),
         ({"into": np.int32(INTO)}, TypeError, "into is int32, but its values are float32.*astype"),
+        ({"into": np.float16(INTO)}, TypeError, "into is float16, but its values are float32"),
+        ({"into": INTO.astype(jnp.float8_e5m2)}, TypeError, "into is float8_e5m2, but its"),
     ],
 )
 def test_bad_arguments(keywords, error, message):

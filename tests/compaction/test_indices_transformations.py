@@ -14,6 +14,7 @@ from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.tiers import SLOW, on_compacting_backends
 
+pytestmark = pytest.mark.usefixtures("checking_leaks")
 ROWS, LENGTH, SIZE = 3, TILE + 811, TILE
 MASKS = random_mask((ROWS, LENGTH), np.array([[0.2], [0.95], [0.01]]))
 FILLS = np.int32([-1, -2, -3])

@@ -228,3 +228,14 @@ def test_a_far_shorter_condition_is_not_padded(axis, size):
 def test_the_gradient_by_a_far_shorter_condition():
     gradient = jax.grad(lambda x: jaxcompact.compress(MASK, x, size=3).sum())(jnp.ones(99))
     assert_same(gradient, np.pad(np.float32(MASK), (0, 96)))
+
+
+@pytest.mark.parametrize("size", [None, 1, 9])
+def test_compress_and_extract_return_their_count(live_backend, size):
+    longer = np.append(MASK, size is not None)  # What lies beyond the axis doesn't count.
+    for keep, args, count in (
+        (jaxcompact.compress, (longer, A, 0), 2),
+        (jaxcompact.extract, (A > 9, A), 50),
+    ):
+        found = keep(*args, size=size, return_count=True)
+        assert_same(found, (keep(*args, size=size), np.int32(count)))

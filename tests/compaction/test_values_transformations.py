@@ -17,6 +17,7 @@ from tests.support.modes import MODES
 from tests.support.reference import assert_same, compacted, expanded, random_mask, rowwise
 from tests.support.tiers import SLOW, on_compacting_backends
 
+pytestmark = pytest.mark.usefixtures("checking_leaks")
 ROWS, LENGTH, SIZE = 4, 300, 150
 MASKS = random_mask((ROWS, LENGTH), np.array([[0.2], [0.9], [0], [0.5]]))
 VALUES = np.random.default_rng(1).integers(-9, 9, (ROWS, LENGTH)).astype(np.float32)

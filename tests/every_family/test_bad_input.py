@@ -77,7 +77,7 @@ def test_findall_in_neither_form(args):
         jaxcompact.findall(*args)
 
 
-@pytest.mark.parametrize("fn", [jaxcompact.compact, jaxcompact.compress, jaxcompact.expand])
+@pytest.mark.parametrize("fn", [jaxcompact.compress, jaxcompact.expand])
 def test_a_predicate_in_place_of_a_mask(fn):
     with pytest.raises(TypeError, match=r"got a function.*findall\(predicate, x\)"):
         fn(jnp.isnan, jnp.ones(3))

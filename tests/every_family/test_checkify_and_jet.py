@@ -13,7 +13,7 @@ from jax.experimental.jet import jet
 import jaxcompact
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import random_mask
-from tests.support.scan_reference import compose
+from tests.support.scan_reference import compose, weighted_mean
 
 INF, NAN = np.inf, np.nan
 
@@ -129,3 +129,30 @@ def test_jet_of_cumlogsumexp_is_refused_as_laxs_is():
 def test_jet_along_a_sharded_axis():
     keep = lambda x: jaxcompact.compress(x > 1, x, size=9)
     np.testing.assert_allclose(taylor(keep, *shard(make_mesh(4), (X, TERMS), "i")), taylor(keep))
+
+
+WEIGHTS, VALUES = np.float32([0, 1, 2, 1]), np.float32([3, 1, 2, 5])
+# The second is no function of scalars. Either gives NaN for the first element with itself.
+MEANS = {
+    "scalars": weighted_mean,
+    "arrays": lambda f, g: tuple(jnp.stack(weighted_mean(f, g))),
+}
+
+
+def gradient_of_means(module, fn, weights):
+    return jax.grad(lambda v: (module.associative_scan(fn, (weights, v))[1] ** 2).sum())(VALUES)
+
+
+@pytest.mark.parametrize("name", MEANS)
+def test_no_element_is_combined_with_itself(name):
+    gradient = functools.partial(gradient_of_means, jaxcompact, MEANS[name])
+    assert complaint(gradient, WEIGHTS) is None
+    assert (
+        complaint(lambda w: jaxcompact.associative_scan(MEANS[name], (w, VALUES)), WEIGHTS) is None
+    )
+    with jax.debug_nans(True):
+        gradient(WEIGHTS)
+    second = lambda m: jax.jit(
+        jax.grad(lambda w: (gradient_of_means(m, MEANS[name], w) ** 2).sum())
+    )
+    np.testing.assert_allclose(second(jaxcompact)(WEIGHTS), second(lax)(WEIGHTS), 1e-4)

@@ -136,3 +136,12 @@ def test_runs_of_any_length_whatever_the_mean(live_backend, mean):
     a = random_bits(counts.shape, "int32")
     expected = rowwise(functools.partial(repeated, total=500 * mean), a, counts)
     assert_same(jax.vmap(repeat)(a, counts), expected)
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize(
+    "counts", [np.array([2**62] * 4), np.uint64([2**63, 2**63, 0, 1]), np.array(2**62)], ids=str
+)
+def test_counts_whose_sum_would_wrap_are_refused(counts, x64):
+    with jax.enable_x64(x64), pytest.raises(ValueError, match="repeat: repeats"):
+        jaxcompact.repeat(np.arange(4), counts)

@@ -1,5 +1,7 @@
 """run_lengths's arguments and edge cases."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,24 @@ def test_sorted_keys_give_what_unique_does():
     assert_same(
         (found.values, found.starts, found.ids, found.lengths), tuple(map(np.int32, expected))
     )
+
+
+def test_runs_of_rows():
+    found = jaxcompact.run_lengths(np.int32([[1, 2], [1, 2], [1, 3], [1, 2]]))
+    assert_same(
+        (found.values, found.lengths), (np.int32([[1, 2], [1, 3], [1, 2]]), np.int32([2, 1, 1]))
+    )
+
+
+@pytest.mark.parametrize("size", [None, 5, 1000])
+def test_runs_of_several_columns(live_backend, size):
+    high, low = KEYS // 4, np.float32([0, np.nan, 1, 2])[np.stack([KEYS % 2, KEYS % 4 // 2], 1)]
+    keys = {"high": high, "low": low, "none": np.zeros((len(KEYS), 0), bool)}
+    found = jaxcompact.run_lengths(keys, size=size, fill_value={"high": -1, "low": 7, "none": 0})
+    expected = jaxcompact.run_lengths(KEYS, size=size)
+    padded = lambda x, fill: np.concatenate([x, np.full_like(x[:1], fill)])[expected.starts]
+    values = jax.tree.map(padded, keys, {"high": -1, "low": 7, "none": 0})
+    assert_same(found, dataclasses.replace(expected, values=values))
 
 
 def test_without_a_size_the_length_is_exact(live_backend):
@@ -76,8 +96,9 @@ def test_a_batch_has_its_own_fills_and_flags():
 @pytest.mark.parametrize(
     "arguments, error, message",
     [
-        ({"keys": KEYS.reshape(9, -1)}, ValueError, r"keys must be a 1D array.*\(9, 111\).*vmap"),
-        ({"keys": np.int32(1)}, ValueError, "keys must be a 1D array"),
+        ({"keys": (KEYS, KEYS[1:])}, ValueError, r"keys\[1\] must have 999 rows, as keys\[0\] has"),
+        ({"keys": np.int32(1)}, ValueError, "keys must start with an axis of rows"),
+        ({"keys": {}}, TypeError, "keys must be an array, got dict"),
         ({"keys": [1, 1]}, TypeError, "keys must be an array, got list"),
         ({"size": -1}, ValueError, "size must be 0 or more"),
         ({"fill_value": 0.5}, (TypeError, ValueError), "fill_value.*keys"),

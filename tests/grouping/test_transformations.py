@@ -18,6 +18,7 @@ from tests.support.modes import MODES
 from tests.support.reference import assert_same, expanded, rowwise
 from tests.support.tiers import quick_first
 
+pytestmark = pytest.mark.usefixtures("checking_leaks")
 LENGTH, GROUPS, SIZE = 150, 4, 100
 
 

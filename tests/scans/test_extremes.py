@@ -87,6 +87,14 @@ def test_complex_logarithms_of_zero(live_backend, exclusive):
     assert_same(found, np.complex64([-INF, -INF if exclusive else 1 + 1j, 1 + 1j]))
 
 
+@pytest.mark.parametrize("x", [[5000j, 95], [-INF, 1 - 9j], [4j]], ids=str)
+def test_complex_logarithms_are_on_the_principal_branch(live_backend, x):
+    x = np.complex64(x)
+    with np.errstate(divide="ignore"):
+        expected = np.log(np.exp(np.complex128(x)).cumsum())
+    np.testing.assert_allclose(jaxcompact.cumlogsumexp(x), expected, 1e-6, 1e-3)
+
+
 @pytest.mark.cpu
 class TestOnACpu:
     @pytest.fixture(autouse=True)

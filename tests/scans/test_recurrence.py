@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 import jaxcompact
 from tests.support.meshes import make_mesh, shard, spec
-from tests.support.reference import assert_same
+from tests.support.reference import assert_same, random_mask
 from tests.support.scan_reference import compose, serial_scan
 from tests.support.tiers import SLOW, on_backends, quick_first
 
@@ -159,3 +159,75 @@ def test_a_zero_decay_does_not_stop_a_nan():
 def test_bad_input(a, b, init, error, message):
     with pytest.raises(error, match=f"linear_recurrence: .*{message}"):
         jaxcompact.linear_recurrence(a, b, init=init)
+
+
+def by_segment(a, b, resets, init, reverse):
+    """Along the first axis."""
+    start, states = 0 if init is None else init, np.empty_like(b)
+    state, a = start, np.broadcast_to(a, b.shape)
+    for k in range(len(b))[:: -1 if reverse else 1]:
+        state = states[k] = a[k] * np.where(resets[k], start, state) + b[k]
+    return states
+
+
+WITH_RESETS = {
+    "a decay for each channel": ((5,), (333, 3, 5), (333, 3), np.float32),
+    "one long row": ((9001,), (9001,), (9001,), np.float32),
+    "complex numbers": ((70, 1), (70, 9), (70,), np.complex64),
+    "a short axis": ((), (3, 300), (3, 300), np.float32),
+}
+
+
+@on_backends(gpu=SLOW)
+@pytest.mark.parametrize("case", quick_first(WITH_RESETS, ["a decay for each channel"]))
+@pytest.mark.parametrize("reverse, init", [(False, None), (True, 2)])
+def test_each_segment_starts_from_the_init(build, case, reverse, init):
+    a_shape, b_shape, flags_shape, dtype = WITH_RESETS[case]
+    args = a, b, resets = *signs_and_drives(a_shape, b_shape, dtype), random_mask(flags_shape, 0.1)
+    run = lambda a, b, resets: jaxcompact.linear_recurrence(
+        a, b, init=init, reverse=reverse, resets=resets
+    )
+    flags = resets.reshape(*flags_shape, *[1] * (b.ndim - resets.ndim))
+    assert_same(build(run, *args)(*args), by_segment(a, b, flags, init, reverse))
+
+
+def test_a_nan_stays_in_its_episode(live_backend):
+    rewards, done = np.float32([1, 2, np.nan, 4]), np.array([False, True, False, True])
+    found = jaxcompact.linear_recurrence(0.5, rewards, reverse=True, resets=done)
+    assert_same(found, np.float32([2, 2, np.nan, 4]))
+
+
+@pytest.mark.parametrize("devices", quick_first([0, 2, 4], [0]))
+@pytest.mark.parametrize("spoilt", quick_first(["a", "b"], ["a"]))
+def test_a_nan_spoils_no_other_segments_gradient(spoilt, devices):
+    arrays = {"a": np.full(8, 0.5, np.float32), "b": np.ones(8, np.float32)}
+    resets, others = np.isin(np.arange(8), [3, 5]), np.r_[:3, 5:8]
+
+    def gradient(arrays):
+        states = lambda arrays: jaxcompact.linear_recurrence(**arrays, init=2, resets=resets)
+        arrays = shard(make_mesh(devices), arrays, "i") if devices else arrays
+        found, back = jax.vjp(states, arrays)
+        return jax.tree.map(lambda x: np.asarray(x)[others], back(found))
+
+    clean = gradient(arrays)
+    arrays[spoilt][3:5] = np.nan
+    assert_same(gradient(arrays), clean)
+
+
+@pytest.mark.parametrize("jit", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_a_python_decay_is_not_rounded_to_a_half_float(jit):
+    found = jit(jaxcompact.linear_recurrence)(0.999, jnp.ones(4096, jnp.bfloat16))
+    assert_same(found[-1], jnp.bfloat16(983.4))
+
+
+@pytest.mark.parametrize("a_shape", [(4, 4), (9, 4, 4)], ids=str)
+def test_a_matrix_decay_is_sent_to_associative_scan(a_shape):
+    with pytest.raises(ValueError, match="with a matrix, use associative_scan"):
+        jaxcompact.linear_recurrence(np.ones(a_shape), np.ones((9, 4)))
+
+
+@pytest.mark.parametrize("b_spec", [("i", None), (None, None)], ids=["b on time", "b whole"])
+def test_a_decay_that_is_sharded_on_channels(b_spec):
+    (a, b), mesh = signs_and_drives((4,), (8, 4)), make_mesh(4)
+    found = jaxcompact.linear_recurrence(shard(mesh, a, "i"), shard(mesh, b, *b_spec))
+    assert_same(found, by_loop(a, b))

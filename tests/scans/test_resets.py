@@ -167,3 +167,47 @@ def test_along_a_sharded_axis_and_under_vmap(name):
     with jax.set_mesh(mesh):
         found = with_gradient(shard(mesh, x, None, "i"), resets)
     np.testing.assert_allclose(found, expected, 1e-5, 1e-6)
+
+
+LINEAR = {
+    "cumsum": jaxcompact.cumsum,
+    "exclusive": functools.partial(jaxcompact.cumsum, reverse=True, exclusive=True),
+    "jnp.add": functools.partial(jaxcompact.associative_scan, jnp.add),
+    "from an init": lambda x, resets: jaxcompact.associative_scan(
+        jnp.add, x, init=x[1], resets=resets
+    ),
+    "a recurrence": lambda x, resets: jaxcompact.linear_recurrence(
+        2.0, x, init=x[1], resets=resets
+    ),
+}
+
+
+@pytest.mark.parametrize("devices", quick_first([0, 2], [0]))
+@pytest.mark.parametrize("name", quick_first(LINEAR, ["cumsum", "exclusive"]))
+def test_linear_transpose(name, devices):
+    scan = functools.partial(LINEAR[name], resets=np.array([0, 0, 1, 0, 1, 1], bool))
+    matrix, cotangent = (
+        np.stack([scan(x) for x in np.eye(6, dtype=np.float32)]),
+        np.float32(3 ** np.arange(6)),
+    )
+    if devices and name not in ("from an init", "a recurrence"):  # which index their argument
+        cotangent = shard(make_mesh(devices), cotangent, "i")
+    (found,) = jax.linear_transpose(scan, cotangent)(cotangent)
+    assert_same(found, matrix @ np.asarray(cotangent))
+
+
+ON_A_WHOLE_INPUT = {
+    "exclusive": functools.partial(jaxcompact.cumsum, axis=0, exclusive=True),
+    "init": functools.partial(jaxcompact.associative_scan, jnp.add, init=3),
+    "a gradient": lambda x, resets: jax.vjp(
+        functools.partial(jaxcompact.cumlogsumexp, resets=resets), x
+    )[1](jnp.ones_like(resets, x.dtype)),
+}
+
+
+@pytest.mark.parametrize("names", [("i", None), (None, "i")], ids=["axis", "batch"])
+@pytest.mark.parametrize("name", quick_first(ON_A_WHOLE_INPUT, ["exclusive"]))
+def test_resets_may_be_sharded_where_the_input_is_not(name, names):
+    scan, x, resets = ON_A_WHOLE_INPUT[name], jnp.ones((16, 4)), random_mask((16, 4), 0.3)
+    found = scan(x, resets=shard(make_mesh(4), resets, *names))
+    np.testing.assert_allclose(found, scan(x, resets=jnp.asarray(resets)), 1e-6)

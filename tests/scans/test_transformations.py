@@ -18,6 +18,7 @@ from tests.support.reference import assert_same, rowwise
 from tests.support.scan_reference import compose, serial_scan
 from tests.support.tiers import SLOW, on_backends
 
+pytestmark = pytest.mark.usefixtures("checking_leaks")
 X = np.random.default_rng(0).uniform(0.5, 1.5, (5, 2))
 DIFFERENTIABLE = {
     "cumsum": lambda x: jaxcompact.cumsum(x, 0, reverse=True, exclusive=True) ** 2,

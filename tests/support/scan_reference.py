@@ -35,6 +35,11 @@ def affine_maps(f, g):
     return g[0] @ f[0], (g[0] @ f[1][..., None])[..., 0] + g[1]
 
 
+def weighted_mean(f, g):
+    """Of weights and means. Two weights of zero would give NaN."""
+    return f[0] + g[0], (f[0] * f[1] + g[0] * g[1]) / (f[0] + g[0])
+
+
 def sums(a, b):
     return jax.tree.map(jnp.add, a, b)
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import math
+from typing import Any
 
 import jax
 
@@ -10,6 +11,7 @@ from jaxcompact._backends.interface import (
     ArrayScan,
     Backend,
     BlockScan,
+    Call,
     Expand,
     Move,
     Plan,
@@ -42,6 +44,15 @@ class SimdBackend(Backend):
                 "options(simd=True) and JAXCOMPACT_SIMD=1 need llvmlite. Install jaxcompact with "
                 'its extra "simd": in a clone, that is pip install ".[simd]".'
             )
+
+    def plan(self, call: Call) -> Plan[Any] | Refusal:
+        answer = super().plan(call)
+        if isinstance(answer, Refusal):
+            return answer
+        # Only now, so that the package imports without llvmlite.
+        from jaxcompact._backends.simd.runtime.library import why_xla_refuses
+
+        return Refusal(reason) if (reason := why_xla_refuses(self.tuning.cpu)) else answer
 
     def plan_tile_count(self, call: TileCount) -> Plan[TileCount] | Refusal:
         if math.prod(call.flags.x.shape) <= self.tuning.few_elements:

@@ -1,14 +1,17 @@
-"""The structs match the header that jaxlib ships, and another version of the FFI is refused."""
+"""The structs match the header that jaxlib ships, and with another FFI XLA's loops take over."""
 
 import ctypes
+import functools
+import re
 import shutil
 import subprocess
 
 import jax
 import pytest
 
-from jaxcompact._backends.simd.runtime import abi
-from jaxcompact._backends.simd.runtime.library import Library
+import jaxcompact
+from jaxcompact._backends.simd.runtime import abi, library
+from tests.support.reference import assert_same, flat_indices, random_mask
 
 pytestmark = pytest.mark.simd
 
@@ -68,18 +71,54 @@ def test_a_planted_offset_is_caught():
     assert "offsetof(XLA_FFI_Buffer, data) == 8" in compiler_errors(claims(Buffer))
 
 
-@pytest.mark.parametrize("installed", [(0, 2), (1, 3)], ids=str)
-def test_another_version_is_an_error_that_says_what_to_do(monkeypatch, installed):
+@pytest.fixture
+def a_new_process():
+    """What a process has built, and the verdict on its FFI, are forgotten before and after."""
+
+    def forget():
+        jax.clear_caches()
+        library.why_xla_refuses.cache_clear()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(library, "_library_for", functools.cache(library.Library))
+        forget()
+        yield
+    forget()
+
+
+def backends_that_find_a_mask():
+    """It also checks the indices."""
+    mask = random_mask(9001, 0.5)
+    with jax.default_device(jax.devices("cpu")[0]), jaxcompact.options(simd=True):
+        assert_same(jaxcompact.flatnonzero(mask, size=99), flat_indices(mask, 99))
+        return set(re.findall(r": (\w+), because", jaxcompact.explain(jaxcompact.findall, mask)))
+
+
+@pytest.mark.parametrize(
+    "ours, installed, cause",
+    [
+        (abi.VERSION, (0, 2), "it has version 0.2"),
+        (abi.VERSION, (1, 3), "it has version 1.3"),
+        ((0, 99), (0, 100), "API version"),  # XLA itself refuses this one.
+    ],
+)
+def test_another_version_warns_once_and_falls_back(
+    a_new_process, monkeypatch, ours, installed, cause
+):
+    monkeypatch.setattr(abi, "VERSION", ours)
     monkeypatch.setattr(abi, "installed_version", lambda: installed)
-    with pytest.raises(RuntimeError, match=r"version 0.3 of XLA's FFI.*options\(simd=False\)"):
-        Library(None)
+    with pytest.warns(RuntimeWarning, match=f"XLA's FFI.*{cause}.*Upgrade jaxcompact") as caught:
+        assert backends_that_find_a_mask() == {"cpu"}
+    assert len(caught) == 1
 
 
-def test_so_is_xlas_refusal_of_the_handler(monkeypatch):
-    monkeypatch.setattr(abi, "VERSION", (0, 99))
-    monkeypatch.setattr(abi, "installed_version", lambda: (0, 100))
-    monkeypatch.setattr("jaxcompact._backends.simd.runtime.library._FORMAT", 0)  # another name
-    jax.devices("cpu")  # Before that, JAX would only queue the handler.
-    with pytest.raises(RuntimeError, match="Upgrade jaxcompact") as raised:
-        Library(None)
-    assert "API version" in str(raised.value.__cause__)
+def test_it_needs_neither_the_header_nor_pythons_constant(a_new_process, monkeypatch, tmp_path):
+    monkeypatch.setattr(jax.ffi, "include_dir", lambda: str(tmp_path))
+    monkeypatch.delattr("mmap.MADV_HUGEPAGE", raising=False)
+    assert backends_that_find_a_mask() == {"simd"}
+
+
+def test_a_second_import_takes_another_name(a_new_process):
+    jax.devices("cpu")  # Before that, JAX would only queue the handlers.
+    assert library.Library(None).name != library.Library(None).name
+    assert backends_that_find_a_mask() == {"simd"}

@@ -92,10 +92,12 @@ print("finished")"""
 
 
 class MallocInfo(ctypes.Structure):
+    """What `mallinfo` returns. Its counts wrap at 4 GiB, but every glibc has it."""
+
     _fields_ = (
-        ("_others", ctypes.c_size_t * 7),
-        ("in_use", ctypes.c_size_t),
-        ("_rest", ctypes.c_size_t * 2),
+        ("_others", ctypes.c_int * 7),
+        ("in_use", ctypes.c_int),
+        ("_rest", ctypes.c_int * 2),
     )
 
 
@@ -103,7 +105,7 @@ class MallocInfo(ctypes.Structure):
 @pytest.mark.parametrize("tuning", [Tuning(), SMALL_TASKS], ids=["one task", "many tasks"])
 def test_jobs_are_freed(tuning):
     """With 50 leaves a job takes 4 kB, so a leak would add 8 MB."""
-    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = MallocInfo
     args = jax.device_put((random_mask(300, 0.5), [np.ones(300, np.int8)] * 50))
     with using_simd(tuning):
@@ -115,7 +117,7 @@ def test_jobs_are_freed(tuning):
         return mallinfo().in_use
 
     before = in_use_after(200)
-    assert in_use_after(2000) - before < 1_000_000
+    assert ctypes.c_int(in_use_after(2000) - before).value < 1_000_000
 
 
 def is_advised(x):

@@ -19,6 +19,7 @@ HANDLER = "handler"
 KERNEL_TABLE = "kernels"  # their addresses, in the catalogue's order; 0 until one is compiled
 
 _POINTER_BYTES = 8
+_MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
 _NO_MEMORY = "jaxcompact's vector kernels could not allocate a job"
 _NOT_BUILT = (
     "this program calls a vector kernel of jaxcompact that this process has not built. Lower the "
@@ -95,4 +96,4 @@ def _advise_huge_pages(part: Part[Int]) -> None:
         start = (part.result + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
         end = (part.result + part.huge_page_bytes) & -mmap.PAGESIZE
         with if_(start < end):
-            call("madvise", start, end - start, mmap.MADV_HUGEPAGE)
+            call("madvise", start, end - start, _MADV_HUGEPAGE)

@@ -2,9 +2,12 @@
 
 import ctypes
 import functools
+import itertools
 import threading
+import warnings
 import zlib
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 
@@ -20,19 +23,19 @@ _FORMAT = zlib.crc32(repr((Grid._fields, Part._fields, [k.name for k in KERNELS]
 _building = threading.Lock()
 
 
+class FfiMismatch(Exception):
+    """XLA's foreign function interface is not the one that the handler is written for."""
+
+
 class Library:
     def __init__(self, cpu: str | None) -> None:
         _check_version()
-        self.name = f"jaxcompact_simd_{cpu or 'host'}_{_FORMAT:08x}"
         self._compiler = Compiler(cpu)
         module = define_handler()
         handler, table = self._compiler.load(module, [HANDLER, KERNEL_TABLE])
         self.handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(handler)
         self.kernel_table = (ctypes.c_void_p * len(KERNELS)).from_address(table)
-        try:
-            jax.ffi.register_ffi_target(self.name, jax.ffi.pycapsule(self.handler), platform="cpu")
-        except jax.errors.JaxRuntimeError as error:
-            raise _mismatch() from error
+        self.name = _register(f"jaxcompact_simd_{cpu or 'host'}_{_FORMAT:08x}", self.handler)
 
     def add(self, kernel: Kernel) -> None:
         place = KERNELS.index(kernel)
@@ -52,16 +55,38 @@ def library_with(kernels: Iterable[Kernel], cpu: str | None) -> Library:
     return library
 
 
+@functools.cache
+def why_xla_refuses(cpu: str | None) -> str | None:
+    """Why this JAX can't call the kernels, or None. It warns of that, once."""
+    try:
+        library_with([], cpu)
+    except FfiMismatch as error:
+        reason = (
+            f"the vector kernels are written for version {'.'.join(map(str, abi.VERSION))} of "
+            f"XLA's FFI, which JAX {jax.__version__} doesn't support ({error})"
+        )
+        advice = "Using XLA's loops. Upgrade jaxcompact, or turn the kernels off."
+        warnings.warn(f"jaxcompact: {reason}. {advice}", RuntimeWarning, stacklevel=1)
+        return reason
+    return None
+
+
 def _check_version() -> None:
-    installed = abi.installed_version()
-    if installed[0] != abi.VERSION[0] or installed < abi.VERSION:
-        raise _mismatch()
+    """XLA checks it too, but only by calling the handler. A jaxlib need not have the header."""
+    if abi.header().exists():
+        installed = abi.installed_version()
+        if installed[0] != abi.VERSION[0] or installed < abi.VERSION:
+            raise FfiMismatch(f"it has version {'.'.join(map(str, installed))}")
 
 
-def _mismatch() -> RuntimeError:
-    ours, theirs = (".".join(map(str, v)) for v in (abi.VERSION, abi.installed_version()))
-    return RuntimeError(
-        f"jaxcompact's vector kernels are written for version {ours} of XLA's FFI, which JAX "
-        f"{jax.__version__} (FFI {theirs}) doesn't support. Upgrade jaxcompact, or turn them off: "
-        "use options(simd=False), or unset JAXCOMPACT_SIMD."
-    )
+def _register(wanted: str, handler: Any) -> str:
+    """Gives the handler's name. An earlier import of this package may have taken the wanted one."""
+    for earlier in itertools.count():
+        name = f"{wanted}_{earlier}" if earlier else wanted
+        try:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            break
+        except jax.errors.JaxRuntimeError as error:
+            if "Duplicate" not in str(error):
+                raise FfiMismatch(str(error).partition("\n")[0]) from error
+    return name

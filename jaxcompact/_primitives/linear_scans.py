@@ -1,0 +1,106 @@
+"""The derivatives of a sum, and of the recurrence h[i] = a[i] * h[i - 1] + b[i].
+
+Each is linear in one leaf, with or without resets. Its other leaves, the decay and the flags, say
+what a position takes from the one before. The transpose is the same scan in the other direction.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array, lax
+from jax.interpreters import ad
+
+from jaxcompact._backends.interface import BlockScan
+from jaxcompact._core.programs import at_least_float32
+from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.scanning import Direction, at_position, moved_up
+from jaxcompact._core.types import full_position
+from jaxcompact._primitives.block_scan import block_scan_p, unpack_scan
+from jaxcompact._primitives.rules import bind, has_tangent
+
+
+def jvp_of_linear_scan(
+    primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Array], list[Array]]:
+    """dh[i] = a[i] * dh[i - 1] + (da[i] * h[i - 1] + db[i]). The init of `a` is always 1."""
+    call, (states,) = unpack_scan(*primals, **params), block_scan_p.bind(*primals, **params)
+    (linear,), count = call.kept, len(call.leaves)
+    drive = ad.instantiate_zeros(tangents[linear])
+    if call.operator.is_recurrence and has_tangent(tangents[0]):
+        start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
+        (before,) = moved_up([states], [start], call.direction)
+        wide = at_least_float32(before.dtype)  # for the sum that transposes a broadcast
+        product = tangents[0].astype(wide) * _unless_reset(call, before).astype(wide)
+        by_decay = _unless_reset(call, product.astype(before.dtype))
+        drive = by_decay + drive if has_tangent(tangents[linear]) else by_decay
+    leaves, inits = _replacing(call.leaves, linear, drive), []
+    if call.direction.exclusive or (call.inits and has_tangent(tangents[count + linear])):
+        inits = _replacing(call.inits, linear, ad.instantiate_zeros(tangents[count + linear]))
+    return [states], bind(block_scan_p, *leaves, *inits, **params)
+
+
+def transpose_linear_scan(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+    operator, (cotangent, *_) = params["operator"], cotangents
+    linear, count = operator.linear_leaf, len(operator.dtypes)
+    wanted = [k for k, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    if params["kept"] != (linear,) or any(k % count != linear for k in wanted):
+        raise NotImplementedError(
+            f"A scan with {operator} is not known to be linear. Use jax.vjp, not linear_transpose."
+        )
+    if isinstance(cotangent, ad.Zero):
+        return [None for _ in operands]
+    call = unpack_scan(*_replacing(operands, linear, cotangent), **params)
+    to_leaf, to_init = (_transpose_sum if operator.is_sum else _transpose_steps)(call, params)
+    found = {linear: to_leaf, count + linear: to_init}
+    return [found[k] if k in wanted else None for k in range(len(operands))]
+
+
+def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
+    """The call has the cotangent in place of the linear leaf."""
+    (cotangent,), axis = call.leaves, call.direction.axis
+    inits = [full_position(cotangent, 0, axis)] if call.direction.exclusive else []
+    (to_leaf,) = bind(
+        block_scan_p, cotangent, *inits, **_backwards(params, call.direction.exclusive)
+    )
+    # The init is in each result.
+    to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
+    return to_leaf, to_init.astype(cotangent.dtype)
+
+
+def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
+    """Going back, position i takes in the next one by the decay and the flag of that one."""
+    (linear,), (axis, reverse, exclusive) = call.kept, call.direction
+    back = Direction(axis, not reverse)
+
+    def of_the_next(x: Array) -> Array:
+        if exclusive or x.shape[axis] == 1:  # An exclusive scan reads them one position late.
+            return x
+        return moved_up([x], [full_position(x, 0, axis)], back)[0]
+
+    leaves = [x if k == linear else of_the_next(x) for k, x in enumerate(call.leaves)]
+    (to_results,) = bind(block_scan_p, *leaves, **_backwards(params, exclusive=False))
+    zero = full_position(to_results, 0, axis)
+    if to_results.shape[axis] == 0:
+        return to_results, zero
+    if exclusive:  # The init is the first result, and each element goes into the next one.
+        (to_leaf,), to_first = moved_up([to_results], [zero], back), to_results
+    else:
+        to_leaf, to_first = to_results, _unless_reset(call, to_results)
+    if call.operator.is_recurrence:  # which is never exclusive
+        to_first = call.leaves[0] * to_first
+    return to_leaf, at_position([to_first], 0, call.direction)[0]
+
+
+def _backwards(params: dict[str, Any], exclusive: bool) -> dict[str, Any]:
+    axis, reverse, _ = params["direction"]
+    return params | {"direction": Direction(axis, not reverse, exclusive)}
+
+
+def _unless_reset(call: BlockScan, x: Array) -> Array:
+    if not call.operator.has_resets:
+        return x
+    return where_flagged(call.leaves[-1], [lax.full_like(x, 0)], [x])[0]
+
+
+def _replacing(arrays: Sequence[Any], place: int, new: Array) -> list[Array]:
+    return [new if k == place else x for k, x in enumerate(arrays)]
