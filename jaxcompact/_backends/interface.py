@@ -64,7 +64,7 @@ class ArrayScan(Call):
     """Gives the `kept` leaves' inclusive scan. All leaves have one length along the axis."""
 
     step: core.Jaxpr  # the operator, for leaves of one position
-    closed_over: Sequence[Array]  # the values of its constvars
+    closed_over: Sequence[Array]  # its first arguments
     leaves: Sequence[Array]
     direction: Direction
     kept: tuple[int, ...]
@@ -74,14 +74,15 @@ class ArrayScan(Call):
         self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
     ) -> list[Array]:
         """For any number of positions. `widened` is the step's outline, in the dtypes to use."""
-        axis, run = self.direction.axis, functools.partial(jax.core.eval_jaxpr, self.step)
+        axis = self.direction.axis
+        run = functools.partial(jax.core.eval_jaxpr, self.step, [], *self.closed_over)
         if widened is not None:
-            run = functools.partial(evaluate_outline, widened)
+            run = functools.partial(evaluate_outline, widened, self.closed_over)
         if right[0].shape[axis] == 1:
-            return run(self.closed_over, *left, *right)
+            return run(*left, *right)
 
         def at_one_position(*arguments: Array) -> list[Array]:
-            results = run(self.closed_over, *(jnp.expand_dims(x, axis) for x in arguments))
+            results = run(*(jnp.expand_dims(x, axis) for x in arguments))
             return [x.squeeze(axis) for x in results]
 
         return jax.vmap(at_one_position, axis, axis)(*left, *right)

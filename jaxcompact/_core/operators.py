@@ -70,7 +70,7 @@ class Operator(Program):
                 return self.named.combine(earlier, later)
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
-        results = with_resets(within_a_segment)(left, right)
+        results = with_resets(within_a_segment, self.linear_leaf is not None)(left, right)
         if self.is_recurrence:  # As in `with_resets`.
             results[0] = left[0] * right[0]
         return [right[k] if k in self.handed_on else x for k, x in enumerate(results)]

@@ -25,10 +25,15 @@ _SMALL_SIDE = 16  # Up to here, a matrix product is faster as a fusion than as a
 _LIBRARY_SUM = 4096  # From this many terms on, XLA hands a sum to a library too.
 
 
+def count_closed_over(jaxpr: core.Jaxpr) -> int:
+    return len(jaxpr.invars) - 2 * len(jaxpr.outvars)
+
+
 @functools.lru_cache(maxsize=256)
 def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
-    """The jaxpr's arguments are the left leaves and then the right ones."""
-    arguments = tuple(var.aval.dtype for var in jaxpr.invars)
+    """The jaxpr's arguments are what it closes over, the left leaves and then the right ones."""
+    count = count_closed_over(jaxpr)
+    arguments = tuple(var.aval.dtype for var in jaxpr.invars[count:])
     steps: list[Step] = []
 
     def add(var: Any, primitive: Any, inputs: Sequence[int] = (), /, **params: Any) -> int:
@@ -58,7 +63,7 @@ def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
             numbers.update(zip(eqn.outvars, results, strict=True))
         return list(map(number_of, jaxpr.outvars))
 
-    closed_over = [add(var, _CLOSED_OVER, place=k) for k, var in enumerate(jaxpr.constvars)]
+    closed_over = [add(var, _CLOSED_OVER, place=k) for k, var in enumerate(jaxpr.invars[:count])]
     results = inline(jaxpr, [*closed_over, *range(len(arguments))])
     return Operator(arguments, tuple(steps), tuple(results))
 

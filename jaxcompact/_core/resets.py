@@ -11,12 +11,13 @@ from jaxcompact._core.broadcasts import choose, sharded_like, with_rank
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
-def with_resets(combine: Combine) -> Combine:
+def with_resets(combine: Combine, is_linear: bool = False) -> Combine:
     """The operator on one more leaf, the last, which is true where a segment starts."""
+    cut = zeroed if is_linear else cut_off  # linear_transpose has no rule for stop_gradient.
 
     def segmented(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         (*earlier, reset_earlier), (*later, reset) = left, right
-        combined = combine(cut_off(reset, earlier), cut_off(reset, later))
+        combined = combine(cut(reset, earlier), cut(reset, later))
         return [*where_flagged(reset, later, combined), reset_earlier | reset]
 
     return segmented
@@ -33,6 +34,10 @@ def cut_off(flags: Array, leaves: Sequence[Array]) -> list[Array]:
     What is computed from them there gets dropped, but its zero cotangent times a NaN would not.
     """
     return where_flagged(flags, lax.stop_gradient(list(leaves)), leaves)
+
+
+def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
+    return where_flagged(flags, [lax.full_like(x, 0) for x in leaves], leaves)
 
 
 def flags_for(resets: Array, leaves: Sequence[Array], axis: int) -> Array:

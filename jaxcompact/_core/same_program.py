@@ -22,12 +22,22 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     given = jax.tree.leaves((args, traced.consts))
     differentiated = any(isinstance(x, jax.core.Tracer) for x in given)
-    description = _describe(traced.jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
-    run = _jitted(_Program((differentiated, description), traced.jaxpr))
+    jaxpr = without_constants(traced)
+    description = _describe(jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
+    run = _jitted(_Program((differentiated, description), jaxpr))
     with jax.transfer_guard("allow"):  # The constants may be anywhere, as they may for jit.
         constants = list(map(_free_of_its_device, traced.consts))
-        results = run(constants, *jax.tree.leaves(args))
+        results = run(*constants, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def without_constants(traced: Any) -> core.Jaxpr:
+    """The jaxpr, with its constants as its first arguments. Only this may outlive the trace.
+
+    From JAX 0.12 on, `traced.jaxpr` holds the constants too, and they may be tracers.
+    """
+    jaxpr = traced.jaxpr
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def first_like(jaxpr: core.Jaxpr) -> core.Jaxpr:
@@ -43,7 +53,7 @@ class _Program:
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _jitted(program: _Program) -> Callable[..., Any]:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr))
+    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr, []))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
@@ -51,9 +51,16 @@ def _simd_by_default() -> bool:
 current_options = jax.make_user_context(Options(simd=_simd_by_default()))
 
 
+class _Default(str):
+    """It reads as its text, but can be told from an argument that was given."""
+
+
+_NOT_GIVEN: Any = _Default("auto")
+
+
 def options(
-    backend: BackendOption | None = None,
-    algorithm: Algorithm | None = None,
+    backend: BackendOption = _NOT_GIVEN,
+    algorithm: Algorithm = _NOT_GIVEN,
     *,
     simd: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
@@ -88,15 +95,15 @@ def options(
     return _using(backend, algorithm, simd)
 
 
-def _check_option(name: str, value: str | None, allowed: tuple[str, ...]) -> None:
-    if value is not None and value not in allowed:
+def _check_option(name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
         raise ValueError(f"options: {name} must be one of {allowed}, got {value!r}")
 
 
 @contextlib.contextmanager
-def _using(backend: str | None, algorithm: str | None, simd: bool | None) -> Iterator[None]:
+def _using(backend: str, algorithm: str, simd: bool | None) -> Iterator[None]:
     outer = current_options.value
-    has_only_simd = backend is None and algorithm is None and simd is not None
-    chosen = outer if has_only_simd else Options(backend or "auto", algorithm or "auto")
+    has_only_simd = backend is _NOT_GIVEN and algorithm is _NOT_GIVEN and simd is not None
+    chosen = outer if has_only_simd else Options(backend, algorithm)
     with current_options(chosen._replace(simd=outer.simd if simd is None else simd)):
         yield

@@ -18,9 +18,9 @@ from jax.interpreters import batching
 from jax.interpreters import partial_eval as pe
 
 from jaxcompact._backends.interface import ArrayScan
-from jaxcompact._core.outline import outline_of
+from jaxcompact._core.outline import count_closed_over, outline_of
 from jaxcompact._core.resets import Combine
-from jaxcompact._core.same_program import first_like
+from jaxcompact._core.same_program import first_like, without_constants
 from jaxcompact._core.scanning import Direction, scan_by_tree
 from jaxcompact._core.types import is_key, is_on_a_mesh, with_positions
 from jaxcompact._primitives.rules import batch_at, bind, define_primitive, drop_unused_results
@@ -44,14 +44,17 @@ def array_scan(
     arrays = [*traced.consts, *leaves]
     if traced.effects or is_on_a_mesh(*arrays) or any(map(is_key, arrays)):
         return None
-    operands, step = (*map(jnp.asarray, traced.consts), *leaves), first_like(traced.jaxpr)
+    operands, step = (
+        (*map(jnp.asarray, traced.consts), *leaves),
+        first_like(without_constants(traced)),
+    )
     return bind(array_scan_p, *operands, step=step, direction=direction, kept=tuple(kept), **params)
 
 
 def unpack_array_scan(
     *operands: Any, step: core.Jaxpr, direction: Direction, kept: tuple[int, ...], **params: Any
 ) -> ArrayScan:
-    count = len(step.constvars)
+    count = count_closed_over(step)
     return ArrayScan(step, operands[:count], operands[count:], direction, kept, params["why"])
 
 
@@ -62,7 +65,7 @@ def by_tree(*operands: Array, **params: Any) -> list[Array]:
 def _abstract_eval(
     *avals: ShapedArray, step: core.Jaxpr, kept: tuple[int, ...], **_: Any
 ) -> list[ShapedArray]:
-    return [avals[len(step.constvars) + k].update(weak_type=False) for k in kept]
+    return [avals[count_closed_over(step) + k].update(weak_type=False) for k in kept]
 
 
 def _batch(
@@ -75,7 +78,7 @@ def _batch(
     **params: Any,
 ) -> tuple[list[Array], list[int | None]]:
     """A leaf that no batched operand reaches is not copied, such as a matrix that all share."""
-    count, axis = len(step.constvars), direction.axis
+    count, axis = count_closed_over(step), direction.axis
     closed_over, their_dims, leaf_dims = operands[:count], dims[:count], dims[count:]
     batched = {k for k, dim in enumerate(leaf_dims) if dim is not None}
     reads = lambda k: outline_of(step).leaves_read([k])

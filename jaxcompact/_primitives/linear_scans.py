@@ -7,12 +7,12 @@ what a position takes from the one before. The transpose is the same scan in the
 from collections.abc import Sequence
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 from jax.interpreters import ad
 
 from jaxcompact._backends.interface import BlockScan
 from jaxcompact._core.programs import at_least_float32
-from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.resets import zeroed
 from jaxcompact._core.scanning import Direction, at_position, moved_up
 from jaxcompact._core.types import full_position
 from jaxcompact._primitives.block_scan import block_scan_p, unpack_scan
@@ -97,9 +97,7 @@ def _backwards(params: dict[str, Any], exclusive: bool) -> dict[str, Any]:
 
 
 def _unless_reset(call: BlockScan, x: Array) -> Array:
-    if not call.operator.has_resets:
-        return x
-    return where_flagged(call.leaves[-1], [lax.full_like(x, 0)], [x])[0]
+    return zeroed(call.leaves[-1], [x])[0] if call.operator.has_resets else x
 
 
 def _replacing(arrays: Sequence[Any], place: int, new: Array) -> list[Array]:

@@ -12,6 +12,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.resets import Combine
+from jaxcompact._core.same_program import without_constants
 from jaxcompact._core.scanning import Direction, start_from_init
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._primitives.scan_tangents import inclusive_tangents, without_zeros
@@ -29,10 +30,10 @@ def scan_with_own_derivative(
     inclusive = direction._replace(exclusive=False)
     # Both are read now. JAX may trace the rule much later, when they mean something else.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
-    jaxpr = traced.jaxpr  # The rule outlives the trace, so it must not hold the traced constants.
+    jaxpr = without_constants(traced)
 
     def step(operands: Sequence[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, operands[2 * count :], *operands[: 2 * count])
+        return jax.core.eval_jaxpr(jaxpr, [], *operands[2 * count :], *operands[: 2 * count])
 
     @jax.custom_jvp
     def scan(*operands: Array) -> list[Array]:

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.interpreters import ad
 
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
@@ -21,7 +22,7 @@ from jaxcompact._core.resets import Combine, flags_for, where_flagged, with_rese
 from jaxcompact._core.same_program import call_jitted
 from jaxcompact._core.scanning import Direction
 from jaxcompact._core.shards import Shards
-from jaxcompact._core.types import full_position, is_on_a_mesh, under_jit
+from jaxcompact._core.types import full_position, is_on_a_mesh, spec_of, under_jit, with_positions
 from jaxcompact._scans.local import scan_locally
 from jaxcompact._scans.operators import ArrayOperator, ScalarForm, read_function
 from jaxcompact._scans.own_derivatives import scan_with_own_derivative
@@ -36,13 +37,16 @@ def run_scan(
     resets: Array | None = None,
 ) -> list[Array]:
     """Any inits have the leaves' shapes, with one position. `resets` has their leading axes."""
+    leaves_differ = len({_mesh_axes_used(x) for x in leaves}) > 1
+    given = [*leaves] if resets is None else [*leaves, resets]
+    if (resets is not None or leaves_differ) and is_on_a_mesh(*given) and not under_jit():
+        scan = lambda leaves, inits, resets: run_scan(function, leaves, inits, direction, resets)
+        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard what is added.
     if resets is not None:
-        if is_on_a_mesh(*leaves, resets) and not under_jit():  # Only jit can shard what is added.
-            scan = lambda leaves, inits, resets: run_scan(
-                function, leaves, inits, direction, resets
-            )
-            return call_jitted(scan, leaves, inits, resets)
         leaves, inits = ([also_sharded_like(x, resets) for x in xs] for xs in (leaves, inits))
+    if leaves_differ and not isinstance(function, NamedScan):
+        leaves = _sharded_as_results(function, leaves, direction.axis)
+        inits = [sharded_like(*pair) for pair in zip(inits, leaves, strict=False)]
     shards = Shards.of(direction.axis, *leaves)
     form = read_function(function, leaves, inits, direction.axis)
     if isinstance(form, ScalarForm) and not form.keeps_its_derivative(sharded=shards is not None):
@@ -55,6 +59,19 @@ def run_scan(
         return call_jitted(scan, leaves, inits, resets)
     with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
         return scan(leaves, inits, resets)
+
+
+def _mesh_axes_used(x: Array) -> frozenset[Any]:
+    return frozenset(filter(None, spec_of(jax.typeof(x))))
+
+
+def _sharded_as_results(function: Combine, leaves: Sequence[Array], axis: int) -> Sequence[Array]:
+    """A leaf that reads a sharded one has a sharded result, which may be read in its turn."""
+    for _ in leaves[1:]:
+        pairs = [with_positions(jax.typeof(x), 2, axis) for x in leaves]
+        types = jax.make_jaxpr(lambda *sides: function(*sides))(pairs, pairs).out_avals
+        leaves = list(map(also_sharded_like, leaves, map(ad.zeros_like_aval, types)))
+    return leaves
 
 
 class _Route(NamedTuple):
@@ -136,6 +153,5 @@ def one_position(leaf: Array, init: Array | None, axis: int) -> Array:
     if init is None:
         return full_position(leaf, 0, axis)
     to_row = functools.partial(jnp.broadcast_to, shape=shape[:axis] + shape[axis + 1 :])
-    return full_position(
-        leaf, jnp.expand_dims(via_float32(to_row, init.astype(leaf.dtype)), axis), axis
-    )
+    row = via_float32(to_row, init.astype(leaf.dtype))
+    return sharded_like(jnp.expand_dims(row, axis), leaf)

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import at_full_length
 from jaxcompact._core.operators import Operator
 from jaxcompact._core.same_program import call_jitted
-from jaxcompact._core.scanning import Direction, moved_up, scan_widened
+from jaxcompact._core.scanning import Direction, moved_up, previous, scan_widened
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._scans.local import scan_locally
 from jaxcompact._scans.operators import ArrayOperator
@@ -68,15 +68,21 @@ def _scan(
         results = operator.combine(spread, shard)
         return moved_up(results, carry, direction) if direction.exclusive else results
 
+    def but_for_the_first(arrays: list[Array]) -> list[Array]:
+        """The first shard has no carry. What stands in is dropped, and passes no derivative."""
+        is_linear = isinstance(operator, Operator) and operator.linear_leaf is not None
+        stand_in = jnp.zeros_like if is_linear else lax.stop_gradient
+        return [shards.pick(first_shard, stand_in(x), x) for x in arrays]
+
     with shards.on_mesh():
         local = jax.vmap(scan_shard)([shards.cut(x, axis) for x in leaves])
         totals = list(map(total, local))
         if inits:
             carries = scan_locally(operator, totals, inits, exclusive)
-        else:  # The first shard has no carry. Any element may stand in, as its result is dropped.
-            stand_ins = [lax.index_in_dim(x, first_shard, axis) for x in totals]
-            carries = moved_up(scan_locally(operator, totals, [], inclusive), stand_ins, direction)
-        applied = jax.vmap(apply)([shards.cut(x, axis) for x in carries], local)
-        if not inits:
+            applied = jax.vmap(apply)([shards.cut(x, axis) for x in carries], local)
+        else:
+            ends = scan_locally(operator, totals, [], inclusive)
+            carries = [shards.cut(x, axis) for x in previous(ends, direction)]
+            applied = jax.vmap(apply)(but_for_the_first(carries), but_for_the_first(local))
             applied = [shards.pick(first_shard, x, y) for x, y in zip(local, applied, strict=True)]
         return [shards.join(x, axis) for x in applied]

@@ -174,10 +174,10 @@ LINEAR = {
     "exclusive": functools.partial(jaxcompact.cumsum, reverse=True, exclusive=True),
     "jnp.add": functools.partial(jaxcompact.associative_scan, jnp.add),
     "from an init": lambda x, resets: jaxcompact.associative_scan(
-        jnp.add, x, init=x[1], resets=resets
+        jnp.add, x, init=x.sum(), resets=resets
     ),
     "a recurrence": lambda x, resets: jaxcompact.linear_recurrence(
-        2.0, x, init=x[1], resets=resets
+        2.0, x, init=x.sum(), resets=resets
     ),
 }
 
@@ -190,9 +190,10 @@ def test_linear_transpose(name, devices):
         np.stack([scan(x) for x in np.eye(6, dtype=np.float32)]),
         np.float32(3 ** np.arange(6)),
     )
-    if devices and name not in ("from an init", "a recurrence"):  # which index their argument
-        cotangent = shard(make_mesh(devices), cotangent, "i")
-    (found,) = jax.linear_transpose(scan, cotangent)(cotangent)
+    mesh = make_mesh(devices) if devices else None
+    with jax.set_mesh(mesh):
+        cotangent = shard(mesh, cotangent, "i") if devices else cotangent
+        (found,) = jax.linear_transpose(scan, cotangent)(cotangent)
     assert_same(found, matrix @ np.asarray(cotangent))
 
 

@@ -31,7 +31,7 @@ _VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in v
 _LONG_WAIT = 512  # Along a longer axis, stretches compute such a function faster than a loop.
 _WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
 
-_FEW_ELEMENTS = 1 << 15  # Up to here, handing a loop to another thread costs more than it gains.
+_FEW_ELEMENTS = 1 << 15  # Up to here, another thread costs more than it gains.
 
 _NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
 
@@ -53,15 +53,19 @@ def _why_a_tree_is_better(job: ScanJob) -> str | None:
     operator = job.operator
     if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
         return "XLA packs dtypes of under 8 bits"
-    if job.length <= _TINY_AXIS and not _suits_one_fusion(job):
+    if job.length <= _TINY_AXIS and _is_large(job) and not _suits_one_fusion(job):
         return "a tree is as fast on so short an axis"
     # In a loop a half-float sum would soon stall.
     return why_as_written(operator) if operator.has_half_floats else None
 
 
+def _is_large(job: ScanJob) -> bool:
+    return math.prod(job.shape) > _FEW_ELEMENTS
+
+
 def _independent_parts(job: ScanJob) -> list[ScanJob]:
     """Results that share no carried leaf get loops of their own, which XLA may run at once."""
-    if math.prod(job.shape) <= _FEW_ELEMENTS:
+    if not _is_large(job):
         return [job]
     parts: list[list[int]] = []
     for leaf in job.kept:
@@ -88,7 +92,9 @@ def _suits_one_fusion(job: ScanJob) -> bool:
     is_last = job.direction.axis == len(job.shape) - 1
     # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
     longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
-    return job.is_scalar and len(job.carried) == 1 and job.length <= longest
+    if job.is_scalar and job.length <= 2:  # Then no work is repeated.
+        return True
+    return job.is_scalar and len(job.carried) == 1 and job.length <= longest and _is_large(job)
 
 
 def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
