@@ -20,13 +20,18 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def broadcast_alike(*arrays: Any) -> list[Array]:
     """Gives them one shape and one sharding, as a primitive wants. Scalars may be among them."""
     avals = [jax.typeof(x) for x in arrays]
-    if all(aval.shape == avals[0].shape for aval in avals):
+    layouts = [(aval.shape, spec_of(aval)) for aval in avals]
+    if all(layout == layouts[0] for layout in layouts):
         return vary_alike(*arrays)
     shape = lax.broadcast_shapes(*(aval.shape for aval in avals))
     specs = zip(*(spec_of(aval) for aval in avals if aval.ndim), strict=True)
-    mesh, spec = mesh_of(avals), [next(filter(None, entries), None) for entries in specs]
+    mesh, spec = mesh_of(avals), tuple(next(filter(None, entries), None) for entries in specs)
+    pairs = zip(arrays, layouts, strict=True)
     return vary_alike(
-        *(x if x.shape == shape else broadcast_sharded(x, shape, mesh, spec) for x in arrays)
+        *(
+            x if own == (shape, spec) else broadcast_sharded(x, shape, mesh, spec)
+            for x, own in pairs
+        )
     )
 
 

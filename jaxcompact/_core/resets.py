@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import choose, sharded_like, with_rank
+from jaxcompact._core.types import spec_of
 
 # Takes the earlier leaves and the later ones.
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -41,9 +43,10 @@ def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
 
 
 def flags_for(resets: Array, leaves: Sequence[Array], axis: int) -> Array:
-    """Checked resets with the leaves' length along `axis`, and sharded like them."""
+    """Checked resets with the leaves' length along `axis`, and any sharding that they share."""
     leaf = min(leaves, key=lambda x: x.ndim)
     flags = with_rank(resets, leaf.ndim)
     if flags.shape[axis] != leaf.shape[axis]:
         flags = jnp.repeat(flags, leaf.shape[axis], axis)
-    return sharded_like(flags, leaf)
+    agree = len({spec_of(jax.typeof(x))[: leaf.ndim] for x in leaves}) == 1
+    return sharded_like(flags, leaf) if agree else flags

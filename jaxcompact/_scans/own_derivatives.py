@@ -14,6 +14,7 @@ from jaxcompact._core.operators import Operator
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.same_program import without_constants
 from jaxcompact._core.scanning import Direction, start_from_init
+from jaxcompact._core.types import vary_alike
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._primitives.scan_tangents import inclusive_tangents, without_zeros
 from jaxcompact._scans.local import scan_locally
@@ -26,7 +27,8 @@ def scan_with_own_derivative(
     inits: Sequence[Array],
     direction: Direction,
 ) -> list[Array]:
-    leaves, count = start_from_init(combine, leaves, inits, direction), len(leaves)
+    # The results will all vary over the same mesh axes, and come back as the operator's arguments.
+    leaves, count = vary_alike(*start_from_init(combine, leaves, inits, direction)), len(leaves)
     inclusive = direction._replace(exclusive=False)
     # Both are read now. JAX may trace the rule much later, when they mean something else.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value

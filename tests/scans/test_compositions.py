@@ -184,7 +184,8 @@ def run(case, scan, operands, mesh=None):
     return lambda operands: jax.vmap(member, (None, 0))(operands, jnp.arange(3.0)), operands
 
 
-SEEDS = [(range(3), DEFAULT), (range(3, 45), SLOW), (range(45, 400), SWEEP)]
+_FOUND_FAULTS = 67, 83, 193, 235
+SEEDS = [(range(1, 4), DEFAULT), ([*range(4, 45), *_FOUND_FAULTS], SLOW), (range(240, 500), SWEEP)]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(k, marks=tier) for ks, tier in SEEDS for k in ks])
