@@ -17,7 +17,7 @@ outputs = [output for cell in notebook.cells for output in cell.get("outputs", [
 text = "".join(output.get("text", "") for output in outputs)
 print(text)
 assert "Traceback" not in text and "Warning" not in text  # as from a plugin left behind
-assert ": simd, because" in text
+assert "  simd  " in text  # a cell of explain's table
 images = [
     output["data"]["image/png"] for output in outputs if "image/png" in output.get("data", {})
 ]

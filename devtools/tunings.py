@@ -1,7 +1,7 @@
 """Other tunings, to compare with the default ones."""
 
 from jaxcompact._backends.gpu.backend import GpuBackend
-from jaxcompact._backends.gpu.tuning import Tuning
+from jaxcompact._backends.gpu.tuning import GpuTuning
 from jaxcompact._dispatch.options import Options
 
 # For each number, a call in the cost report that it steers, and the values to try.
@@ -20,8 +20,8 @@ SWEEP = {
 
 
 def tuned(knob, value):
-    """The default options, but for the counts' tile or one field of the GPU's `Tuning`."""
+    """The default options, but for the counts' tile or one field of the GPU's `GpuTuning`."""
     if knob == "tile":
         return Options(tile=value)
-    gpu = GpuBackend(Tuning(**{knob: value}))
+    gpu = GpuBackend(GpuTuning(**{knob: value}))
     return Options(candidates=tuple(gpu if b.name == gpu.name else b for b in Options().candidates))

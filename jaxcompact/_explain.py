@@ -1,17 +1,17 @@
 """Reports the path that each primitive takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxcompact._compaction.exact_size import assuming_sizes
-from jaxcompact._dispatch.report import recording_choices
+from jaxcompact._compaction.known import assuming_sizes
+from jaxcompact._dispatch.report import Choice, recording_choices
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
-    """Says which path each jaxcompact primitive in `fn` takes on these arguments, and why.
+    """A table of the path that each jaxcompact primitive in `fn` takes on these arguments.
 
     `fn` is traced and lowered under the current `options`, but neither compiled nor run. The CPU
     backend may compile a scan's loop on its own, to see whether it is native.
@@ -26,17 +26,23 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
             `fn` with `functools.partial`.
 
     Returns:
-        One line for each distinct call of a primitive.
+        A row for each distinct call of a primitive, with its largest array, its backend and the
+        form of its algorithm. Where a call misses the fastest path, a note says why.
 
     Example:
         >>> with jaxcompact.options(backend="xla"):
-        ...     print(jaxcompact.explain(jaxcompact.findall, jnp.zeros(100_000, bool)))
-        jaxcompact_tile_count on bool[100000]: ...
-        jaxcompact_block_scan on int32[13]: ...
-        jaxcompact_scatter on uint32[3125]: ...
+        ...     print(jaxcompact.explain(jaxcompact.findall, jnp.zeros(100_000, bool), size=99))
+        step                   shape         backend...
+        jaxcompact_tile_count  bool[100000]  ...
+        jaxcompact_block_scan  int32[13]     ...
+        jaxcompact_scatter     bool[100000]  ...
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
+    return format_choices(choices_of(fn, *args, **kwargs))
+
+
+def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice]:
     leaves, tree = jax.tree.flatten((args, kwargs))
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
@@ -47,6 +53,20 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
         return fn(*args, **kwargs)
 
     # A new token each time, so that inner jitted functions are traced anew as well.
-    with assuming_sizes(object()), recording_choices() as lines:
+    with assuming_sizes(object()), recording_choices() as choices:
         jax.jit(call).lower(arrays)
-    return "\n".join(dict.fromkeys(lines)) or "No result depends on a jaxcompact primitive."
+    return list(dict.fromkeys(choices))
+
+
+def format_choices(choices: Sequence[Choice]) -> str:
+    if not choices:
+        return "No result depends on a jaxcompact primitive."
+    misses = list(dict.fromkeys(miss for choice in choices for miss in choice.misses))
+    marks = {miss: f"[{number}]" for number, miss in enumerate(misses, 1)}
+    rows = [["step", "shape", "backend", "form"]]
+    for primitive, shape, backend, form, own in choices:
+        rows.append([primitive, shape, backend, " ".join([form, *(marks[miss] for miss in own)])])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)) for row in rows]
+    lines += [f"{marks[m]} Not the fastest path, as {m.reason}. {m.advice}" for m in misses]
+    return "\n".join(line.rstrip() for line in lines)

@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from jaxcompact._backends.cpu import native, probe
+from jaxcompact._core import jax_compat
 from tests.support import backends, tiers
 
 
@@ -57,10 +58,10 @@ def untested_jax(monkeypatch):
 
     def forget():
         jax.clear_caches()
-        probe.loop_obstacle.cache_clear()
+        probe.check_loops.cache_clear()
         native.why_xla_cannot_tell.cache_clear()
 
-    monkeypatch.setattr(native, "NEWEST_TESTED_JAX", (0, 1))
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_JAX", (0, 1))
     forget()
     with jax.default_device(jax.devices("cpu")[0]):
         yield
@@ -72,7 +73,7 @@ def no_native_loops(untested_jax, monkeypatch):
     """Makes the probe find that XLA interprets the loops."""
     monkeypatch.setattr(probe, "compiles_natively", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="XLA interprets loops"):
-        probe.loop_obstacle()
+        probe.check_loops()
 
 
 @pytest.fixture

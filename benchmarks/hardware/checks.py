@@ -2,9 +2,9 @@
 
 import functools
 
-import jaxcompact
 from benchmarks.harness.peers import describe_machine, on_gpu
 from devtools.device_checks import gradients, in_loops, on_slices, roundings
+from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck.operations import checks
 
 
@@ -36,5 +36,4 @@ def run_check(name, check):
 
 
 def _paths(check):
-    lines = jaxcompact.explain(check.run, *check.arguments).splitlines()
-    return ", ".join(sorted({line.partition(": ")[2].partition(",")[0] for line in lines}))
+    return ", ".join(sorted({choice.backend for choice in choices_of(check.run, *check.arguments)}))

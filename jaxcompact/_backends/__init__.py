@@ -1,5 +1,5 @@
-"""Backends: plain array functions that know nothing of primitives or options.
+"""Backends: plain array functions that know nothing of primitives or of JAX's transformations.
 
-`interface` says what a backend is asked and what it answers. Each folder holds one backend, whose
-`backend.py` makes its plans. `gathering` and `shared_masks` have the steps that several share.
+`calls` says what a backend is asked, and `interface` what it answers. Each folder holds one
+backend, whose `backend.py` makes its plans. The other files have what several backends share.
 """

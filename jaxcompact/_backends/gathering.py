@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._backends.interface import Scatter
+from jaxcompact._backends.calls import Scatter
+from jaxcompact._backends.masks import Column
 from jaxcompact._core.bits import as_bits
-from jaxcompact._core.masks import Column
 from jaxcompact._core.types import view
 
-Result = TypeVar("Result")
+Returned = TypeVar("Returned")
 
 
-def over_batch(fn: Callable[..., Result], batch_axes: int) -> Callable[..., Result]:
+def over_batch(fn: Callable[..., Returned], batch_axes: int) -> Callable[..., Returned]:
     """Unlike a reshape to rows, vmap keeps the batch axes apart, so XLA can partition them."""
     for _ in range(batch_axes):
         fn = jax.vmap(fn)

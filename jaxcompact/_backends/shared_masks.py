@@ -13,27 +13,30 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.interface import Move, Plan
-from jaxcompact._core.masks import Column, Counted
+from jaxcompact._backends.calls import ColumnCall
+from jaxcompact._backends.interface import Plan
+from jaxcompact._backends.masks import Column, Counted
 
-SomeMove = TypeVar("SomeMove", bound=Move)
+SomeColumnCall = TypeVar("SomeColumnCall", bound=ColumnCall)
 
 
-def distinct_masks(call: Move) -> int:
+def distinct_masks(call: ColumnCall) -> int:
     """The number of masks that a plan has to search, once it is `searching_once`."""
     batch = enumerate(call.counted.batch)
     return math.prod(length for axis, length in batch if axis not in call.copied_axes)
 
 
-def searching_once(plan: Plan[SomeMove], call: SomeMove) -> Plan[SomeMove]:
+def searching_once(plan: Plan[SomeColumnCall], call: SomeColumnCall) -> Plan[SomeColumnCall]:
     """`plan`, made to search only one copy of a mask that the batch shares."""
     if not call.copied_axes or 0 in call.counted.words.shape:
         return plan
-    remark = "it searches a mask that the batch shares just once"
-    return Plan(functools.partial(_move_by_one_copy, plan.run), [*plan.remarks, remark])
+    run = functools.partial(_move_by_one_copy, plan.run)
+    return Plan(run, f"{plan.form}, one search for the batch", plan.misses)
 
 
-def _move_by_one_copy(move: Callable[[SomeMove], list[Array]], call: SomeMove) -> list[Array]:
+def _move_by_one_copy(
+    move: Callable[[SomeColumnCall], list[Array]], call: SomeColumnCall
+) -> list[Array]:
     batch = call.counted.batch
     first_copy = tuple(0 if axis in call.copied_axes else slice(None) for axis in range(len(batch)))
     mask = Counted(call.counted.words[first_copy], call.counted.ends[first_copy])

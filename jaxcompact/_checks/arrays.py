@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
 from jaxcompact._checks.shardings import check_shardings
+from jaxcompact._core.jax_compat import core
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import index_dtype
+from jaxcompact._core.types import index_dtype
 from jaxcompact._primitives.realign import realign
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."

@@ -11,8 +11,7 @@ from jax import Array
 from jaxcompact._checks.arrays import check_array
 from jaxcompact._core.broadcasts import broadcasts_to
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import index_dtype
-from jaxcompact._core.types import is_key
+from jaxcompact._core.types import index_dtype, is_key
 from jaxcompact._primitives.realign import realign
 
 

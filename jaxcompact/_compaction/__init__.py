@@ -1,6 +1,5 @@
-"""The functions that select elements.
+"""The functions that select elements, which are in `indices`, `where`, `compress` and `values`.
 
-indices, where, compress and values have the public functions. Each checks its arguments, and hands
-a `Compaction` to route. That counts the mask into a selection, on one device or across shards, and
-has the compaction move its arrays by it.
+Each checks its arguments, and then calls the two functions of `selection`: `count_selected` (tile
+count and block scan) and `scatter_selected`. `exact_size` serves the calls that have no `size`.
 """

@@ -1,9 +1,10 @@
 """The result of `compact`, and what other results share with it."""
 
+import abc
 import copyreg
 import dataclasses
 import pkgutil
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,21 @@ Values = TypeVar("Values")
 SomeResult = TypeVar("SomeResult")
 
 
-class _PickledByPublicName(type):
+class _PickledByPublicName(abc.ABCMeta):
     """A pickle would otherwise name the class's module, which could then never move.
 
     Setting `__module__` would do that too, but `inspect` finds a class's source by it.
     """
 
 
-copyreg.pickle(
-    _PickledByPublicName, lambda cls: (pkgutil.resolve_name, (f"jaxcompact:{cls.__name__}",))
-)
+def _reduce_class(cls: type) -> Any:
+    """A user's subclass is pickled under its own module, as any class is."""
+    if not cls.__module__.startswith("jaxcompact."):
+        return cls.__qualname__
+    return pkgutil.resolve_name, (f"jaxcompact:{cls.__name__}",)
+
+
+copyreg.pickle(_PickledByPublicName, _reduce_class)
 
 
 class Result(metaclass=_PickledByPublicName):

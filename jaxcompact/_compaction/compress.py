@@ -1,9 +1,7 @@
 """Drop-ins for jax.numpy's compress and extract."""
 
-import dataclasses
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import jax
@@ -14,10 +12,16 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_array, check_axis, check_mask, check_size
 from jaxcompact._checks.fills import check_fill
 from jaxcompact._checks.shardings import check_condition_can_be_resized, check_shardings
-from jaxcompact._compaction.exact_size import computing_known, read_count
+from jaxcompact._compaction.exact_size import at_exact_size
+from jaxcompact._compaction.known import computing_known, read_count
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
-from jaxcompact._compaction.route import Compaction, Fills, run_compaction
-from jaxcompact._compaction.selection import Selection, scatter_values
+from jaxcompact._compaction.selection import (
+    Selection,
+    count_selected,
+    find_shards,
+    scatter_selected,
+)
+from jaxcompact._core.jax_compat import min_dim
 from jaxcompact._core.lengths import is_symbolic
 
 # From this ratio of the lengths on, even a copy of the cut values costs less than a padded mask.
@@ -145,56 +149,46 @@ def _compress_along(
     row = () if axis is None else a.shape[:axis] + a.shape[axis + 1 :]
     length = a.size if axis is None else a.shape[axis]
     check_condition_can_be_resized(name, flags, argument, length)
-    # Like jnp, it ignores the fill of a result without padding.
-    fill = None if size is None else _check_fill(name, argument, fill_value, a, row)
-    slices = _Slices(axis, length, row)
-    result, count = run_compaction(name, slices, flags, [a], [fill], size, bool(return_count))
-    if size is None:
+    searched_length = _length_to_search(flags, a, axis or 0, length)
+    select = functools.partial(_select_slices, axis=axis, length=searched_length)
+    if size is None:  # Like jnp, it ignores the fill of a result without padding.
+        run = lambda selection, size: select(selection, a, None, size, False)[0]
+        row_bytes = math.prod(row) * a.dtype.itemsize
+        result, count = at_exact_size(name, run, flags, row_bytes, [a], axis or 0, searched_length)
         _check_excess_is_false(name, flags, argument, length)
         result = _with_weak_type_of(a, result)
+    else:
+        fill = _check_fill(name, argument, fill_value, a, row)
+        result, count = select(flags, a, fill, size, bool(return_count))
     return shard_results(name, (result, count) if return_count else result, sharding)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Slices(Compaction):
-    """The selected slices of one array, which has `length` of them, each of shape `row`."""
+def _length_to_search(flags: Array, a: Array, axis: int, length: int) -> int:
+    """The length to which the condition is padded or cut, for an `a` of `length` slices."""
+    if find_shards(flags, [a], axis) or is_symbolic(flags.size):
+        return length
+    if is_symbolic(length):  # A known mask must keep a static length.
+        return flags.size if min_dim(flags.size, length) == flags.size else length
+    return flags.size if _MUCH_SHORTER * flags.size <= length else length
 
-    axis: int | None
-    length: int
-    row: tuple[int, ...]
 
-    @property
-    def rows_axis(self) -> int:
-        return self.axis or 0
-
-    def length_to_search(self, mask_size: int, sharded: bool) -> int:
-        if sharded or is_symbolic(mask_size):
-            return self.length
-        if is_symbolic(self.length):  # A known mask must keep a static length.
-            return (
-                mask_size if jax.core.min_dim(mask_size, self.length) == mask_size else self.length
-            )
-        return mask_size if _MUCH_SHORTER * mask_size <= self.length else self.length
-
-    def row_bytes(self, values: Sequence[Array]) -> int:
-        return math.prod(self.row) * values[0].dtype.itemsize
-
-    def move(
-        self,
-        selection: Selection,
-        values: Sequence[Array],
-        fills: Fills,
-        size: int,
-        with_count: bool,
-    ) -> tuple[Array, Array | None]:
-        (a,) = values
-        rows = jnp.ravel(a) if self.axis is None else jnp.moveaxis(a, self.axis, 0)
-        if selection.length != self.length:
-            rows = rows[: selection.length]
-        (moved,), _, count = scatter_values(
-            selection, [rows], fills, size, with_total=with_count, is_transposed=self.rows_axis > 0
-        )
-        return jnp.moveaxis(moved, 0, self.rows_axis), count
+@functools.partial(jax.jit, static_argnames=("size", "with_count", "axis", "length"))
+def _select_slices(
+    flags: Array | Selection,
+    a: Array,
+    fill: Array | None,
+    size: int,
+    with_count: bool,
+    axis: int | None,
+    length: int,
+) -> tuple[Array, Array | None]:
+    selection = count_selected(flags, [a], axis or 0, length)
+    rows = jnp.ravel(a) if axis is None else jnp.moveaxis(a, axis, 0)
+    rows = rows if rows.shape[0] == length else rows[:length]
+    (moved,), _, count = scatter_selected(
+        selection, [rows], [fill], size, with_total=with_count, is_transposed=bool(axis)
+    )
+    return jnp.moveaxis(moved, 0, axis or 0), count
 
 
 def _check_fill(

@@ -4,52 +4,70 @@ A new output shape costs a compilation. So the work runs at one of a few padded 
 result is trimmed afterwards.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
 
-from jaxcompact._core.types import NO_MESH, is_key, under_jit
+from jaxcompact._backends.masks import Flags
+from jaxcompact._compaction.known import (
+    assuming_sizes,
+    computing_known,
+    inside_shard_map,
+    is_known,
+    read_count,
+)
+from jaxcompact._compaction.selection import Selection, count_selected, find_shards
+from jaxcompact._core.jax_compat import Tracer
+from jaxcompact._core.types import is_key, under_jit
 
 Tree = TypeVar("Tree")
 
 _FREE_PADDING_BYTES = 1 << 20  # Padding this far takes microseconds.
 _HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than compiling a slice.
 
-# Set by `explain`, which traces calls whose count can't be known.
-assuming_sizes = jax.make_user_context(None)
-
-
-def is_known(arrays: Any) -> bool:
-    """Whether these arrays can be read now, as can any that a traced function closes over."""
-    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays))
-
-
-def inside_shard_map() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-@contextlib.contextmanager
-def computing_known(arrays: Any) -> Iterator[None]:
-    """If `arrays` are known, what the block computes from them is too, even under jit."""
-    with contextlib.ExitStack() as stack:
-        if is_known(arrays) and under_jit():
-            # They are the program's constants, which any transfer guard allows.
-            stack.enter_context(jax.transfer_guard_host_to_device("allow"))
-            stack.enter_context(jax.core.eval_context())
-            if inside_shard_map():
-                stack.enter_context(jax.sharding.use_abstract_mesh(NO_MESH))
-        yield
-
 
 def at_exact_size(
-    name: str, run: Callable[[int], Tree], total: Array, length: int, row_bytes: int, axis: int = 0
+    name: str,
+    scatter_at: Callable[[Selection, int], Tree],
+    mask: Array | Flags,
+    row_bytes: int,
+    values: Sequence[Array] = (),
+    axis: int = 0,
+    length: int | None = None,
+) -> tuple[Tree, Array]:
+    """Counts the mask now, and returns `scatter_at(selection, that count)` and the count.
+
+    The results have `row_bytes` for each selected element, along `axis`. The other arguments are
+    those of `count_selected`.
+    """
+    is_sharded = find_shards(mask, values, axis) is not None
+    placed = values if is_sharded else ()  # They tell jit which devices to run on.
+    with computing_known((mask, placed)):
+        selection, total = _count(mask, placed, axis, length)
+    if is_known(mask) and not is_known(total):  # Only the values were traced.
+        with computing_known(mask):
+            _, total = _count(mask, (), axis, length)
+    if inside_shard_map() and is_known(selection):  # It can't close over arrays on a mesh.
+        selection, total = jax.device_get((selection, total))
+    run = functools.partial(scatter_at, selection)
+    return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "length"), keep_unused=True)
+def _count(
+    mask: Array | Flags, values: Sequence[Array], axis: int, length: int | None
+) -> tuple[Selection, Array]:
+    selection = count_selected(mask, values, axis, length, separately=True)
+    return selection, selection.total
+
+
+def _run_and_trim(
+    name: str, run: Callable[[int], Tree], total: Array, length: int, row_bytes: int, axis: int
 ) -> Tree:
-    """`run(size)` with each leaf cut to `total` along `axis`. `total` is at most `length`."""
     if assuming_sizes.value and not is_known(total):
         return run(length)
     count = read_count(name, total)
@@ -59,18 +77,6 @@ def at_exact_size(
     next_power_of_two = 1 << (count - 1).bit_length()
     capacity = min(length, max(free, next_power_of_two))
     return jax.tree.map(lambda padded: _trim(padded, count, axis), run(capacity))
-
-
-def read_count(name: str, count: Array) -> int:
-    """Brings a scalar to the host, or raises if it is traced."""
-    if assuming_sizes.value and not is_known(count):
-        return 0
-    hint = (
-        f"{name}: the length of the result depends on the data, which jit and vmap don't allow. "
-        "Pass a static size=, the most hits to keep."
-    )
-    # device_get is an explicit transfer, which jax.transfer_guard allows.
-    return int(jax.device_get(core.concrete_or_error(None, count, hint)))
 
 
 def _trim(padded: Array, count: int, axis: int) -> Array:
@@ -85,7 +91,7 @@ def _trim(padded: Array, count: int, axis: int) -> Array:
 
 
 def _suits_the_host(x: Any) -> bool:
-    if isinstance(x, jax.core.Tracer) or is_key(x) or len(x.sharding.device_set) > 1:
+    if isinstance(x, Tracer) or is_key(x) or len(x.sharding.device_set) > 1:
         return False
     (device,) = x.sharding.device_set
     return device.platform == "cpu" or x.nbytes <= _HOST_TRIM_BYTES

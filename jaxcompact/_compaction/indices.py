@@ -1,20 +1,27 @@
 """Functions that return the indices of selected elements."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_array, check_mask, check_size
 from jaxcompact._checks.fills import check_index_fills
+from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.predicates import apply_predicate
-from jaxcompact._compaction.route import Compaction, run_compaction
-from jaxcompact._compaction.selection import Selection, scatter_values, tested_array
-from jaxcompact._core.masks import Flags, index_dtype
+from jaxcompact._compaction.selection import (
+    Selection,
+    count_selected,
+    scatter_selected,
+    tested_array,
+)
+from jaxcompact._core.types import index_dtype
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
 Predicate = Callable[[Array], ArrayLike]
@@ -213,38 +220,35 @@ def _find(
     shape = (x.size,) if layout == "flat" else x.shape
     fills = check_index_fills(name, fill_value, max(len(shape), 1))
     sharding = check_out_sharding(name, out_sharding, x)
-    found, count = run_compaction(
-        name, _Positions(shape, layout), mask, [], fills, size, with_count=bool(return_count)
-    )
+    if size is None:
+        run = lambda selection, size: _find_indices(selection, None, size, shape, layout, False)[0]
+        found, count = at_exact_size(name, run, mask, len(shape) * index_dtype().itemsize)
+    else:
+        found, count = _find_indices(mask, fills, size, shape, layout, bool(return_count))
     return shard_results(name, (found, count) if return_count else found, sharding)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Positions(Compaction):
-    """The positions of the selected elements in an array of `shape`. Each axis has a fill."""
-
-    shape: tuple[int, ...]
-    layout: Layout
-
-    def row_bytes(self, values: Sequence[Array]) -> int:
-        return len(self.shape) * index_dtype().itemsize
-
-    def move(
-        self, selection: Selection, values: Sequence[Array], fills: Any, size: int, with_count: bool
-    ) -> tuple[Any, Array | None]:
-        fills_each_axis = fills is not None and len(self.shape) > 1
-        flat_fill = 0 if fills is None else fills[0]
-        if fills_each_axis:
-            flat_fill = -1  # It marks the padding.
-        _, flat, count = scatter_values(selection, [], None, size, flat_fill, with_count)
-        assert flat is not None
-        axes = _unravel(flat, self.shape)
-        if fills_each_axis:
-            pairs = zip(fills, axes, strict=True)
-            axes = [jnp.where(flat < 0, fill.astype(flat.dtype), axis) for fill, axis in pairs]
-        if self.layout == "rows":  # A scalar mask has no coordinates.
-            return jnp.stack(axes, axis=1)[:, : len(self.shape)], count
-        return (tuple(axes) if self.layout == "axes" else axes[0]), count
+@functools.partial(jax.jit, static_argnames=("size", "shape", "layout", "with_count"))
+def _find_indices(
+    mask: Array | Flags | Selection,
+    fills: Sequence[Array] | None,  # one for each axis
+    size: int,
+    shape: tuple[int, ...],
+    layout: Layout,
+    with_count: bool,
+) -> tuple[Any, Array | None]:
+    flat_fill: Array | int = 0
+    if fills is not None:  # With several axes, -1 marks the padding until each gets its own fill.
+        flat_fill = -1 if len(shape) > 1 else fills[0]
+    _, flat, count = scatter_selected(count_selected(mask), [], None, size, flat_fill, with_count)
+    assert flat is not None
+    axes = _unravel(flat, shape)
+    if fills is not None and len(shape) > 1:
+        pairs = zip(fills, axes, strict=True)
+        axes = [jnp.where(flat < 0, fill.astype(flat.dtype), axis) for fill, axis in pairs]
+    if layout == "rows":  # A scalar mask has no coordinates.
+        return jnp.stack(axes, axis=1)[:, : len(shape)], count
+    return (tuple(axes) if layout == "axes" else axes[0]), count
 
 
 def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:

@@ -6,6 +6,7 @@ import jax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxcompact._core.jax_compat import Tracer
 from jaxcompact._core.types import mesh_axes, shard_count
 
 OutSharding = NamedSharding | PartitionSpec | None
@@ -48,7 +49,7 @@ def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> An
                     f"{name}: out_sharding cuts an axis of length {length} into {count} shards. "
                     f"Leave that axis out of it, or make the length (size=) a multiple of {count}."
                 )
-        eager = isinstance(sharding.mesh, Mesh) and not isinstance(x, jax.core.Tracer)
+        eager = isinstance(sharding.mesh, Mesh) and not isinstance(x, Tracer)
         move: Any = jax.device_put if eager else _reshard
         return move(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 

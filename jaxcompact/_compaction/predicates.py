@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend import core
 
+from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_mask
-from jaxcompact._compaction.exact_size import computing_known
-from jaxcompact._core.masks import Flags
-from jaxcompact._core.reader import read_predicate
+from jaxcompact._compaction.known import computing_known
+from jaxcompact._core.jax_compat import core
+from jaxcompact._operators.reader import read_predicate
 from jaxcompact._primitives.realign import realign
 
 

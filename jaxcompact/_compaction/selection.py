@@ -1,7 +1,8 @@
-"""A counted mask, which every compaction starts from, and moving arrays by one."""
+"""The steps that every compaction shares: counting a mask, and moving arrays by it."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.masks import Column, Counted, Flags
 from jaxcompact._compaction.sharded import ShardedSelection
-from jaxcompact._core.masks import Column, Counted, Flags, index_dtype
-from jaxcompact._core.programs import Program, Step
 from jaxcompact._core.shards import Shards, replicated
-from jaxcompact._core.types import broadcast_sharded, is_key, mesh_of
+from jaxcompact._core.types import broadcast_sharded, index_dtype, is_key, mesh_of
+from jaxcompact._operators.program import Program, Step
 from jaxcompact._primitives.exact import copy_exactly
-from jaxcompact._primitives.moves import expand, scatter
-from jaxcompact._primitives.tile_count import count
+from jaxcompact._primitives.scatter import expand, scatter
+from jaxcompact._primitives.tile_count import count_flags, count_separately
 
 
 @jax.tree_util.register_dataclass
@@ -32,10 +33,6 @@ class WholeSelection:
     def total(self) -> Array:
         return self.counted.total
 
-    def without_flags(self) -> "WholeSelection":
-        """For a count that has been paid for, and so is not to be repeated by a kernel."""
-        return WholeSelection(self.counted.without_flags(), self.length)
-
     def scatter(
         self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
     ) -> list[Array]:
@@ -46,6 +43,11 @@ class WholeSelection:
 
 
 Selection = WholeSelection | ShardedSelection
+Fills = Sequence[Array | None] | None  # None stands for zeros.
+
+
+def row_bytes_of(leaves: Sequence[Array], leading_axes: int) -> int:
+    return sum(math.prod(x.shape[leading_axes:]) * x.dtype.itemsize for x in leaves)
 
 
 def tested_array(mask: Array | Flags) -> Array:
@@ -60,12 +62,27 @@ def find_shards(mask: Array | Flags, values: Sequence[Array] = (), axis: int = 0
     return Shards.of(0, tested_array(mask)) or Shards.of(axis, *values)
 
 
-def select(mask: Array | Flags, length: int, shards: Shards | None) -> Selection:
-    """Counts the selected elements among the first `length`, in row-major order. Use it in jit."""
+def count_selected(
+    mask: Array | Flags | Selection,
+    values: Sequence[Array] = (),
+    axis: int = 0,
+    length: int | None = None,
+    separately: bool = False,
+) -> Selection:
+    """Tile count and block scan of the flattened mask, unless it is counted already. Use it in jit.
+
+    The mask is cut or padded to any `length`, and sharded as any `values` are along `axis`.
+    """
+    if isinstance(mask, Selection):
+        return mask
+    shards = find_shards(mask, values, axis)
     if not isinstance(mask, Flags):
-        mask = _nonzero_elements(_resized(mask, length))
+        mask = _nonzero_elements(mask if length is None else _resized(mask, length))
     flags = Flags(jnp.ravel(mask.x), tuple(x.reshape(()) for x in mask.scalars), mask.test)
-    return ShardedSelection.of(flags, shards) if shards else WholeSelection(count(flags), length)
+    if shards:
+        return ShardedSelection.of(flags, shards)
+    counted = count_separately(flags) if separately else count_flags(flags)
+    return WholeSelection(counted, flags.x.size)
 
 
 def _resized(mask: Array, length: int) -> Array:
@@ -88,10 +105,10 @@ class Scattered(NamedTuple):
     total: Array | None
 
 
-def scatter_values(
+def scatter_selected(
     selection: Selection,
     values: Sequence[Array],
-    fills: Sequence[Array | None] | None,
+    fills: Fills,
     size: int,
     index_fill: Array | int | None = None,
     with_total: bool = False,
@@ -107,7 +124,7 @@ def scatter_values(
     return Scattered(_with_keys(moved, values), indices, total)
 
 
-def expand_values(
+def expand_selected(
     selection: Selection, values: Sequence[Array], fills: Sequence[Array | None]
 ) -> list[Array]:
     """Any row may be wanted on any device, so sharded rows are replicated first."""
@@ -115,7 +132,7 @@ def expand_values(
     return _with_keys(selection.expand(columns), values)
 
 
-def _to_columns(values: Sequence[Array], fills: Sequence[Array | None] | None) -> list[Column]:
+def _to_columns(values: Sequence[Array], fills: Fills) -> list[Column]:
     return [_to_column(x, None if fills is None else fills[k]) for k, x in enumerate(values)]
 
 

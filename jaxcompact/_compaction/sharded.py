@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.masks import Column, Counted, Flags
+from jaxcompact._backends.masks import Column, Counted, Flags
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._primitives.merge import merge
-from jaxcompact._primitives.moves import expand, scatter
-from jaxcompact._primitives.tile_count import count
+from jaxcompact._primitives.scatter import expand, scatter
+from jaxcompact._primitives.tile_count import count_flags, count_separately
 
 
 @jax.tree_util.register_dataclass
@@ -19,7 +19,7 @@ from jaxcompact._primitives.tile_count import count
 class ShardedSelection:
     """A mask whose shards are counted each on its own device."""
 
-    local: Counted  # a batch of shards
+    of_each_shard: Counted  # a batch of shards
     counts: Array  # replicated
     shards: Shards = dataclasses.field(metadata={"static": True})
     shard_length: int = dataclasses.field(metadata={"static": True})
@@ -28,9 +28,11 @@ class ShardedSelection:
     def of(cls, flags: Flags, shards: Shards) -> "ShardedSelection":
         with shards.on_mesh():
             x = shards.cut(flags.x)
-            local = count(Flags(x, tuple(scalar[None] for scalar in flags.scalars), flags.test))
-            # Without the flags, since every shard must be counted before any can be placed.
-            return cls(local.without_flags(), replicated(local.total, 0), shards, x.shape[1])
+            # Separately, since every shard must be counted before any can be placed.
+            of_each_shard = count_separately(
+                Flags(x, tuple(s[None] for s in flags.scalars), flags.test)
+            )
+            return cls(of_each_shard, replicated(of_each_shard.total, 0), shards, x.shape[1])
 
     @property
     def length(self) -> int:
@@ -39,9 +41,6 @@ class ShardedSelection:
     @property
     def total(self) -> Array:
         return self.counts.sum(dtype=self.counts.dtype)
-
-    def without_flags(self) -> "ShardedSelection":
-        return self
 
     def scatter(
         self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
@@ -71,7 +70,7 @@ class ShardedSelection:
             return Column(self.shards.cut(values), fill_or_zeros(fill))
 
         of_shards = [of_shard(*column) for column in columns]
-        own = scatter(self.local, of_shards, size, is_transposed=is_transposed)
+        own = scatter(self.of_each_shard, of_shards, size, is_transposed=is_transposed)
         if columns and columns[-1].values is None:  # A shard numbers its rows from 0.
             rows, numbers = own[-1], self.shards.numbers(self.counts.dtype)
             indices = rows + self.shard_length * numbers[:, None]
@@ -89,11 +88,11 @@ class ShardedSelection:
             return Column(mine, fill)
 
         with self.shards.on_mesh():
-            expanded = expand(self.local, list(map(own_rows, columns)), self.shard_length)
+            expanded = expand(self.of_each_shard, list(map(own_rows, columns)), self.shard_length)
             return list(map(self.shards.join, expanded))
 
     def _from_offset(self, slots: int) -> Counted:
         """For each shard, a mask of the slots from its first hit's on."""
         earlier = lax.iota(jnp.int32, self.shards.count)[None] < self.shards.numbers()[:, None]
         offsets = jnp.where(earlier, self.counts[None], 0).sum(1, self.counts.dtype, keepdims=True)
-        return count(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))
+        return count_flags(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))

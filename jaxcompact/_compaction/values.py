@@ -1,8 +1,8 @@
 """Moves whole pytrees by a mask, there and back."""
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, overload
 
 import jax
@@ -10,24 +10,26 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_mask, check_size
 from jaxcompact._checks.values import check_into, check_leaves, check_values
 from jaxcompact._compaction.compacted import Compacted, Values
+from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.indices import flatnonzero
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.predicates import apply_predicate
-from jaxcompact._compaction.route import Compaction, Fills, run_compaction
 from jaxcompact._compaction.selection import (
+    Fills,
+    Scattered,
     Selection,
-    expand_values,
-    find_shards,
-    scatter_values,
-    select,
+    count_selected,
+    expand_selected,
+    row_bytes_of,
+    scatter_selected,
     tested_array,
 )
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import Flags, index_dtype
-from jaxcompact._core.types import broadcast_sharded, is_on_a_mesh, mesh_of, spec_of
+from jaxcompact._core.types import broadcast_sharded, index_dtype, is_on_a_mesh, mesh_of, spec_of
 from jaxcompact._primitives.exact import in_place_of, move_exactly
 
 # With this many positions for each row, storing the rows beats a pass over all the positions.
@@ -57,7 +59,7 @@ def compact(
 
     Args:
         mask: an array of any shape. Its nonzero elements are selected, in row-major order. Or a
-            predicate, which is called once, on the whole of `values`, and returns that array.
+            predicate, which is traced once, on the whole of `values`, and returns that array.
         values: a pytree of arrays whose shapes start with `mask.shape`.
         size: the static number of rows in the result, needed if `mask` is traced, as under jit and
             vmap. The first `size` hits are kept. Without it the number is exact.
@@ -77,9 +79,14 @@ def compact(
     tested = tested_array(flags)
     leaves, fills, tree = check_values("compact", values, fill_value, tested, tested.shape)
     sharding = check_out_sharding("compact", out_sharding, tested, *leaves)
-    moved, count = run_compaction(
-        "compact", _Rows(tested.shape), flags, leaves, fills, size, with_count=True
-    )
+    if size is None:
+        run = lambda selection, size: _compact(selection, leaves, None, size, tested.ndim)[:2]
+        row_bytes = row_bytes_of(leaves, tested.ndim) + index_dtype().itemsize
+        moved, count = at_exact_size(
+            "compact", run, flags, row_bytes, leaves if tested.ndim else ()
+        )
+    else:
+        *moved, count = _compact(flags, leaves, fills, size, tested.ndim)
     kept, indices = shard_results("compact", moved, sharding)
     return Compacted(jax.tree.unflatten(tree, kept), indices, count)
 
@@ -94,34 +101,14 @@ def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
     return apply_predicate("compact", mask, arrays, counted_now=counted_now)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Rows(Compaction):
-    """The selected rows of leaves whose shapes start with `mask_shape`, and their indices."""
-
-    mask_shape: tuple[int, ...]
-
-    def searched_values(self, values: Sequence[Array]) -> Sequence[Array]:
-        return values if self.mask_shape else ()
-
-    def row_bytes(self, values: Sequence[Array]) -> int:
-        of_leaves = (math.prod(self._row(x)) * x.dtype.itemsize for x in values)
-        return sum(of_leaves) + index_dtype().itemsize
-
-    def move(
-        self,
-        selection: Selection,
-        values: Sequence[Array],
-        fills: Fills,
-        size: int,
-        with_count: bool,
-    ) -> tuple[Any, Array | None]:
-        length = selection.length
-        rows = [x.reshape(length, *self._row(x)) for x in values]
-        kept, indices, count = scatter_values(selection, rows, fills, size, length, with_count)
-        return (kept, indices), count
-
-    def _row(self, leaf: Array) -> tuple[int, ...]:
-        return leaf.shape[len(self.mask_shape) :]
+@functools.partial(jax.jit, static_argnames=("size", "mask_axes"))
+def _compact(
+    mask: Array | Flags | Selection, leaves: list[Array], fills: Fills, size: int, mask_axes: int
+) -> Scattered:
+    selection = count_selected(mask, leaves if mask_axes else ())
+    rows = [x.reshape(selection.length, *x.shape[mask_axes:]) for x in leaves]
+    with_total = not isinstance(mask, Selection)  # Whoever counted it first has the total.
+    return scatter_selected(selection, rows, fills, size, selection.length, with_total)
 
 
 def expand(
@@ -170,7 +157,7 @@ def expand(
 
 @jax.jit
 def _expand(flags: Array, leaves: list[Array], fills: list[Array | None]) -> list[Array]:
-    moved = expand_values(select(flags, flags.size, find_shards(flags)), leaves, fills)
+    moved = expand_selected(count_selected(flags), leaves, fills)
     return [x.reshape(flags.shape + x.shape[1:]) for x in moved]
 
 

@@ -13,18 +13,6 @@ from jaxcompact._core.types import spec_of
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
-def with_resets(combine: Combine, is_linear: bool = False) -> Combine:
-    """The operator on one more leaf, the last, which is true where a segment starts."""
-    cut = zeroed if is_linear else cut_off  # linear_transpose has no rule for stop_gradient.
-
-    def segmented(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        (*earlier, reset_earlier), (*later, reset) = left, right
-        combined = combine(cut(reset, earlier), cut(reset, later))
-        return [*where_flagged(reset, later, combined), reset_earlier | reset]
-
-    return segmented
-
-
 def where_flagged(flags: Array, own: Sequence[Array], others: Sequence[Array]) -> list[Array]:
     """For each leaf, `own` where flagged. The flags have the leaves' leading axes."""
     return [choose(with_rank(flags, y.ndim), x, y) for x, y in zip(own, others, strict=True)]
@@ -40,6 +28,20 @@ def cut_off(flags: Array, leaves: Sequence[Array]) -> list[Array]:
 
 def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
     return where_flagged(flags, [lax.full_like(x, 0) for x in leaves], leaves)
+
+
+def with_resets(combine: Combine, isolate: Callable[..., Sequence[Array]] = cut_off) -> Combine:
+    """`combine` on one more leaf, the last, which is true where a segment starts.
+
+    `isolate(flags, leaves)` keeps derivatives from passing from one segment into the next.
+    """
+
+    def segmented(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        (*earlier, reset_earlier), (*later, reset) = left, right
+        combined = combine(isolate(reset, earlier), isolate(reset, later))
+        return [*where_flagged(reset, later, combined), reset_earlier | reset]
+
+    return segmented
 
 
 def flags_for(resets: Array, leaves: Sequence[Array], axis: int) -> Array:

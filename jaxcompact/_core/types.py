@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, PartitionSpec, use_abstract_mesh
 from jax.typing import DTypeLike
+
+from jaxcompact._core.jax_compat import ShapedArray, Tracer
 
 NO_MESH = AbstractMesh((), ())
 
@@ -115,4 +117,9 @@ def view(x: Array, dtype: DTypeLike) -> Array:
 
 def under_jit() -> bool:
     """Only there is an array traced that is made from nothing."""
-    return isinstance(lax.iota(jnp.int32, 0), jax.core.Tracer)
+    return isinstance(lax.iota(jnp.int32, 0), Tracer)
+
+
+def index_dtype() -> np.dtype:
+    """int64 under jax_enable_x64, else int32."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))

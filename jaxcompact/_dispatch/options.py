@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 
 from jaxcompact._backends.interface import Backend
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
 from jaxcompact._dispatch.backends import TUNED
 
 BackendOption = Literal["auto", "pallas", "xla"]
@@ -34,10 +34,7 @@ class Options(NamedTuple):
         return self._replace(insists_on_algorithm=False) if self.algorithm == "lookback" else self
 
     def allow(self, backend: Backend) -> bool:
-        if backend.is_simd and not (self.simd and self.backend == "auto"):
-            return False
-        ruled_out = "xla" if backend.has_kernels else "pallas"
-        return self.backend != ruled_out and self.algorithm in backend.algorithms
+        return backend.is_enabled(self.backend, self.simd) and self.algorithm in backend.algorithms
 
 
 def _simd_by_default() -> bool:

@@ -1,25 +1,39 @@
-"""Collects what `explain` prints."""
+"""Records the choices that `explain` reports."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-_log: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("choices", default=None)
+from jaxcompact._backends.interface import NextIsBest, Refusal
+from jaxcompact._core.lengths import is_symbolic
+
+
+class Choice(NamedTuple):
+    primitive: str
+    shape: str  # of the call's largest array
+    backend: str
+    form: str
+    misses: tuple[Refusal, ...]  # why faster paths don't apply
+
+
+_log: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("choices", default=None)
 
 
 @contextlib.contextmanager
-def recording_choices() -> Iterator[list[str]]:
-    """Collects one line for each choice made in the block."""
-    lines: list[str] = []
-    token = _log.set(lines)
+def recording_choices() -> Iterator[list[Choice]]:
+    choices: list[Choice] = []
+    token = _log.set(choices)
     try:
-        yield lines
+        yield choices
     finally:
         _log.reset(token)
 
 
-def record(name: str, aval: Any, backend: str, reason: str, remarks: Sequence[str] = ()) -> None:
-    if (lines := _log.get()) is not None:
-        choice = f"{name} on {aval.str_short()}: {backend}, because {reason}"
-        lines.append("; ".join([choice, *remarks]))
+def record(
+    primitive: str, types: Sequence[Any], backend: str, form: str, refusals: Sequence[Refusal]
+) -> None:
+    if (choices := _log.get()) is not None:
+        largest = max(reversed(types), key=lambda aval: 0 if is_symbolic(aval.size) else aval.size)
+        misses = dict.fromkeys(r for r in refusals if not isinstance(r, NextIsBest))
+        choices.append(Choice(primitive, largest.str_short(), backend, form, tuple(misses)))

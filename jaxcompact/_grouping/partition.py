@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxcompact._compaction.indices import flatnonzero
 from jaxcompact._core.bits import is_true
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import index_dtype
+from jaxcompact._core.types import index_dtype
 from jaxcompact._scans.cumulative import cumsum
 
 

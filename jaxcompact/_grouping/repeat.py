@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import (
@@ -17,19 +16,15 @@ from jaxcompact._checks.arrays import (
     check_integers,
     check_size,
 )
-from jaxcompact._compaction.exact_size import (
-    assuming_sizes,
-    computing_known,
-    is_known,
-    read_count,
-)
+from jaxcompact._compaction.known import assuming_sizes, computing_known, is_known, read_count
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
+from jaxcompact._core.jax_compat import core
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.masks import index_dtype
 from jaxcompact._core.shards import replicated
-from jaxcompact._grouping.sources import find_sources
+from jaxcompact._core.types import index_dtype
 from jaxcompact._grouping.take import take
 from jaxcompact._primitives.exact import copy_exactly
+from jaxcompact._primitives.repeat import repeat_indices
 
 
 def repeat(
@@ -156,4 +151,4 @@ def _repeat(a: Array, counts: Array, axis: int | None, total: int) -> Array:
     if a.shape[along] == 0:  # There is nothing to pad with, so jnp ignores the total.
         return a
     counts = jnp.broadcast_to(_whole_axis(counts, None)[0], (a.shape[along],))
-    return take(a, find_sources(counts, total), along, indices_are_sorted=True)
+    return take(a, repeat_indices(counts, total), along, indices_are_sorted=True)

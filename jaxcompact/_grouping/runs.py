@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Sequence
 from typing import Any, Generic
 
 import jax
@@ -17,12 +15,17 @@ from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
 from jaxcompact._compaction.compacted import Result, Values, overflows, real_rows, result_pytree
-from jaxcompact._compaction.exact_size import computing_known
-from jaxcompact._compaction.route import Compaction, Fills, run_compaction
-from jaxcompact._compaction.selection import Selection, scatter_values
+from jaxcompact._compaction.exact_size import at_exact_size
+from jaxcompact._compaction.known import computing_known
+from jaxcompact._compaction.selection import (
+    Fills,
+    Selection,
+    count_selected,
+    row_bytes_of,
+    scatter_selected,
+)
 from jaxcompact._core.bits import is_true
-from jaxcompact._core.masks import index_dtype
-from jaxcompact._core.types import view
+from jaxcompact._core.types import index_dtype, view
 from jaxcompact._primitives.exact import move_exactly
 from jaxcompact._scans.cumulative import cumsum
 
@@ -92,8 +95,12 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
     ]
     with computing_known(leaves) if size is None else contextlib.nullcontext():
         is_start = _starts_a_run(leaves)
-    moved, count = run_compaction(_NAME, _FromStarts(), is_start, leaves, fills, size, True)
-    values, starts, lengths = moved
+    if size is None:
+        run = lambda selection, size: _find_runs(selection, leaves, None, size)[0]
+        row_bytes = row_bytes_of(leaves, 1) + 2 * index_dtype().itemsize
+        (values, starts, lengths), count = at_exact_size(_NAME, run, is_start, row_bytes)
+    else:
+        (values, starts, lengths), count = _find_runs(is_start, leaves, fills, size)
     return Runs(tree.unflatten(values), starts, lengths, _run_numbers(is_start), count)
 
 
@@ -149,26 +156,14 @@ def _run_numbers(is_start: Array) -> Array:
     return cumsum(is_start) - 1
 
 
-@dataclasses.dataclass(frozen=True)
-class _FromStarts(Compaction):
-    """The runs' values, starts and lengths."""
-
-    def row_bytes(self, values: Sequence[Array]) -> int:
-        of_leaves = (math.prod(x.shape[1:]) * x.dtype.itemsize for x in values)
-        return sum(of_leaves) + 2 * index_dtype().itemsize
-
-    def move(
-        self,
-        selection: Selection,
-        values: Sequence[Array],
-        fills: Fills,
-        size: int,
-        with_count: bool,
-    ) -> tuple[Any, Array | None]:
-        # One more start, since the last run that is kept ends there.
-        firsts, starts, count = scatter_values(
-            selection, values, fills, size + 1, selection.length, with_count
-        )
-        assert starts is not None
-        firsts = [move_exactly(lambda x: x[:size], rows) for rows in firsts]
-        return (firsts, starts[:size], starts[1:] - starts[:size]), count
+@functools.partial(jax.jit, static_argnames="size")
+def _find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
+    """The runs' values, starts and lengths, and then their count."""
+    selection = count_selected(is_start)
+    # One more start, since the last run that is kept ends there.
+    firsts, starts, count = scatter_selected(
+        selection, keys, fills, size + 1, selection.length, with_total=True
+    )
+    assert starts is not None
+    firsts = [move_exactly(lambda x: x[:size], rows) for rows in firsts]
+    return (firsts, starts[:size], starts[1:] - starts[:size]), count

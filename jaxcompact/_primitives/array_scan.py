@@ -12,18 +12,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend import core
-from jax.interpreters import batching
-from jax.interpreters import partial_eval as pe
 
-from jaxcompact._backends.interface import ArrayScan
-from jaxcompact._core.outline import count_closed_over, outline_of
+from jaxcompact._backends.calls import ArrayScan
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import ShapedArray, batching, core, pe, without_constants
 from jaxcompact._core.resets import Combine
-from jaxcompact._core.same_program import first_like, without_constants
-from jaxcompact._core.scanning import Direction, scan_by_tree
+from jaxcompact._core.trace_cache import first_like
 from jaxcompact._core.types import is_key, is_on_a_mesh, with_positions
-from jaxcompact._primitives.rules import batch_at, bind, define_primitive, drop_unused_results
+from jaxcompact._operators.outline import count_closed_over, outline_of
+from jaxcompact._operators.tree_scan import scan_by_tree
+from jaxcompact._primitives.planned import PlannedPrimitive
+from jaxcompact._primitives.rules import Narrowed, batch_at, drop_unused_results
 
 
 def array_scan(
@@ -48,7 +47,7 @@ def array_scan(
         (*map(jnp.asarray, traced.consts), *leaves),
         first_like(without_constants(traced)),
     )
-    return bind(array_scan_p, *operands, step=step, direction=direction, kept=tuple(kept), **params)
+    return array_scan_p.apply(*operands, step=step, direction=direction, kept=tuple(kept), **params)
 
 
 def unpack_array_scan(
@@ -116,13 +115,11 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> list[Array]:
         return by_tree(*tracers, **params)
 
 
-def _narrow(
-    used: Sequence[bool], places: range, params: dict[str, Any]
-) -> tuple[list[int], dict[str, Any]]:
-    return list(places), {"kept": tuple(itertools.compress(params["kept"], used))}
+def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(places, {"kept": tuple(itertools.compress(params["kept"], used))})
 
 
-array_scan_p = define_primitive("array_scan", _abstract_eval, unpack_array_scan)
+array_scan_p = PlannedPrimitive("array_scan", _abstract_eval, unpack_array_scan)
 batching.primitive_batchers[array_scan_p] = _batch
 pe.custom_partial_eval_rules[array_scan_p] = _partial_eval
 drop_unused_results(array_scan_p, _narrow)

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from jax import Array
-from jax.core import ShapedArray
-from jax.interpreters import batching
 
-from jaxcompact._backends.interface import BlockScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.scanning import Direction
-from jaxcompact._primitives.rules import batch_at, bind, define_primitive, drop_unused_results
+from jaxcompact._backends.calls import BlockScan
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import ShapedArray, batching
+from jaxcompact._operators.operator import Operator
+from jaxcompact._primitives.planned import PlannedPrimitive
+from jaxcompact._primitives.rules import Narrowed, batch_at, drop_unused_results
 
 Entry = TypeVar("Entry")
 
@@ -41,7 +41,7 @@ def block_scan(
     results: dict[int, Array] = {}
     for group in by_shape.values():
         operands, own = _only_for(group, operator, [*leaves, *inits])
-        results.update(zip(group, bind(block_scan_p, *operands, **own, **params), strict=True))
+        results.update(zip(group, block_scan_p.apply(*operands, **own, **params), strict=True))
     return [results[leaf] for leaf in kept]
 
 
@@ -117,12 +117,12 @@ def _bind_batched(
     return block_scan_p.bind(*batched, direction=direction, **params), place
 
 
-def _narrow(
-    used: Sequence[bool], places: range, params: dict[str, Any]
-) -> tuple[list[int], dict[str, Any]]:
-    return _only_for(list(itertools.compress(params["kept"], used)), params["operator"], places)
+def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(
+        *_only_for(list(itertools.compress(params["kept"], used)), params["operator"], places)
+    )
 
 
-block_scan_p = define_primitive("block_scan", _abstract_eval, unpack_scan)
+block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, unpack_scan)
 batching.primitive_batchers[block_scan_p] = _batch
 drop_unused_results(block_scan_p, _narrow)

@@ -1,20 +1,27 @@
 """The operands of a primitive that moves several columns by one mask.
 
 JAX hands each rule a flat list: of operands, or of their types, tangents or batch axes. `Operands`
-names the entries of such a list, and `Form` is the parameter that tells them apart.
+names the entries of such a list, and `OperandLayout` is the parameter that tells them apart.
 """
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxcompact._core.masks import Column, Counted, Flags
-from jaxcompact._core.programs import Program
+import jax
+import numpy as np
+
+from jaxcompact._backends.masks import Column, Counted, Flags
+from jaxcompact._dispatch.options import Options
+from jaxcompact._operators.program import Program
+from jaxcompact._primitives.tile_count import count_separately
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class OperandLayout:
     operands_by_result: tuple[int, ...]  # for each result, the number of its own
     test: Program | None  # of the flags
 
@@ -29,19 +36,21 @@ class Operands:
     test: Program | None
 
     @classmethod
-    def from_list(cls, form: Form, entries: Sequence[Any]) -> "Operands":
+    def from_list(cls, layout: OperandLayout, entries: Sequence[Any]) -> "Operands":
         words, ends, *rest = entries
         remaining = iter(rest)
-        flags = list(itertools.islice(remaining, len(rest) - sum(form.operands_by_result)))
-        by_result = [list(itertools.islice(remaining, count)) for count in form.operands_by_result]
-        return cls(words, ends, flags, by_result, form.test)
+        flags = list(itertools.islice(remaining, len(rest) - sum(layout.operands_by_result)))
+        by_result = [
+            list(itertools.islice(remaining, count)) for count in layout.operands_by_result
+        ]
+        return cls(words, ends, flags, by_result, layout.test)
 
     def as_list(self) -> list[Any]:
         return [self.words, self.ends, *self.flags, *itertools.chain(*self.by_result)]
 
     @property
-    def form(self) -> Form:
-        return Form(tuple(map(len, self.by_result)), self.test)
+    def layout(self) -> OperandLayout:
+        return OperandLayout(tuple(map(len, self.by_result)), self.test)
 
     @property
     def counted(self) -> Counted:
@@ -64,8 +73,16 @@ class Operands:
         """Those of a call for the `kept` results alone."""
         return dataclasses.replace(self, by_result=list(itertools.compress(self.by_result, kept)))
 
-    def without_flags(self) -> "Operands":
-        return dataclasses.replace(self, flags=(), test=None)
+    def counted_separately(self, options: Options, axes: "Operands | None" = None) -> "Operands":
+        """With a count of their own in place of the flags. `axes` are vmap's, if it applies."""
+        if not self.flags:
+            return self
+        count = functools.partial(count_separately, options=options)
+        if axes and axes.words is not None:
+            count = jax.vmap(count, (axes.counted.flags,))
+        with jax.enable_x64(True) if self.ends.dtype == np.int64 else contextlib.nullcontext():
+            words, ends, _ = count(self.counted.flags)  # type: ignore[arg-type]
+        return Operands(words, ends.astype(self.ends.dtype), (), self.by_result, None)
 
     def reached_by(self, is_marked: Callable[[Any], bool]) -> list[bool]:
         """For each result, whether it depends on a marked entry. The flags add nothing to words."""

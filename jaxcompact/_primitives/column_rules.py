@@ -13,13 +13,10 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend import core
-from jax.interpreters import ad, batching
-from jax.interpreters import partial_eval as pe
 
-from jaxcompact._backends.interface import Call
-from jaxcompact._core.masks import Column, Counted
+from jaxcompact._backends.calls import Call
+from jaxcompact._backends.masks import Column, Counted
+from jaxcompact._core.jax_compat import ShapedArray, ad, batching, pe
 from jaxcompact._core.types import (
     broadcast_sharded,
     result_type,
@@ -27,19 +24,14 @@ from jaxcompact._core.types import (
     varying_axes,
     without_axis,
 )
-from jaxcompact._primitives.column_operands import Form, Operands
-from jaxcompact._primitives.rules import (
-    batch_at,
-    bind,
-    define_primitive,
-    drop_unused_results,
-    has_tangent,
-    no_tangent,
-)
+from jaxcompact._primitives.column_operands import OperandLayout, Operands
+from jaxcompact._primitives.planned import PlannedPrimitive
+from jaxcompact._primitives.rules import Narrowed, batch_at, drop_unused_results
+from jaxcompact._primitives.tangents import has_tangent, no_tangent
 
 
-def define_column_primitive(step: str, make_call: Callable[..., Call]) -> core.Primitive:
-    primitive = define_primitive(step, _abstract_eval, make_call)
+def define_column_primitive(step: str, make_call: Callable[..., Call]) -> PlannedPrimitive:
+    primitive = PlannedPrimitive(step, _abstract_eval, make_call)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
@@ -48,7 +40,7 @@ def define_column_primitive(step: str, make_call: Callable[..., Call]) -> core.P
 
 
 def bind_columns(
-    primitive: core.Primitive,
+    primitive: PlannedPrimitive,
     counted: Counted,
     columns: Sequence[Column],
     with_total: bool = False,
@@ -71,7 +63,7 @@ def bind_columns(
     results: dict[int, Array] = {}
     for group in groups.values():
         operands = Operands(words, ends, flag_operands, [by_result[k] for k in group], test)
-        outs = bind(primitive, *operands.as_list(), form=operands.form, **params)
+        outs = primitive.apply(*operands.as_list(), layout=operands.layout, **params)
         results.update(zip(group, outs, strict=True))
     return [results[k] for k in range(len(by_result))]
 
@@ -99,8 +91,10 @@ def _in_two_parts(
     return [next(first if mark else second) for mark in marked]
 
 
-def _abstract_eval(*avals: ShapedArray, form: Form, size: int, **_: Any) -> list[ShapedArray]:
-    types = Operands.from_list(form, avals)
+def _abstract_eval(
+    *avals: ShapedArray, layout: OperandLayout, size: int, **_: Any
+) -> list[ShapedArray]:
+    types = Operands.from_list(layout, avals)
 
     def moved(column: Column) -> ShapedArray:
         like: Any = types.words if column.values is None else column.values
@@ -111,21 +105,22 @@ def _abstract_eval(*avals: ShapedArray, form: Form, size: int, **_: Any) -> list
 
 
 def _jvp(
-    primitive: core.Primitive,
+    primitive: PlannedPrimitive,
     primals: Sequence[Array],
     tangents: Sequence[Any],
     *,
-    form: Form,
+    layout: OperandLayout,
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
-    outs = primitive.bind(*primals, form=form, **params)
-    of_primals, of_tangents = Operands.from_list(form, primals), Operands.from_list(form, tangents)
+    # A backward pass then keeps only the packed words, and not the flags.
+    of_primals = Operands.from_list(layout, primals).counted_separately(params["options"])
+    of_tangents = Operands.from_list(layout, tangents)
+    outs = primitive.apply(*of_primals.as_list(), layout=of_primals.layout, **params)
 
     def move(kept: Sequence[bool]) -> list[Array]:
         own = [list(map(ad.instantiate_zeros, own)) for own in of_tangents.only(kept).by_result]
-        # Without the flags, so that only the packed words are kept for a backward pass.
-        operands = dataclasses.replace(of_primals.without_flags(), by_result=own)
-        return bind(primitive, *operands.as_list(), form=operands.form, **params)
+        operands = dataclasses.replace(of_primals, by_result=own)
+        return primitive.apply(*operands.as_list(), layout=operands.layout, **params)
 
     def zeros(kept: Sequence[bool]) -> list[ad.Zero]:
         return list(map(no_tangent, itertools.compress(outs, kept)))
@@ -134,56 +129,59 @@ def _jvp(
 
 
 def _batch(
-    primitive: core.Primitive,
+    primitive: PlannedPrimitive,
     arrays: Sequence[Array],
     dims: Sequence[int | None],
     *,
-    form: Form,
+    layout: OperandLayout,
     copied_axes: tuple[int, ...],
     **params: Any,
 ) -> tuple[list[Array], list[int | None]]:
-    operands, axes = Operands.from_list(form, arrays), Operands.from_list(form, dims)
+    operands, axes = Operands.from_list(layout, arrays), Operands.from_list(layout, dims)
     copied_with_batch = tuple(axis + 1 for axis in copied_axes)
     if axes.words is None and axes.ends is None:
         copied_with_batch = (0, *copied_with_batch)
-    shares_tested_array = bool(axes.flags) and axes.flags[0] is None
+    if axes.flags and axes.flags[0] is None:  # Copies of the words are cheaper than of the flags.
+        operands = operands.counted_separately(params["options"], axes)
+        mask_axis = None if axes.words is None else 0
+        axes = Operands(mask_axis, mask_axis, (), axes.by_result, None)
 
     def batched(kept: Sequence[bool]) -> list[Array]:
         some, their_axes = operands.only(kept), axes.only(kept)
-        if shares_tested_array:  # Copies of the words are far cheaper to read than copies of that.
-            some, their_axes = some.without_flags(), their_axes.without_flags()
-        places = Operands.from_list(some.form, range(len(some.as_list())))
+        places = Operands.from_list(some.layout, range(len(some.as_list())))
         fills = [own[-1] for own in places.by_result if own]
         scalars_and_fills = {*places.flags[1:], *fills}
         together = batch_at(0, some.as_list(), their_axes.as_list(), scalars_and_fills)
-        return primitive.bind(*together, form=some.form, copied_axes=copied_with_batch, **params)
+        return primitive.bind(
+            *together, layout=some.layout, copied_axes=copied_with_batch, **params
+        )
 
     def unbatched(kept: Sequence[bool]) -> list[Array]:
         some = operands.only(kept)
-        return primitive.bind(*some.as_list(), form=some.form, copied_axes=copied_axes, **params)
+        return primitive.bind(
+            *some.as_list(), layout=some.layout, copied_axes=copied_axes, **params
+        )
 
     in_batch = axes.reached_by(lambda axis: axis is not None)
     return _in_two_parts(in_batch, batched, unbatched), [0 if mark else None for mark in in_batch]
 
 
 def _partial_eval(
-    primitive: core.Primitive, trace: Any, *tracers: Any, form: Form, **params: Any
+    primitive: PlannedPrimitive, trace: Any, *tracers: Any, layout: OperandLayout, **params: Any
 ) -> list[Any]:
     """Keeps known results known, so that jax.linear_transpose can treat them as constants."""
-    operands = Operands.from_list(form, tracers)
+    operands = Operands.from_list(layout, tracers)
 
     def process(kept: Sequence[bool]) -> list[Any]:
         some = operands.only(kept)
         return trace.default_process_primitive(
-            primitive, some.as_list(), {**params, "form": some.form}
+            primitive, some.as_list(), {**params, "layout": some.layout}
         )
 
     unknown = operands.reached_by(lambda x: not trace.to_jaxpr_tracer(x).pval.is_known())
     return _in_two_parts(unknown, process, process)
 
 
-def _narrow(
-    used: Sequence[bool], places: range, params: dict[str, Any]
-) -> tuple[list[int], dict[str, Any]]:
-    kept = Operands.from_list(params["form"], places).only(used)
-    return kept.as_list(), {"form": kept.form}
+def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
+    kept = Operands.from_list(params["layout"], places).only(used)
+    return Narrowed(kept.as_list(), {"layout": kept.layout})

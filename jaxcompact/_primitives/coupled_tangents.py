@@ -16,17 +16,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.operators import Operator
+from jaxcompact._core.directions import Direction, at_position, first_position, moved_up, previous
 from jaxcompact._core.resets import Combine, where_flagged
-from jaxcompact._core.scanning import (
-    Direction,
-    at_position,
-    first_position,
-    moved_up,
-    previous,
-    scan_by_tree,
-)
 from jaxcompact._dispatch.options import Options
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.tree_scan import scan_by_tree
 from jaxcompact._primitives.array_scan import array_scan
 
 

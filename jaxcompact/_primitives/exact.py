@@ -8,48 +8,47 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 
 from jaxcompact._core.bits import as_bits, is_narrow_float
 from jaxcompact._core.broadcasts import via_float32
+from jaxcompact._core.jax_compat import ad, batching, core, mlir
 from jaxcompact._core.types import view
 from jaxcompact._primitives.rules import batch_at
 
-Move = Callable[..., Array]
+Mover = Callable[..., Array]
 
 
-def move_exactly(move: Move, *operands: Array) -> Array:
+def move_exactly(move: Mover, *operands: Array) -> Array:
     """`move(*operands)`, which only copies elements and closes over no array, bit for bit."""
     plain = move(*operands)
     return in_place_of(plain, move, *operands) if is_narrow_float(plain) else plain
 
 
-def copy_exactly(copy: Move, x: Array, *indices: Array) -> Array:
+def copy_exactly(copy: Mover, x: Array, *indices: Array) -> Array:
     """The same for a move that may copy an element many times. Its gradient sums in float32."""
     plain = via_float32(lambda x: copy(x, *indices), x)
     return in_place_of(plain, copy, x, *indices) if is_narrow_float(plain) else plain
 
 
-def in_place_of(plain: Array, move: Move, *operands: Array) -> Array:
+def in_place_of(plain: Array, move: Mover, *operands: Array) -> Array:
     """`move(*operands)`, bit for bit, with the derivatives of `plain`, which is equal to it."""
     return exact_p.bind(plain, *operands, move=move)
 
 
-def _move_bits(plain: Array, *operands: Array, move: Move) -> Array:
+def _move_bits(plain: Array, *operands: Array, move: Mover) -> Array:
     """Only derivatives need `plain`, so XLA drops that."""
     return view(move(*map(as_bits, operands)), plain.dtype)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], move: Move) -> tuple[Array, Any]:
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], move: Mover) -> tuple[Array, Any]:
     return exact_p.bind(*primals, move=move), tangents[0]
 
 
-def _transpose(cotangent: Any, plain: Any, *operands: Any, move: Move) -> list[Any]:
+def _transpose(cotangent: Any, plain: Any, *operands: Any, move: Mover) -> list[Any]:
     return [cotangent, *(None for _ in operands)]
 
 
-def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Move) -> tuple[Array, int]:
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -> tuple[Array, int]:
     plain, *_ = batch_at(0, operands, dims)  # An empty one is a constant, and so has no batch yet.
     move_each = jax.vmap(move, tuple(dims[1:]), axis_size=plain.shape[0])
     return exact_p.bind(plain, *operands[1:], move=move_each), 0

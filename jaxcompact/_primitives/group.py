@@ -6,26 +6,21 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
 
-from jaxcompact._backends.interface import Group
+from jaxcompact._backends.calls import Group
+from jaxcompact._backends.groups import GROUP_RESULTS, GroupResult
 from jaxcompact._core.bits import is_true
-from jaxcompact._core.groups import GROUP_RESULTS, GroupResult
-from jaxcompact._core.masks import index_dtype
-from jaxcompact._core.types import result_type
-from jaxcompact._primitives.rules import (
-    batch_on_leading_axes,
-    bind,
-    define_primitive,
-    drop_unused_results,
-)
+from jaxcompact._core.jax_compat import ShapedArray
+from jaxcompact._core.types import index_dtype, result_type
+from jaxcompact._primitives.planned import PlannedPrimitive
+from jaxcompact._primitives.rules import Narrowed, batch_on_leading_axes, drop_unused_results
 
 
 def group(keys: Array, num_groups: int) -> list[Array]:
     """Each of `GROUP_RESULTS`."""
     if keys.dtype == np.bool_:
         keys = is_true(keys).astype(np.uint8)
-    return bind(group_p, keys, num_groups=num_groups, dtype=index_dtype(), wanted=GROUP_RESULTS)
+    return group_p.apply(keys, num_groups=num_groups, dtype=index_dtype(), wanted=GROUP_RESULTS)
 
 
 def _abstract_eval(
@@ -35,12 +30,10 @@ def _abstract_eval(
     return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
 
 
-def _narrow(
-    used: Sequence[bool], places: range, params: dict[str, Any]
-) -> tuple[list[int], dict[str, Any]]:
-    return list(places), {"wanted": tuple(itertools.compress(params["wanted"], used))}
+def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(places, {"wanted": tuple(itertools.compress(params["wanted"], used))})
 
 
-group_p = define_primitive("group", _abstract_eval, Group)
+group_p = PlannedPrimitive("group", _abstract_eval, Group)
 batch_on_leading_axes(group_p)
 drop_unused_results(group_p, _narrow)

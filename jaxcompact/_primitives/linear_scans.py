@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax import Array
-from jax.interpreters import ad
 
-from jaxcompact._backends.interface import BlockScan
-from jaxcompact._core.programs import at_least_float32
+from jaxcompact._backends.calls import BlockScan
+from jaxcompact._core.directions import Direction, at_position, moved_up
+from jaxcompact._core.jax_compat import ad
 from jaxcompact._core.resets import zeroed
-from jaxcompact._core.scanning import Direction, at_position, moved_up
 from jaxcompact._core.types import full_position
+from jaxcompact._operators.program import at_least_float32
 from jaxcompact._primitives.block_scan import block_scan_p, unpack_scan
-from jaxcompact._primitives.rules import bind, has_tangent
+from jaxcompact._primitives.tangents import has_tangent
 
 
 def jvp_of_linear_scan(
@@ -36,7 +36,7 @@ def jvp_of_linear_scan(
     leaves, inits = _replacing(call.leaves, linear, drive), []
     if call.direction.exclusive or (call.inits and has_tangent(tangents[count + linear])):
         inits = _replacing(call.inits, linear, ad.instantiate_zeros(tangents[count + linear]))
-    return [states], bind(block_scan_p, *leaves, *inits, **params)
+    return [states], block_scan_p.apply(*leaves, *inits, **params)
 
 
 def transpose_linear_scan(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
@@ -59,8 +59,8 @@ def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Arra
     """The call has the cotangent in place of the linear leaf."""
     (cotangent,), axis = call.leaves, call.direction.axis
     inits = [full_position(cotangent, 0, axis)] if call.direction.exclusive else []
-    (to_leaf,) = bind(
-        block_scan_p, cotangent, *inits, **_backwards(params, call.direction.exclusive)
+    (to_leaf,) = block_scan_p.apply(
+        cotangent, *inits, **_backwards(params, call.direction.exclusive)
     )
     # The init is in each result.
     to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
@@ -78,7 +78,7 @@ def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Ar
         return moved_up([x], [full_position(x, 0, axis)], back)[0]
 
     leaves = [x if k == linear else of_the_next(x) for k, x in enumerate(call.leaves)]
-    (to_results,) = bind(block_scan_p, *leaves, **_backwards(params, exclusive=False))
+    (to_results,) = block_scan_p.apply(*leaves, **_backwards(params, exclusive=False))
     zero = full_position(to_results, 0, axis)
     if to_results.shape[axis] == 0:
         return to_results, zero

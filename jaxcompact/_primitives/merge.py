@@ -11,10 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.core import ShapedArray
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir, xla
 
+from jaxcompact._core.jax_compat import ShapedArray, ad, batching, core, mlir, xla
 from jaxcompact._core.types import broadcast_sharded, spec_of, view, without_axis
 
 

@@ -7,20 +7,27 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend import backend, core
-from jax.interpreters import ad, batching, mlir
 
+from jaxcompact._core.jax_compat import (
+    Tracer,
+    ad,
+    batching,
+    core,
+    eval_context,
+    get_default_device,
+    mlir,
+)
 from jaxcompact._dispatch.backends import ALIGNMENTS
 
 
 def realign(x: Any) -> Any:
     """`x`, or an aligned copy of it. A compiled program can't see addresses, so it copies none."""
-    if not isinstance(x, Array) or backend.get_default_device().platform not in ALIGNMENTS:
+    if not isinstance(x, Array) or get_default_device().platform not in ALIGNMENTS:
         return x
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):  # No kernel reads keys.
         return x
     # Through the primitive, an eager vmap or grad reaches the array behind its tracer.
-    return realign_p.bind(x) if isinstance(x, jax.core.Tracer) else _copy_if_misaligned(x)
+    return realign_p.bind(x) if isinstance(x, Tracer) else _copy_if_misaligned(x)
 
 
 def _copy_if_misaligned(x: Any) -> Any:
@@ -29,7 +36,7 @@ def _copy_if_misaligned(x: Any) -> Any:
         return x
     # Unlike a computation, a transfer takes any address. Under jit too it is made at once, so that
     # a known mask stays known.
-    with jax.core.eval_context():
+    with eval_context():
         return jax.device_put(x, may_alias=False)
 
 

@@ -9,35 +9,39 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import Array
-from jax.extend import core
-from jax.interpreters import ad
 
-from jaxcompact._backends.interface import ArrayScan, BlockScan
+from jaxcompact._backends.calls import ArrayScan, BlockScan
+from jaxcompact._backends.interface import NextIsBest, Refusal
 from jaxcompact._core.broadcasts import length_along
+from jaxcompact._core.jax_compat import ad, core
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.outline import outline_of
-from jaxcompact._core.precision import half_float_widening
-from jaxcompact._core.reader import PLAIN_CALLS
-from jaxcompact._core.scanning import scan_operator_by_tree, scan_widened
-from jaxcompact._core.tangents import results_and_tangents, tangents_of
 from jaxcompact._core.types import is_on_a_mesh
-from jaxcompact._dispatch.choice import note_portable
+from jaxcompact._dispatch.choice import note_tree
 from jaxcompact._dispatch.options import Options
+from jaxcompact._operators.outline import outline_of
+from jaxcompact._operators.precision import half_float_widening
+from jaxcompact._operators.reader import PLAIN_CALLS
+from jaxcompact._operators.tree_scan import scan_operator_by_tree, scan_widened
 from jaxcompact._primitives.array_scan import array_scan_p, by_tree, unpack_array_scan
 from jaxcompact._primitives.block_scan import block_scan, block_scan_p, unpack_scan
 from jaxcompact._primitives.linear_scans import jvp_of_linear_scan, transpose_linear_scan
-from jaxcompact._primitives.rules import has_tangent, no_tangent
 from jaxcompact._primitives.scan_tangents import (
     has_scalar_slopes,
     inclusive_tangents,
     tangents_of_scan,
+)
+from jaxcompact._primitives.tangents import (
+    has_tangent,
+    no_tangent,
+    results_and_tangents,
+    tangents_of,
     without_zeros,
 )
 
 # Up to this length lax's tree takes the positions in turn, and its derivative is the least work.
 _SERIAL_TREE = 3
+_TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
 
 def differentiable_scan(*operands: Array, **params: Any) -> list[Array]:
@@ -55,11 +59,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     if call.kept == (call.operator.linear_leaf,):
         return jvp_of_linear_scan(primals, tangents, **params)
     if _is_tiny(call):
-        why = "the axis is so short"
+        why = _TOO_SHORT
     elif has_scalar_slopes(call.operator) or _suits_an_array_scan(primals):
         return _jvp_by_recurrences(primals, tangents, **params)
     else:
-        why = "its leaves read each other, on a mesh or with a symbolic shape"
+        why = Refusal("the leaves read each other, on a mesh or with a symbolic shape")
     return _jvp_by_tree(block_scan_p, differentiable_scan, primals, tangents, params, why)
 
 
@@ -78,12 +82,11 @@ def _jvp_by_tree(
     primals: Sequence[Array],
     tangents: Sequence[Any],
     params: dict[str, Any],
-    why: str,
+    why: Refusal,
 ) -> tuple[list[Array], list[Any]]:
     """The tree's own values are not used: they may overflow where the scan's don't."""
     outs = primitive.bind(*primals, **params)
-    reason = f"its derivative is that of lax's tree, as {why}"
-    note_portable(primitive.name, jax.typeof(outs[0]), reason)
+    note_tree(f"derivative of {primitive.name}", outs[0], why)
     return outs, tangents_of(lambda xs: by_tree(*xs, **params), primals, without_zeros(tangents))
 
 
@@ -96,9 +99,9 @@ def _jvp_of_array_scan(
     by_the_tree = functools.partial(_jvp_by_tree, array_scan_p, by_tree, primals, tangents, params)
     # Slopes taken from results that are rounded to half floats would compound that error.
     if params["tree_derivative"] or outline.has_half_floats or "custom_vjp_call" in outline.names:
-        return by_the_tree("it has half floats or a derivative of its own")
+        return by_the_tree(Refusal("an operator on arrays has half floats or a custom derivative"))
     if _is_tiny(call):
-        return by_the_tree("the axis is so short")
+        return by_the_tree(_TOO_SHORT)
 
     def step(operands: Sequence[Array]) -> list[Array]:
         with_others = dataclasses.replace(call, closed_over=operands[2 * count :])

@@ -8,29 +8,26 @@ the slope is no scalar, `coupled_tangents` solves it.
 
 import functools
 import graphlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
 
 from jaxcompact._core.broadcasts import length_along
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import at_least_float32
-from jaxcompact._core.reader import named_operator
+from jaxcompact._core.directions import Direction, first_position, previous, start_from_init
+from jaxcompact._core.jax_compat import core
 from jaxcompact._core.resets import cut_off, where_flagged
-from jaxcompact._core.scanning import Direction, first_position, previous, start_from_init
-from jaxcompact._core.tangents import tangents_of
 from jaxcompact._core.types import spec_of
 from jaxcompact._dispatch.options import Options
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import at_least_float32
+from jaxcompact._operators.reader import named_operator
 from jaxcompact._primitives.block_scan import block_scan
 from jaxcompact._primitives.coupled_tangents import solve_coupled
-from jaxcompact._primitives.rules import has_tangent
-
-Tangents = Mapping[int, Array]  # by place; a missing one is zero
+from jaxcompact._primitives.tangents import Tangents, tangents_of, without_zeros
 
 # With one of these, a complex leaf's derivative is no product with one complex number.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
@@ -92,10 +89,6 @@ def tangents_of_scan(
 
     inclusive = direction._replace(exclusive=False)
     return inclusive_tangents(operator, step, leaves, d_leaves, results, inclusive, options)
-
-
-def without_zeros(tangents: Sequence[Any]) -> Tangents:
-    return {k: tangent for k, tangent in enumerate(tangents) if has_tangent(tangent)}
 
 
 def _from_init(

@@ -7,20 +7,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import jet
-from jax.extend import core
 
-from jaxcompact._core.named_scans import NamedScan
+from jaxcompact._core.jax_compat import core
+from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._primitives.array_scan import array_scan_p, by_tree
 from jaxcompact._primitives.block_scan import block_scan_p
-from jaxcompact._primitives.column_operands import Form, Operands
+from jaxcompact._primitives.column_operands import OperandLayout, Operands
 from jaxcompact._primitives.column_rules import bind_columns
 from jaxcompact._primitives.exact import exact_p
 from jaxcompact._primitives.group import group_p
 from jaxcompact._primitives.merge import merge_p
-from jaxcompact._primitives.moves import expand_p, scatter_p
+from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.realign import realign_p
 from jaxcompact._primitives.repeat import repeat_p
 from jaxcompact._primitives.scan_derivatives import differentiable_scan
+from jaxcompact._primitives.scatter import expand_p, scatter_p
 from jaxcompact._primitives.tile_count import tile_count_p
 
 Series = Sequence[Sequence[Array]]  # for each operand or result, its terms in order
@@ -49,17 +50,17 @@ def _array_scan(primals: Sequence[Array], series: Series, **params: Any) -> tupl
 
 
 def _move(
-    primitive: core.Primitive,
+    primitive: PlannedPrimitive,
     primals: Sequence[Array],
     series: Series,
     *,
-    form: Form,
+    layout: OperandLayout,
     **params: Any,
 ) -> tuple[Any, Series]:
     """Each term moves as the values do. Row numbers and the total are constants."""
-    outs = primitive.bind(*primals, form=form, **params)
-    counted = Operands.from_list(form, primals).counted
-    orders = (Operands.from_list(form, terms) for terms in zip(*series, strict=True))
+    outs = primitive.bind(*primals, layout=layout, **params)
+    counted = Operands.from_list(layout, primals).counted
+    orders = (Operands.from_list(layout, terms) for terms in zip(*series, strict=True))
     moved = [
         bind_columns(primitive, counted, terms.columns, terms.with_total, **params)
         for terms in orders

@@ -6,30 +6,36 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
-from jax.interpreters import batching
 
-from jaxcompact._backends.interface import TileCount
+from jaxcompact._backends.calls import TileCount
+from jaxcompact._backends.masks import Counted, Flags, word_count
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import ShapedArray, batching
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.masks import Counted, Flags, index_dtype, word_count
-from jaxcompact._core.operators import sum_of_counts
-from jaxcompact._core.programs import Program
-from jaxcompact._core.scanning import Direction
-from jaxcompact._core.types import result_type
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.types import index_dtype, result_type
+from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._operators.operator import sum_of_counts
+from jaxcompact._operators.program import Program
 from jaxcompact._primitives.block_scan import block_scan
-from jaxcompact._primitives.rules import batch_at, bind, define_primitive
+from jaxcompact._primitives.planned import PlannedPrimitive
+from jaxcompact._primitives.rules import batch_at
 
 
-def count(flags: Flags) -> Counted:
-    """Tile count, and then the block scan of its counts."""
+def count_flags(flags: Flags) -> Counted:
+    """Tile count and block scan, for a scatter or an expand, whose kernel may take both over."""
     if flags.x.shape[-1] == 0:  # One false flag spares every backend the empty case.
         none = jnp.zeros_like(flags.x, bool)
         flags = Flags(jnp.pad(none, [(0, 0)] * (none.ndim - 1) + [(0, 1)]))
     dtype = index_dtype()
-    words, counts = bind(tile_count_p, flags.x, *flags.scalars, test=flags.test, dtype=dtype)
+    words, counts = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=dtype)
     (ends,) = block_scan(sum_of_counts(dtype), [counts], [], Direction(axis=counts.ndim - 1))
     return Counted(words, ends, flags)
+
+
+def count_separately(flags: Flags, options: Options | None = None) -> Counted:
+    """The same two steps, never folded into another, for a count that is read more than once."""
+    with current_options((options or current_options.value)._replace(algorithm="scan_scatter")):
+        return count_flags(flags)._replace(flags=None)
 
 
 def _make_call(x: Array, *scalars: Array, test: Program | None, dtype: np.dtype) -> TileCount:
@@ -57,5 +63,5 @@ def _batch(
     return tile_count_p.bind(*operands, test=test, **params), [0, 0]
 
 
-tile_count_p = define_primitive("tile_count", _abstract_eval, _make_call)
+tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call)
 batching.primitive_batchers[tile_count_p] = _batch

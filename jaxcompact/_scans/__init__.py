@@ -1,6 +1,5 @@
-"""The scans.
+"""The scans, whose public functions are in `cumulative`, `associative` and `recurrence`.
 
-cumulative, associative and recurrence have the public functions. Each checks its arguments and
-hands them to route, which has operators read the function. local then scans within a device, and
-sharded across devices. own_derivatives and log_sums have the derivatives that the primitive lacks.
+Each checks its arguments and calls `run_scan`. That reads the operator, makes further leaves of its
+constants and of the resets, and goes on to `unsharded` or `sharded`, which bind block scan.
 """

@@ -14,9 +14,9 @@ from jaxcompact._checks.arrays import check_array, check_axis
 from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
-from jaxcompact._core.scanning import Direction
+from jaxcompact._core.directions import Direction
 from jaxcompact._scans.cumulative import cumlogsumexp
-from jaxcompact._scans.route import one_position, run_scan
+from jaxcompact._scans.run_scan import one_position, run_scan
 
 Tree = TypeVar("Tree")
 _NAME = "associative_scan"

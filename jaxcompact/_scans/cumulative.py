@@ -13,12 +13,12 @@ from jaxcompact._checks.arrays import check_axis, check_numbers
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
 from jaxcompact._core.broadcasts import broadcast_alike, with_rank
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.scanning import Direction
+from jaxcompact._core.directions import Direction
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import full_position
+from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._scans.log_sums import on_principal_branch, with_weighted_mean
-from jaxcompact._scans.route import run_scan
+from jaxcompact._scans.run_scan import run_scan
 
 
 def cumsum(

@@ -14,13 +14,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import choose, sharded_like
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.programs import at_least_float32
+from jaxcompact._core.directions import Direction
 from jaxcompact._core.resets import where_flagged
-from jaxcompact._core.scanning import Direction
 from jaxcompact._core.types import full_position
 from jaxcompact._dispatch.options import current_options
-from jaxcompact._scans.route import run_scan
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.program import at_least_float32
+from jaxcompact._scans.run_scan import run_scan
 
 
 def on_principal_branch(logarithms: Array) -> Array:

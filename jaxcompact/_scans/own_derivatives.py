@@ -10,14 +10,15 @@ import jax
 from jax import Array
 from jax.custom_derivatives import zero_from_primal
 
-from jaxcompact._core.operators import Operator
+from jaxcompact._core.directions import Direction, start_from_init
+from jaxcompact._core.jax_compat import eval_jaxpr, without_constants
 from jaxcompact._core.resets import Combine
-from jaxcompact._core.same_program import without_constants
-from jaxcompact._core.scanning import Direction, start_from_init
 from jaxcompact._core.types import vary_alike
 from jaxcompact._dispatch.options import current_options
-from jaxcompact._primitives.scan_tangents import inclusive_tangents, without_zeros
-from jaxcompact._scans.local import scan_locally
+from jaxcompact._operators.operator import Operator
+from jaxcompact._primitives.scan_tangents import inclusive_tangents
+from jaxcompact._primitives.tangents import without_zeros
+from jaxcompact._scans.unsharded import scan_unsharded
 
 
 def scan_with_own_derivative(
@@ -35,12 +36,12 @@ def scan_with_own_derivative(
     jaxpr = without_constants(traced)
 
     def step(operands: Sequence[Array]) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, [], *operands[2 * count :], *operands[: 2 * count])
+        return eval_jaxpr(jaxpr, [], *operands[2 * count :], *operands[: 2 * count])
 
     @jax.custom_jvp
     def scan(*operands: Array) -> list[Array]:
         with current_options(options):
-            return scan_locally(operator, operands[:count], [], inclusive)
+            return scan_unsharded(operator, operands[:count], [], inclusive)
 
     def rule(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         results, varied = scan(*operands), without_zeros(tangents)

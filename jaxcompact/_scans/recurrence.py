@@ -18,12 +18,12 @@ from jaxcompact._core.broadcasts import (
     sharded_like,
     with_rank,
 )
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.programs import at_least_float32
+from jaxcompact._core.directions import Direction, first_position
 from jaxcompact._core.resets import flags_for
-from jaxcompact._core.scanning import Direction, first_position
 from jaxcompact._core.types import full_position
-from jaxcompact._scans.route import one_position, run_scan
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.program import at_least_float32
+from jaxcompact._scans.run_scan import one_position, run_scan
 
 _NAME = "linear_recurrence"
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.same_program import call_jitted
-from jaxcompact._core.scanning import Direction, moved_up, previous, scan_widened
+from jaxcompact._core.directions import Direction, moved_up, previous
 from jaxcompact._core.shards import Shards, replicated
-from jaxcompact._scans.local import scan_locally
-from jaxcompact._scans.operators import ArrayOperator
+from jaxcompact._core.trace_cache import call_jitted
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.tree_scan import scan_widened
+from jaxcompact._scans.read_function import ArrayOperator
+from jaxcompact._scans.unsharded import scan_unsharded
 
 
 def scan_across_shards(
@@ -57,7 +58,7 @@ def _scan(
     first_shard = shards.count - 1 if direction.reverse else 0
 
     def scan_shard(shard: list[Array]) -> list[Array]:
-        return scan_locally(operator, shard, [], inclusive)
+        return scan_unsharded(operator, shard, [], inclusive)
 
     def total(scanned: Array) -> Array:
         last = 0 if direction.reverse else scanned.shape[axis + 1] - 1
@@ -78,10 +79,10 @@ def _scan(
         local = jax.vmap(scan_shard)([shards.cut(x, axis) for x in leaves])
         totals = list(map(total, local))
         if inits:
-            carries = scan_locally(operator, totals, inits, exclusive)
+            carries = scan_unsharded(operator, totals, inits, exclusive)
             applied = jax.vmap(apply)([shards.cut(x, axis) for x in carries], local)
         else:
-            ends = scan_locally(operator, totals, [], inclusive)
+            ends = scan_unsharded(operator, totals, [], inclusive)
             carries = [shards.cut(x, axis) for x in previous(ends, direction)]
             applied = jax.vmap(apply)(but_for_the_first(carries), but_for_the_first(local))
             applied = [shards.pick(first_shard, x, y) for x, y in zip(local, applied, strict=True)]

@@ -1,12 +1,14 @@
-"""Checks jaxcompact against NumPy on JAX's default device, and prints a report for bug reports.
+"""Checks jaxcompact against NumPy on JAX's default device, and times a few calls beside JAX's.
 
 It exits with 1 if an operation fails, and says which options avoid the failure.
 """
 
 import argparse
 import importlib.metadata
+import itertools
 import platform
 import re
+import sys
 import textwrap
 from collections.abc import Sequence
 
@@ -14,40 +16,54 @@ import jax
 
 import jaxcompact
 from jaxcompact._backends.cpu.native import why_rules_may_differ
-from jaxcompact._backends.cpu.probe import loop_obstacle
-from jaxcompact._dispatch import trial
+from jaxcompact._backends.cpu.probe import check_loops
+from jaxcompact._backends.interface import Refusal
+from jaxcompact._backends.pallas import advice_on_pallas
+from jaxcompact._core.jax_compat import has_untested_pallas
 from jaxcompact._dispatch.options import current_options
+from jaxcompact._dispatch.report import Choice
+from jaxcompact._explain import choices_of, format_choices
 from jaxcompact._selfcheck.kernel_trial import kernels_are_opt_in, try_kernels
 from jaxcompact._selfcheck.operations import Check, checks
 from jaxcompact._selfcheck.timings import timing_table
 from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
 
 _PACKAGES = re.compile(r"jax|jaxlib|numpy|llvmlite|libtpu|jax-.*-plugin")
+_MOST_NAMES = 3  # More operations than this are only counted, to keep a line short.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    argparse.ArgumentParser("python -m jaxcompact", description=__doc__).parse_args(arguments)
-    _section("Versions", _versions())
-    _section("Devices", _devices())
-    everything = checks()
-    _section("Paths", _paths(everything))
-    _section("Results against NumPy", [])
-    failed = [check for check in everything if not _report(check)]
+    parser = argparse.ArgumentParser("python -m jaxcompact", description=__doc__)
+    parser.add_argument("--verbose", action="store_true", help="add each check, and its paths")
+    verbose, everything = parser.parse_args(arguments).verbose, checks()
+    print(f"Checking {len(everything)} calls against NumPy...", file=sys.stderr, flush=True)
+    problems = [(check, _run(check, verbose)) for check in everything]
+    failed = [check for check, problem in problems if problem]
     if failed:
-        _section("FAILED", [_remedy(failed), "Please report this, with all of the output above."])
-        return 1
-    _section("Times", timing_table())
-    if jax.default_backend() == "cpu":
+        lines = [f"{_label(check)}{problem}" for check, problem in problems if problem]
+        _section(f"{len(failed)} of {len(everything)} checks FAILED", [*lines, _remedy(failed)])
+    else:
+        print(f"All checks passed, on {jax.devices()[0].device_kind} with JAX {jax.__version__}.")
+        _section("Speed", timing_table())
+    choices = {check.name: _choices(check) for check in everything}
+    _section("Unusual", _unusual(choices))
+    if not failed and jax.default_backend() == "cpu":
         _section("The vector kernels", try_vector_kernels(everything))
-    if kernels_are_opt_in():
+    if not failed and kernels_are_opt_in():
         _section("The kernels, which are opt-in on this GPU", ["Trying them in another process..."])
         print(textwrap.indent("\n".join(try_kernels()), "  "))
-    print("All checks passed.")
-    return 0
+    if verbose or failed:
+        _section("Versions and devices", [*_versions(), *_devices()])
+        distinct = dict.fromkeys(itertools.chain(*choices.values()))
+        _section("Paths", format_choices(list(distinct)).splitlines())
+    if failed:
+        print("Please report this, with all of the output above.")
+    return 1 if failed else 0
 
 
 def _section(title: str, lines: Sequence[str]) -> None:
-    print(f"{title}:", *(f"  {line}" for line in lines), sep="\n", flush=True)
+    if lines:
+        print(f"{title}:", *(f"  {line}" for line in lines), sep="\n", flush=True)
 
 
 def _versions() -> list[str]:
@@ -58,27 +74,24 @@ def _versions() -> list[str]:
     }
     system = f"Python {platform.python_version()} on {platform.platform()}"
     x64 = f"jax_enable_x64 is {jax.enable_x64.value}"
-    return [
-        ", ".join([f"jaxcompact {jaxcompact.__version__}", *sorted(installed)]),
-        system,
-        x64,
-        *_untested_jax(),
-    ]
+    return [", ".join([f"jaxcompact {jaxcompact.__version__}", *sorted(installed)]), system, x64]
 
 
-def _untested_jax() -> list[str]:
-    if jax.default_backend() == "cpu":
-        if obstacle := loop_obstacle():
-            return [f"Calls take slower forms, as {obstacle}."]
-        cause = why_rules_may_differ()
-        return [f"{cause}, but XLA still compiles the loops."] if cause else []
-    if jax.__version_info__ <= trial.NEWEST_TESTED_JAX:
-        return []
-    tested = ".".join(map(str, trial.NEWEST_TESTED_JAX))
-    return [
-        f"JAX {jax.__version__} is newer than {tested}, the newest tested for this device.",
-        f"The kernels are used if they still build. Upgrade jaxcompact, or install jax<={tested}.",
-    ]
+def _unusual(choices: dict[str, list[Choice]]) -> list[str]:
+    """An untested JAX, and each reason why some checks miss the fastest path."""
+    lines = []
+    if jax.default_backend() != "cpu" and has_untested_pallas():
+        lines.append(f"The kernels are not tested on JAX {jax.__version__}. {advice_on_pallas()}")
+    elif jax.default_backend() == "cpu" and why_rules_may_differ() and not check_loops():
+        lines.append(f"{why_rules_may_differ()}, but XLA still compiles the loops.")
+    names: dict[Refusal, dict[str, None]] = {}
+    for name, own in choices.items():
+        for miss in (miss for choice in own for miss in choice.misses):
+            names.setdefault(miss, {})[name] = None
+    for miss, slower in names.items():
+        subject = ", ".join(slower) if len(slower) <= _MOST_NAMES else f"{len(slower)} operations"
+        lines.append(f"Slower paths serve {subject}, as {miss.reason}. {miss.advice}".rstrip())
+    return lines
 
 
 def _devices() -> list[str]:
@@ -90,25 +103,24 @@ def _devices() -> list[str]:
     return [describe(device) for device in jax.local_devices()]
 
 
-def _paths(everything: Sequence[Check]) -> list[str]:
-    """Each distinct choice, and under it the operations that make it."""
-    users: dict[str, dict[str, None]] = {}
-    for check in everything:
-        try:
-            lines = jaxcompact.explain(check.run, *check.arguments).splitlines()
-        except Exception:  # Running the check reports it.
-            lines = [": unknown, because lowering fails"]
-        for line in lines:
-            users.setdefault(line.split(": ", 1)[1], {})[check.name] = None
-    indented = lambda text: textwrap.wrap(text, 96, initial_indent="  ", subsequent_indent="  ")
-    return [line for path, names in users.items() for line in (path, *indented(", ".join(names)))]
+def _choices(check: Check) -> list[Choice]:
+    try:
+        return choices_of(check.run, *check.arguments)
+    except Exception:  # Running the check has reported it.
+        return []
 
 
-def _report(check: Check) -> bool:
+def _label(check: Check) -> str:
+    return f"{check.name:<30}{'x'.join(map(str, check.arguments[0].shape)):<12}"
+
+
+def _run(check: Check, verbose: bool) -> str | None:
+    if verbose:  # The name goes first, so that a crash shows which check it was in.
+        print(_label(check), end="", file=sys.stderr, flush=True)
     problem = check.problem()
-    shape = "x".join(map(str, check.arguments[0].shape))
-    print(f"  {check.name:<30}{shape:<12}{problem or 'ok'}", flush=True)
-    return problem is None
+    if verbose:
+        print(problem or "ok", file=sys.stderr)
+    return problem
 
 
 def _remedy(failed: Sequence[Check]) -> str:

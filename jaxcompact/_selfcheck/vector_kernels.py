@@ -6,6 +6,7 @@ import jax
 
 import jaxcompact
 from jaxcompact._dispatch.options import current_options
+from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck import timings
 from jaxcompact._selfcheck.operations import Check
 
@@ -34,7 +35,7 @@ def try_vector_kernels(checks: Sequence[Check]) -> list[str]:
 
 
 def _is_served(check: Check) -> bool:
-    return ": simd, because" in jaxcompact.explain(check.run, *check.arguments)
+    return any(choice.backend == "simd" for choice in choices_of(check.run, *check.arguments))
 
 
 def _speedup(race: timings.Race) -> float:

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._explain import choices_of
+from tests.support.backends import forcing
 from tests.support.reference import assert_same
 
 MASK = np.arange(20_000) % 3 == 0
@@ -66,18 +68,33 @@ def test_options_do_not_reach_other_threads():
 
 
 @pytest.mark.parametrize("fn", [find, jax.jit(find), jaxcompact.nonzero])
-def test_explain_names_each_primitive_its_path_and_the_reason(fn):
+def test_explain_is_a_table_with_no_notes_on_the_fastest_path(fn):
     fn(MASK)  # A cached compilation must not hide the choices.
-    lines = jaxcompact.explain(fn, MASK).splitlines()
-    steps = ["tile_count on bool[20000]", "block_scan on int32[3]", "scatter on uint32[625]"]
-    assert [line.split(":")[0] for line in lines] == [f"jaxcompact_{step}" for step in steps]
-    assert all(": cpu, because it is tuned for XLA on a CPU" in line for line in lines)
+    header, *rows = (line.split() for line in jaxcompact.explain(fn, MASK).splitlines())
+    assert header == ["step", "shape", "backend", "form"]
+    steps = "tile_count", "block_scan", "scatter"
+    assert [(row[0], row[2]) for row in rows] == [(f"jaxcompact_{step}", "cpu") for step in steps]
+    assert [row[1] for row in rows[:2]] == ["bool[20000]", "int32[3]"]
+
+
+def test_a_reason_that_several_steps_share_is_one_note():
+    with forcing("portable"):
+        _, *rows, note = jaxcompact.explain(find, MASK).splitlines()
+        (miss,) = choices_of(find, MASK)[0].misses
+    assert len(rows) == 3 and all(row.endswith(" [1]") for row in rows)
+    assert note.startswith("[1] ") and miss.reason in note and note.endswith(miss.advice)
+
+
+def test_explain_gives_a_recurrence_the_shape_of_its_states():
+    a, b = np.ones(64, np.float32), np.ones((2048, 64), np.float32)
+    (choice,) = choices_of(jaxcompact.linear_recurrence, a, b)
+    assert choice.shape == "float32[2048,64]"
 
 
 def test_explain_takes_shapes_pytrees_and_static_arguments():
     fn = lambda data, size: jax.vmap(lambda m: jaxcompact.findall(m, size=size))(data["masks"])
-    text = jaxcompact.explain(fn, {"masks": jax.ShapeDtypeStruct((4, 9), bool)}, 0)
-    assert "scatter on uint32[4,1]: portable, because an array is empty" in text
+    *_, scatter = choices_of(fn, {"masks": jax.ShapeDtypeStruct((4, 9), bool)}, 0)
+    assert (scatter.shape, scatter.backend, scatter.misses) == ("bool[4,9]", "portable", ())
 
 
 def test_explain_leaves_no_assumed_size_in_a_cache():

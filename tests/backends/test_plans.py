@@ -11,6 +11,8 @@ import jaxcompact
 from jaxcompact._backends.interface import Hazard, Plan, Refusal
 from jaxcompact._backends.portable.backend import PortableBackend
 from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._explain import choices_of
+from tests.support.choices import backends_of, last_path
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
@@ -24,7 +26,7 @@ find = functools.partial(jaxcompact.findall, size=9000)
 class NewBackend(PortableBackend):
     """It has a scatter of its own, which adds 1 to each index, and it refuses every scan."""
 
-    name, merit, platform, hardware = "new", "it is being tried", "cpu", "a CPU"
+    name, platform, hardware = "new", "cpu", "a CPU"
 
     def __init__(self, refusal):
         self.refusal = refusal
@@ -34,7 +36,7 @@ class NewBackend(PortableBackend):
 
     def plan_scatter(self, call):
         portable = super().plan_scatter(call)
-        return Plan(lambda call: [x + 1 for x in portable.run(call)], ["it counts from 1"])
+        return Plan(lambda call: [x + 1 for x in portable.run(call)], "from 1")
 
 
 def on_the_cpu(x):
@@ -44,10 +46,9 @@ def on_the_cpu(x):
 def test_a_backend_needs_only_its_entry_in_the_list():
     with current_options(Options(candidates=(NewBackend(Refusal("no")), *Options().candidates))):
         assert_same(find(on_the_cpu(MASK)), flat_indices(MASK, 9000) + 1)
-        count, scan, scatter = jaxcompact.explain(find, on_the_cpu(MASK)).splitlines()
-    assert count.endswith(": new, because it is being tried")
-    assert ": cpu, because" in scan  # the next in the list
-    assert scatter.endswith(": new, because it is being tried; it counts from 1")
+        choices = choices_of(find, on_the_cpu(MASK))
+    assert [choice.backend for choice in choices] == ["new", "cpu", "new"]
+    assert choices[1].misses == (Refusal("no"),) and choices[2].form == "from 1"
 
 
 def test_only_a_hazard_overrides_the_options():
@@ -56,36 +57,36 @@ def test_only_a_hazard_overrides_the_options():
 
     def scan(refusal):
         with current_options(Options(algorithm="lookback", candidates=(WithLookback(refusal),))):
-            return jaxcompact.explain(jaxcompact.cumsum, on_the_cpu(MASK))
+            return backends_of(jaxcompact.cumsum, on_the_cpu(MASK))
 
-    assert ": portable, because it would go wrong" in scan(Hazard("it would go wrong"))
+    assert scan(Hazard("it would go wrong")) == {"portable"}
     with pytest.raises(ValueError, match=r"algorithm='lookback'.*it has no scan"):
         scan(Refusal("it has no scan"))
 
 
 def test_the_tile_is_a_value_that_is_passed_in():
-    tiles = lambda: jaxcompact.explain(find, on_the_cpu(MASK)).splitlines()[1].split(":")[0]
+    tiles = lambda: choices_of(find, on_the_cpu(MASK))[1].shape
     with current_options(Options(tile=4096)):
-        assert tiles() == "jaxcompact_block_scan on int32[5]"
+        assert tiles() == "int32[5]"
         assert_same(find(MASK), flat_indices(MASK, 9000))
-    assert tiles() == "jaxcompact_block_scan on int32[3]"
+    assert tiles() == "int32[3]"
 
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    "length, size, remark",
+    "length, size, form",
     [
-        (100, 50, "it takes one fusion"),
-        (9000, 99, "a loop that stores one hit at each step"),
-        (9000, 900, "a loop that stores 8 hits at each step"),
-        (9000, 9000, "a loop that stores a byte's hits at each step"),
+        (100, 50, "one fusion"),
+        (9000, 99, "loop, one hit per step"),
+        (9000, 900, "loop, 8 hits per step"),
+        (9000, 9000, "loop, a byte's hits per step"),
     ],
 )
-def test_explain_names_the_cpus_scatter(length, size, remark):
+def test_explain_names_the_cpus_scatter(length, size, form):
     masks = on_the_cpu(np.zeros((99, length), bool))
     find = jax.vmap(functools.partial(jaxcompact.findall, size=size))
-    assert jaxcompact.explain(find, masks).endswith(remark)
-    assert has_loop(compile_on_cpu(find, masks)) == ("loop" in remark)
+    assert last_path(find, masks) == ("cpu", form)
+    assert has_loop(compile_on_cpu(find, masks)) == ("loop" in form)
 
 
 @pytest.mark.cpu
@@ -93,27 +94,27 @@ def test_the_plan_is_made_for_one_devices_shard():
     """The whole array has enough slices for vectors, but a shard has too few."""
     x = shard(make_mesh(8), np.zeros((1024, 32), np.float32), None, "i")
     whole = on_the_cpu(np.asarray(x))
-    assert "stretches" not in jaxcompact.explain(jaxcompact.cumlogsumexp, whole)
-    assert "stretches" in jaxcompact.explain(jaxcompact.cumlogsumexp, x)
+    assert last_path(jaxcompact.cumlogsumexp, whole) == ("cpu", "loop")
+    assert last_path(jaxcompact.cumlogsumexp, x) == ("cpu", "stretches")
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape, algorithm, remark, launches",
+    "shape, algorithm, form, launches",
     [
-        ((9, 1), "auto", "an axis of length 1 takes no kernel", 0),
-        ((9, 20), "auto", "several rows in a warp, in one pass", 1),
-        ((1, 20_000), "auto", "a block for each row or tile, in 3 passes", 3),
-        ((1, 20_000), "lookback", "in one pass, and its tiles look back", 1),
-        ((1, 2000), "lookback", "a block for each row or tile, in one pass", 1),
+        ((9, 1), "auto", "nothing to scan", 0),
+        ((9, 20), "auto", "several rows in a warp, one pass", 1),
+        ((1, 20_000), "auto", "a block for each row or tile, 3 passes", 3),
+        ((1, 20_000), "lookback", "a block for each row or tile, one pass with look-back", 1),
+        ((1, 2000), "lookback", "a block for each row or tile, one pass", 1),
     ],
     ids=str,
 )
-def test_explain_names_the_gpus_passes(emulate, shape, algorithm, remark, launches):
+def test_explain_names_the_gpus_passes(emulate, shape, algorithm, form, launches):
     x, scan = np.ones(shape, np.int32), functools.partial(jaxcompact.cumsum, axis=1)
     with compiler.target(SM) as device, jaxcompact.options(algorithm=algorithm):
-        assert jaxcompact.explain(scan, compiler.placed_on(device, x)).endswith(remark)
+        assert last_path(scan, compiler.placed_on(device, x)) == ("gpu", form)
     program = emulate(scan, x, algorithm=algorithm)
     assert_same(program(x), x.cumsum(1, jnp.int32))
     assert len(program.launched) == launches

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
+from tests.support.choices import primitives_of
 from tests.support.reference import (
     assert_same,
     assert_same_bits,
@@ -51,7 +52,7 @@ def test_a_few_rows_are_stored_in_place(live_backend, dtype):
     into = random_bits((*shape, 2), rows.dtype, seed=1)
     for mask in varied_masks(shape):
         assert_same_bits(update(mask, rows, into), updated(mask, rows, into))
-    scatters = lambda rows: "jaxcompact_scatter" in jaxcompact.explain(update, mask, rows, into)
+    scatters = lambda rows: "scatter" in primitives_of(update, mask, rows, into)
     assert scatters(rows) and not scatters(rows.repeat(50, 0))
 
 

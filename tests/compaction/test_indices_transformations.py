@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
 from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.tiers import SLOW, on_compacting_backends

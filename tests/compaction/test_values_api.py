@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._explain import choices_of
 from tests.support.reference import (
     assert_same,
     assert_same_bits,
@@ -196,9 +197,8 @@ def test_exact_size_keeps_a_weak_type_and_ignores_the_fill():
 
 
 def test_an_empty_leaf_does_not_change_the_path_of_the_others():
-    text = jaxcompact.explain(jaxcompact.compact, MASK, (A, np.zeros((3, 0))))
-    paths = [line.split(": ")[1] for line in text.splitlines() if "scatter" in line]
-    assert sorted("is empty" in path for path in paths) == [False, True]
+    _, _, *scatters = choices_of(jaxcompact.compact, MASK, (A, np.zeros((3, 0))))
+    assert sorted(choice.backend == "portable" for choice in scatters) == [False, True]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn"])
@@ -222,7 +222,7 @@ def test_a_far_shorter_condition_is_not_padded(axis, size):
         rows = np.moveaxis(expected, axis or 0, 0)
         expected = np.moveaxis(pad_to(rows, size, 0), 0, axis or 0)
     assert_same_bits(keep(condition, a), expected.view(a.dtype))
-    assert "tile_count on bool[11]" in jaxcompact.explain(keep, condition, a)
+    assert choices_of(keep, condition, a)[0].shape == "bool[11]"
 
 
 def test_the_gradient_by_a_far_shorter_condition():

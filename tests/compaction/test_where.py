@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from tests.support.choices import primitives_of
 from tests.support.reference import assert_same, random_mask
 
 MASK = random_mask((9, 11), 0.5)
@@ -19,7 +20,7 @@ def test_a_condition_alone(keywords):
     with jax.numpy_dtype_promotion("standard"):
         expected = jnp.where(MASK, **keywords)
     assert_same(jaxcompact.where(MASK, **keywords), expected)
-    assert "jaxcompact_scatter" in jaxcompact.explain(jaxcompact.where, MASK, **keywords)
+    assert "scatter" in primitives_of(jaxcompact.where, MASK, **keywords)
 
 
 def test_a_choice_between_two_arrays():

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._dispatch import trial
+from jaxcompact._backends.pallas import check_kernels_build
+from jaxcompact._core import jax_compat
 from tests.support import backends
+from tests.support.choices import backends_of
 from tests.support.compilations import counting_compilations
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM, EmulatedProgram
@@ -59,9 +61,7 @@ def test_threads_keep_their_own_options():
                         find(mask)
                     continue
                 assert_same(find(mask), flat_indices(mask, 9999))
-                lines = jaxcompact.explain(find, mask).splitlines()
-                path = "portable" if backend == "portable" else "cpu"
-                assert len(lines) == 3 and all(f": {path}, because" in line for line in lines)
+                assert backends_of(find, mask) == {"portable" if backend == "portable" else "cpu"}
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, ["auto", "xla", "portable", "pallas"]))
@@ -96,13 +96,13 @@ def test_a_mask_of_more_elements_than_int32_can_number():
 
 @pytest.fixture
 def untried_kernels():
-    trial.check_kernels_build.cache_clear()
+    check_kernels_build.cache_clear()
     yield
-    trial.check_kernels_build.cache_clear()
+    check_kernels_build.cache_clear()
 
 
 def lose_the_module(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jaxcompact._backends.gpu.compaction.count", None)
+    monkeypatch.setitem(sys.modules, "jaxcompact._backends.gpu.compaction.tile_count", None)
 
 
 def lose_a_function(monkeypatch):
@@ -110,7 +110,7 @@ def lose_a_function(monkeypatch):
 
 
 def break_the_lowering_of_a_newer_jax(monkeypatch):
-    monkeypatch.setattr(trial, "NEWEST_TESTED_JAX", (0, 1))
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
     monkeypatch.setattr("jaxcompact._backends.gpu.thread.intrinsics.nvvm", None)
 
 
@@ -142,7 +142,7 @@ def test_a_moved_pallas_on_a_tpu(untried_kernels, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_newer_jax_whose_pallas_works_keeps_the_kernels(emulate, untried_kernels, monkeypatch):
-    monkeypatch.setattr(trial, "NEWEST_TESTED_JAX", (0, 1))
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
     with compiler.target(SM) as device:
-        text = jaxcompact.explain(jaxcompact.findall, compiler.placed_on(device, np.zeros(9, bool)))
-    assert text.count(": gpu, because") == 3
+        mask = compiler.placed_on(device, np.zeros(9, bool))
+        assert backends_of(jaxcompact.findall, mask) == {"gpu"}

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._explain import choices_of
 from tests.support import backends
+from tests.support.choices import primitives_of
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.grouping_reference import grouped, random_keys
 from tests.support.reference import assert_same, random_bits, random_mask
@@ -46,9 +48,8 @@ def test_no_keys_or_a_scalar(shape, dtype):
 
 def test_a_mask_too_long_to_number_twice_is_sorted():
     for length, sorts in (2**30 - 1, False), (2**30, True):
-        assert (
-            "jaxcompact_group" in explain_on_cpu(jax.ShapeDtypeStruct((length,), bool), 2)
-        ) == sorts
+        mask = jax.ShapeDtypeStruct((length,), bool)
+        assert ("group" in primitives_of(jaxcompact.group_by, mask, num_groups=2)) == sorts
 
 
 def test_any_byte_but_zero_is_true():
@@ -82,20 +83,21 @@ def test_a_traced_number_of_groups():
         jax.jit(lambda n: jaxcompact.group_by(KEYS, num_groups=n))(5)
 
 
-def explain_on_cpu(keys, num_groups):
+def choice_on_cpu(num_groups):
     with jax.default_device(jax.devices("cpu")[0]):
-        return jaxcompact.explain(jaxcompact.group_by, keys, num_groups=num_groups)
+        (choice,) = choices_of(jaxcompact.group_by, KEYS, num_groups=num_groups)
+    return choice.form, len(choice.misses)
 
 
-def test_explain_names_the_sort():
-    assert explain_on_cpu(KEYS, 5).endswith("it takes a counting sort, in loops")
-    assert explain_on_cpu(KEYS, 9999).endswith("more groups than keys; it takes one stable sort")
+def test_the_choice_of_a_sort():
+    assert choice_on_cpu(5) == ("counting sort", 0)
+    assert choice_on_cpu(9999) == ("stable sort", 0)
     with backends.forcing("portable"):
-        assert explain_on_cpu(KEYS, 5).endswith("it takes one stable sort")
+        assert choice_on_cpu(5) == ("stable sort", 1)
 
 
 def test_no_loop_where_xla_would_interpret_it(no_native_loops):
-    assert "newer than any tested" in explain_on_cpu(KEYS, 5)
+    assert choice_on_cpu(5) == ("stable sort", 1)
     assert_same(jaxcompact.group_by(KEYS, num_groups=5), grouped(KEYS, None, 5))
 
 

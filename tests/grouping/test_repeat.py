@@ -9,6 +9,7 @@ import pytest
 
 import jaxcompact
 from devtools.hlo import collectives
+from tests.support.choices import primitives_of
 from tests.support.grouping_reference import repeated
 from tests.support.meshes import make_mesh, shard, spec
 from tests.support.reference import assert_same, random_bits, rowwise
@@ -55,7 +56,7 @@ def test_known_counts_need_no_total_under_jit(repeats):
 def test_traced_counts_need_a_total():
     with pytest.raises(jax.errors.ConcretizationTypeError, match="static total_repeat_length="):
         jax.jit(lambda repeats: jaxcompact.repeat(A, repeats, 1))(THREE)
-    assert "jaxcompact_repeat" in jaxcompact.explain(jaxcompact.repeat, A, THREE, axis=1)
+    assert "repeat" in primitives_of(jaxcompact.repeat, A, THREE, axis=1)
 
 
 def test_a_traced_negative_count_is_zero():
@@ -125,7 +126,7 @@ def test_a_batch_of_empty_results_in_half_floats():
 
 def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     call = functools.partial(jaxcompact.repeat, axis=1, total_repeat_length=5)
-    assert "it takes two scans" in jaxcompact.explain(call, A, THREE)
+    assert primitives_of(call, A, THREE) == {"repeat", "block_scan"}
     assert_same(call(A, THREE), A.repeat(THREE, 1))
 
 

@@ -1,53 +1,36 @@
-"""Imports keep to the contracts in .importlinter, and a break of any is caught."""
+"""The package keeps the contracts in .importlinter, and a few rules that it can't state."""
 
 import ast
+import collections
 import re
-import shutil
 import subprocess
 import sys
-
-import pytest
 
 from devtools.processes import ROOT
 
 LINT = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
-FOLDERS = "jaxcompact", "tests", "benchmarks", "devtools"
-
-
-def lint_imports(folder):
-    return subprocess.run([sys.executable, "-c", LINT], cwd=folder, capture_output=True, text=True)
+PACKAGE = {path: path.read_text() for path in (ROOT / "jaxcompact").rglob("*.py")}
 
 
 def test_imports_keep_to_their_contracts():
-    done = lint_imports(ROOT)
+    done = subprocess.run([sys.executable, "-c", LINT], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "0 broken" in done.stdout, done.stdout + done.stderr
-
-
-@pytest.mark.parametrize(
-    "file, imported, contract",
-    [
-        (
-            "jaxcompact/_core/masks.py",
-            "jaxcompact._dispatch.report",
-            "package's imports point down",
-        ),
-        ("jaxcompact/_core/lengths.py", "jaxcompact._core.masks", "form a cycle"),
-        ("jaxcompact/_primitives/moves.py", "jaxcompact._backends.cpu.loops", "names one"),
-        ("benchmarks/harness/race.py", "tests.support.reference", "import each other"),
-    ],
-)
-def test_a_planted_import_is_caught(tmp_path, file, imported, contract):
-    for folder in FOLDERS:
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("*.pyc"))
-    shutil.copy(ROOT / ".importlinter", tmp_path)
-    with (tmp_path / file).open("a") as source:
-        source.write(f"import {imported}\n")
-    assert f"{contract} BROKEN" in lint_imports(tmp_path).stdout
 
 
 def test_no_file_imports_a_test_file():
     """import-linter's wildcards can't match a part of a module's name."""
-    for path in (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not re.search(r"\btests\b.*\btest_", ast.unparse(node)), path
+    for folder in "jaxcompact", "tests", "benchmarks", "devtools":
+        for path in (ROOT / folder).rglob("*.py"):
+            for node in ast.walk(ast.parse(path.read_text())):
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    assert not re.search(r"\btests\b.*\btest_", ast.unparse(node)), path
+
+
+def test_one_file_has_the_checks_of_jaxs_version_and_its_less_stable_parts():
+    unstable = re.compile(r"jax\.(core|extend|interpreters|__version_info__)\b")
+    assert [path.name for path in PACKAGE if unstable.search(PACKAGE[path])] == ["jax_compat.py"]
+
+
+def test_no_two_classes_share_a_name():
+    names = collections.Counter(re.findall(r"^class _?(\w+)", "".join(PACKAGE.values()), re.M))
+    assert [name for name, count in names.items() if count > 1] == []

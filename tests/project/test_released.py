@@ -4,6 +4,7 @@ The files in `released` were written with JAX 0.10.2. Each format has a function
 from the host, and the function, exported for the CPU. Never write them anew.
 """
 
+import abc
 import inspect
 import pathlib
 import pickle
@@ -102,3 +103,11 @@ def test_every_public_name_pickles_under_the_package_and_has_its_source(name):
 )
 def test_a_function_that_was_pickled_under_its_former_module_loads(module, name):
     assert pickle.loads(f"cjaxcompact.{module}\n{name}\n.".encode()) is getattr(jaxcompact, name)
+
+
+class Subclass(jaxcompact.Compacted, abc.ABC):
+    pass
+
+
+def test_a_users_subclass_pickles_as_itself():
+    assert pickle.loads(pickle.dumps(Subclass(1, 2, 3))) == Subclass(1, 2, 3)

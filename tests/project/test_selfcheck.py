@@ -14,7 +14,7 @@ from jaxcompact._backends.cpu import scatter as cpu_scatter
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.portable import backend as portable
 from jaxcompact._backends.simd import calls
-from jaxcompact._dispatch import trial
+from jaxcompact._core import jax_compat
 from jaxcompact._selfcheck import command, kernel_trial, timings
 from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
 from tests.support.backends import forcing
@@ -23,11 +23,10 @@ from tests.support.backends import forcing
 @pytest.mark.sweep  # CI runs the command in each clean install.
 def test_a_sound_device_passes():
     output = python("-m", "jaxcompact")
-    assert f"jax {jax.__version__}" in output and ", because " in output and "speed-up" in output
-    assert output.endswith("All checks passed.\n")
+    assert output.startswith("All checks passed") and "speed-up" in output
 
 
-def test_the_report_starts_with_the_version():
+def test_the_versions_start_with_the_packages_own():
     assert command._versions()[0].startswith(f"jaxcompact {jaxcompact.__version__}, jax ")
 
 
@@ -117,15 +116,27 @@ def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsy
     assert "the vector kernels' trial" in output
 
 
-def test_interpreted_loops_are_named(no_native_loops):
-    assert command._untested_jax() == [f"Calls take slower forms, as {command.loop_obstacle()}."]
+def test_the_verdict_comes_first_and_the_paths_only_on_request(only_nonzero, monkeypatch, capsys):
+    monkeypatch.setattr(command, "timing_table", lambda: ["the times"])
+    assert command.main([]) == 0
+    short = capsys.readouterr().out
+    assert short.startswith("All checks passed") and short.splitlines()[2] == "  the times"
+    assert "Unusual" not in short and "jaxcompact_scatter" not in short
+    assert command.main(["--verbose"]) == 0
+    long, progress = capsys.readouterr()
+    assert long.startswith(short) and "jaxcompact_scatter" in long and progress.endswith(" ok\n")
 
 
-@pytest.mark.parametrize("newest, lines", [((0, 1), 2), (jax.__version_info__, 0)])
+def test_interpreted_loops_are_named(no_native_loops, only_nonzero):
+    (line,) = command._unusual({check.name: command._choices(check) for check in command.checks()})
+    assert "nonzero" in line and command.check_loops().reason in line
+
+
+@pytest.mark.parametrize("newest, lines", [((0, 1), 1), (jax.__version_info__, 0)])
 def test_an_accelerator_goes_by_the_newest_jax_of_the_kernels(monkeypatch, newest, lines):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(trial, "NEWEST_TESTED_JAX", newest)
-    assert len(command._untested_jax()) == lines
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", newest)
+    assert len(command._unusual({})) == lines
 
 
 def test_a_call_that_is_slower_than_jaxs_own_is_flagged(monkeypatch):
@@ -159,10 +170,8 @@ def test_the_kernels_are_tried_only_where_they_are_opt_in(
     device = types.SimpleNamespace(compute_capability=capability)
     pretended = types.SimpleNamespace(default_backend=lambda: platform, devices=lambda: [device])
     monkeypatch.setattr(kernel_trial, "jax", pretended)
-    monkeypatch.setattr(support, "jax", types.SimpleNamespace(__version_info__=version))
-    monkeypatch.setattr(
-        support, "backend", types.SimpleNamespace(get_default_device=lambda: device)
-    )
+    monkeypatch.setattr(support, "has_old_mosaic_gpu", lambda: version < (0, 11, 2))
+    monkeypatch.setattr(support, "get_default_device", lambda: device)
     monkeypatch.setattr(command, "timing_table", list)
     monkeypatch.setattr(command, "try_kernels", lambda: ["the advice"])
     assert command.main([]) == 0

@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from tests.support.choices import misses_of
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, odd_maps, serial_scan
 
@@ -90,7 +91,7 @@ def test_operators_that_are_no_function_of_scalars(name):
         scan = lambda elems, mode=mode: jaxcompact.associative_scan(fn, elems, **mode)
         assert_same(jax.jit(scan)(elems), serial_scan(fn, elems, **mode))
     for _ in range(2):  # The second time, too.
-        assert reason in jaxcompact.explain(jax.jit(scan), elems)
+        assert reason in misses_of(jax.jit(scan), elems)
     with jaxcompact.options(backend="pallas"), pytest.raises(ValueError, match=reason):
         scan(elems)
 

@@ -10,6 +10,7 @@ from jax import lax
 from jax.test_util import check_grads
 
 import jaxcompact
+from jaxcompact._explain import choices_of
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.meshes import make_mesh, shard
 from tests.support.scan_reference import affine_maps
@@ -86,7 +87,7 @@ def test_on_a_mesh_it_is_the_trees_and_explain_says_so():
     )
     sharded = shard(make_mesh(2), elems, None, "i")
     assert_close(jax.jit(ours)(sharded), theirs(elems))
-    assert "its derivative is that of lax's tree" in jaxcompact.explain(ours, sharded)
+    assert any(choice.form == "tree" and choice.misses for choice in choices_of(ours, sharded))
 
 
 @pytest.mark.cpu

@@ -9,6 +9,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxcompact
+from tests.support.choices import last_path
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same
 from tests.support.tiers import SLOW, on_backends, quick_first
@@ -139,7 +140,7 @@ class TestOnACpu:
     def test_logits_too_small_to_move_a_float32_total_still_add_up(self):
         x = np.full((4000, 256), -9, np.float32)
         x[0] = 9
-        assert "it takes a loop" in jaxcompact.explain(jaxcompact.cumlogsumexp, x)
+        assert last_path(jaxcompact.cumlogsumexp, x) == ("cpu", "loop")
         expected = np.logaddexp.accumulate(x, dtype=np.float64)
         assert expected[-1, 0] - 9 > 5e-5
         np.testing.assert_allclose(jaxcompact.cumlogsumexp(x), expected, 2e-7)

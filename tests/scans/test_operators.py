@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import checkify, jet
 
 import jaxcompact
+from tests.support.choices import backends_of, misses_of
 from tests.support.compilations import counting_compilations
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.meshes import make_mesh, shard
@@ -121,8 +122,7 @@ def test_values_and_gradients(build, case):
 def test_explain_shows_the_recurrences_of_a_gradient(case):
     fn, *args = CASES[case]
     args = jax.device_put(args, jax.devices("cpu")[0])
-    lines = jaxcompact.explain(functools.partial(with_gradient, fn, jaxcompact), *args).splitlines()
-    assert lines and all(": cpu, because" in line for line in lines)
+    assert backends_of(functools.partial(with_gradient, fn, jaxcompact), *args) == {"cpu"}
 
 
 @pytest.mark.slow
@@ -214,9 +214,7 @@ def test_a_matrix_operator_may_close_over_a_key():
 
 def test_a_constant_that_varies_along_the_axis_is_no_scalar():
     add = lambda a, b: a + b + 0 * np.ones(len(a), np.float32)
-    assert "varies along the scanned axis" in jaxcompact.explain(
-        jaxcompact.associative_scan, add, X[0]
-    )
+    assert "closes over" in misses_of(jaxcompact.associative_scan, add, X[0])
 
 
 def matrices(*shape):
@@ -235,7 +233,7 @@ def matrices(*shape):
 def test_matrix_products_take_loops_on_a_cpu(shape, mode):
     x = jax.device_put(matrices(*shape), jax.devices("cpu")[0])
     scan = functools.partial(jaxcompact.associative_scan, jnp.matmul, **mode)
-    assert ": cpu, because" in jaxcompact.explain(scan, x)
+    assert backends_of(scan, x) == {"cpu"}
     assert_same(jax.jit(scan)(x), serial_scan(np.matmul, np.asarray(x), **mode))
 
 

@@ -9,8 +9,9 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.gpu import support
-from jaxcompact._core.precision import why_as_written
-from jaxcompact._core.reader import read_operator
+from jaxcompact._backends.interface import Hazard
+from jaxcompact._operators.precision import why_not_widened
+from jaxcompact._operators.reader import read_operator
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, first_argmax, latest, segmented_sum
@@ -69,7 +70,7 @@ def operator_of(fn, dtypes):
 def test_the_kernels_leave_decisions_on_half_floats_to_xla(name):
     fn, special = CASES[name]
     refusal = support.check_scan(operator_of(fn, special.dtype), (99,), 0)
-    assert "as float32, and the operator" in refusal.reason
+    assert isinstance(refusal, Hazard) and "float32" in refusal.reason
 
 
 @pytest.mark.parametrize("name", ["comparison", "narrowing", "float16"])
@@ -126,4 +127,4 @@ def test_a_decision_on_one_leaf_sees_another_as_it_was_rounded():
     ],
 )
 def test_an_operator_that_only_accumulates_may_be_widened(fn, dtypes):
-    assert why_as_written(operator_of(fn, dtypes)) is None
+    assert why_not_widened(operator_of(fn, dtypes)) is None

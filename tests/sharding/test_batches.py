@@ -1,7 +1,6 @@
 """Sharded batches, and auto meshes."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxcompact
 from devtools.hlo import collectives
+from tests.support.choices import backends_of
 from tests.support.meshes import MESHES, make_mesh, mesh_named, shard_batch
 from tests.support.reference import assert_same, counts, flat_indices, random_mask
 from tests.support.scan_reference import compose
@@ -23,10 +23,6 @@ def find(mask, fill):
     return jaxcompact.findall(mask, size=SIZE, fill_value=fill, return_count=True)
 
 
-def paths(fn, *args):
-    return set(re.findall(r": (\w+), because", jaxcompact.explain(fn, *args)))
-
-
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("name", ["explicit", "auto"])
 def test_shard_map_runs_the_tuned_path(name, check_vma):
@@ -35,7 +31,7 @@ def test_shard_map_runs_the_tuned_path(name, check_vma):
     fn = jax.shard_map(jax.vmap(find), mesh=mesh, check_vma=check_vma, **specs)
     args = shard_batch(mesh, MASKS, FILLS)
     assert_same(jax.jit(fn)(*args), EXPECTED)
-    assert paths(fn, *args) == {"cpu"}
+    assert backends_of(fn, *args) == {"cpu"}
 
 
 @pytest.mark.slow
@@ -66,7 +62,7 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
     with jax.set_mesh(mesh if set_mesh else None):
         compiled = jax.jit(jax.vmap(find)).lower(*args).compile()
         assert_same(compiled(*args), EXPECTED)
-        assert paths(jax.vmap(find), *args) == {"cpu" if name == "explicit" else "portable"}
+        assert backends_of(jax.vmap(find), *args) == {"cpu" if name == "explicit" else "portable"}
     assert not collectives(compiled)
 
 

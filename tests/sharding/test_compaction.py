@@ -11,8 +11,9 @@ from jax.sharding import AxisType, NamedSharding
 import jaxcompact
 from devtools.hlo import collectives, peak_bytes
 from devtools.sharded_calls import compile_call
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
 from tests.support.backends import forcing
+from tests.support.choices import backends_of
 from tests.support.meshes import make_mesh, shard, spec
 from tests.support.reference import (
     assert_same,
@@ -228,5 +229,4 @@ def test_shardings_that_cannot_be_served():
 
 def test_each_shard_takes_the_tuned_path():
     find = functools.partial(jaxcompact.findall, size=99)
-    lines = jaxcompact.explain(find, shard(make_mesh(4), MASK, "i")).splitlines()
-    assert all(": cpu, because" in line for line in lines)
+    assert backends_of(find, shard(make_mesh(4), MASK, "i")) == {"cpu"}

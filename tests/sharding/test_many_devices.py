@@ -10,6 +10,7 @@ import pytest
 import jaxcompact
 from devtools.hlo import collectives
 from devtools.processes import python
+from tests.support.choices import backends_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 
@@ -36,8 +37,7 @@ def test_the_kernels_compile_for_four_gpus(emulate):
         mesh = jax.sharding.Mesh(compiler.devices(SM, 4), ("i",), (jax.sharding.AxisType.Explicit,))
         sharding = jax.NamedSharding(mesh, jax.P("i"))
         args = [jax.ShapeDtypeStruct((400_000,), t, sharding=sharding) for t in (bool, np.float32)]
-        lines = jaxcompact.explain(program, *args).splitlines()
+        assert backends_of(program, *args) == {"gpu"}
         compiled = jax.jit(program).lower(*args).compile()
-    assert all(": gpu, because" in line for line in lines)
     assert compiled.as_text().count('"mosaic_gpu_v2"') >= 7
     assert 20_000 <= sum(collectives(compiled)) <= 20_100

@@ -7,14 +7,14 @@ import jax
 
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.simd.backend import SimdBackend
-from jaxcompact._backends.simd.tuning import Tuning
+from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._dispatch.options import Options, current_options
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
 from tests.support.tpu.interpreter import InterpretedProgram
 
 # So that small inputs reach the vector kernels too, and cross the edges of their tasks.
-SMALL_TASKS = Tuning(few_elements=0, task_bytes=5000, least_shared_bytes=0)
+SMALL_TASKS = SimdTuning(few_elements=0, task_bytes=5000, least_shared_bytes=0)
 
 
 def has_gpu():
@@ -33,7 +33,7 @@ def no_kernels():
 
 @functools.cache
 def _simd_options(tuning):
-    candidates = (SimdBackend(tuning) if each.is_simd else each for each in Options().candidates)
+    candidates = (SimdBackend(tuning) if b.name == "simd" else b for b in Options().candidates)
     return Options(simd=True, candidates=tuple(candidates))
 
 

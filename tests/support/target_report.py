@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
+from tests.support.choices import backends_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
 from tests.support.grouping_reference import grouped, random_keys
@@ -73,7 +74,7 @@ def scratch_bytes(sm, nonzero, n=1 << 24):
 def report(sm):
     with compiler.target(sm) as device:
         mask = compiler.placed_on(device, np.zeros(9003, bool))
-        result = {"auto": jaxcompact.explain(jaxcompact.findall, mask)}
+        result = {"auto": sorted(backends_of(jaxcompact.findall, mask))}
     if "portable" in result["auto"]:
         result["scratch"] = {m.__name__: scratch_bytes(sm, m.nonzero) for m in (jaxcompact, jnp)}
     try:

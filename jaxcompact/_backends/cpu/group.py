@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Group
 from jaxcompact._backends.cpu.loops import count_up, read
-from jaxcompact._backends.interface import Group
-from jaxcompact._core.groups import buckets_of
+from jaxcompact._backends.groups import buckets_of
 
 Note = Callable[[Array, Array, Array], Array]  # Writes a source and its place into a result.
 

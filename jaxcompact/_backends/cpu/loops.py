@@ -18,15 +18,11 @@ XLA aborts the process if such a call ends up with an unused parameter.
 from collections.abc import Callable
 from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 State = TypeVar("State")
-
-# From here on a step of any width is native, and a small step takes about half as long.
-WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 
 
 def read(x: Array, *index: Array) -> Array:

@@ -1,6 +1,5 @@
 """Asks XLA whether it compiles a function's loops to native code, by compiling the function."""
 
-import concurrent.futures
 import functools
 import os
 import re
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-NEWEST_TESTED_JAX = (0, 12, 2)
+from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
 
 # XLA's runtime interprets a list of "thunks", which a serialised executable holds as protocol
 # buffers. A native loop is a kernel there. An interpreted one is a thunk of the kind "while"
@@ -26,13 +25,9 @@ def why_rules_may_differ() -> str | None:
     """Why XLA may compile other loops than it did in the tests, or None."""
     if flag := _FLAG_ON_LOOPS.search(os.environ.get("XLA_FLAGS", "")):
         return f"XLA_FLAGS has {flag[0]}"
-    if jax.__version_info__ > NEWEST_TESTED_JAX:
+    if is_newer_than_tested():
         return f"JAX {jax.__version__} is newer than any tested"
     return None
-
-
-def has_tested_rules() -> bool:
-    return why_rules_may_differ() is None
 
 
 def interpreted_loops(compiled: jax.stages.Compiled) -> list[str]:
@@ -71,6 +66,4 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
             # XLA decides before LLVM runs, and without LLVM's optimisations it takes half as long.
             return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
-    # JAX's settings are per thread, so a new one is free of the caller's trace, mesh and modes.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    return in_fresh_thread(work)

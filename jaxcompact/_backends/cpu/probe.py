@@ -7,23 +7,24 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxcompact._backends.calls import Group
 from jaxcompact._backends.cpu import repeat, scatter
 from jaxcompact._backends.cpu.group import counting_sort
-from jaxcompact._backends.cpu.loops import WIDE_LOOPS
 from jaxcompact._backends.cpu.native import (
     compiles_natively,
     why_rules_may_differ,
     why_xla_cannot_tell,
 )
-from jaxcompact._backends.interface import Group
-from jaxcompact._core.masks import WORD
+from jaxcompact._backends.interface import Refusal
+from jaxcompact._backends.masks import WORD
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 
 _LENGTH = 1 << 20  # XLA's rules are stricter for large arrays.
 _INDEX = np.dtype(np.int32)
 
 
 @functools.cache
-def loop_obstacle() -> str | None:
+def check_loops() -> Refusal | None:
     """Why loops can't be relied on to be native, or None. It warns of that, once."""
     cause = why_rules_may_differ()
     if cause is None:
@@ -36,9 +37,10 @@ def loop_obstacle() -> str | None:
     else:
         return None
     fix = "Remove that flag" if "XLA_FLAGS" in cause else "Upgrade jaxcompact, or take an older JAX"
-    message = f"jaxcompact: {reason}. Using slower forms on the CPU. {fix} to get the speed back."
+    advice = f"{fix} to get the speed back."
+    message = f"jaxcompact: {reason}. Using slower forms on the CPU. {advice}"
     warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return reason
+    return Refusal(reason, advice)
 
 
 def _sample_loops(words: Array, numbers: Array) -> list[Array]:

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Repeat
 from jaxcompact._backends.cpu.loops import for_each_row, read
-from jaxcompact._backends.interface import Repeat
 
 COPIES = 4, 8, 16  # XLA stores them one by one, so a spare copy costs as much as a needed one.
 _LONG_RUN_STEP = max(COPIES)

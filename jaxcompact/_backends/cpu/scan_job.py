@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.interface import ArrayScan, BlockScan
+from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._core.broadcasts import length_along
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.outline import outline_of
-from jaxcompact._core.precision import half_float_widening, why_as_written
+from jaxcompact._core.directions import Direction, start_from_init
+from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.resets import Combine
-from jaxcompact._core.scanning import Direction, start_from_init
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.outline import outline_of
+from jaxcompact._operators.precision import half_float_widening, why_not_widened
 
 # A float32 sum of this many terms is still right to about a part in 10^5.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
@@ -81,7 +82,7 @@ class ScanJob:
         if isinstance(self.call, BlockScan):
             return self.operator.by_steps(left, right)
         call = dataclasses.replace(self.call, closed_over=self.closed_over)
-        widened = None if why_as_written(outline_of(call.step)) else self.operator
+        widened = None if why_not_widened(outline_of(call.step)) else self.operator
         combine: Combine = functools.partial(call.combine, widened=widened)
         for axis in reversed(self.batch_axes):
             combine = jax.vmap(combine, axis, axis)
@@ -112,8 +113,8 @@ class ScanJob:
 
         def matrix(x: Any) -> Any:
             shape = x.shape[axis], x.size // x.shape[axis]
-            if isinstance(x, jax.core.ShapedArray):
-                return jax.core.ShapedArray(shape, x.dtype)
+            if isinstance(x, ShapedArray):
+                return ShapedArray(shape, x.dtype)
             return jnp.moveaxis(x, axis, 0).reshape(shape)
 
         columns = jax.tree.map(matrix, self)
@@ -129,4 +130,4 @@ class ScanJob:
 
 def _cast(x: Any, dtype: np.dtype) -> Any:
     """While a scan is planned, `x` is only an array's type."""
-    return x.update(dtype=dtype) if isinstance(x, jax.core.ShapedArray) else x.astype(dtype)
+    return x.update(dtype=dtype) if isinstance(x, ShapedArray) else x.astype(dtype)

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Scatter
 from jaxcompact._backends.cpu.loops import for_each_row, read, write
 from jaxcompact._backends.cpu.short_rows import find_each_slot
 from jaxcompact._backends.gathering import scatter_by_index
-from jaxcompact._backends.interface import Scatter
-from jaxcompact._core.masks import WORD
+from jaxcompact._backends.masks import WORD
 
 # Of a row's number, its limit, its next word, its hits so far and the result; gives the last three.
 WriteRow = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]

@@ -18,7 +18,7 @@ from jax import Array, lax
 from jaxcompact._backends.cpu.loops import count_up
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.precision import in_double_precision
+from jaxcompact._operators.precision import in_double_precision
 
 Leaves = dict[int, Array]  # by their number
 
@@ -29,10 +29,7 @@ _LONGEST_PLAIN_SUM = 1 << 14
 class Loop(NamedTuple):
     width: int  # the most slices in a tile
     stacks_carries: bool = False
-
-    @property
-    def description(self) -> str:
-        return "a loop"
+    description: str = "loop"
 
     def tile(self, job: ScanJob) -> dict[int, int]:
         """Its length along each batch axis. The last axes are filled first, being contiguous."""
@@ -55,10 +52,7 @@ class Transposed(NamedTuple):
     """A loop along the first axis of a copy, in which the slices lie side by side for vectors."""
 
     loop: Loop
-
-    @property
-    def description(self) -> str:
-        return "a loop on a transposed copy"
+    description: str = "loop on a transposed copy"
 
     def run(self, job: ScanJob) -> list[Array]:
         axis, results = job.direction.axis, self.loop.run(job.as_columns())
@@ -79,7 +73,7 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     length, tile = job.length, loop.tile(job)
     wide = job
     if job.is_scalar or job.could_stall:  # Matrix products take up to twice as long in float64.
-        wide = dataclasses.replace(job, operator=in_double_precision(job.operator))
+        wide = dataclasses.replace(job, operator=in_double_precision(job.operator, job.could_stall))
     carry = _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
     counter = np.uint32 if max(job.shape) < 2**31 else np.uint64

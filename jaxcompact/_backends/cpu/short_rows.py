@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.portable.scatter import nth_highest_bit
-from jaxcompact._core.masks import WORD
 
 
 def find_each_slot(words: Array, fill: Array, size: int) -> Array:

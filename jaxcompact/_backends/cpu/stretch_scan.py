@@ -13,22 +13,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.interface import Refusal
 from jaxcompact._core.broadcasts import at_full_length
+from jaxcompact._core.directions import moved_up
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._core.resets import where_flagged
-from jaxcompact._core.scanning import moved_up
 
 # Longer stretches were no faster: a step's elements then lie in more cache lines.
 LONGEST_STRETCH = 64
 
 
 class Stretches(NamedTuple):
-    why: str
     scan_shorter: Callable[[ScanJob], list[Array]]  # for the stretches, and for their totals
-
-    @property
-    def description(self) -> str:
-        return f"loops along stretches side by side, as {self.why}"
+    miss: Refusal | None = None  # why a plain loop, where that is faster, doesn't apply
+    description: str = "stretches"
 
     def run(self, job: ScanJob) -> list[Array]:
         job = job.without_inits()

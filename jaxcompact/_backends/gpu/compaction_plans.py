@@ -3,55 +3,57 @@
 import enum
 from typing import NamedTuple
 
+from jaxcompact._backends.calls import Call, ColumnCall, TileCount
 from jaxcompact._backends.gpu.support import predicate_obstacle
-from jaxcompact._backends.gpu.tuning import Tuning
-from jaxcompact._backends.interface import Move, TileCount
-from jaxcompact._core.masks import Flags
+from jaxcompact._backends.gpu.tuning import GpuTuning
+from jaxcompact._backends.interface import Refusal
+from jaxcompact._backends.masks import Flags
 
 
 class Counting(enum.Enum):
-    """Each value says what the kernel does beside its own step."""
+    """Where a kernel gets its tile's offset from. Each value is the form that `explain` prints."""
 
-    NONE = ""  # It is tile count, or it reads what tile count and block scan have left.
-    IN_BLOCK = "this one launch also counts, as a row fits a block"
-    SUMS_COUNTS = "its blocks sum the tiles' counts themselves, so block scan takes no launch"
-    LOOK_BACK = "this one pass also counts, and its tiles look back"
+    NONE = "kernel"  # It is tile count, or it reads what tile count and block scan have left.
+    IN_BLOCK = "kernel that also counts"  # A row fits a block, so the offset is 0.
+    SUMS_COUNTS = "count kernel, then a kernel that sums the counts itself"
+    LOOK_BACK = "kernel that also counts, with look-back"
 
 
 class CompactionPlan(NamedTuple):
-    tuning: Tuning
+    tuning: GpuTuning
     tile: int  # the flags that a block takes
     counting: Counting = Counting.NONE
     why_mask_first: str | None = None  # If the kernel can't test the elements, XLA does.
 
     @property
-    def remarks(self) -> list[str]:
-        remarks = [] if self.counting is Counting.NONE else [self.counting.value]
-        if self.why_mask_first:
-            remarks.append(f"XLA makes a mask first, as {self.why_mask_first}")
-        return remarks
+    def misses(self) -> list[Refusal]:
+        if not self.why_mask_first:
+            return []
+        advice = "XLA stores a mask first. Simple comparisons need none."
+        return [Refusal(self.why_mask_first, advice)]
 
     def flags_to_read(self, flags: Flags) -> Flags:
         return Flags(flags.as_bytes()) if self.why_mask_first else flags
 
 
-def plan_count(call: TileCount, tuning: Tuning) -> CompactionPlan:
+def plan_count(call: TileCount, tuning: GpuTuning) -> CompactionPlan:
     return CompactionPlan(tuning, call.tile, why_mask_first=predicate_obstacle(call.flags))
 
 
-def plan_move(call: Move, tuning: Tuning) -> CompactionPlan:
-    """A kernel that counts reads no words and no ends, so XLA drops the steps that make them."""
-    flags = call.counted.flags
-    if flags is None or call.algorithm == "scan_scatter":
+def folds_the_count(call: Call, tiles: int, tuning: GpuTuning) -> bool:
+    """Whether scatter and expand take over tile count and block scan, for rows of `tiles`."""
+    is_short = call.algorithm == "auto" and tiles <= max(tuning.most_tiles_to_sum, 1)
+    return is_short or call.algorithm == "lookback"
+
+
+def plan_move(call: ColumnCall, tuning: GpuTuning) -> CompactionPlan:
+    flags, tiles = call.counted.flags, call.counted.ends.shape[-1]
+    if flags is None or not folds_the_count(call, tiles, tuning):
         return CompactionPlan(tuning, call.tile)
-    length = flags.x.shape[-1]
-    if length <= call.tile:
-        tile = call.tile
-    elif call.algorithm == "lookback":
-        tile = tuning.lookback_tile
-    elif length <= tuning.most_tiles_to_sum * call.tile:
-        return CompactionPlan(tuning, call.tile, Counting.SUMS_COUNTS, predicate_obstacle(flags))
+    looks_back = call.algorithm == "lookback" and tiles > 1
+    tile = tuning.lookback_tile if looks_back else call.tile
+    if flags.x.shape[-1] <= tile:
+        counting = Counting.IN_BLOCK
     else:
-        return CompactionPlan(tuning, call.tile)
-    counting = Counting.IN_BLOCK if length <= tile else Counting.LOOK_BACK
+        counting = Counting.LOOK_BACK if looks_back else Counting.SUMS_COUNTS
     return CompactionPlan(tuning, tile, counting, predicate_obstacle(flags))

@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
-from jaxcompact._backends.gpu.tuning import Tuning
-from jaxcompact._backends.interface import Group, Refusal
+from jaxcompact._backends.calls import Group
+from jaxcompact._backends.gpu.tuning import GpuTuning
+from jaxcompact._backends.interface import Refusal
 from jaxcompact._core.lengths import ceil_div, round_up
 
 _MOST_KEYS = np.iinfo(np.int32).max  # The kernels number a row's keys in 32 bits.
@@ -44,7 +45,7 @@ class GroupPlan:
         return self.rows, self.buckets * self.tiles
 
 
-def plan_group(call: Group, tuning: Tuning) -> GroupPlan | Refusal:
+def plan_group(call: Group, tuning: GpuTuning) -> GroupPlan | Refusal:
     *batch, length = call.keys.shape
     if call.num_groups > tuning.most_groups:
         return Refusal(f"the kernels count up to {tuning.most_groups} groups")

@@ -10,8 +10,8 @@ from collections.abc import Collection
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcompact._core.precision import decides, narrows
-from jaxcompact._core.programs import Program, Step
+from jaxcompact._operators.precision import decides, narrows
+from jaxcompact._operators.program import Program, Step
 
 _APPROXIMATE = frozenset({"div", "sqrt", "exp", "log", "log1p"})
 _SUMS = frozenset({"add", "sub"})

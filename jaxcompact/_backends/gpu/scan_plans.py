@@ -5,9 +5,9 @@ import enum
 import math
 from typing import NamedTuple
 
+from jaxcompact._backends.calls import BlockScan
 from jaxcompact._backends.gpu.hardware import VECTOR_WORDS, WARP, WARPGROUP, registers_for
-from jaxcompact._backends.gpu.tuning import Tuning
-from jaxcompact._backends.interface import BlockScan
+from jaxcompact._backends.gpu.tuning import GpuTuning
 from jaxcompact._core.lengths import ceil_div, round_up
 
 
@@ -82,11 +82,10 @@ class ScanPlan:
     @property
     def description(self) -> str:
         passes = f"{self.passes} passes" if self.of_totals else "one pass"
-        looking_back = ", and its tiles look back" if self.looks_back else ""
-        return f"it takes {self.kernel.value}, in {passes}{looking_back}"
+        return f"{self.kernel.value}, {passes}{' with look-back' if self.looks_back else ''}"
 
 
-def plan_scan(call: BlockScan, tuning: Tuning) -> ScanPlan:
+def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
     axis = call.direction.axis
     shape = math.prod(call.shape[:axis]), call.shape[axis], math.prod(call.shape[axis + 1 :])
     registers = _registers_per_item(call)
@@ -106,14 +105,14 @@ def _registers_per_item(call: BlockScan) -> int:
     return sum(map(registers_for, dtypes)) * (2 if is_costly or widens_and_looks_back else 1)
 
 
-def _with_totals(plan: ScanPlan, registers: int, tuning: Tuning) -> ScanPlan:
+def _with_totals(plan: ScanPlan, registers: int, tuning: GpuTuning) -> ScanPlan:
     if plan.tiles == 1:
         return plan
     of_totals = _choose_kernel(plan.totals_shape, registers, tuning)
     return dataclasses.replace(plan, of_totals=_with_totals(of_totals, registers, tuning))
 
 
-def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: Tuning) -> ScanPlan:
+def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     _, length, inner = shape
     most_items = max(1, tuning.scan_registers_per_thread // registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
@@ -129,7 +128,7 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: Tuning) 
     return _in_tiles(shape, registers, tuning)
 
 
-def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: Tuning) -> ScanPlan:
+def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     length, items = shape[1], _run_length(registers, tuning)
     # Threads with a single item come in twice the number, so that their tiles are not too small.
     threads = tuning.scan_tile_threads * (2 if items == 1 else 1)
@@ -141,7 +140,7 @@ def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: Tuning) -> Sc
     return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, length, items, 1, threads)
 
 
-def _in_panels(shape: tuple[int, int, int], registers: int, tuning: Tuning) -> ScanPlan:
+def _in_panels(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     width = min(WARP, 1 << (shape[2] - 1).bit_length())
     items = max(1, tuning.scan_panel_registers // registers)
     threads = tuning.scan_panel_threads // (2 if items == 1 else 1)  # Each shares a wide total.
@@ -150,7 +149,7 @@ def _in_panels(shape: tuple[int, int, int], registers: int, tuning: Tuning) -> S
     return ScanPlan(shape, ScanKernel.BLOCK_PER_PANEL, tile, items, width, threads, looks_back)
 
 
-def _run_length(registers: int, tuning: Tuning) -> int:
+def _run_length(registers: int, tuning: GpuTuning) -> int:
     """A power of two that is whole vectors, or else 1."""
     items = tuning.scan_registers_per_run >> (registers - 1).bit_length()
     return items if items >= VECTOR_WORDS else 1

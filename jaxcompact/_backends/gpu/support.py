@@ -5,17 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend import backend
 
 from jaxcompact._backends.gpu.hardware import registers_for
 from jaxcompact._backends.gpu.rewrites import why_xla_may_differ
 from jaxcompact._backends.interface import Hazard, Refusal
-from jaxcompact._core.masks import Flags
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.precision import why_as_written
-from jaxcompact._core.programs import Program, Step, at_least_float32
+from jaxcompact._backends.masks import Flags
+from jaxcompact._core.jax_compat import get_default_device, has_old_mosaic_gpu
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import why_not_widened
+from jaxcompact._operators.program import Program, Step, at_least_float32
 
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
@@ -46,9 +45,7 @@ _STEPS = {
 def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
     """Why the kernels can't be used on these devices, or None. `insisted` opts in to the T4."""
     # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
-    found = {
-        getattr(d, "compute_capability", None) for d in (*devices, backend.get_default_device())
-    }
+    found = {getattr(d, "compute_capability", None) for d in (*devices, get_default_device())}
     capability = found.pop()
     if found or capability is None:
         return Refusal("JAX's default device and its GPUs are not all of one GPU generation")
@@ -56,29 +53,26 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
     gpu = f"this GPU is sm_{major}{minor}"
     if (major, minor) < (7, 5) or major > _NEWEST_GENERATION:
         return Refusal(f"the kernels compile for sm_75 to sm_{_NEWEST_GENERATION}x, and {gpu}")
-    old_jax = jax.__version_info__ < (0, 11, 2)
+    old_jax = has_old_mosaic_gpu()
     if major < 9 and old_jax:  # Compiling would abort the process.
-        return Refusal(f"Mosaic GPU needs sm_90 before JAX 0.11.2, and {gpu}")
+        return Refusal(f"Mosaic GPU needs sm_90 before JAX 0.11.2, and {gpu}", "Upgrade JAX.")
     if major < 8 and not insisted:
-        return Refusal(
-            f"JAX documents Mosaic GPU from sm_80 on, and {gpu}; backend='pallas' opts in"
-        )
+        advice = "Run python -m jaxcompact, which says whether to opt in with backend='pallas'."
+        return Refusal(f"JAX documents Mosaic GPU from sm_80 on, and {gpu}", advice)
     # Lowering is shared between devices, so any of them may come to run the program.
     last = max(getattr(device, "local_hardware_id", None) or 0 for device in devices)
     if last >= _DEVICE_SLOTS:
-        return Hazard(
-            f"Mosaic GPU would abort on local device {last}; name at most {_DEVICE_SLOTS} GPUs in "
-            "CUDA_VISIBLE_DEVICES"
-        )
+        advice = f"Name at most {_DEVICE_SLOTS} GPUs in CUDA_VISIBLE_DEVICES."
+        return Hazard(f"Mosaic GPU would abort on local device {last}", advice)
     if old_jax and importlib.util.find_spec("absl") is None:
-        return Refusal("Mosaic GPU needs absl-py before JAX 0.11.2: pip install absl-py")
+        return Refusal("Mosaic GPU needs absl-py before JAX 0.11.2", "Run pip install absl-py.")
     return None
 
 
 def check_scan(operator: Operator, shape: tuple[int, ...], axis: int) -> Refusal | None:
     """Why the kernels can't run this scan, or None."""
     if sum(map(registers_for, operator.dtypes)) > _MOST_ELEMENT_REGISTERS:
-        return Refusal("the operator is too large for a thread's registers")
+        return Refusal("an element is too large for a thread's registers", "Scan fewer leaves.")
     if shape[axis] > 1 and math.prod(shape) // shape[axis] > _MOST_SLICES:
         return Refusal(f"the kernels number at most {_MOST_SLICES} slices")
     if reason := _program_obstacle(operator, "operator"):
@@ -88,7 +82,7 @@ def check_scan(operator: Operator, shape: tuple[int, ...], axis: int) -> Refusal
 
 def _rounding_hazard(operator: Operator) -> Hazard | None:
     widened = [dtype for dtype in operator.dtypes_used if at_least_float32(dtype) != dtype]
-    if widened and (reason := why_as_written(operator)):
+    if widened and (reason := why_not_widened(operator)):
         return Hazard(f"the kernels hold {widened[0]} as float32, and {reason}")
     reason = why_xla_may_differ(operator, [operator.results[k] for k in operator.handed_on])
     return Hazard(reason) if reason else None

@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
+class GpuTuning:
     # Slots that a thread prepares before it stores them, so that their loads overlap.
     # On an H100, 8 speed up values by up to 10%, and slow down short rows' indices as much.
     index_slots_per_step: int = 4

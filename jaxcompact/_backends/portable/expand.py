@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Expand
 from jaxcompact._backends.gathering import take_rows
-from jaxcompact._backends.interface import Expand
-from jaxcompact._backends.portable.count import prefix_sum
-from jaxcompact._core.masks import WORD
+from jaxcompact._backends.masks import WORD
+from jaxcompact._backends.portable.block_scan import prefix_sum
 
 
 def expand(call: Expand) -> list[Array]:

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Group
 from jaxcompact._backends.gathering import over_batch
-from jaxcompact._backends.interface import Group
-from jaxcompact._backends.portable.count import prefix_sum
-from jaxcompact._core.groups import buckets_of, offsets_from
+from jaxcompact._backends.groups import buckets_of, offsets_from
+from jaxcompact._backends.portable.block_scan import prefix_sum
 
 
 def group(call: Group) -> list[Array]:

@@ -5,10 +5,10 @@ import functools
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Scatter
 from jaxcompact._backends.gathering import over_batch, scatter_by_index
-from jaxcompact._backends.interface import Scatter
-from jaxcompact._backends.portable.count import prefix_sum
-from jaxcompact._core.masks import WORD
+from jaxcompact._backends.masks import WORD
+from jaxcompact._backends.portable.block_scan import prefix_sum
 
 
 def scatter(call: Scatter) -> list[Array]:

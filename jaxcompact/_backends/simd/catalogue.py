@@ -8,8 +8,8 @@ CHUNKS = (2, 4, 8, 16, 32)  # Others move as two chunks that may overlap, or els
 INDEX_WIDTHS = (4, 8)
 
 
-class Step(enum.Enum):
-    COUNT = "count"
+class KernelKind(enum.Enum):
+    TILE_COUNT = "tile_count"
     SUM_COUNTS = "sum_counts"
     INDICES = "indices"
     SCATTER = "scatter"
@@ -17,33 +17,33 @@ class Step(enum.Enum):
 
 
 class Kernel(NamedTuple):
-    step: Step
+    kind: KernelKind
     width: int | None = None  # the bytes of an element, if it is compiled for just one width
     chunk: int | None = None  # or else it takes elements of more than one chunk, and up to two
 
     @classmethod
-    def moving(cls, step: Step, width: int) -> "Kernel":
+    def moving(cls, kind: KernelKind, width: int) -> "Kernel":
         """The one for elements of `width` bytes."""
         if width in VECTOR_WIDTHS:
-            return cls(step, width=width)
-        return cls(step, chunk=next((chunk for chunk in CHUNKS if width <= 2 * chunk), None))
+            return cls(kind, width=width)
+        return cls(kind, chunk=next((chunk for chunk in CHUNKS if width <= 2 * chunk), None))
 
     @property
     def name(self) -> str:
         size = self.width or (self.chunk and f"up_to_{2 * self.chunk}")
-        return f"{self.step.value}_{size}" if size else self.step.value
+        return f"{self.kind.value}_{size}" if size else self.kind.value
 
 
-def _for_any_width(step: Step) -> list[Kernel]:
-    by_vectors = [Kernel(step, width=width) for width in VECTOR_WIDTHS]
-    return [*by_vectors, *(Kernel(step, chunk=chunk) for chunk in CHUNKS), Kernel(step)]
+def _for_any_width(kind: KernelKind) -> list[Kernel]:
+    by_vectors = [Kernel(kind, width=width) for width in VECTOR_WIDTHS]
+    return [*by_vectors, *(Kernel(kind, chunk=chunk) for chunk in CHUNKS), Kernel(kind)]
 
 
 # A program names a kernel by its place here. An address would defeat JAX's compilation cache.
 KERNELS = (
-    Kernel(Step.COUNT),
-    Kernel(Step.SUM_COUNTS),
-    *(Kernel(Step.INDICES, width) for width in INDEX_WIDTHS),
-    *_for_any_width(Step.SCATTER),
-    *_for_any_width(Step.EXPAND),
+    Kernel(KernelKind.TILE_COUNT),
+    Kernel(KernelKind.SUM_COUNTS),
+    *(Kernel(KernelKind.INDICES, width) for width in INDEX_WIDTHS),
+    *_for_any_width(KernelKind.SCATTER),
+    *_for_any_width(KernelKind.EXPAND),
 )

@@ -30,6 +30,19 @@ class Grid(NamedTuple, Generic[Number]):
     mask_step: Number  # 1, or 0 if all rows share one mask
 
 
+class KernelBuffers(NamedTuple, Generic[Number]):
+    """A call names each buffer by its index among the operands and then the results.
+
+    The handler replaces that index by the buffer's address.
+    """
+
+    words: Number
+    ends: Number
+    source: Number
+    fill: Number
+    result: Number
+
+
 class Part(NamedTuple, Generic[Number]):
     """One kernel's share of each task."""
 
@@ -38,14 +51,9 @@ class Part(NamedTuple, Generic[Number]):
     source_length: Number  # the elements in a row of the source
     fill_step: Number  # 1, or 0 if all rows share one fill
     huge_page_bytes: Number  # the result's size if it is to be on huge pages, or else 0
-    # Each of these is a place among the operands and then the results, until the handler puts
-    # that buffer's address in its stead.
-    words: Number
-    ends: Number
-    source: Number
-    fill: Number
-    result: Number
+    buffers: KernelBuffers[Number]
 
 
 GRID_BYTES = FIELD_BYTES * len(Grid._fields)
-PART_BYTES = FIELD_BYTES * len(Part._fields)
+BUFFERS_OFFSET = FIELD_BYTES * Part._fields.index("buffers")
+PART_BYTES = BUFFERS_OFFSET + FIELD_BYTES * len(KernelBuffers._fields)

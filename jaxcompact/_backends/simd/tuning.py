@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Tuning:
+class SimdTuning:
     # LLVM's name of the processor to compile for, such as "haswell". By default it is this one.
     cpu: str | None = None
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.calls import Scatter
 from jaxcompact._backends.gathering import take_rows
-from jaxcompact._backends.interface import Scatter
+from jaxcompact._backends.masks import WORD, Column, Counted
 from jaxcompact._backends.tpu import long_rows, short_rows, tuning
-from jaxcompact._core.masks import WORD, Column, Counted
 from jaxcompact._core.types import view
 
 # Takes a mask, columns, whether to add the positions, and the number of elements to keep.

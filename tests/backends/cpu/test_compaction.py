@@ -7,6 +7,7 @@ import pytest
 
 import jaxcompact
 from tests.support.backends import build_cpu
+from tests.support.choices import misses_of
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same, flat_indices, varied_masks
 
@@ -37,4 +38,4 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     compiled = compile_on_cpu(find, mask)
     assert not has_loop(compiled)
     assert_same(compiled(mask), flat_indices(mask, 9000))
-    assert "is newer than any tested" in jaxcompact.explain(find, mask)
+    assert jax.__version__ in misses_of(find, mask)

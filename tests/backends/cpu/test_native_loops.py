@@ -12,8 +12,8 @@ import pytest
 from jax import lax
 
 import jaxcompact
-from jaxcompact._backends.cpu.loops import WIDE_LOOPS
 from jaxcompact._backends.cpu.native import interpreted_loops
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.scan_reference import (
     compose,

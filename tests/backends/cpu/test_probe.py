@@ -11,6 +11,7 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._backends.cpu import native, probe
+from jaxcompact._core import jax_compat
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same, flat_indices, random_mask
 
@@ -38,7 +39,7 @@ def test_a_later_version_alone_changes_no_program(request):
 
 
 def test_a_tested_jax_asks_nothing(untested_jax, monkeypatch):
-    monkeypatch.setattr(native, "NEWEST_TESTED_JAX", jax.__version_info__)
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_JAX", jax.__version_info__)
     monkeypatch.setattr(native, "_compile_and_read", lambda *_: pytest.fail("XLA was asked"))
     assert "while" in program()
 
@@ -67,7 +68,7 @@ def test_if_xla_cannot_tell_it_warns_once(untested_jax, monkeypatch, name, fault
 
 def test_it_may_be_asked_inside_any_trace(untested_jax):
     with jax.transfer_guard("disallow"), jax.disable_jit(), jax.checking_leaks():
-        assert jax.eval_shape(probe.loop_obstacle) is None
+        assert jax.eval_shape(probe.check_loops) is None
 
 
 _UNDER_A_FLAG = """

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.cpu import scan as planning
+from jaxcompact._backends.cpu import block_scan as planning
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
 from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import Stretches
+from jaxcompact._explain import choices_of
+from tests.support.choices import misses_of
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same
 from tests.support.scan_reference import affine_maps, compose, odd_maps, serial_scan, three_leaves
@@ -31,7 +33,7 @@ FORMS = {
     "a loop of tiles": Loop(4),
     "stacked carries": Loop(8, stacks_carries=True),
     "a transposed copy": Transposed(Loop(99)),
-    "stretches": Stretches("a test asks for them", Loop(256).run),
+    "stretches": Stretches(Loop(256).run),
     "one fusion": OneFusion(),
 }
 
@@ -89,21 +91,22 @@ def guarded_sum(f, g):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fn, leaves, shape, reason",
+    "fn, leaves, shape, expected",
     [
-        (three_leaves, 3, (70,), "it takes a loop"),
-        (guarded_sum, 1, (1000,), "it takes a loop"),
-        (guarded_sum, 1, (1025,), "side by side, as the operator's 'lt' decides on a rounded"),
-        (log_of_sum, 1, (99, 5, 4), "it takes a loop on a transposed copy"),
-        (log_of_sum, 1, (600,), "side by side, as a serial loop would wait on each 'exp'"),
-        (log_of_sum, 1, (4, 2000), "it takes one fusion"),
-        (three_leaves, 3, (3, 2000), "portable, because a tree is as fast"),
+        (three_leaves, 3, (70,), "loop"),
+        (guarded_sum, 1, (1000,), "loop"),
+        (guarded_sum, 1, (1025,), "stretches"),
+        (log_of_sum, 1, (99, 5, 4), "loop on a transposed copy"),
+        (log_of_sum, 1, (600,), "stretches"),
+        (log_of_sum, 1, (4, 9000), "one fusion"),
+        (three_leaves, 3, (3, 20_000), "tree"),
     ],
 )
-def test_the_choice_of_a_form(fn, leaves, shape, reason):
+def test_the_choice_of_a_form(fn, leaves, shape, expected):
     elems = tuple(np.float32(np.random.default_rng(0).integers(-1, 2, (leaves, *shape))))
     scan = functools.partial(jaxcompact.associative_scan, fn)
-    assert reason in jaxcompact.explain(scan, elems)
+    (choice,) = choices_of(scan, elems)
+    assert choice.form == expected and bool(choice.misses) == (shape == (1025,))
     compiled = compile_on_cpu(scan, elems)
     assert has_loop(compiled) == (shape[0] > 4)
     np.testing.assert_allclose(compiled(elems), serial_scan(fn, elems), 1e-5)
@@ -121,7 +124,7 @@ def test_cumlogsumexp_takes_no_loop_along_a_short_axis():
 def test_interpreted_loops_take_few_steps(no_native_loops, shape):
     scan = lambda maps: (jaxcompact.associative_scan(compose, maps), jaxcompact.cumsum(maps[0], 0))
     maps = odd_maps(shape)
-    assert ("XLA interprets loops" in jaxcompact.explain(scan, maps)) == (shape[1] < 256)
+    assert bool(misses_of(scan, maps)) == (shape[1] < 256)
     assert_same(jax.jit(scan)(maps), (serial_scan(compose, maps), maps[0].cumsum(0, np.int32)))
 
 
@@ -151,6 +154,25 @@ def test_a_long_float32_sum_does_not_stall(name):
     expected = x.cumsum(dtype=np.float64)
     assert abs(x.cumsum()[-1] / expected[-1] - 1) > 1e-3  # as a plain serial loop would be
     np.testing.assert_allclose(jax.jit(LONG_SUMS[name])(x), expected, 1e-5)
+
+
+def _decayed_sum(f, g):
+    return f[0] + g[0], f[1] * jnp.exp(g[0]) + g[1]
+
+
+def _online_softmax(f, g):
+    peak = jnp.maximum(f[0], g[0])
+    return peak, f[1] * jnp.exp(f[0] - peak) + g[1] * jnp.exp(g[0] - peak)
+
+
+@pytest.mark.parametrize("fn", quick_first([_decayed_sum, _online_softmax], [_decayed_sum]))
+@pytest.mark.parametrize("width", quick_first([15, 16], [16]))
+def test_a_factor_that_float32_would_round_to_1_still_compounds(fn, width):
+    length, rate = 1 << 17, 2e-8
+    logs = np.full(length, -rate) if fn is _decayed_sum else rate * np.arange(length)
+    logs = np.float32(logs)[:, None].repeat(width, 1)
+    _, sums = jaxcompact.associative_scan(fn, (logs, np.ones_like(logs)))
+    np.testing.assert_allclose(sums[-1], -np.expm1(-rate * length) / rate, 1e-5)
 
 
 def check_a_sum_of_weights(shape, axis, reverse):

@@ -12,7 +12,7 @@ from jax.experimental import checkify, jet
 import jaxcompact
 from devtools.device_checks import in_loops, on_slices
 from jaxcompact._backends.gpu.block import launch
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
 from jaxcompact._dispatch.backends import ALIGNMENTS
 from jaxcompact._primitives import realign
 from tests.support.backends import build_lookback

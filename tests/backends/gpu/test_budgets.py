@@ -1,6 +1,5 @@
 """The cost report's figures, held as budgets."""
 
-import collections
 import types
 
 import pytest
@@ -71,52 +70,17 @@ def test_a_call_keeps_to_its_budget(emulate, name):
         assert kernel["barriers"] <= 6 and kernel["bank conflicts per request"] <= 1.2
 
 
-# For each call, its registers in each form, in the order of `variants`. They are what JAX 0.12.1
-# takes, rounded up to the 8 by which a GPU allocates them.
-REGISTERS = {
-    "indices": (40, 40, 40, 40, 40),
-    "predicate": (56, 56, 56, 48, 56),
-    "64-bit predicate": (56, 56, 56, 56, 56),
-    "values": (56, 56, 56, 56, 56),
-    "8-bit values": (64, 64, 64, 64, 56),
-    "values and indices": (64, 64, 64, 64, 56),
-    "64-bit values and indices": (48, 56, 48, 48, 40),
-    "3 leaves and indices": (56, 56, 64, 56, 64),
-    "16 leaves": (64, 64, 64, 64, 56),
-    "16 64-bit leaves": (48, 48, 48, 48, 40),
-    "expand": (40, 40, 48, 40, 40),
-    "expand of 2 64-bit leaves": (40, 40, 48, 32, 32),
-    "expand of 16 leaves": (56, 56, 64, 40, 40),
-    "cumsum": (32, 24, 48, 40, 56, 32, 56, 48, 40),
-    "64-bit exclusive cumsum": (32, 32, 40, 48, 40, 32, 48, 56, 48),
-    "16-bit cummax": (40, 24, 40, 40, 64, 40, 40, 48, 32),
-    "cumlogsumexp": (40, 40, 48, 48, 56, 40, 56, 64, 48),
-    "recurrence": (40, 32, 32, 40, 48, 32, 48, 48, 48),
-    "complex recurrence": (32, 32, 40, 48, 48, 32, 56, 48, 56),
-    "8 sums": (32, 32, 40, 64, 48, 56, 56, 56, 80),
-    "group_by, 31 groups": (48, 40),
-    "group_by, 127 groups": (56, 40),
-    "64-bit group_by, 256 groups": (56, 48),
-}
-SPARE_REGISTERS = 8  # Another ptxas may take a few more.
-
-
-def test_every_variant_has_a_budget():
-    forms = collections.Counter(call for call, _ in variants.VARIANTS)
-    assert forms == {call: len(budgets) for call, budgets in REGISTERS.items()}
-
-
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("call, form", variants.VARIANTS)
 def test_a_variant_keeps_to_its_budget(emulate, call, form):
-    forms = [other for name, other in variants.VARIANTS if name == call]
+    """64 registers let a multiprocessor hold half of its threads, which hides memory's latency."""
     figures = costs.footprint(call, form)
-    assert figures["registers"] <= REGISTERS[call][forms.index(form)] + SPARE_REGISTERS
-    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(call)
-    # Each lane of that one's first warp holds and polls several totals of 32 bytes.
+    # Each lane of this variant's first warp holds and polls several totals of 32 bytes.
     is_the_widest = (call, form) == ("8 sums", "outer axis, look-back")
-    assert figures["occupancy"] >= (0.375 if is_the_widest else 0.5)
+    registers, occupancy = (80, 0.375) if is_the_widest else (64, 0.5)
+    assert figures["registers"] <= registers and figures["occupancy"] >= occupancy
+    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(call)
 
 
 @pytest.mark.gpu

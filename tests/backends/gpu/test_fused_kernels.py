@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.masks import TILE
+from jaxcompact._explain import choices_of
 from tests.support import conformance
 from tests.support.backends import build_three_steps
+from tests.support.choices import misses_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.reference import assert_same, counts, flat_indices, random_bits, varied_masks
-from tests.support.tiers import quick_first
+from tests.support.tiers import SLOW, quick_first
 
 LONG_ROWS, SHORT_ROWS = (2, TILE + 811), (19, 1001)
 DTYPES = "float32 bfloat16 float16 float64 int8 int16 uint16 int32 uint32 int64 complex64"
@@ -104,15 +106,52 @@ def test_thresholds_under_vmap(build, shape, in_axes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "case, remark",
-    [("range", None), ("division", "could round otherwise"), ("no kernel", "predicate's 'sin'")],
+    "case, step", [("range", None), ("division", "'div'"), ("no kernel", "'sin'")]
 )
-def test_explain_says_whether_a_mask_is_stored(emulate, case, remark):
+def test_explain_says_whether_a_mask_is_stored(emulate, case, step):
     find = functools.partial(jaxcompact.findall, PREDICATES[case][1], size=9)
     with compiler.target(SM) as device:
-        text = jaxcompact.explain(find, compiler.placed_on(device, np.zeros(99_999, np.float32)))
-    assert "tile_count on float32[99999]: gpu" in text
-    assert remark in text if remark else "makes a mask" not in text
+        misses = misses_of(find, compiler.placed_on(device, np.zeros(99_999, np.float32)))
+    assert step in misses if step else not misses
+
+
+def _gradient(mask, x):
+    return jax.grad(lambda x: (jaxcompact.compress(mask, x, size=99) ** 2).sum())(x)
+
+
+def _with_one_mask(mask, x):
+    return jax.vmap(lambda x: jaxcompact.compress(mask, x, size=99))(jnp.stack([x, x]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "call, length, folded, kernels",
+    [
+        (functools.partial(jaxcompact.compress, size=99), TILE, 2, 1),
+        (functools.partial(jaxcompact.compress, size=99), 3 * TILE, 2, 2),
+        pytest.param(
+            functools.partial(jaxcompact.compress, size=99), 1025 * TILE, 0, 3, marks=SLOW
+        ),
+        pytest.param(_gradient, 3 * TILE, 0, 4, marks=SLOW),
+        pytest.param(_with_one_mask, 3 * TILE, 0, 3, marks=SLOW),
+    ],
+)
+def test_a_step_that_is_folded_into_another_builds_no_kernel(
+    emulate, call, length, folded, kernels
+):
+    with compiler.target(SM) as device:
+        args = [compiler.placed_on(device, np.zeros(length, t)) for t in (bool, np.float32)]
+        forms = [choice.form for choice in choices_of(call, *args)]
+        lowered = jax.jit(call).lower(*args).as_text()
+    assert sum(form.startswith("folded") for form in forms) == folded
+    assert lowered.count("@mosaic_gpu_v2") == kernels
+
+
+@pytest.mark.gpu
+def test_the_count_alone_is_right_where_tile_count_is_folded(emulate):
+    *_, mask = varied_masks((3 * TILE + 5,))
+    count = lambda mask: jaxcompact.findall(mask, size=9, return_count=True)[1]
+    assert_same(emulate(count, mask)(mask), counts(mask))
 
 
 @pytest.mark.gpu

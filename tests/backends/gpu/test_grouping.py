@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._explain import choices_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.grouping_reference import grouped, random_keys, repeated
@@ -30,19 +31,15 @@ def test_a_histogram_a_scan_and_a_scatter(emulate, used, kernels):
 
 
 @pytest.mark.parametrize(
-    "shape, num_groups, reason",
-    [
-        ((1, 999), 257, "count up to 256 groups"),
-        ((1, 2**31), 9, "sort up to 2147483647 keys"),
-        ((9999, 32), 9, "take a block for each row, which these rows would not fill"),
-    ],
+    "shape, num_groups, limit",
+    [((1, 999), 257, "256 groups"), ((1, 2**31), 9, "2147483647 keys"), ((9999, 32), 9, "rows")],
 )
-def test_what_the_kernels_refuse_takes_a_sort(emulate, shape, num_groups, reason):
+def test_what_the_kernels_refuse_takes_a_sort(emulate, shape, num_groups, limit):
     group = jax.vmap(functools.partial(jaxcompact.group_by, num_groups=num_groups))
     with compiler.target(SM) as device, jax.enable_x64(True):
         keys = compiler.placed_on(device, jax.ShapeDtypeStruct(shape, np.int8))
-        report = jaxcompact.explain(group, keys)
-    assert report.endswith(f"portable, because the kernels {reason}; it takes one stable sort")
+        (choice,) = choices_of(group, keys)
+    assert choice.form == "stable sort" and limit in choice.misses[0].reason
 
 
 @pytest.mark.parametrize("algorithm, scans", [("auto", 6), ("lookback", 2)])

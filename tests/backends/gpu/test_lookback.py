@@ -10,8 +10,8 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.gpu.backend import GpuBackend
-from jaxcompact._backends.gpu.tuning import Tuning
-from jaxcompact._core.masks import TILE
+from jaxcompact._backends.gpu.tuning import GpuTuning
+from jaxcompact._backends.masks import TILE
 from jaxcompact._dispatch.options import Options, current_options
 from tests.support import conformance
 from tests.support.backends import build_lookback
@@ -189,7 +189,7 @@ def test_polls_back_off_unless_that_is_tuned_away(emulate, pause):
 
 
 def tuned_gpu(**knobs):
-    return Options("pallas", "lookback", candidates=(GpuBackend(Tuning(**knobs)),))
+    return Options("pallas", "lookback", candidates=(GpuBackend(GpuTuning(**knobs)),))
 
 
 def run_with_fault(emulate, name, pattern, replacement, schedules):

@@ -9,6 +9,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._explain import choices_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.reference import assert_same
@@ -74,8 +75,8 @@ def test_an_operator_without_a_kernel_takes_the_portable_path(emulate, fn, dtype
     elems = (np.ones(99, jnp.dtype(dtype)),) * leaves
     scan = functools.partial(jaxcompact.associative_scan, lambda f, g: tuple(map(fn, f, g)))
     with compiler.target(SM) as device:
-        text = jaxcompact.explain(scan, compiler.placed_on(device, elems))
-    assert ": portable, because" in text and reason in text
+        (choice,) = choices_of(scan, compiler.placed_on(device, elems))
+    assert choice.backend == "portable" and reason in choice.misses[0].reason
     with pytest.raises(ValueError, match=reason):
         emulate(scan, elems)
 

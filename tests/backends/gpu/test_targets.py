@@ -29,10 +29,10 @@ def assert_kernels_work(report):
 def test_kernels_are_the_default_and_never_spill(sm):
     report = report_for(sm)
     if OLD_JAX and sm < 90:
-        assert report["auto"].count("portable, because Mosaic GPU needs sm_90") == 3
+        assert report["auto"] == ["portable"]
         assert "needs sm_90 before JAX 0.11.2" in report["refused"]
     else:
-        assert report["auto"].count(": gpu, because") == 3
+        assert report["auto"] == ["gpu"]
         assert_kernels_work(report)
 
 
@@ -40,7 +40,7 @@ def test_kernels_are_the_default_and_never_spill(sm):
 @pytest.mark.slow
 def test_the_t4_takes_the_portable_path_unless_told_otherwise():
     report = report_for(75)
-    assert report["auto"].count(": portable, because") == 3
+    assert report["auto"] == ["portable"]
     if OLD_JAX:
         assert "needs sm_90 before JAX 0.11.2" in report["refused"]
     else:
@@ -80,22 +80,22 @@ def test_the_kernels_serve_every_check_of_the_trial_on_a_t4():
 )
 def test_devices_that_kernels_cannot_be_forced_onto(monkeypatch, default, others, reason):
     device = lambda capability: types.SimpleNamespace(compute_capability=capability)
-    monkeypatch.setattr(support.backend, "get_default_device", lambda: device(default))
+    monkeypatch.setattr(support, "get_default_device", lambda: device(default))
     assert reason in support.check_devices(list(map(device, others)), insisted=True).reason
 
 
 def test_old_jax_without_absl_gets_no_kernels(monkeypatch):
     hopper = types.SimpleNamespace(compute_capability="9.0")
-    monkeypatch.setattr(support.backend, "get_default_device", lambda: hopper)
+    monkeypatch.setattr(support, "get_default_device", lambda: hopper)
     monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
     monkeypatch.setitem(sys.modules, "absl", None)
-    assert "pip install absl-py" in support.check_devices([hopper], insisted=False).reason
+    assert "pip install absl-py" in support.check_devices([hopper], insisted=False).advice
 
 
 @pytest.mark.parametrize("last_id, served", [(7, True), (8, False)])
 def test_a_local_device_id_that_mosaic_aborts_on_gets_no_kernels(monkeypatch, last_id, served):
     ids = 0, last_id, None  # A device of another process has none.
     devices = [types.SimpleNamespace(compute_capability="9.0", local_hardware_id=k) for k in ids]
-    monkeypatch.setattr(support.backend, "get_default_device", lambda: devices[0])
+    monkeypatch.setattr(support, "get_default_device", lambda: devices[0])
     refusal = support.check_devices(devices, insisted=False)
     assert refusal is None if served else isinstance(refusal, support.Hazard)

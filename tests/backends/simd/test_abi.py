@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import re
 import shutil
 import subprocess
 
@@ -11,6 +10,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.simd.runtime import abi, library
+from tests.support.choices import backends_of
 from tests.support.reference import assert_same, flat_indices, random_mask
 
 pytestmark = pytest.mark.simd
@@ -91,7 +91,7 @@ def backends_that_find_a_mask():
     mask = random_mask(9001, 0.5)
     with jax.default_device(jax.devices("cpu")[0]), jaxcompact.options(simd=True):
         assert_same(jaxcompact.flatnonzero(mask, size=99), flat_indices(mask, 99))
-        return set(re.findall(r": (\w+), because", jaxcompact.explain(jaxcompact.findall, mask)))
+        return backends_of(jaxcompact.findall, mask)
 
 
 @pytest.mark.parametrize(

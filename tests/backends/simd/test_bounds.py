@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from devtools.processes import ROOT
-from jaxcompact._backends.interface import BlockScan, Expand, Scatter, TileCount
+from jaxcompact._backends.calls import BlockScan, Expand, Scatter, TileCount
+from jaxcompact._backends.masks import WORD, Column, Counted, Flags
 from jaxcompact._backends.simd import calls
 from jaxcompact._backends.simd.catalogue import KERNELS
-from jaxcompact._backends.simd.tuning import Tuning
-from jaxcompact._core.masks import WORD, Column, Counted, Flags
-from jaxcompact._core.operators import sum_of_counts
-from jaxcompact._core.scanning import Direction
+from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._core.directions import Direction
+from jaxcompact._operators.operator import sum_of_counts
 from tests.support.reference import compacted, expanded, rowwise
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS, SWEEP
@@ -42,7 +42,7 @@ def draw_case(rng, cpu):
     masks = rng.random((rows, length)) < share.repeat(200, axis=1)[:, :length]
     size = int(rng.choice([masks.sum(1).max(), length, rng.integers(2 * length)])) or 1
     task_bytes = int(rng.choice([masks.size, 30 * masks.size, 1 << 30]))
-    return masks, size, Tuning(cpu, task_bytes=task_bytes, least_shared_bytes=0)
+    return masks, size, SimdTuning(cpu, task_bytes=task_bytes, least_shared_bytes=0)
 
 
 def count(tuning, flags, dtype):

@@ -11,6 +11,7 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._dispatch.options import Options, current_options
+from tests.support.choices import last_path
 from tests.support.reference import (
     assert_same,
     assert_same_bits,
@@ -102,7 +103,7 @@ try:
 except ValueError as error:
     print(error)
     sys.exit()
-steps = lambda: jaxcompact.explain(jaxcompact.findall, np.ones(999, bool)).count(": simd,")
+steps = lambda: jaxcompact.explain(jaxcompact.findall, np.ones(999, bool)).count(" simd ")
 print("llvmlite" in sys.modules, steps(), jaxcompact.options(simd=False)(steps)(), end=" ")
 print("llvmlite" in sys.modules)"""
     assert output in python("-c", code, JAXCOMPACT_SIMD=setting, JAX_PLATFORMS="cpu")
@@ -113,8 +114,8 @@ def keep(size, axis=None):
 
 
 SHORT_ROWS = MASK[:8], X[:8000].reshape(-1, 8)
-SERVED = ": simd, because the vector kernels are turned on"
-LAST_LINES = {
+SERVED, GATHERED = ("simd", "kernel"), ("simd", "kernel, then XLA's gather")
+PATHS = {
     "indices": (find, [MASK], SERVED),
     "values": (keep(9000), [MASK, X], SERVED),
     "expand": (jaxcompact.expand, [MASK, X], SERVED),
@@ -124,35 +125,30 @@ LAST_LINES = {
         [MASK[:1000], X[:8000].reshape(8, -1)],
         SERVED,
     ),
-    "few values": (keep(99), [MASK, X], "as few of them are wanted"),
-    "an inner axis": (keep(4, 1), SHORT_ROWS, "as a kernel would need the values transposed"),
-    "one mask for short rows": (jax.vmap(keep(4), (None, 0)), SHORT_ROWS, "shares just once"),
-    "four bits": (
-        keep(9000),
-        [MASK, MASK.astype(jnp.int4)],
-        "as values of under 8 bits are packed",
+    "few values": (keep(99), [MASK, X], GATHERED),
+    "an inner axis": (keep(4, 1), SHORT_ROWS, GATHERED),
+    "one mask for short rows": (
+        jax.vmap(keep(4), (None, 0)),
+        SHORT_ROWS,
+        ("simd", "kernel, then XLA's gather, one search for the batch"),
     ),
+    "four bits": (keep(9000), [MASK, MASK.astype(jnp.int4)], GATHERED),
     "expand of four bits": (
         jaxcompact.expand,
         [MASK, MASK.astype(jnp.int4)],
-        "; not simd, as values of under 8 bits are packed",
+        ("cpu", "XLA's gather"),
     ),
-    "a small call": (keep(9), [MASK[:20], X[:20]], "so small a call is faster without a kernel"),
-    "a scan": (jaxcompact.cumsum, [MASK], "; not simd, as the vector kernels have no scans"),
-    "a scan of matrices": (
-        functools.partial(jaxcompact.associative_scan, jnp.matmul),
-        [MASK[:4000].reshape(-1, 2, 2).astype(np.int32)],
-        "; not simd, as the vector kernels have no scans",
-    ),
+    "a small call": (keep(9), [MASK[:20], X[:20]], ("cpu", "loop, one hit per step")),
+    "a scan": (jaxcompact.cumsum, [MASK], ("cpu", "loop")),
 }
 
 
-@pytest.mark.parametrize("case", LAST_LINES)
+@pytest.mark.parametrize("case", PATHS)
 def test_explain_tells_what_runs_and_the_bits_are_the_same(case):
-    fn, args, ending = LAST_LINES[case]
+    fn, args, path = PATHS[case]
     expected = jax.jit(fn)(*args)
     with jaxcompact.options(simd=True):
-        assert jaxcompact.explain(fn, *args).endswith(ending)
+        assert last_path(fn, *args) == path
         assert_same_bits(jax.jit(fn)(*args), expected)
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from jaxcompact._backends.simd.catalogue import KERNELS, Kernel, Step
+from jaxcompact._backends.simd.catalogue import KERNELS, Kernel, KernelKind
 from jaxcompact._backends.simd.kernels.define import define_kernel
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import define_handler
@@ -28,12 +28,12 @@ def assembly(kernel, cpu, triple):
 def test_every_kernel_compiles_and_moves_its_lanes_by_permutes(cpu, triple):
     for kernel in KERNELS:
         permutes = re.findall(PERMUTES[cpu, triple], assembly(kernel, cpu, triple))
-        if kernel.width and kernel.step is not Step.INDICES:
+        if kernel.width and kernel.kind is not KernelKind.INDICES:
             assert len(permutes) >= 4, kernel  # A word takes at least four steps.
 
 
 def test_a_processor_without_a_permute_would_fail_that():
-    assert "pshufb" not in assembly(Kernel(Step.SCATTER, 4), "x86-64", X86)
+    assert "pshufb" not in assembly(Kernel(KernelKind.SCATTER, 4), "x86-64", X86)
 
 
 def test_the_handler_compiles_for_aarch64():

@@ -15,8 +15,9 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._backends.simd.runtime.compiler import Compiler
-from jaxcompact._backends.simd.tuning import Tuning
+from jaxcompact._backends.simd.tuning import SimdTuning
 from tests.support.backends import SMALL_TASKS, forcing, using_simd
+from tests.support.choices import backends_of
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, compacted, flat_indices, random_mask
 
@@ -68,7 +69,7 @@ def check_devices_that_wait_for_each_other():
     find = functools.partial(jaxcompact.findall, size=9000)
     expected = sum(flat_indices(np.roll(masks, k, 1), 9000).sum(0, np.int32) for k in range(20))
     with forcing("simd"):
-        assert ": simd, because" in jaxcompact.explain(sums, shard(mesh, masks, "i"))
+        assert "simd" in backends_of(sums, shard(mesh, masks, "i"))
         for _ in range(5):
             assert_same(sums(shard(mesh, masks, "i")), expected)
 
@@ -102,7 +103,7 @@ class MallocInfo(ctypes.Structure):
 
 
 @only_on_linux
-@pytest.mark.parametrize("tuning", [Tuning(), SMALL_TASKS], ids=["one task", "many tasks"])
+@pytest.mark.parametrize("tuning", [SimdTuning(), SMALL_TASKS], ids=["one task", "many tasks"])
 def test_jobs_are_freed(tuning):
     """With 50 leaves a job takes 4 kB, so a leak would add 8 MB."""
     mallinfo = ctypes.CDLL(None).mallinfo
@@ -148,7 +149,7 @@ def test_more_elements_than_int32_can_number():
     x = np.zeros(length, np.int8)
     x[5], x[-tail.size :] = 7, tail * np.random.default_rng(0).integers(1, 99, tail.size, np.int8)
     hits = np.concatenate([[5], length - tail.size + np.flatnonzero(tail)])
-    with jax.enable_x64(True), using_simd(Tuning(flags_per_gathered_slot=length)):
+    with jax.enable_x64(True), using_simd(SimdTuning(flags_per_gathered_slot=length)):
         on_device = jax.device_put(x)
         kept = jaxcompact.compact(on_device, on_device, size=hits.size)
         assert_same((kept.indices, kept.values), (hits, x[hits]))

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.interface import Plan, Scatter
+from jaxcompact._backends.calls import Scatter
+from jaxcompact._backends.interface import Plan
+from jaxcompact._backends.masks import Column, Counted
+from jaxcompact._backends.pallas import check_kernels_build
 from jaxcompact._backends.tpu import long_rows
 from jaxcompact._backends.tpu.backend import TpuBackend
 from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_STEP, TILE
-from jaxcompact._core.masks import Column, Counted
-from jaxcompact._dispatch import trial
 from jaxcompact._selfcheck.operations import checks
 from tests.support.conformance import check_rows
 from tests.support.meshes import make_mesh, shard
@@ -56,7 +57,7 @@ def test_values_across_steps_without_a_size():
     mask, x = random_mask(2 * STEP + 77, 0.7), random_bits((2 * STEP + 77,), "float32")
     run = InterpretedProgram(jaxcompact.compress)
     assert_same_bits(run(mask, x), compacted(mask, x, int(mask.sum()), 0))
-    assert any(line.startswith("jaxcompact_scatter") and ": tpu," in line for line in run.choices)
+    assert ("jaxcompact_scatter", "tpu") in [(c.primitive, c.backend) for c in run.choices]
 
 
 @pytest.mark.sweep
@@ -79,22 +80,18 @@ def test_short_rows_are_not_padded_to_a_tile(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "fn, x64, line",
+    "fn, x64",
     [
-        (jaxcompact.cumsum, False, "portable, because on a TPU a kernel would gain little"),
-        (lambda mask: jaxcompact.expand(mask, mask), False, "no TPU kernel for expand"),
-        (
-            jaxcompact.findall,
-            True,
-            "scatter on uint32[1]: portable, because the TPU kernels have no int64",
-        ),
+        (jaxcompact.cumsum, False),
+        (lambda mask: jaxcompact.expand(mask, mask), False),
+        (jaxcompact.findall, True),
     ],
 )
-def test_what_takes_the_portable_path(fn, x64, line):
+def test_what_takes_the_portable_path(fn, x64):
     run, mask = InterpretedProgram(fn), random_mask(9, 0.5)
     with jax.enable_x64(x64):
         assert_same(run(mask), fn(mask))
-        assert line in "\n".join(run.choices)
+        assert run.choices[-1].backend == "portable" and bool(run.choices[-1].misses) == x64
         with jaxcompact.options(backend="pallas"), pytest.raises(ValueError, match="honoured"):
             run(mask)
 
@@ -102,7 +99,7 @@ def test_what_takes_the_portable_path(fn, x64, line):
 @pytest.mark.parametrize("length", [100, STEP])
 def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
     monkeypatch.setattr(TpuBackend, "check_devices", lambda *_: None)  # There is no chip.
-    trial.check_kernels_build.cache_clear()
+    check_kernels_build.cache_clear()
     mesh, specs = make_mesh(4), {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
     find = jax.shard_map(lambda mask: jaxcompact.findall(mask, size=8), mesh=mesh, **specs)
     traced = jax.jit(find).trace(shard(mesh, np.ones(4 * length, bool), "i"))
@@ -113,7 +110,7 @@ def test_older_chips_and_too_many_steps(monkeypatch):
     monkeypatch.setattr(interpreter, "CHIP", types.SimpleNamespace(device_kind="TPU v2"))
     run = InterpretedProgram(jaxcompact.findall)
     assert_same(run(np.array([False, True])), np.int32([1]))
-    assert all("portable, because" in line and "a TPU v2" in line for line in run.choices)
+    assert all(c.backend == "portable" and "TPU v2" in c.misses[0].reason for c in run.choices)
     assert isinstance(plan_for_rows(65_536), Plan)
     assert "SMEM" in plan_for_rows(65_537).reason
 

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from jaxcompact._backends.simd.records import Grid, Part
+from jaxcompact._backends.simd.records import FIELD_BYTES, PART_BYTES, Grid
 from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import HANDLER, KERNEL_TABLE, define_handler
@@ -44,7 +44,7 @@ class FakeXla:
     def run(self, units, task_units, claimed_fields=None):
         """Gives the handler's error and its future. The frame is wiped once it has returned."""
         grid = Grid(1, units, task_units, 1, *[0] * (len(Grid._fields) - 4))
-        records = np.int64([*grid, *[0] * len(Part._fields)])
+        records = np.int64([*grid, *[0] * (PART_BYTES // FIELD_BYTES)])
         attribute = abi.Array(size=claimed_fields or records.size, data=records.ctypes.data)
         buffer = abi.Buffer()
         attributes, buffers = (ctypes.pointer(x) for x in (attribute, buffer))

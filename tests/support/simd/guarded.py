@@ -8,14 +8,13 @@ from unittest import mock
 import numpy as np
 
 from jaxcompact._backends.simd.catalogue import KERNELS
-from jaxcompact._backends.simd.records import Grid, Part
+from jaxcompact._backends.simd.records import BUFFERS_OFFSET, FIELD_BYTES, PART_BYTES, Grid, Part
 from jaxcompact._backends.simd.runtime.library import library_with
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _GUARD_BYTES = 16 * mmap.PAGESIZE
 _NO_ACCESS = 0
 _UNWRITTEN = 0xA5
-_BUFFERS = "words", "ends", "source", "fill", "result"
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -61,9 +60,11 @@ def _run_tasks(library, records, buffers):
     """Last task first, so that one which writes beyond its own units spoils the result."""
     grid, parts = np.split(records, [len(Grid._fields)])
     rows, row_units, task_units, *_ = Grid(*grid.tolist())
-    for part in map(Part._make, parts.reshape(-1, len(Part._fields)).tolist()):
-        addresses = {name: buffers[getattr(part, name)].ctypes.data for name in _BUFFERS}
-        placed, kernel = np.int64(part._replace(**addresses)), library.kernel_table[part.kernel]
+    for fields in parts.reshape(-1, PART_BYTES // FIELD_BYTES).tolist():
+        numbers, indices = np.split(fields, [BUFFERS_OFFSET // FIELD_BYTES])
+        part = Part(*numbers, buffers=None)
+        placed = np.int64([*numbers, *(buffers[k].ctypes.data for k in indices)])
+        kernel = library.kernel_table[part.kernel]
         for start in reversed(range(0, rows * row_units, task_units)):
             stop = min(start + task_units, rows * row_units)
             _KERNEL(kernel)(grid.ctypes.data, placed.ctypes.data, start, stop)

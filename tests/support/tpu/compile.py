@@ -29,6 +29,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType
 
 import jaxcompact
+from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck.operations import checks
 
 TOPOLOGIES = {
@@ -57,11 +58,11 @@ def compile_on(devices, fn, *args, spec=()):
     mesh = jax.sharding.Mesh(devices, ("i",), (AxisType.Explicit if spec else AxisType.Auto,))
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    return jax.jit(fn).lower(*args).compile(), jaxcompact.explain(fn, *args)
+    return jax.jit(fn).lower(*args).compile(), choices_of(fn, *args)
 
 
 def expect_kernel(label, compiled, paths):
-    assert "tpu_custom_call" in compiled.as_text() and "portable" not in paths, paths
+    assert "tpu_custom_call" in compiled.as_text() and {c.backend for c in paths} == {"tpu"}, paths
     print(f"{label}: compiles", flush=True)
 
 
@@ -81,7 +82,8 @@ def check_everything_else(devices, quick):
     """The self-check's calls, a mask that is sharded, and int64."""
     for check in checks()[:: 5 if quick else 1]:
         compiled, paths = compile_on(devices[:1], check.run, *check.arguments)
-        assert ("tpu_custom_call" in compiled.as_text()) == ("_scatter" in paths), check.name
+        scatters = any(choice.primitive == "jaxcompact_scatter" for choice in paths)
+        assert ("tpu_custom_call" in compiled.as_text()) == scatters, check.name
     mask = jax.ShapeDtypeStruct((400_000,), bool)
     find = lambda mask: jaxcompact.findall(mask, size=999)
     mesh = jax.sharding.Mesh(devices, ("i",), (AxisType.Explicit,))
@@ -89,7 +91,7 @@ def check_everything_else(devices, quick):
         assert "tpu_custom_call" in compile_on(devices, fn, mask, spec=["i"])[0].as_text()
     with jax.enable_x64(True):
         compiled, paths = compile_on(devices[:1], find, mask)
-    assert "tpu_custom_call" not in compiled.as_text() and "have no int64" in paths
+    assert "tpu_custom_call" not in compiled.as_text() and "int64" in paths[-1].misses[0].reason
     print("self-check calls, a sharded mask and int64 compile", flush=True)
 
 

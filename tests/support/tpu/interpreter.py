@@ -16,9 +16,15 @@ from jax.experimental.pallas import tpu as pltpu
 
 from jaxcompact._dispatch.choice import Site
 from jaxcompact._dispatch.report import recording_choices
-from jaxcompact._primitives import rules
+from jaxcompact._primitives.array_scan import array_scan_p
+from jaxcompact._primitives.block_scan import block_scan_p
+from jaxcompact._primitives.group import group_p
+from jaxcompact._primitives.repeat import repeat_p
+from jaxcompact._primitives.scatter import expand_p, scatter_p
+from jaxcompact._primitives.tile_count import tile_count_p
 
 CHIP = types.SimpleNamespace(device_kind="TPU v5 lite")
+_PRIMITIVES = tile_count_p, block_scan_p, array_scan_p, scatter_p, expand_p, group_p, repeat_p
 _CHECKS = pltpu.InterpretParams(
     detect_races=True,
     out_of_bounds_reads="raise",
@@ -39,7 +45,7 @@ class InterpretedProgram:
 
     def __call__(self, *args):
         with contextlib.ExitStack() as stack:
-            for primitive in rules.CALL_MAKERS:
+            for primitive in _PRIMITIVES:
                 impl = functools.partial(self._apply, primitive)
                 stack.enter_context(mock.patch.object(primitive, "impl", impl))
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
@@ -51,7 +57,7 @@ class InterpretedProgram:
         avals = [jax.typeof(x) for x in operands]
         results, _ = primitive.abstract_eval(*avals, **params)
         site = Site(("tpu",), [CHIP], [*avals, *results])
-        step = rules.implementation(primitive, avals, site, **params)
+        step = primitive.implementation(avals, site, **params)
         jitted = self._jitted.setdefault((primitive, *avals, *params.items()), jax.jit(step))
         with jax.disable_jit(False), pltpu.force_tpu_interpret_mode(_CHECKS), _raising_on_races():
             return jax.block_until_ready(jitted(*operands))

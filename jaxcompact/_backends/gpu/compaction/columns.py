@@ -14,15 +14,15 @@ from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice, Trees
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.warp import warp_scan
-from jaxcompact._backends.gpu.compaction.count import tile_count
 from jaxcompact._backends.gpu.compaction.flags import FlagReader, per_row
-from jaxcompact._backends.gpu.compaction.moves import Buffers, RankedBlock
+from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock
+from jaxcompact._backends.gpu.compaction.tile_count import tile_count
 from jaxcompact._backends.gpu.compaction.tiles import RowRanks, Share, Tiling, add, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
 from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP, registers_for
 from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.masks import Column, Counted
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.masks import Column, Counted
 from jaxcompact._core.types import view
 
 
@@ -138,13 +138,13 @@ def _launch(
             at = TileOfSlice(share.row, share.tile)
             block.in_first_warp(lambda: block.look_back(add, [count.astype(dtype)], at, [offset]))
 
-        def from_first_row(k: int) -> Buffers:
+        def from_first_row(k: int) -> ColumnBuffers:
             source, length = inputs.values[k], 0
             if source is not None:
                 length = columns[k].rows(len(batch))
                 source += share.row * length
             out = outs[k] + share.row * kernel.size
-            return Buffers(source, length, inputs.fills[k].at_row(share.row), out)
+            return ColumnBuffers(source, length, inputs.fills[k].at_row(share.row), out)
 
         ranked = RankedBlock(
             block=block,

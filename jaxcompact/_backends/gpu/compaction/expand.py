@@ -7,15 +7,15 @@ so both the loads and the stores coalesce.
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcompact._backends.calls import Expand
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
-from jaxcompact._backends.gpu.compaction.moves import RankedBlock, Source
+from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.interface import Expand
+from jaxcompact._backends.masks import WORD
 from jaxcompact._core.lengths import log2
-from jaxcompact._core.masks import WORD
 
 
 def expand(plan: CompactionPlan, call: Expand) -> list[Array]:

@@ -23,9 +23,9 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 )
 from jaxcompact._backends.gpu.thread.operators import holds, load_leaf, widen_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import Tuning
+from jaxcompact._backends.gpu.tuning import GpuTuning
+from jaxcompact._backends.masks import WORD, Flags
 from jaxcompact._core.lengths import ceil_div, log2
-from jaxcompact._core.masks import WORD, Flags
 
 # The flags in one entry of shared memory, a uint16. They take a vector for each byte of an element.
 _PART = VECTOR_BYTES
@@ -35,7 +35,7 @@ _SPARE_PARTS = 2  # A tile that starts within a part ends in one more, and a wor
 @dataclasses.dataclass(frozen=True)
 class FlagReader:
     flags: Flags
-    tuning: Tuning
+    tuning: GpuTuning
 
     @property
     def buffers(self) -> list[Array]:
@@ -104,7 +104,7 @@ def _pack_parts(
     parts: int,
     test: Callable[[Array], Array] | None,
     bits: Pointer,
-    tuning: Tuning,
+    tuning: GpuTuning,
 ) -> None:
     """Stores each part, of at most `parts`, that holds one of the `count` flags from `first` on."""
     size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize

@@ -7,17 +7,17 @@ side by side, so that stores coalesce whatever the mask looks like.
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcompact._backends.calls import Scatter
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
 from jaxcompact._backends.gpu.compaction.hits import Hits
-from jaxcompact._backends.gpu.compaction.moves import RankedBlock, Source
+from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
 from jaxcompact._backends.gpu.compaction.short_rows import write_rows
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import narrow, wide
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.interface import Scatter
+from jaxcompact._backends.masks import WORD
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.masks import WORD
 
 
 def scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxcompact._backends.gpu.block.warp import select_element
 from jaxcompact._backends.gpu.compaction.hits import Hits
-from jaxcompact._backends.gpu.compaction.moves import Buffers, RankedBlock, Source
+from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock, Source
 from jaxcompact._backends.gpu.hardware import VECTOR_WORDS
 from jaxcompact._backends.gpu.thread.integers import divide, wide
 from jaxcompact._backends.gpu.thread.intrinsics import select
@@ -37,7 +37,7 @@ def _locate(
     return hits.at(start + k, where & is_real), is_real, row
 
 
-def _write_vectors(ranked: RankedBlock, hits: Hits, column: Buffers) -> None:
+def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> None:
     size, ranks = ranked.size, ranked.ranks
     slots, is_ragged = ranked.share.rows * size, size % VECTOR_WORDS != 0
     # The vectors start at a sector of the whole result. The slots before that are the block's head.

@@ -13,8 +13,8 @@ from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP
 from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
 from jaxcompact._backends.gpu.thread.intrinsics import popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.masks import WORD
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.masks import WORD
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,7 +27,7 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 )
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.groups import last_key
+from jaxcompact._backends.groups import last_key
 from jaxcompact._core.lengths import ceil_div, log2
 
 # Of a key's position in the tile, its bucket, and the number of its warp's earlier keys in that.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcompact._backends.calls import Group
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.grouping.histogram import Tile
@@ -19,8 +20,7 @@ from jaxcompact._backends.gpu.hardware import WARP
 from jaxcompact._backends.gpu.thread.integers import divide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.interface import Group
-from jaxcompact._core.groups import offsets_from
+from jaxcompact._backends.groups import offsets_from
 
 _PLACE_BITS = 16  # A word in shared memory holds a bucket, and below that a place in the tile.
 
@@ -64,7 +64,7 @@ def _scatter(
         block: Block, inputs: Sequence[Pointer], outputs: dict[str, Pointer], **shared: Pointer
     ) -> None:
         keys, ends = inputs
-        _Scatter(Tile(plan, block, keys, shared["warp_counts"]), outputs, **shared).run(ends)
+        _TileSorter(Tile(plan, block, keys, shared["warp_counts"]), outputs, **shared).run(ends)
 
     shared = {
         "totals": (plan.threads // WARP, jnp.int32),
@@ -84,7 +84,7 @@ def _scatter(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Scatter:
+class _TileSorter:
     """A slot is a place in the sorted tile."""
 
     tile: Tile

@@ -12,7 +12,7 @@ from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.transpose import Transposer, shared_words
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, striped_scan, warp_scan
 from jaxcompact._backends.gpu.hardware import WARP
-from jaxcompact._backends.gpu.scan.slices import Buffers, Piece, Scan
+from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, select
@@ -39,7 +39,7 @@ def shared_lengths(plan: ScanPlan, words: int) -> tuple[int, int] | None:
     return None
 
 
-def run_kernel(block: Block, scan: Scan, buffers: Buffers, shared: Shared | None) -> None:
+def run_kernel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared | None) -> None:
     piece_at = lambda k: Piece(scan, buffers, block.index * scan.plan.pieces_per_block + k)
     match scan.plan.kernel:
         case ScanKernel.ROWS_IN_A_STRIPE:
@@ -105,7 +105,7 @@ def _after(
     return [prepend(scan.combine, before, element, has_before) for element in run]
 
 
-def _block_per_panel(block: Block, scan: Scan, buffers: Buffers, shared: Shared) -> None:
+def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared) -> None:
     """One tile of a few slices side by side, which looks back. Two barriers.
 
     Neighbouring threads take neighbouring slices, and each scans one run of its tile.

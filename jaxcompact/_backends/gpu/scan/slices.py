@@ -34,7 +34,7 @@ class Scan:
     exclusive: bool = False
 
 
-class Buffers(NamedTuple):
+class ScanBuffers(NamedTuple):
     """Each has one entry per leaf, or none. Exactly one of `outs` and `totals` has any."""
 
     leaves: Sequence[Pointer]
@@ -62,7 +62,7 @@ class _Place(NamedTuple):
 class Piece:
     """One tile of one slice. Pieces are numbered as the elements of (outer, tiles, inner)."""
 
-    def __init__(self, scan: Scan, buffers: Buffers, number: Array) -> None:
+    def __init__(self, scan: Scan, buffers: ScanBuffers, number: Array) -> None:
         self.scan, self.buffers, self.number = scan, buffers, number
         plan = scan.plan
         self.exists = number < plan.pieces

@@ -26,9 +26,9 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 )
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.precision import why_as_written
-from jaxcompact._core.programs import Program, Step, at_least_float32
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import why_not_widened
+from jaxcompact._operators.program import Program, Step, at_least_float32
 
 # One element of a scan: an integer register for each leaf.
 Element = Sequence[Array]
@@ -73,7 +73,7 @@ def holds(test: Program, arguments: Element) -> Array:
 
 
 def in_registers(operator: Operator) -> Combine:
-    run = functools.partial(_run, operator, _ROUNDED if why_as_written(operator) else {})
+    run = functools.partial(_run, operator, _ROUNDED if why_not_widened(operator) else {})
 
     def decode(element: Element) -> list[Any]:
         bits = iter(element)

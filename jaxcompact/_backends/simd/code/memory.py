@@ -2,14 +2,7 @@
 
 from llvmlite import ir
 
-from jaxcompact._backends.simd.code.integers import (
-    INT64,
-    Int,
-    IntLike,
-    builder,
-    on_stack,
-    value_of,
-)
+from jaxcompact._backends.simd.code.integers import INT64, Int, IntLike, builder, on_stack, value_of
 
 BYTE = ir.IntType(8)
 _CACHE_LINE = 64

@@ -2,13 +2,14 @@
 
 from llvmlite import ir
 
-from jaxcompact._backends.simd.catalogue import Kernel, Step
+from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
 from jaxcompact._backends.simd.code.control import function
-from jaxcompact._backends.simd.kernels.count import count, sum_counts
+from jaxcompact._backends.simd.kernels.block_scan import sum_counts
 from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.expand import expand
 from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues
 from jaxcompact._backends.simd.kernels.task import Task, load_grid, load_part
+from jaxcompact._backends.simd.kernels.tile_count import tile_count
 
 
 def define_kernel(kernel: Kernel, register_bytes: int) -> ir.Module:
@@ -17,15 +18,15 @@ def define_kernel(kernel: Kernel, register_bytes: int) -> ir.Module:
     with function(module, kernel.name, arguments=4) as (grid, part, start, stop):
         task = Task(load_grid(grid), load_part(part), start, stop)
         elements = Elements(task, kernel, register_bytes)
-        match kernel.step:
-            case Step.COUNT:
-                count(task)
-            case Step.SUM_COUNTS:
+        match kernel.kind:
+            case KernelKind.TILE_COUNT:
+                tile_count(task)
+            case KernelKind.SUM_COUNTS:
                 sum_counts(task)
-            case Step.INDICES:
+            case KernelKind.INDICES:
                 ScatterIndices(task, elements).run()
-            case Step.SCATTER:
+            case KernelKind.SCATTER:
                 ScatterValues(task, elements).run()
-            case Step.EXPAND:
+            case KernelKind.EXPAND:
                 expand(task, elements)
     return module

@@ -15,17 +15,17 @@ class Elements:
         self.width: IntLike = kernel.width or task.part.width
         self.lanes = Lanes(kernel.width, register_bytes) if kernel.width else None
         # Stores must end before the first of these addresses, and loads before the second.
-        self.task_end = task.part.result + task.stop * self.width
+        self.task_end = task.part.buffers.result + task.stop * self.width
         self.source_end = self.source(task.grid.rows)
 
     def source(self, row: Int) -> Int:
-        return self._part.source + row * (self._part.source_length * self.width)
+        return self._part.buffers.source + row * (self._part.source_length * self.width)
 
     def result(self, row: Int) -> Int:
-        return self._part.result + row * (self._grid.row_units * self.width)
+        return self._part.buffers.result + row * (self._grid.row_units * self.width)
 
     def fill(self, row: Int) -> Int:
-        return self._part.fill + row * (self._part.fill_step * self.width)
+        return self._part.buffers.fill + row * (self._part.fill_step * self.width)
 
     def fills(self, row: Int) -> Vector:
         assert self.lanes

@@ -1,20 +1,13 @@
 """The kernel that spreads elements over the selected positions."""
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.control import for_, if_, while_
-from jaxcompact._backends.simd.code.integers import (
-    Condition,
-    Int,
-    Variable,
-    clamp,
-    minimum,
-    select,
-)
+from jaxcompact._backends.simd.code.integers import Condition, Int, Variable, clamp, minimum, select
 from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.lanes import Lanes
 from jaxcompact._backends.simd.kernels.mask_rows import MaskRow
 from jaxcompact._backends.simd.kernels.short_rows import expand_short_rows
 from jaxcompact._backends.simd.kernels.task import Span, Task
-from jaxcompact._core.masks import WORD
 
 
 def expand(task: Task, elements: Elements) -> None:

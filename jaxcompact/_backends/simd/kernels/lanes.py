@@ -5,6 +5,7 @@ A step takes a few flags, and looks up in a table which lane goes where.
 
 import numpy as np
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.integers import (
     Int,
     IntLike,
@@ -15,7 +16,6 @@ from jaxcompact._backends.simd.code.integers import (
 )
 from jaxcompact._backends.simd.code.memory import constant
 from jaxcompact._backends.simd.code.vectors import Vector
-from jaxcompact._core.masks import WORD
 
 _MOST_FLAGS = 8  # in a step, so that a table has 256 rows and stays in the first cache
 _UNSELECTED = -1

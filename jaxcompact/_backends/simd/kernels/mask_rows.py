@@ -1,5 +1,6 @@
 """Reads and writes one row of a packed mask, and of its tiles' counts or ends."""
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.control import for_, if_, if_else, while_
 from jaxcompact._backends.simd.code.integers import (
     Int,
@@ -12,7 +13,6 @@ from jaxcompact._backends.simd.code.integers import (
 from jaxcompact._backends.simd.code.memory import load, store
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.records import Grid
-from jaxcompact._core.masks import WORD
 
 WORD_BYTES = WORD // 8
 
@@ -58,8 +58,8 @@ class MaskRow:
 
     def __init__(self, task: Task, row: Int) -> None:
         self._grid = grid = task.grid
-        self.words = WordRow(grid, task.part.words, row * grid.mask_step)
-        self.ends = CountRow(grid, task.part.ends, row * grid.mask_step)
+        self.words = WordRow(grid, task.part.buffers.words, row * grid.mask_step)
+        self.ends = CountRow(grid, task.part.buffers.ends, row * grid.mask_step)
 
     def total(self) -> Int:
         return self.ends[self._grid.row_tiles - 1]

@@ -2,6 +2,7 @@
 
 import abc
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.control import if_, while_
 from jaxcompact._backends.simd.code.integers import (
     Int,
@@ -16,13 +17,12 @@ from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.mask_rows import MaskRow
 from jaxcompact._backends.simd.kernels.short_rows import scatter_short_rows
 from jaxcompact._backends.simd.kernels.task import Span, Task
-from jaxcompact._core.masks import WORD
 
 # With more words than this for each hit, skipping the empty ones beats a vector for each.
 _WORDS_PER_HIT = 4
 
 
-class Scatter(abc.ABC):
+class HitWalker(abc.ABC):
     """Walks the hits. A subclass says what to write for them."""
 
     def __init__(self, task: Task, elements: Elements) -> None:
@@ -86,7 +86,7 @@ class Scatter(abc.ABC):
             left.set(without_lowest_bit(left))
 
 
-class ScatterIndices(Scatter):
+class ScatterIndices(HitWalker):
     def write_hit(self, to: Int, row: Int, position: Int) -> None:
         assert self.elements.lanes
         store(to, position, self.elements.lanes.width)
@@ -96,7 +96,7 @@ class ScatterIndices(Scatter):
         self.elements.lanes.append_positions(to, bits, position)
 
 
-class ScatterValues(Scatter):
+class ScatterValues(HitWalker):
     def write_hit(self, to: Int, row: Int, position: Int) -> None:
         in_bounds = minimum(position, self.task.part.source_length - 1)
         self.elements.copy(to, self._address(row, in_bounds))

@@ -7,13 +7,13 @@ that follow. So the last rows of a task are left to the general kernel.
 import contextlib
 from collections.abc import Callable, Iterator
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.control import for_, if_, if_else
 from jaxcompact._backends.simd.code.integers import Int, IntLike, Variable, as_int, maximum, minimum
 from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.lanes import Lanes
 from jaxcompact._backends.simd.kernels.mask_rows import MaskRow
 from jaxcompact._backends.simd.kernels.task import Task
-from jaxcompact._core.masks import WORD
 
 _MOST_FLAGS = 128  # From about twice as many on, the general kernel's unrolled words are faster.
 

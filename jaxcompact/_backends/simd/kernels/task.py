@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxcompact._backends.simd.code.control import while_
 from jaxcompact._backends.simd.code.integers import Int, Variable, minimum
 from jaxcompact._backends.simd.code.memory import load
-from jaxcompact._backends.simd.records import FIELD_BYTES, Grid, Part
+from jaxcompact._backends.simd.records import BUFFERS_OFFSET, FIELD_BYTES, Grid, KernelBuffers, Part
 
 
 def _load_fields(address: Int, count: int) -> list[Int]:
@@ -19,7 +19,8 @@ def load_grid(address: Int) -> Grid[Int]:
 
 
 def load_part(address: Int) -> Part[Int]:
-    return Part(*_load_fields(address, len(Part._fields)))
+    buffers = KernelBuffers(*_load_fields(address + BUFFERS_OFFSET, len(KernelBuffers._fields)))
+    return Part._make([*_load_fields(address, len(Part._fields) - 1), buffers])
 
 
 class Span(NamedTuple):

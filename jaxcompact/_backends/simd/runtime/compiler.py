@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-# LLVM's names of the x86 processors without AVX2 that a `Tuning` may ask for.
+# LLVM's names of the x86 processors without AVX2 that a `SimdTuning` may ask for.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
 
 

@@ -10,7 +10,7 @@ from jaxcompact._backends.simd.code.control import address_of, call, function, i
 from jaxcompact._backends.simd.code.integers import INT64, Int, select
 from jaxcompact._backends.simd.code.memory import copy, load, store
 from jaxcompact._backends.simd.kernels.task import load_part
-from jaxcompact._backends.simd.records import FIELD_BYTES, Part
+from jaxcompact._backends.simd.records import BUFFERS_OFFSET, FIELD_BYTES, Part
 from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.job import HEADER_BYTES, Job, define_workers
 from jaxcompact._backends.simd.runtime.xla_api import Struct, Xla
@@ -71,13 +71,9 @@ def _new_job(frame: Struct) -> Job:
 
 def _put_in_addresses(address: Int, frame: Struct) -> None:
     part = load_part(address)
-    buffers = {
-        name: _buffer(frame, getattr(part, name))
-        for name in ("words", "ends", "source", "fill", "result")
-    }
-    kernel = load(address_of(KERNEL_TABLE) + part.kernel * _POINTER_BYTES)
-    for k, field in enumerate(part._replace(kernel=kernel, **buffers)):
-        store(address + k * FIELD_BYTES, field)
+    store(address, load(address_of(KERNEL_TABLE) + part.kernel * _POINTER_BYTES))
+    for k, place in enumerate(part.buffers):
+        store(address + BUFFERS_OFFSET + k * FIELD_BYTES, _buffer(frame, place))
 
 
 def _buffer(frame: Struct, place: Int) -> Int:
@@ -93,7 +89,7 @@ def _buffer(frame: Struct, place: Int) -> Int:
 def _advise_huge_pages(part: Part[Int]) -> None:
     """For the pages that lie wholly in the result. If Linux declines, the kernel is just slower."""
     if sys.platform == "linux":
-        start = (part.result + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
-        end = (part.result + part.huge_page_bytes) & -mmap.PAGESIZE
+        start = (part.buffers.result + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
+        end = (part.buffers.result + part.huge_page_bytes) & -mmap.PAGESIZE
         with if_(start < end):
             call("madvise", start, end - start, _MADV_HUGEPAGE)

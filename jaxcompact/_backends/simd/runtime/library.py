@@ -11,15 +11,17 @@ from typing import Any
 
 import jax
 
+from jaxcompact._backends.interface import Refusal
 from jaxcompact._backends.simd.catalogue import KERNELS, Kernel
 from jaxcompact._backends.simd.kernels.define import define_kernel
-from jaxcompact._backends.simd.records import Grid, Part
+from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import HANDLER, KERNEL_TABLE, define_handler
 
 # It is part of the handler's name, so that a program saved with other records is refused.
-_FORMAT = zlib.crc32(repr((Grid._fields, Part._fields, [k.name for k in KERNELS])).encode())
+_FIELDS = Grid._fields + Part._fields + KernelBuffers._fields
+_FORMAT = zlib.crc32(repr((_FIELDS, [kernel.name for kernel in KERNELS])).encode())
 _building = threading.Lock()
 
 
@@ -56,7 +58,7 @@ def library_with(kernels: Iterable[Kernel], cpu: str | None) -> Library:
 
 
 @functools.cache
-def why_xla_refuses(cpu: str | None) -> str | None:
+def why_xla_refuses(cpu: str | None) -> Refusal | None:
     """Why this JAX can't call the kernels, or None. It warns of that, once."""
     try:
         library_with([], cpu)
@@ -65,9 +67,10 @@ def why_xla_refuses(cpu: str | None) -> str | None:
             f"the vector kernels are written for version {'.'.join(map(str, abi.VERSION))} of "
             f"XLA's FFI, which JAX {jax.__version__} doesn't support ({error})"
         )
-        advice = "Using XLA's loops. Upgrade jaxcompact, or turn the kernels off."
-        warnings.warn(f"jaxcompact: {reason}. {advice}", RuntimeWarning, stacklevel=1)
-        return reason
+        advice = "Upgrade jaxcompact, or turn the kernels off."
+        message = f"jaxcompact: {reason}. Using XLA's loops. {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return Refusal(reason, advice)
     return None
 
 

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import broadcast_alike
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.programs import Program, Step, Widen
-from jaxcompact._core.resets import with_resets
+from jaxcompact._core.resets import Combine, cut_off, with_resets, zeroed
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.program import Program, Step, Widen
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,8 +70,20 @@ class Operator(Program):
                 return self.named.combine(earlier, later)
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
-        results = with_resets(within_a_segment, self.linear_leaf is not None)(left, right)
-        if self.is_recurrence:  # As in `with_resets`.
+        # linear_transpose has no rule for the stop_gradient in `cut_off`.
+        isolate = cut_off if self.linear_leaf is None else zeroed
+        return self.keeping_broadcasts(with_resets(within_a_segment, isolate), left, right)
+
+    def keeping_broadcasts(
+        self, segmented: Combine, left: Sequence[Array], right: Sequence[Array]
+    ) -> list[Array]:
+        """`segmented(left, right)`, but the leaves that need no reset ignore the flags.
+
+        Those are closed-over constants, and a recurrence's decay, whose product is never read
+        after a reset. They would otherwise grow to the shape of the flags.
+        """
+        results = segmented(left, right)
+        if self.is_recurrence:
             results[0] = left[0] * right[0]
         return [right[k] if k in self.handed_on else x for k, x in enumerate(results)]
 
@@ -139,35 +151,6 @@ class Operator(Program):
             steps=tuple(steps),
             results=tuple(numbers[k] for k in self.results),
         )
-
-    def with_resets(self) -> "Operator":
-        """The steps of `resets.with_resets`, without those that only its derivative needs."""
-        count, flag = len(self.results), np.dtype(bool)
-        left_flag, right_flag = count, 2 * count + 1
-
-        def renumber(k: int) -> int:
-            """A flag follows the left leaves, and another the right ones."""
-            return k + min(k // count, 2)
-
-        steps = [step.reading(renumber) for step in self.steps]
-        arguments = (*self.dtypes, flag) * 2
-
-        def add(step: Step) -> int:
-            steps.append(step)
-            return len(arguments) + len(steps) - 1
-
-        def unless_reset(leaf: int) -> int:
-            combined, own = renumber(self.results[leaf]), renumber(count + leaf)
-            # After a reset a recurrence's product goes unread, so its decay may stay a broadcast.
-            if combined == own or (self.is_recurrence and leaf == 0):
-                return combined
-            return add(Step(self.dtypes[leaf], lax.select_n_p, (right_flag, combined, own)))
-
-        results = (
-            *map(unless_reset, range(count)),
-            add(Step(flag, lax.or_p, (left_flag, right_flag))),
-        )
-        return Operator(arguments, tuple(steps), results, self.named, has_resets=True)
 
     def _values_behind_results(self, leaves: Iterable[int]) -> set[int]:
         return self.values_behind(self.results[leaf] for leaf in leaves)

@@ -11,7 +11,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend import core
+
+from jaxcompact._core.jax_compat import Tracer, core, eval_jaxpr, without_constants
 
 _REMEMBERED = 64  # programs; each holds its executables
 # These parameters are new functions in every trace, and play no part in a plain call.
@@ -21,48 +22,39 @@ _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     given = jax.tree.leaves((args, traced.consts))
-    differentiated = any(isinstance(x, jax.core.Tracer) for x in given)
+    differentiated = any(isinstance(x, Tracer) for x in given)
     jaxpr = without_constants(traced)
     description = _describe(jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
-    run = _jitted(_Program((differentiated, description), jaxpr))
+    run = _jitted(_DescribedJaxpr((differentiated, description), jaxpr))
     with jax.transfer_guard("allow"):  # The constants may be anywhere, as they may for jit.
         constants = list(map(_free_of_its_device, traced.consts))
         results = run(*constants, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def without_constants(traced: Any) -> core.Jaxpr:
-    """The jaxpr, with its constants as its first arguments. Only this may outlive the trace.
-
-    From JAX 0.12 on, `traced.jaxpr` holds the constants too, and they may be tracers.
-    """
-    jaxpr = traced.jaxpr
-    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-
-
 def first_like(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """An earlier jaxpr that does the same, or else this one, for caches that go by identity."""
-    return _jaxpr_of(_Program(_describe(jaxpr, ignored=()), jaxpr))
+    return _jaxpr_of(_DescribedJaxpr(_describe(jaxpr, ignored=()), jaxpr))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Program:
+class _DescribedJaxpr:
     description: Hashable
     jaxpr: core.Jaxpr = dataclasses.field(compare=False)
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _jitted(program: _Program) -> Callable[..., Any]:
-    return jax.jit(functools.partial(jax.core.eval_jaxpr, program.jaxpr, []))
+def _jitted(program: _DescribedJaxpr) -> Callable[..., Any]:
+    return jax.jit(functools.partial(eval_jaxpr, program.jaxpr, []))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
-def _jaxpr_of(program: _Program) -> core.Jaxpr:
+def _jaxpr_of(program: _DescribedJaxpr) -> core.Jaxpr:
     return program.jaxpr
 
 
 def _free_of_its_device(x: Any) -> Any:
-    is_array = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    is_array = isinstance(x, jax.Array) and not isinstance(x, Tracer)
     return jax.device_get(x) if is_array and x.committed and len(x.devices()) == 1 else x
 
 

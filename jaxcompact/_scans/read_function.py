@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.reader import named_operator, read_operator
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.types import spec_of, under_jit, varying_axes, with_positions
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.reader import named_operator, read_operator
 from jaxcompact._primitives.realign import realign
 from jaxcompact._primitives.scan_tangents import has_scalar_slopes
 
@@ -24,12 +24,11 @@ class ArrayOperator(NamedTuple):
 
     combine: Combine
     why_not_scalar: str
-    has_own_derivative: bool = (
-        False  # That may hang on the grouping, so it is taken from lax's tree.
-    )
+    # A custom derivative may depend on the grouping, so it is taken from lax's tree.
+    has_own_derivative: bool = False
 
 
-class ScalarForm(NamedTuple):
+class ScalarOperator(NamedTuple):
     """A function of scalars. What it closes over follows its leaves, as leaves of one position."""
 
     operator: Operator
@@ -50,9 +49,9 @@ class ScalarForm(NamedTuple):
 
 def read_function(
     function: Combine | NamedScan, leaves: Sequence[Array], inits: Sequence[Array], axis: int
-) -> ScalarForm | ArrayOperator:
+) -> ScalarOperator | ArrayOperator:
     if isinstance(function, NamedScan):
-        return ScalarForm(named_operator(function, leaves[0].dtype), [])
+        return ScalarOperator(named_operator(function, leaves[0].dtype), [])
     # Two positions, so that a value with one can only be a constant.
     pairs = [with_positions(jax.typeof(x), 2, axis) for x in leaves]
     # A new function each time: a cached trace would miss a change in what `function` closes over.
@@ -68,7 +67,7 @@ def read_function(
     everywhere = varying_axes(*leaves, *inits, *constants)
     if any(varying_axes(x) != everywhere for x in leaves) or not _sharded_alike([*pairs, *sharded]):
         return ArrayOperator(function, "its leaves differ in sharding")
-    return ScalarForm(reading.operator, constants, bool(reading.own_derivatives))
+    return ScalarOperator(reading.operator, constants, bool(reading.own_derivatives))
 
 
 def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:

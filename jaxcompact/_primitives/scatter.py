@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import core
-from jax.interpreters import ad
 
-from jaxcompact._backends.interface import Expand, Scatter
-from jaxcompact._core.masks import Column, Counted
-from jaxcompact._core.programs import at_least_float32
-from jaxcompact._primitives.column_operands import Form, Operands
+from jaxcompact._backends.calls import Expand, Scatter
+from jaxcompact._backends.masks import Column, Counted
+from jaxcompact._core.jax_compat import ad
+from jaxcompact._operators.program import at_least_float32
+from jaxcompact._primitives.column_operands import OperandLayout, Operands
 from jaxcompact._primitives.column_rules import bind_columns, define_column_primitive
+from jaxcompact._primitives.planned import PlannedPrimitive
 
 
 def scatter(
@@ -37,27 +37,27 @@ def expand(counted: Counted, columns: Sequence[Column], size: int) -> list[Array
     return bind_columns(expand_p, counted, columns, size=size, copied_axes=(), is_transposed=False)
 
 
-def _scatter_call(*arrays: Array, form: Form, **params: Any) -> Scatter:
-    operands = Operands.from_list(form, arrays)
+def _scatter_call(*arrays: Array, layout: OperandLayout, **params: Any) -> Scatter:
+    operands = Operands.from_list(layout, arrays)
     return Scatter(operands.counted, operands.columns, with_total=operands.with_total, **params)
 
 
-def _expand_call(*arrays: Array, form: Form, **params: Any) -> Expand:
-    operands = Operands.from_list(form, arrays)
+def _expand_call(*arrays: Array, layout: OperandLayout, **params: Any) -> Expand:
+    operands = Operands.from_list(layout, arrays)
     return Expand(operands.counted, operands.columns, **params)
 
 
 def _transpose(
-    inverse: core.Primitive,
+    inverse: PlannedPrimitive,
     filled: Callable[..., Array],
     cotangents: Sequence[Any],
     *arrays: Any,
-    form: Form,
+    layout: OperandLayout,
     size: int,
     **params: Any,
 ) -> list[Any]:
     """`filled` says which of a result's rows took the fill."""
-    operands = Operands.from_list(form, arrays)
+    operands = Operands.from_list(layout, arrays)
     counted, columns, axis = operands.counted, operands.columns, operands.words.ndim - 1
     reached = [k for k in range(len(columns)) if not isinstance(cotangents[k], ad.Zero)]
     rows = {k: _aval(columns[k].values).shape[axis] for k in reached}

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcompact._backends.calls import BlockScan
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import Trees
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.hardware import registers_for
 from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_lengths
-from jaxcompact._backends.gpu.scan.slices import Buffers, Scan
+from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.operators import in_registers, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.interface import BlockScan
-from jaxcompact._core.programs import at_least_float32
+from jaxcompact._operators.program import at_least_float32
 
 
 def block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
@@ -65,7 +65,7 @@ def _run_pass(
     ) -> None:
         leaves, inits, carries = inputs
         outs, totals = ([], outputs) if only_totals else (outputs, [])
-        buffers = Buffers(leaves, inits, carries, outs, totals)
+        buffers = ScanBuffers(leaves, inits, carries, outs, totals)
         room = shared.pop("room", None)
         run_kernel(block, scan, buffers, Shared(list(shared.values()), room) if room else None)
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
 from jaxcompact._core.broadcasts import broadcast_alike
+from jaxcompact._core.jax_compat import core
 
-Value = TypeVar("Value")
+BackendValue = TypeVar("BackendValue")
 Widen = Callable[[np.dtype], np.dtype]
 
 # The elementwise primitives that a program may use. A costly one takes a CPU tens of cycles.
@@ -102,8 +102,10 @@ class Program:
         return behind
 
     def evaluate(
-        self, arguments: Sequence[Value], run: Callable[[Step, list[Value]], Value]
-    ) -> list[Value]:
+        self,
+        arguments: Sequence[BackendValue],
+        run: Callable[[Step, list[BackendValue]], BackendValue],
+    ) -> list[BackendValue]:
         """Calls `run(step, its inputs)` for each step."""
         values = list(arguments)
         for step in self.steps:

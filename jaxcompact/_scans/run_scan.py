@@ -1,4 +1,4 @@
-"""The way from checked arguments to results, which every scan shares."""
+"""Prepares the operator and the leaves of any scan, and runs it on one device or on shards."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad
 
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
@@ -16,17 +15,19 @@ from jaxcompact._core.broadcasts import (
     via_float32,
     with_rank,
 )
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.operators import Operator
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import ad
 from jaxcompact._core.resets import Combine, flags_for, where_flagged, with_resets
-from jaxcompact._core.same_program import call_jitted
-from jaxcompact._core.scanning import Direction
 from jaxcompact._core.shards import Shards
+from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._core.types import full_position, is_on_a_mesh, spec_of, under_jit, with_positions
-from jaxcompact._scans.local import scan_locally
-from jaxcompact._scans.operators import ArrayOperator, ScalarForm, read_function
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.reader import operator_with_resets
 from jaxcompact._scans.own_derivatives import scan_with_own_derivative
+from jaxcompact._scans.read_function import ArrayOperator, ScalarOperator, read_function
 from jaxcompact._scans.sharded import scan_across_shards
+from jaxcompact._scans.unsharded import scan_unsharded
 
 
 def run_scan(
@@ -48,13 +49,15 @@ def run_scan(
         leaves = _sharded_as_results(function, leaves, direction.axis)
         inits = [sharded_like(*pair) for pair in zip(inits, leaves, strict=False)]
     shards = Shards.of(direction.axis, *leaves)
-    form = read_function(function, leaves, inits, direction.axis)
-    if isinstance(form, ScalarForm) and not form.keeps_its_derivative(sharded=shards is not None):
+    read = read_function(function, leaves, inits, direction.axis)
+    if isinstance(read, ScalarOperator) and not read.keeps_its_derivative(
+        sharded=shards is not None
+    ):
         assert not isinstance(function, NamedScan)
         why = "it has a derivative of its own, which only lax's tree can follow here"
-        form = ArrayOperator(function, why, has_own_derivative=True)
-    scan = functools.partial(_scan_segments, _Route(function, form, shards, direction))
-    adds_arrays = isinstance(form, ScalarForm) and not form.is_plain
+        read = ArrayOperator(function, why, has_own_derivative=True)
+    scan = functools.partial(_scan_segments, _ScanSetup(function, read, shards, direction))
+    adds_arrays = isinstance(read, ScalarOperator) and not read.is_plain
     if adds_arrays and is_on_a_mesh(*leaves) and not under_jit():
         return call_jitted(scan, leaves, inits, resets)
     with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
@@ -74,25 +77,25 @@ def _sharded_as_results(function: Combine, leaves: Sequence[Array], axis: int) -
     return leaves
 
 
-class _Route(NamedTuple):
+class _ScanSetup(NamedTuple):
     function: Combine | NamedScan
-    form: ScalarForm | ArrayOperator
+    read: ScalarOperator | ArrayOperator
     shards: Shards | None
     direction: Direction
 
 
 def _scan_segments(
-    route: _Route, leaves: Sequence[Array], inits: Sequence[Array], resets: Array | None
+    setup: _ScanSetup, leaves: Sequence[Array], inits: Sequence[Array], resets: Array | None
 ) -> list[Array]:
     """Starts each segment from the inits."""
-    flags = None if resets is None else flags_for(resets, leaves, route.direction.axis)
+    flags = None if resets is None else flags_for(resets, leaves, setup.direction.axis)
     if flags is None or not inits:
-        return _scan_all_leaves(route, leaves, inits, flags)
+        return _scan_all_leaves(setup, leaves, inits, flags)
     starts = list(map(_at_every_position, inits, leaves))
-    if not isinstance(route.function, NamedScan):  # whose init is its identity
-        leaves = where_flagged(flags, route.function(starts, leaves), leaves)
-    results = _scan_all_leaves(route, leaves, inits, flags)
-    return where_flagged(flags, starts, results) if route.direction.exclusive else results
+    if not isinstance(setup.function, NamedScan):  # whose init is its identity
+        leaves = where_flagged(flags, setup.function(starts, leaves), leaves)
+    results = _scan_all_leaves(setup, leaves, inits, flags)
+    return where_flagged(flags, starts, results) if setup.direction.exclusive else results
 
 
 def _at_every_position(init: Array, leaf: Array) -> Array:
@@ -100,31 +103,31 @@ def _at_every_position(init: Array, leaf: Array) -> Array:
 
 
 def _scan_all_leaves(
-    route: _Route, leaves: Sequence[Array], inits: Sequence[Array], flags: Array | None
+    setup: _ScanSetup, leaves: Sequence[Array], inits: Sequence[Array], flags: Array | None
 ) -> list[Array]:
     """Makes leaves of the constants and the flags, and scans them with the others."""
-    function, form, shards, direction = route
+    function, read, shards, direction = setup
     ranks = [x.ndim for x in leaves]
     operator: Operator | ArrayOperator
-    if isinstance(form, ScalarForm):
-        operator = form.operator if flags is None else form.operator.with_resets()
-        constants = [sharded_like(x, leaves[ranks.index(max(ranks))]) for x in form.constants]
+    if isinstance(read, ScalarOperator):
+        operator = read.operator if flags is None else operator_with_resets(read.operator)
+        constants = [sharded_like(x, leaves[ranks.index(max(ranks))]) for x in read.constants]
         leaves = [*(with_rank(x, max(ranks)) for x in leaves), *constants]
         inits = [*(with_rank(x, max(ranks)) for x in inits), *constants] if inits else []
     else:
-        operator = form if flags is None else form._replace(combine=with_resets(form.combine))
+        operator = read if flags is None else read._replace(combine=with_resets(read.combine))
     if flags is not None:
         leaves = [*leaves, with_rank(flags, min(x.ndim for x in leaves))]
         inits = [*inits, full_position(leaves[-1], False, direction.axis)] if inits else []
 
     if shards:
         results = scan_across_shards(shards, operator, leaves, inits, direction)
-    elif isinstance(form, ScalarForm) and form.has_own_derivative:
+    elif isinstance(read, ScalarOperator) and read.has_own_derivative:
         assert isinstance(operator, Operator) and not isinstance(function, NamedScan)
         combine = _on_all_leaves(function, ranks, flags is not None)
         results = scan_with_own_derivative(operator, combine, leaves, inits, direction)
     else:
-        results = scan_locally(operator, leaves, inits, direction)
+        results = scan_unsharded(operator, leaves, inits, direction)
     return [with_rank(x, rank) for x, rank in zip(results, ranks, strict=False)]
 
 

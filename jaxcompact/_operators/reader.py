@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
-from jaxcompact._core import alignment
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import CHEAP, COSTLY, Program, Step
+from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core
+from jaxcompact._core.resets import Combine, with_resets
 from jaxcompact._core.types import NO_MESH
+from jaxcompact._operators import axis_tracking
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import CHEAP, COSTLY, Program, Step
 
 PLAIN_CALLS = ("jit", "closed_call")
 CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
@@ -41,12 +42,12 @@ def read_operator(
     try:
         program = reader.program(traced)
         constants = [
-            (value, alignment.aligned_shape(np.shape(value), axes, ndim))
+            (value, axis_tracking.aligned_shape(np.shape(value), axes, ndim))
             for value, axes in reader.constants
         ]
     except _NotScalar as reason:
         return str(reason)
-    except alignment.Misaligned:
+    except axis_tracking.Misaligned:
         return "it combines elements along different axes"
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
@@ -64,13 +65,29 @@ def read_operator(
     return Reading(operator, constants, frozenset(() if named else reader.own_derivatives))
 
 
-@functools.cache
-def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
-    leaves = [jax.ShapeDtypeStruct((2,), dtype)] * (2 if named.is_recurrence else 1)
-    with jax.sharding.use_abstract_mesh(NO_MESH):  # The steps are the same on any.
-        reading = read_operator(jax.make_jaxpr(named.values)(leaves, leaves), named=named)
+def operator_from(
+    combine: Combine, dtypes: Sequence[np.dtype], named: NamedScan | None = None
+) -> Operator:
+    """Reads one of the package's own functions, which is known to be elementwise."""
+    leaves = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    with jax.sharding.use_abstract_mesh(NO_MESH):  # The steps are the same on any mesh.
+        reading = read_operator(jax.make_jaxpr(combine)(leaves, leaves), named=named)
     assert isinstance(reading, Reading), reading
     return reading.operator
+
+
+@functools.cache
+def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
+    return operator_from(named.values, [dtype] * (2 if named.is_recurrence else 1), named)
+
+
+@functools.lru_cache(maxsize=256)
+def operator_with_resets(operator: Operator) -> Operator:
+    """`resets.with_resets` as steps. They only give values, so they need not isolate anything."""
+    segmented = with_resets(operator.by_steps, isolate=lambda flags, leaves: leaves)
+    combine = functools.partial(operator.keeping_broadcasts, segmented)
+    steps = operator_from(combine, [*operator.dtypes, np.dtype(bool)], operator.named)
+    return dataclasses.replace(steps, has_resets=True)
 
 
 def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
@@ -81,7 +98,7 @@ def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
     reader = _Reader(inlines_numbers=False)
     try:
         program = reader.program(traced)
-    except (_NotScalar, alignment.Misaligned):
+    except (_NotScalar, axis_tracking.Misaligned):
         return None
     scalars = [value for value, _ in reader.constants]
     return (program, scalars) if all(scalar.size == 1 for scalar in scalars) else None
@@ -96,7 +113,7 @@ class _Value(NamedTuple):
 
     is_argument: bool
     place: int  # among the arguments, or among the steps
-    axes: alignment.Axes
+    axes: axis_tracking.Axes
 
 
 @dataclasses.dataclass
@@ -105,7 +122,7 @@ class _Reader:
 
     inlines_numbers: bool = True
     inlines_arrays: bool = True  # JAX's, of one element
-    constants: list[tuple[Any, alignment.Axes]] = dataclasses.field(default_factory=list)
+    constants: list[tuple[Any, axis_tracking.Axes]] = dataclasses.field(default_factory=list)
     arguments: list[np.dtype] = dataclasses.field(default_factory=list)
     steps: list[tuple[Step, Sequence[_Value]]] = dataclasses.field(default_factory=list)
     own_derivatives: set[str] = dataclasses.field(default_factory=set)
@@ -114,10 +131,10 @@ class _Reader:
         avals = [var.aval for var in traced.jaxpr.invars]
         if not all(isinstance(aval.dtype, np.dtype) for aval in avals):
             raise _NotScalar("a leaf is no array of numbers")
-        leaves = [self._add_argument(a.dtype, alignment.axes_of_leaf(a.shape)) for a in avals]
+        leaves = [self._add_argument(a.dtype, axis_tracking.axes_of_leaf(a.shape)) for a in avals]
         results = self._read(traced.jaxpr, traced.consts, leaves)
         for result, aval in zip(results, traced.out_avals, strict=True):
-            alignment.meet([result.axes, alignment.axes_of_leaf(aval.shape)])
+            axis_tracking.meet([result.axes, axis_tracking.axes_of_leaf(aval.shape)])
         steps = [dataclasses.replace(s, inputs=self._numbers(inputs)) for s, inputs in self.steps]
         return Program(tuple(self.arguments), tuple(steps), self._numbers(results))
 
@@ -147,7 +164,7 @@ class _Reader:
         if name in _OWN_DERIVATIVE:
             self.own_derivatives.add(name)
         if name in CALLS:
-            inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            inner = called_jaxpr(eqn)
             outs = self._read(inner.jaxpr, inner.consts, inputs)
             if name == "custom_jvp_call" and not all(self._reads_all(out, inputs) for out in outs):
                 # Its derivative may read an argument that the steps don't show.
@@ -155,12 +172,15 @@ class _Reader:
             return outs
         if name in _UNCHANGING:
             return inputs[: len(eqn.outvars)]
-        if name in alignment.RESHAPES:
-            return [inputs[0]._replace(axes=alignment.after_reshape(eqn, inputs[0].axes))]
+        if name in axis_tracking.RESHAPES:
+            return [inputs[0]._replace(axes=axis_tracking.after_reshape(eqn, inputs[0].axes))]
         if name not in CHEAP | COSTLY or eqn.params.get("out_dtype") is not None:
             raise _NotScalar(f"it uses '{name}', which is not known to be elementwise")
         params: Mapping[str, Any] = {} if name == "convert_element_type" else eqn.params
-        dtype, axes = eqn.outvars[0].aval.dtype, alignment.meet([value.axes for value in inputs])
+        dtype, axes = (
+            eqn.outvars[0].aval.dtype,
+            axis_tracking.meet([value.axes for value in inputs]),
+        )
         to_float = name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
         if to_float and (constant := self._real_constant(inputs[0])) is not None:
             # JAX gives Python's numbers their dtype like this, which is no rounding of a result.
@@ -180,10 +200,10 @@ class _Reader:
         return all((x.is_argument, x.place) in seen for x in inputs)
 
     def _constant(self, value: Any, aval: Any) -> _Value:
-        if not (isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)):
+        if not (isinstance(aval, ShapedArray) and isinstance(aval.dtype, np.dtype)):
             raise _NotScalar("it closes over something that is no array of numbers")
-        axes = alignment.axes_of_constant(aval.shape)
-        left_out = jax.core.Tracer if self.inlines_arrays else jax.Array
+        axes = axis_tracking.axes_of_constant(aval.shape)
+        left_out = Tracer if self.inlines_arrays else jax.Array
         if self.inlines_numbers and aval.size == 1 and not isinstance(value, left_out):
             bits = np.asarray(jax.device_get(value)).astype(aval.dtype).tobytes()
             return self._add_step(Step(aval.dtype, constant=bits), [], axes)
@@ -197,10 +217,10 @@ class _Reader:
         step, _ = self.steps[value.place]
         return step.value if step.name == "constant" and step.dtype.kind != "c" else None
 
-    def _add_step(self, step: Step, inputs: Sequence[_Value], axes: alignment.Axes) -> _Value:
+    def _add_step(self, step: Step, inputs: Sequence[_Value], axes: axis_tracking.Axes) -> _Value:
         self.steps.append((step, inputs))
         return _Value(is_argument=False, place=len(self.steps) - 1, axes=axes)
 
-    def _add_argument(self, dtype: np.dtype, axes: alignment.Axes) -> _Value:
+    def _add_argument(self, dtype: np.dtype, axes: axis_tracking.Axes) -> _Value:
         self.arguments.append(dtype)
         return _Value(is_argument=True, place=len(self.arguments) - 1, axes=axes)

@@ -9,18 +9,19 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.cpu.loops import WIDE_LOOPS
-from jaxcompact._backends.cpu.native import compiles_natively, has_tested_rules
-from jaxcompact._backends.cpu.probe import loop_obstacle
+from jaxcompact._backends.calls import ArrayScan, BlockScan
+from jaxcompact._backends.cpu.native import compiles_natively, why_rules_may_differ
+from jaxcompact._backends.cpu.probe import check_loops
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed, is_compensated
 from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import LONGEST_STRETCH, Stretches
-from jaxcompact._backends.interface import ArrayScan, BlockScan, Plan, Refusal
-from jaxcompact._core.precision import why_as_written, why_it_may_stall
-from jaxcompact._core.programs import CHEAP, TRANSCENDENTAL
+from jaxcompact._backends.interface import NextIsBest, Plan, Refusal, not_scalar
+from jaxcompact._core.jax_compat import WIDE_LOOPS
+from jaxcompact._operators.precision import why_it_may_stall, why_not_widened
+from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 
-Form = Loop | Transposed | Stretches | OneFusion
+ScanForm = Loop | Transposed | Stretches | OneFusion
 
 # Each of these is about where the two forms that it separates took equally long, on the machine of
 # docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of them.
@@ -38,25 +39,29 @@ _NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
 
 def plan_scan(call: BlockScan | ArrayScan) -> Plan[Any] | Refusal:
     job = ScanJob.of(call)
-    if reason := _why_a_tree_is_better(job):
-        return Refusal(reason)
+    if refusal := _check_a_tree_is_no_better(job):
+        return refusal
     forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
 
     def run(call: BlockScan | ArrayScan) -> list[Array]:
         results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
         return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
 
-    return Plan(run, [f"it takes {text}" for text in dict.fromkeys(f.description for f in forms)])
+    misses = [form.miss for form in forms if isinstance(form, Stretches) and form.miss]
+    if isinstance(call, ArrayScan):
+        misses.append(not_scalar(call.why_not_scalar))
+    return Plan(run, " and ".join(dict.fromkeys(form.description for form in forms)), misses)
 
 
-def _why_a_tree_is_better(job: ScanJob) -> str | None:
+def _check_a_tree_is_no_better(job: ScanJob) -> Refusal | None:
     operator = job.operator
     if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
-        return "XLA packs dtypes of under 8 bits"
+        return Refusal("XLA packs dtypes of under 8 bits", "Cast the leaves to 8 bits.")
     if job.length <= _TINY_AXIS and _is_large(job) and not _suits_one_fusion(job):
-        return "a tree is as fast on so short an axis"
-    # In a loop a half-float sum would soon stall.
-    return why_as_written(operator) if operator.has_half_floats else None
+        return NextIsBest("a tree is as fast on so short an axis")
+    if operator.has_half_floats and (why := why_not_widened(operator)):
+        return Refusal(f"half floats would stall in a loop, and {why}", "Scan in float32.")
+    return None
 
 
 def _is_large(job: ScanJob) -> bool:
@@ -75,7 +80,7 @@ def _independent_parts(job: ScanJob) -> list[ScanJob]:
     return [dataclasses.replace(job, kept=tuple(sorted(part))) for part in parts]
 
 
-def _run(job: ScanJob, forms: Sequence[Form]) -> list[Array]:
+def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
     results: dict[int, Array] = {}
     for part, form in zip(_independent_parts(job), forms, strict=True):
         results.update(zip(part.kept, form.run(part), strict=True))
@@ -97,19 +102,18 @@ def _suits_one_fusion(job: ScanJob) -> bool:
     return job.is_scalar and len(job.carried) == 1 and job.length <= longest and _is_large(job)
 
 
-def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
+def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
     if _suits_one_fusion(job):
         return OneFusion()
     if job.could_stall and (why := why_it_may_stall(job.operator)):
-        return Stretches(why, _scan_within_stretches)
+        return Stretches(_scan_within_stretches, Refusal(f"a float32 loop could stall, and {why}"))
     wide_loop = Loop(_WIDE_STEP * len(job.carried))
     most_elements = wide_loop.elements_per_step(job)
     contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
-    if costly := job.operator.names & TRANSCENDENTAL:
+    if job.operator.names & TRANSCENDENTAL:
         if most_elements < _VECTOR_SLICES and needs_vectors and job.length > _LONG_WAIT:
-            why = f"a serial loop would wait on each '{min(costly)}'"
-            return Stretches(why, _scan_within_stretches)
+            return Stretches(_scan_within_stretches)  # A serial loop would wait on each function.
         # Along a short axis, XLA shares a step of all the slices among the cores.
         wanted_in_a_row = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
         in_a_row = job.shape[-1] if contiguous > 1 else 1
@@ -118,18 +122,19 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> Form:
             return Transposed(form) if isinstance(form, Loop) else form
     if best.elements_per_step(job) >= wide_loop.width:
         return best
-    if not loop_obstacle() and (native := _first_native_loop(job, best)):
+    if not check_loops() and (native := _first_native_loop(job, best)):
         return native
     if most_elements >= _WIDE_STEP or job.length <= LONGEST_STRETCH:
         return wide_loop
-    return Stretches(loop_obstacle() or "XLA might interpret a serial loop", _scan_within_stretches)
+    return Stretches(_scan_within_stretches, check_loops() or Refusal("XLA would interpret a loop"))
 
 
 def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
     """Asking XLA costs a small compilation, so the loops that the tests cover are spared it."""
     is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
     is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
-    if has_tested_rules() and is_plain and (WIDE_LOOPS or is_small) and not is_compensated(job):
+    is_tested = is_plain and (WIDE_LOOPS or is_small) and not is_compensated(job)
+    if is_tested and not why_rules_may_differ():
         return best
     loops = [best]
     if WIDE_LOOPS and len(job.carried) > 1:

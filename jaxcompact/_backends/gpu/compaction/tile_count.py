@@ -14,7 +14,7 @@ from jaxcompact._backends.gpu.compaction.tiles import RowRanks, Tiling, rank_wor
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.intrinsics import barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.masks import Flags, word_count
+from jaxcompact._backends.masks import Flags, word_count
 
 
 def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Array]:

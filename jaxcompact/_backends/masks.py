@@ -10,12 +10,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.programs import Program
+from jaxcompact._operators.program import Program
 
 WORD = 32
 # The best length for a block of GPU threads: docs/performance.md compares half and twice as many.
@@ -57,9 +56,6 @@ class Counted(NamedTuple):
     def batch(self) -> tuple[int, ...]:
         return self.words.shape[:-1]
 
-    def without_flags(self) -> "Counted":
-        return Counted(self.words, self.ends)
-
 
 class Column(NamedTuple):
     """An array to move, of shape (*batch, rows, *row), and its fill, of shape (*batch, *row).
@@ -83,8 +79,3 @@ class Column(NamedTuple):
 
 def word_count(length: int) -> int:
     return ceil_div(length, WORD)
-
-
-def index_dtype() -> np.dtype:
-    """int64 under jax_enable_x64, else int32."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))

@@ -12,11 +12,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend import core
 
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import Step
-from jaxcompact._core.reader import CALLS
+from jaxcompact._core.jax_compat import called_jaxpr, core
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import Step
+from jaxcompact._operators.reader import CALLS
 
 # These two only label steps. One stands for a closed-over array, the other for a value that has no
 # dtype of NumPy's or is a literal array.
@@ -55,7 +55,7 @@ def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
         number_of = lambda var: add_literal(var) if isinstance(var, core.Literal) else numbers[var]
         for eqn in jaxpr.eqns:
             operands = list(map(number_of, eqn.invars))
-            called: Any = eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+            called = called_jaxpr(eqn)
             if eqn.primitive.name in inlined and not called.consts:
                 results = inline(called.jaxpr, operands)
             else:

@@ -5,12 +5,20 @@ float32 `10 * 0.7 >= 7` is true, and in float64 that same 0.7 makes it false.
 """
 
 import functools
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import CHEAP, COSTLY, TRANSCENDENTAL, Step, Widen, at_least_float32
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import (
+    CHEAP,
+    COSTLY,
+    TRANSCENDENTAL,
+    Step,
+    Widen,
+    at_least_float32,
+)
 
 # Like a comparison, these turn a last bit into a jump.
 _JUMPS = frozenset({"ceil", "floor", "rem", "round", "sign"})
@@ -34,11 +42,11 @@ def unwidened(dtype: np.dtype) -> np.dtype:
 
 def half_float_widening(operator: Operator) -> Widen:
     """The dtype in which every backend computes each of the operator's values, at the least."""
-    return unwidened if why_as_written(operator) else at_least_float32
+    return unwidened if why_not_widened(operator) else at_least_float32
 
 
 @functools.lru_cache(maxsize=256)
-def why_as_written(operator: Operator) -> str | None:
+def why_not_widened(operator: Operator) -> str | None:
     """Why each step must be computed in its own dtype, or None."""
     if operator.named:
         return None
@@ -61,35 +69,40 @@ def why_as_written(operator: Operator) -> str | None:
 def why_it_may_stall(operator: Operator) -> str | None:
     """Why a serial scan would have to accumulate in single precision, or None."""
     is_single = any(step.rounds and step.dtype in _DOUBLE for step in operator.steps)
-    return why_as_written(operator) if is_single else None
+    return why_not_widened(operator) if is_single else None
 
 
 @functools.lru_cache(maxsize=256)
-def in_double_precision(operator: Operator) -> Operator:
+def in_double_precision(operator: Operator, is_long: bool) -> Operator:
     """The operator for a serial scan, in which a float32 sum would stall at 2^24 terms."""
-    if why_as_written(operator) or not any(step.rounds for step in operator.steps):
+    if why_not_widened(operator) or not any(step.rounds for step in operator.steps):
         return operator
-    return operator.widened(lambda d: _DOUBLE.get(d, d), but_for=_functions_of_increments(operator))
+    stay_single = _functions_of_increments(operator, is_long)
+    return operator.widened(lambda dtype: _DOUBLE.get(dtype, dtype), but_for=stay_single)
 
 
-def _functions_of_increments(operator: Operator) -> set[int]:
+def _functions_of_increments(operator: Operator, is_long: bool) -> set[int]:
     """The transcendental steps that no running total reaches, such as `exp(a - b)` in logaddexp.
 
-    They take twice as long in double precision, and rounding their operands stalls nothing.
+    They take twice as long in double precision, and a term that is added may as well be rounded.
+    Along a long axis a factor of a total may not, since its error compounds at every position.
     """
     from_left = set(range(len(operator.results)))  # the values that depend on the left leaves
-    totals = set(from_left)
+    totals, factors = set(from_left), set[int]()
     for number, step in operator.numbered_steps.items():
         if from_left.isdisjoint(step.inputs):
             continue
         from_left.add(number)
+        if is_long and step.name in ("mul", "div", "dot_general"):
+            pairs = itertools.permutations(step.inputs)
+            factors |= operator.values_behind(one for one, other in pairs if other in totals)
         sources = [operator.numbered_steps.get(k) for k in step.inputs]
         is_difference = step.name == "sub" and all(s is None or s.primitive for s in sources)
         is_sum = step.name in ("add", "reduce_sum", "dot_general")
         if is_sum or not (is_difference or totals.isdisjoint(step.inputs)):
             totals.add(number)
     steps = operator.numbered_steps.items()
-    return {k for k, step in steps if step.name in TRANSCENDENTAL and k not in totals}
+    return {k for k, step in steps if step.name in TRANSCENDENTAL} - totals - factors
 
 
 def decides(step: Step) -> bool:

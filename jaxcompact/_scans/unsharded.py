@@ -7,28 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import broadcast_alike
+from jaxcompact._backends.interface import not_scalar
+from jaxcompact._core.broadcasts import broadcast_alike, length_along
+from jaxcompact._core.directions import Direction, moved_up, operand_pairs, start_from_init
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.named_scans import NamedScan
-from jaxcompact._core.operators import Operator
-from jaxcompact._core.programs import CHEAP
-from jaxcompact._core.reader import named_operator
-from jaxcompact._core.scanning import (
-    Direction,
-    moved_up,
-    operand_pairs,
-    scan_by_tree,
-    scan_operator_by_tree,
-    start_from_init,
-)
 from jaxcompact._core.types import under_jit, vary_alike
-from jaxcompact._dispatch.choice import bypass_primitive
+from jaxcompact._dispatch.choice import check_fallback_is_allowed, note_tree
+from jaxcompact._dispatch.options import current_options
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import half_float_widening
+from jaxcompact._operators.program import CHEAP
+from jaxcompact._operators.reader import named_operator, operator_with_resets
+from jaxcompact._operators.tree_scan import scan_by_tree
 from jaxcompact._primitives.array_scan import array_scan
 from jaxcompact._primitives.block_scan import block_scan, block_scan_p
-from jaxcompact._scans.operators import ArrayOperator
+from jaxcompact._scans.read_function import ArrayOperator
 
 
-def scan_locally(
+def scan_unsharded(
     operator: Operator | ArrayOperator,
     leaves: Sequence[Array],
     inits: Sequence[Array],
@@ -47,8 +44,8 @@ def scan_locally(
         # For checkify, which sees only JAX's own primitives. Nothing uses this, so it is dropped.
         operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
-    reason = f"the operator is no plain function of scalars: {why}"
-    bypass_primitive(block_scan_p.name, jax.typeof(leaves[0]), reason)
+    check_fallback_is_allowed(current_options.value, not_scalar(why))
+    note_tree(block_scan_p.name, leaves[0], not_scalar(why))
     return scan_by_tree(operator.combine, leaves, [], inclusive)
 
 
@@ -76,8 +73,8 @@ def _solve_recurrence(
     a, _, *flags = leaves
     product = named_operator(NamedScan.CUMPROD, a.dtype)
     if flags:  # Without its own resets, the product's gradient would carry NaN across them.
-        a, product = broadcast_alike(a, *flags)[0], product.with_resets()
-    products, *flags = scan_locally(product, [a, *flags], [], direction)
+        a, product = broadcast_alike(a, *flags)[0], operator_with_resets(product)
+    products, *flags = scan_unsharded(product, [a, *flags], [], direction)
     shown = [jnp.ones_like(states), states, *flags]
     _show_to_checkify(operator, [*leaves, *inits], direction, shown)
     return [products, states, *flags]
@@ -97,6 +94,9 @@ def _show_to_checkify(
     elif operator.names <= CHEAP:  # The operator meets the NaNs, and harmless numbers otherwise.
         nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
         operator.by_steps(nans, nans)
-    else:  # It may divide by zero on the way, which no result shows.
-        leaves, inits = operands[: len(results)], operands[len(results) :]
-        scan_operator_by_tree(operator, leaves, inits, direction)
+    elif length_along(results, direction.axis) != 0:  # No result shows a division by zero.
+        widen, count = half_float_widening(operator), len(results)
+        combine = operator.widened(widen).by_steps
+        operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))
+        leaves = start_from_init(combine, operands[:count], operands[count:], direction)
+        combine(*operand_pairs(results, leaves, direction))

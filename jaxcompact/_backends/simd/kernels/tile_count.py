@@ -1,5 +1,6 @@
-"""The kernels that pack and count flags, and that add up the counts."""
+"""The kernel that packs flags into words, and counts them tile by tile."""
 
+from jaxcompact._backends.masks import WORD
 from jaxcompact._backends.simd.code.control import for_, if_, if_else
 from jaxcompact._backends.simd.code.integers import (
     Int,
@@ -14,17 +15,22 @@ from jaxcompact._backends.simd.code.memory import load
 from jaxcompact._backends.simd.code.vectors import Vector
 from jaxcompact._backends.simd.kernels.mask_rows import CountRow, WordRow
 from jaxcompact._backends.simd.kernels.task import Task
-from jaxcompact._core.masks import WORD
 
 
-def count(task: Task) -> None:
+def tile_count(task: Task) -> None:
     """The source has a byte for each flag. The counts go to the result."""
     grid, part = task.grid, task.part
     task = _count_rows_of_one_word(task)
-    whole_words, source_end = grid.row_flags // WORD, part.source + grid.rows * grid.row_flags
+    whole_words, source_end = (
+        grid.row_flags // WORD,
+        part.buffers.source + grid.rows * grid.row_flags,
+    )
     with task.each_span() as span:
-        flags = part.source + span.row * grid.row_flags
-        words, counts = WordRow(grid, part.words, span.row), CountRow(grid, part.result, span.row)
+        flags = part.buffers.source + span.row * grid.row_flags
+        words, counts = (
+            WordRow(grid, part.buffers.words, span.row),
+            CountRow(grid, part.buffers.result, span.row),
+        )
         with for_(span.start, span.stop) as tile:
             hits, tile_stop = Variable(0), (tile + 1) * grid.tile_words
             with for_(tile * grid.tile_words, minimum(tile_stop, whole_words)) as word:
@@ -45,9 +51,9 @@ def _count_rows_of_one_word(task: Task) -> Task:
         rows_in_a_load = as_int(WORD) // grid.row_flags
         stop = minimum(task.stop, grid.rows - rows_in_a_load)
         with for_(task.start, stop) as row:
-            bits = low_bits(_pack(part.source + row * grid.row_flags), grid.row_flags)
-            WordRow(grid, part.words, row)[0] = bits
-            CountRow(grid, part.result, row)[0] = popcount(bits)
+            bits = low_bits(_pack(part.buffers.source + row * grid.row_flags), grid.row_flags)
+            WordRow(grid, part.buffers.words, row)[0] = bits
+            CountRow(grid, part.buffers.result, row)[0] = popcount(bits)
         start.set(maximum(task.start, stop))
     return task._replace(start=start.now())
 
@@ -64,14 +70,3 @@ def _pack_fewer(flags: Int, length: Int, buffer_end: Int) -> Int:
         with at_the_end, for_(0, length) as k:
             bits.set(bits | (minimum(load(flags + k, 1), 1) << k))
     return bits.now()
-
-
-def sum_counts(task: Task) -> None:
-    """Each row is one unit."""
-    grid, part = task.grid, task.part
-    with for_(task.start, task.stop) as row:
-        counts, ends = CountRow(grid, part.source, row), CountRow(grid, part.result, row)
-        total = Variable(0)
-        with for_(0, grid.row_tiles) as tile:
-            total += counts[tile]
-            ends[tile] = total

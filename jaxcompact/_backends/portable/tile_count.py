@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.interface import TileCount
+from jaxcompact._backends.calls import TileCount
+from jaxcompact._backends.masks import WORD, Flags
 from jaxcompact._core.bits import is_true
 from jaxcompact._core.lengths import ceil_div, is_symbolic
-from jaxcompact._core.masks import WORD, Flags
 
 
 def tile_count(call: TileCount) -> list[Array]:
@@ -26,15 +26,6 @@ def count_tiles(words: Array, call: TileCount) -> Array:
         return lax.population_count(tiles).astype(call.dtype).sum(-1, dtype=call.dtype)
 
     return reduce_groups(count, words, call.tile // WORD)
-
-
-def prefix_sum(x: Array) -> Array:
-    """lax.cumsum along the last axis. That itself becomes a serial loop when exported for a GPU."""
-    batch, length = x.ndim - 1, x.shape[-1]
-    if length == 0:
-        return x
-    window, padding = (1,) * batch + (length,), [(0, 0)] * batch + [(length - 1, 0)]
-    return lax.reduce_window(x, x.dtype.type(0), lax.add, window, (1,) * x.ndim, padding)
 
 
 def pack(parts: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:

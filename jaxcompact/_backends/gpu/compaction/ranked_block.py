@@ -14,7 +14,7 @@ from jaxcompact._backends.gpu.hardware import WARP, registers_for
 from jaxcompact._backends.gpu.thread.integers import narrow, wide
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, select
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import Tuning
+from jaxcompact._backends.gpu.tuning import GpuTuning
 
 
 class Source(NamedTuple):
@@ -25,7 +25,7 @@ class Source(NamedTuple):
     row: Array | None = None  # among the block's, if it has several
 
 
-class Buffers(NamedTuple):
+class ColumnBuffers(NamedTuple):
     """One column, from the block's first row on."""
 
     values: Pointer | None
@@ -40,7 +40,7 @@ class RankedBlock:
 
     block: Block
     tiling: Tiling
-    tuning: Tuning
+    tuning: GpuTuning
     share: Share
     words: Sequence[Array]
     word_ends: Sequence[Array]
@@ -48,7 +48,7 @@ class RankedBlock:
     ranks: RowRanks  # not yet published
     size: int  # of an output row
     offset_parts: Sequence[Pointer]  # Like the ranks, they can be read after a barrier.
-    columns: Sequence[Buffers]
+    columns: Sequence[ColumnBuffers]
 
     def offset(self) -> Array:
         """The number of hits in the row's earlier tiles."""
@@ -72,7 +72,7 @@ class RankedBlock:
         # Each warp's store starts at a multiple of 32 elements, so it covers whole sectors.
         skew = ((self.share.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
 
-        def sweep(columns: Sequence[Buffers]) -> None:
+        def sweep(columns: Sequence[ColumnBuffers]) -> None:
             movers = [_mover(column, wide(origin), count, may_run_out) for column in columns]
 
             def step(slots: list[Array]) -> None:
@@ -89,7 +89,7 @@ class RankedBlock:
         for start in range(0, len(self.columns), together):
             sweep(self.columns[start : start + together])
 
-    def _slots_per_step(self, columns: Sequence[Buffers]) -> int:
+    def _slots_per_step(self, columns: Sequence[ColumnBuffers]) -> int:
         """Each slot takes registers for each column."""
         if all(column.values is None for column in columns):
             return self.tuning.index_slots_per_step
@@ -98,7 +98,7 @@ class RankedBlock:
 
 
 def _mover(
-    column: Buffers, origin: Array, count: Array, may_run_out: bool
+    column: ColumnBuffers, origin: Array, count: Array, may_run_out: bool
 ) -> Callable[[Source, Array], Array]:
     """A function that gives a source's value in this column."""
     # Loaded once, outside the loop.

@@ -9,8 +9,8 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.interface import TileCount
-from jaxcompact._backends.portable.count import count_tiles, pack, reduce_groups
+from jaxcompact._backends.calls import TileCount
+from jaxcompact._backends.portable.tile_count import count_tiles, pack, reduce_groups
 from jaxcompact._core.bits import is_true
 
 

@@ -77,5 +77,4 @@ _JAX_SCANS = {
     NamedScan.CUMMAX: lax.cummax,
     NamedScan.CUMMIN: lax.cummin,
     NamedScan.CUMLOGSUMEXP: lax.cumlogsumexp,
-    NamedScan.TILE_COUNTS: lax.cumsum,
 }

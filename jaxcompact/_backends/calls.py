@@ -1,0 +1,144 @@
+"""What a backend is asked: one class for each primitive, holding its operands and parameters.
+
+While a backend plans, a call holds the types of one device's shards in place of arrays. The plan is
+then run on the same call with arrays in it. Leading axes are a batch.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.groups import GroupResult
+from jaxcompact._backends.masks import TILE, Column, Counted, Flags
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import core, eval_jaxpr
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.outline import evaluate_outline
+from jaxcompact._operators.tree_scan import scan_by_tree
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    algorithm: str = "auto"  # one of the backend's `algorithms`
+    tile: int = TILE  # the number of flags that each count covers
+
+
+@dataclasses.dataclass(frozen=True)
+class TileCount(Call):
+    """Gives the words, and the tiles' counts in `dtype`."""
+
+    flags: Flags
+    dtype: np.dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockScan(Call):
+    """Gives the `kept` leaves, scanned. Those have one shape, to which the others broadcast.
+
+    The axis is counted from the start.
+    """
+
+    operator: Operator
+    leaves: Sequence[Array]
+    inits: Sequence[Array]  # none, or one position for each leaf
+    direction: Direction
+    kept: tuple[int, ...] = (0,)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.leaves[self.kept[0]].shape
+
+    @property
+    def sums_tile_counts(self) -> bool:
+        """Whether this is the second step of a compaction."""
+        return self.operator.named is NamedScan.TILE_COUNTS
+
+    def only_kept(self, leaves: Sequence[Array]) -> list[Array]:
+        return [leaves[k] for k in self.kept]
+
+
+@dataclasses.dataclass(frozen=True)
+class ArrayScan(Call):
+    """Gives the `kept` leaves' inclusive scan. All leaves have one length along the axis."""
+
+    step: core.Jaxpr  # the operator, for leaves of one position
+    closed_over: Sequence[Array]  # its first arguments
+    leaves: Sequence[Array]
+    direction: Direction
+    kept: tuple[int, ...]
+    why_not_scalar: str
+
+    def combine(
+        self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
+    ) -> list[Array]:
+        """For any number of positions. `widened` is the step's outline, in the dtypes to use."""
+        axis = self.direction.axis
+        run = functools.partial(eval_jaxpr, self.step, [], *self.closed_over)
+        if widened is not None:
+            run = functools.partial(evaluate_outline, widened, self.closed_over)
+        if right[0].shape[axis] == 1:
+            return run(*left, *right)
+
+        def at_one_position(*arguments: Array) -> list[Array]:
+            results = run(*(jnp.expand_dims(x, axis) for x in arguments))
+            return [x.squeeze(axis) for x in results]
+
+        return jax.vmap(at_one_position, axis, axis)(*left, *right)
+
+    def by_tree(self) -> list[Array]:
+        results = scan_by_tree(self.combine, self.leaves, [], self.direction)
+        return [results[k] for k in self.kept]
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnCall(Call):
+    """Gives `size` rows for each column."""
+
+    counted: Counted
+    columns: Sequence[Column]
+    size: int
+    copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
+    # The caller transposes the values and the results. XLA fuses that into a gather, not a kernel.
+    is_transposed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Scatter(ColumnCall):
+    """A column's rows are the selected ones, and then its fill."""
+
+    with_total: bool = False  # Then the number of set flags follows the columns.
+
+
+@dataclasses.dataclass(frozen=True)
+class Expand(ColumnCall):
+    """A column's k-th row goes to the k-th set flag, and its fill elsewhere."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Group(Call):
+    """Gives the `wanted` results of a stable sort by the keys along the last axis, in `dtype`."""
+
+    keys: Array
+    num_groups: int
+    dtype: np.dtype
+    wanted: tuple[GroupResult, ...]
+
+    def only_wanted(self, **results: Array) -> list[Array]:
+        return [results[name] for name in self.wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeat(Call):
+    """Gives `total` numbers along the last axis: 0 as often as the first count says, and so on.
+
+    No count is negative or over `total`, and each row's last is `total`.
+    """
+
+    counts: Array
+    total: int

@@ -1,0 +1,71 @@
+"""Every check of JAX's version, and every import of a part of JAX that may change in any release.
+
+Only Pallas and `jet` are imported elsewhere, since a change in them must not break
+`import jaxcompact`.
+"""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, min_dim
+from jax.extend import core
+from jax.extend.backend import get_default_device
+from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import partial_eval as pe
+
+Returned = TypeVar("Returned")
+
+NEWEST_TESTED_JAX = (0, 12, 2)
+NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # JAX's CUDA plugin may lag behind JAX.
+# From this version on, XLA:CPU compiles a loop to native code however wide its step is.
+WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
+
+
+def is_newer_than_tested() -> bool:
+    return jax.__version_info__ > NEWEST_TESTED_JAX
+
+
+def has_untested_pallas() -> bool:
+    return jax.__version_info__ > NEWEST_TESTED_WITH_PALLAS
+
+
+def has_old_mosaic_gpu() -> bool:
+    """Before JAX 0.11.2, Mosaic GPU needs absl-py, and aborts the process below sm_90."""
+    return jax.__version_info__ < (0, 11, 2)
+
+
+def under_compile_time_eval() -> bool:
+    return getattr(jax.config, "eager_constant_folding", False)
+
+
+def without_constants(traced: Any) -> core.Jaxpr:
+    """The jaxpr, with its constants as its first arguments, so that it may outlive the trace.
+
+    From JAX 0.12 on, `traced.jaxpr` holds the constants too, and they may be tracers.
+    """
+    jaxpr = traced.jaxpr
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+
+
+def called_jaxpr(eqn: Any) -> Any:
+    return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+
+
+def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """JAX 0.12 passes another argument between the used results and the equation."""
+    pe.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
+    """None for an export, which may run on any device."""
+    module = ctx.module_context
+    client = None if module.lowering_parameters.for_export else module.backend
+    return None if client is None else client.devices()
+
+
+def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
+    """JAX's settings are per thread, so a new one is free of the caller's trace, mesh and modes."""
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()
