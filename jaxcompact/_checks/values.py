@@ -1,5 +1,6 @@
 """Checks a pytree of values, and its fills."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,14 +11,15 @@ from jaxcompact._checks.arrays import check_array
 from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.shardings import check_shardings
 
-# The name and the shape of the argument that each leaf's shape starts with. None asks for any axis.
-Leading = tuple[str, tuple[int, ...]] | None
-
 
 def check_leaves(
-    name: str, argument: str, values: Any, leading: Leading
+    name: str,
+    argument: str,
+    values: Any,
+    leading: tuple[int, ...] | None = (),
+    owner: str = "mask's",
 ) -> tuple[list[tuple[str, Array]], Any]:
-    """Each leaf with its label, and their tree."""
+    """Each leaf with its label, and their tree. A `leading` shape of None is any one axis."""
     with_paths, tree = jax.tree.flatten_with_path(values)
     labelled = []
     for path, leaf in with_paths:
@@ -26,8 +28,7 @@ def check_leaves(
         if leading is None:
             fits, wanted = leaf.ndim > 0, "an axis of rows"
         else:
-            owner, shape = leading
-            fits, wanted = leaf.shape[: len(shape)] == shape, f"the {owner} shape {shape}"
+            fits, wanted = leaf.shape[: len(leading)] == leading, f"the {owner} shape {leading}"
         if not fits:
             raise ValueError(
                 f"{name}: the shape of {label} must start with {wanted}, got {leaf.shape}"
@@ -36,19 +37,23 @@ def check_leaves(
     return labelled, tree
 
 
+def check_fills(
+    name: str, fill_value: Any, values: Any, labelled: Sequence[tuple[str, Array]], row_axis: int
+) -> list[Array | None]:
+    """A fill for each labelled leaf of `values`, whose rows start at `row_axis`."""
+    pairs = zip(labelled, per_leaf(name, "fill_value", fill_value, values), strict=True)
+    return [
+        check_fill(name, "fill_value", k, fill, x, x.shape[row_axis:]) for (k, x), fill in pairs
+    ]
+
+
 def check_values(
     name: str, values: Any, fill_value: Any, mask: Array, leading: tuple[int, ...] | None
 ) -> tuple[list[Array], list[Array | None], Any]:
     """The leaves, their fills and their tree. Shapes start with `leading`, or any axis if None."""
-    given = per_leaf(name, "fill_value", fill_value, values)
-    labelled, tree = check_leaves(
-        name, "values", values, None if leading is None else ("mask's", leading)
-    )
+    labelled, tree = check_leaves(name, "values", values, leading)
     axes = 1 if leading is None else len(leading)
-    fills = [
-        check_fill(name, "fill_value", label, fill, leaf, leaf.shape[axes:])
-        for (label, leaf), fill in zip(labelled, given, strict=True)
-    ]
+    fills = check_fills(name, fill_value, values, labelled, axes)
     searched = [(label, leaf, range(axes)) for label, leaf in labelled]
     check_shardings(name, [("mask", mask, range(mask.ndim)), *searched])
     return [leaf for _, leaf in labelled], fills, tree
@@ -56,7 +61,7 @@ def check_values(
 
 def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
     """The leaves of `expand`'s `into`, which must be like those of its result."""
-    labelled, tree = check_leaves("expand", "into", into, ("mask's", mask.shape))
+    labelled, tree = check_leaves("expand", "into", into, mask.shape)
     if tree != (wanted := jax.tree.structure(values)):
         raise ValueError(f"expand: into must have the structure of values, {wanted}, got {tree}")
     for (label, leaf), rows in zip(labelled, jax.tree.leaves(values), strict=True):

@@ -7,7 +7,7 @@ from typing import Any, overload
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._backends.masks import Flags
@@ -29,7 +29,8 @@ from jaxcompact._compaction.selection import (
     tested_array,
 )
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.types import broadcast_sharded, index_dtype, is_on_a_mesh, mesh_of, spec_of
+from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.types import index_dtype, is_on_a_mesh
 from jaxcompact._primitives.exact import in_place_of, move_exactly
 
 # With this many positions for each row, storing the rows beats a pass over all the positions.
@@ -96,7 +97,7 @@ def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
         return check_mask("compact", "mask", mask)
     if values is None:
         raise TypeError("compact: a predicate needs values. Call compact(predicate, values).")
-    labelled, tree = check_leaves("compact", "values", values, ("mask's", ()))
+    labelled, tree = check_leaves("compact", "values", values)
     arrays = tree.unflatten([leaf for _, leaf in labelled])
     return apply_predicate("compact", mask, arrays, counted_now=counted_now)
 
@@ -194,8 +195,4 @@ def _store_rows(places: Array, rows: Array, old: Array) -> Array:
 
 
 def _choose(is_new: Array, new: Array, old: Array) -> Array:
-    """The result is sharded along each axis along which either array is."""
-    types = [jax.typeof(new), jax.typeof(old)]
-    spec = [ours or theirs for ours, theirs in zip(*map(spec_of, types), strict=True)]
-    operands = lax.expand_dims(is_new, range(is_new.ndim, new.ndim)), new, old
-    return lax.select(*(broadcast_sharded(x, new.shape, mesh_of(types), spec) for x in operands))
+    return where_flagged(is_new, [new], [old])[0]

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, min_dim
-from jax.extend import core
-from jax.extend.backend import get_default_device
+from jax.extend import backend, core
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
@@ -34,6 +33,10 @@ def has_untested_pallas() -> bool:
 def has_old_mosaic_gpu() -> bool:
     """Before JAX 0.11.2, Mosaic GPU needs absl-py, and aborts the process below sm_90."""
     return jax.__version_info__ < (0, 11, 2)
+
+
+def get_default_device() -> Any:
+    return backend.get_default_device()
 
 
 def under_compile_time_eval() -> bool:

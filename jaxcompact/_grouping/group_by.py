@@ -68,7 +68,7 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
     """
     keys = check_integers("group_by", "keys", keys)
     groups = check_static_count("group_by", "num_groups", num_groups)
-    labelled, tree = check_leaves("group_by", "values", values, ("keys'", keys.shape))
+    labelled, tree = check_leaves("group_by", "values", values, keys.shape, owner="keys'")
     for label, x in [("keys", keys), *labelled]:
         check_not_sharded("group_by", label, x, range(keys.ndim))
     grouped = _group_by(keys, [leaf for _, leaf in labelled], groups)

@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._checks.arrays import check_indexable, check_numbers, check_size
-from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.shardings import check_not_sharded
-from jaxcompact._checks.values import check_leaves
+from jaxcompact._checks.values import check_fills, check_leaves
 from jaxcompact._compaction.compacted import Result, Values, overflows, real_rows, result_pytree
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.known import computing_known
@@ -88,11 +87,7 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
         [2 1 1]
     """
     size, (labelled, tree) = check_size(_NAME, size), _check_keys(keys)
-    leaves, given = [x for _, x in labelled], per_leaf(_NAME, "fill_value", fill_value, keys)
-    fills = [
-        check_fill(_NAME, "fill_value", label, fill, x, x.shape[1:])
-        for (label, x), fill in zip(labelled, given, strict=True)
-    ]
+    leaves, fills = [x for _, x in labelled], check_fills(_NAME, fill_value, keys, labelled, 1)
     with computing_known(leaves) if size is None else contextlib.nullcontext():
         is_start = _starts_a_run(leaves)
     if size is None:

@@ -11,19 +11,13 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxcompact._backends.calls import Call
 from jaxcompact._backends.masks import Column, Counted
+from jaxcompact._core.broadcasts import also_sharded_like
 from jaxcompact._core.jax_compat import ShapedArray, ad, batching, pe
-from jaxcompact._core.types import (
-    broadcast_sharded,
-    result_type,
-    spec_of,
-    varying_axes,
-    without_axis,
-)
+from jaxcompact._core.types import result_type, varying_axes, without_axis
 from jaxcompact._primitives.column_operands import OperandLayout, Operands
 from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.rules import Narrowed, batch_at, drop_unused_results
@@ -52,7 +46,8 @@ def bind_columns(
     them. So are empty ones, which take the portable path.
     """
     words, ends, flags = counted
-    by_result = [[_batched_like(words, x) for x in column if x is not None] for column in columns]
+    # JAX's zeros may come without the sharding of the batch.
+    by_result = [[also_sharded_like(x, words) for x in own if x is not None] for own in columns]
     if with_total:
         by_result.append([])
     flag_operands, test = ([flags.x, *flags.scalars], flags.test) if flags else ([], None)
@@ -66,17 +61,6 @@ def bind_columns(
         outs = primitive.apply(*operands.as_list(), layout=operands.layout, **params)
         results.update(zip(group, outs, strict=True))
     return [results[k] for k in range(len(by_result))]
-
-
-def _batched_like(words: Array, x: Array) -> Array:
-    """`x` with its batch axes sharded like the words'. JAX's zeros may come without a sharding."""
-    spec, batch_spec = spec_of(jax.typeof(x)), spec_of(jax.typeof(words))[:-1]
-    wanted = [None if n == 1 else names for n, names in zip(x.shape, batch_spec, strict=False)]
-    if not any(wanted) or wanted == list(spec[: len(wanted)]):
-        return x
-    return broadcast_sharded(
-        x, x.shape, jax.typeof(words).sharding.mesh, [*wanted, *spec[len(wanted) :]]
-    )
 
 
 def _in_two_parts(

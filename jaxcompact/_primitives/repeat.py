@@ -36,9 +36,8 @@ def _by_block_scans(call: Repeat, options: Options) -> list[Array]:
     scan = functools.partial(block_scan, inits=[], direction=Direction(axis), options=options)
     # The sums stop at the total, and in an unsigned dtype two such sums can't overflow.
     counts = call.counts.astype(f"uint{8 * dtype.itemsize}")
-    limit = lax.expand_dims(jnp.asarray(call.total, counts.dtype), range(counts.ndim))
-    add_up_to = lambda left, right: [lax.min(left[0] + right[0], right[1]), right[1]]
-    (ends,) = scan(operator_from(add_up_to, [counts.dtype] * 2), [counts, limit], kept=[0])
+    add_up_to = lambda left, right: [lax.min(left[0] + right[0], counts.dtype.type(call.total))]
+    (ends,) = scan(operator_from(add_up_to, [counts.dtype]), [counts])
 
     def count_endings(ends: Array) -> Array:
         return jnp.zeros(call.total, dtype).at[ends].add(1, mode="drop", indices_are_sorted=True)

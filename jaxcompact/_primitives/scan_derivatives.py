@@ -14,6 +14,7 @@ from jax import Array
 from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._backends.interface import NextIsBest, Refusal
 from jaxcompact._core.broadcasts import length_along
+from jaxcompact._core.directions import start_from_init
 from jaxcompact._core.jax_compat import ad, core
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import is_on_a_mesh
@@ -26,12 +27,9 @@ from jaxcompact._operators.tree_scan import scan_operator_by_tree, scan_widened
 from jaxcompact._primitives.array_scan import array_scan_p, by_tree, unpack_array_scan
 from jaxcompact._primitives.block_scan import block_scan, block_scan_p, unpack_scan
 from jaxcompact._primitives.linear_scans import jvp_of_linear_scan, transpose_linear_scan
-from jaxcompact._primitives.scan_tangents import (
-    has_scalar_slopes,
-    inclusive_tangents,
-    tangents_of_scan,
-)
+from jaxcompact._primitives.scan_tangents import has_scalar_slopes, inclusive_tangents
 from jaxcompact._primitives.tangents import (
+    Tangents,
     has_tangent,
     no_tangent,
     results_and_tangents,
@@ -132,10 +130,23 @@ def _jvp_by_recurrences(
         return results_and_tangents(in_wide_floats, primals, without_zeros(tangents))
 
     results = scan(operator, call.leaves, call.inits)  # Those that go unused are dropped later.
-    found = tangents_of_scan(
-        operator, call.leaves, call.inits, tangents, results, call.direction, options
-    )
+    leaves, d_leaves = _without_init(call, without_zeros(tangents))
+    step = lambda operands: operator.combine(operands[:count], operands[count:])
+    inclusive = call.direction._replace(exclusive=False)
+    found = inclusive_tangents(operator, step, leaves, d_leaves, results, inclusive, options)
     return call.only_kept(results), [found.get(k, no_tangent(results[k])) for k in call.kept]
+
+
+def _without_init(call: BlockScan, tangents: Tangents) -> tuple[Sequence[Array], Tangents]:
+    """The leaves of an inclusive scan that has the call's results, and their tangents."""
+    if not call.inits:
+        return call.leaves, tangents
+    operator, count = call.operator, len(call.leaves)
+    start = lambda xs: start_from_init(operator.combine, xs[:count], xs[count:], call.direction)
+    leaves, d_leaves = results_and_tangents(start, [*call.leaves, *call.inits], tangents)
+    varied = {k % count for k in tangents}
+    is_reached = lambda k: not varied.isdisjoint(operator.leaves_read([k]))
+    return leaves, {k: t for k, t in without_zeros(d_leaves).items() if is_reached(k)}
 
 
 ad.primitive_jvps[block_scan_p] = _jvp

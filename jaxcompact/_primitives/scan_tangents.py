@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import length_along
-from jaxcompact._core.directions import Direction, first_position, previous, start_from_init
+from jaxcompact._core.directions import Direction, first_position, previous
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.resets import cut_off, where_flagged
 from jaxcompact._core.types import spec_of
@@ -27,7 +27,7 @@ from jaxcompact._operators.program import at_least_float32
 from jaxcompact._operators.reader import named_operator
 from jaxcompact._primitives.block_scan import block_scan
 from jaxcompact._primitives.coupled_tangents import solve_coupled
-from jaxcompact._primitives.tangents import Tangents, tangents_of, without_zeros
+from jaxcompact._primitives.tangents import Tangents, tangents_of
 
 # With one of these, a complex leaf's derivative is no product with one complex number.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
@@ -67,50 +67,6 @@ def _is_holomorphic(operator: Operator) -> bool:
         for step in operator.steps
         if any(dtype.kind == "c" for dtype in operator.operand_dtypes(step))
     )
-
-
-def tangents_of_scan(
-    operator: Operator,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
-    tangents: Sequence[Any],
-    results: Sequence[Array],
-    direction: Direction,
-    options: Options,
-) -> Tangents:
-    """`tangents` are those of the leaves and then the inits. `results` has every leaf's."""
-    count = len(leaves)
-    d_leaves, d_inits = without_zeros(tangents[:count]), without_zeros(tangents[count:])
-    if inits:
-        leaves, d_leaves = _from_init(operator, leaves, inits, d_leaves, d_inits, direction)
-
-    def step(operands: Sequence[Array]) -> list[Array]:
-        return operator.combine(operands[:count], operands[count:])
-
-    inclusive = direction._replace(exclusive=False)
-    return inclusive_tangents(operator, step, leaves, d_leaves, results, inclusive, options)
-
-
-def _from_init(
-    operator: Operator,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
-    d_leaves: Tangents,
-    d_inits: Tangents,
-    direction: Direction,
-) -> tuple[list[Array], Tangents]:
-    """The leaves and tangents of the same scan as an inclusive one without an init."""
-    count, varied = len(leaves), {*d_leaves, *d_inits}
-
-    def start(operands: Sequence[Array]) -> list[Array]:
-        return start_from_init(operator.combine, operands[:count], operands[count:], direction)
-
-    given = {**d_leaves, **{count + k: tangent for k, tangent in d_inits.items()}}
-    tangents = without_zeros(tangents_of(start, [*leaves, *inits], given))
-    reached = {
-        k: t for k, t in tangents.items() if not varied.isdisjoint(operator.leaves_read([k]))
-    }
-    return start([*leaves, *inits]), reached
 
 
 def inclusive_tangents(

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.arrays import check_array, check_axis
+from jaxcompact._checks.arrays import check_axis
 from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
+from jaxcompact._checks.values import check_leaves
 from jaxcompact._core.directions import Direction
 from jaxcompact._scans.cumulative import cumlogsumexp
 from jaxcompact._scans.run_scan import one_position, run_scan
@@ -57,44 +58,36 @@ def associative_scan(
         raise TypeError(f"{_NAME}: fn must be callable, got {type(fn).__name__}")
     if exclusive and init is None:
         raise ValueError(f"{_NAME}: exclusive=True needs init=, the result for the first position")
-    with_paths, tree = jax.tree.flatten_with_path(elems)
-    labels = [f"elems{jax.tree_util.keystr(path)}" for path, _ in with_paths]
-    leaves = [
-        check_array(_NAME, label, x) for label, (_, x) in zip(labels, with_paths, strict=True)
-    ]
-    if not leaves:
+    labelled, tree = check_leaves(_NAME, "elems", elems)
+    if not labelled:
         raise ValueError(f"{_NAME}: elems must hold at least one array")
+    labels, leaves = zip(*labelled, strict=True)
     axis = check_axis(_NAME, labels[0], axis, leaves[0].ndim)
     length = leaves[0].shape[axis]
-    for label, leaf in zip(labels, leaves, strict=True):
+    for label, leaf in labelled:
         if leaf.shape[axis : axis + 1] != (length,):
             raise ValueError(
                 f"{_NAME}: {label} must have length {length} along axis {axis}, as {labels[0]} "
                 f"has, got shape {leaf.shape}"
             )
-    check_shardings(_NAME, [(label, x, [axis]) for label, x in zip(labels, leaves, strict=True)])
+    check_shardings(_NAME, [(label, x, [axis]) for label, x in labelled])
 
-    flags = check_resets(_NAME, resets, list(zip(labels, leaves, strict=True)), axis)
-    is_float_array = isinstance(elems, Array | np.ndarray) and jnp.issubdtype(
-        elems.dtype, jnp.floating
-    )
-    if fn is jnp.logaddexp and init is None and is_float_array:
+    flags = check_resets(_NAME, resets, labelled, axis)
+    is_floats = isinstance(elems, Array | np.ndarray) and jnp.issubdtype(elems.dtype, jnp.floating)
+    if fn is jnp.logaddexp and init is None and is_floats:
         # Its derivative stays right where the results have lost count, as in -1e9 + log(4).
         return cast(Tree, cumlogsumexp(leaves[0], axis, reverse, resets=resets))
     inits = []
     if init is not None:
-        for label, leaf, part in zip(
-            labels, leaves, per_leaf(_NAME, "init", init, elems), strict=True
-        ):
+        for (label, leaf), part in zip(labelled, per_leaf(_NAME, "init", init, elems), strict=True):
             if part is None:
                 raise ValueError(f"{_NAME}: init must have a value for {label} too, got None")
             row = leaf.shape[:axis] + leaf.shape[axis + 1 :]
-            inits.append(
-                one_position(leaf, check_fill(_NAME, "init", label, part, leaf, row), axis)
-            )
+            checked = check_fill(_NAME, "init", label, part, leaf, row)
+            inits.append(one_position(leaf, checked, axis))
     combine = functools.partial(_combine_checked, fn, tree, labels)
     direction = Direction(axis, bool(reverse), bool(exclusive))
-    return jax.tree.unflatten(tree, run_scan(combine, leaves, inits, direction, flags))
+    return jax.tree.unflatten(tree, run_scan(combine, list(leaves), inits, direction, flags))
 
 
 def _combine_checked(

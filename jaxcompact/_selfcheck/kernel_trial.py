@@ -3,14 +3,11 @@
 JAX doesn't document Mosaic GPU there, so it might abort or hang. Hence the child process.
 """
 
-import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -68,18 +65,6 @@ def print_outcome() -> None:
     """Runs in the child."""
     with jaxcompact.options(backend="pallas"):
         problems = [f"{check.name}: {text}" for check in checks() if (text := check.problem())]
-    print(json.dumps({"problems": problems, "speedups": {} if problems else _speedups()}))
-
-
-def _speedups() -> dict[str, float]:
-    speedups = {}
-    for name, (call, _, arguments) in timings.races(timings.timed_length()).items():
-        contenders = [jax.jit(call), jax.jit(functools.partial(_on_kernels, call))]
-        default, kernels = timings.milliseconds(contenders, jax.device_put(arguments))
-        speedups[name] = default / kernels
-    return speedups
-
-
-def _on_kernels(call: Callable[..., Any], *arguments: Any) -> Any:
-    with jaxcompact.options(backend="pallas"):
-        return call(*arguments)
+    races = {} if problems else timings.races(timings.timed_length())
+    speedups = {name: timings.speedup(race, backend="pallas") for name, race in races.items()}
+    print(json.dumps({"problems": problems, "speedups": speedups}))

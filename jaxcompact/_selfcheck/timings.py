@@ -87,3 +87,14 @@ def milliseconds(contenders: Sequence[Callable[..., Any]], arguments: Any) -> li
     # The first call compiles, and the next few may spend most of their time on page faults.
     rounds = [[*map(clock, contenders)] for _ in range(_ROUNDS)]
     return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def speedup(race: Race, **options: Any) -> float:
+    """How many times as fast these options make jaxcompact's side of the race."""
+    ours, _, arguments = race
+    arguments = jax.device_put(arguments)
+    without = jax.jit(ours).lower(*arguments).compile()
+    with jaxcompact.options(**options):
+        with_options = jax.jit(ours).lower(*arguments).compile()
+    before, after = milliseconds([without, with_options], arguments)
+    return before / after

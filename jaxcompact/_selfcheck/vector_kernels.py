@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
-
 import jaxcompact
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._explain import choices_of
@@ -27,23 +25,13 @@ def try_vector_kernels(checks: Sequence[Check]) -> list[str]:
     if problems:
         return [*problems, "Leave them off, and please report this."]
     races = timings.races(timings.timed_length())
+    speedups = {name: timings.speedup(races[name], simd=True) for name in _TIMED}
     return [
         f"They are off. With them, the {len(served)} checks that they serve pass too.",
-        *(f"{name:<24}{_speedup(races[name]):>5.1f}x the XLA path's speed" for name in _TIMED),
+        *(f"{name:<24}{ratio:>5.1f}x the XLA path's speed" for name, ratio in speedups.items()),
         "To turn them on, set JAXCOMPACT_SIMD=1 or use jaxcompact.options(simd=True).",
     ]
 
 
 def _is_served(check: Check) -> bool:
     return any(choice.backend == "simd" for choice in choices_of(check.run, *check.arguments))
-
-
-def _speedup(race: timings.Race) -> float:
-    ours, _, arguments = race
-    arguments = jax.device_put(arguments)
-    paths = []
-    for simd in False, True:
-        with jaxcompact.options(simd=simd):
-            paths.append(jax.jit(ours).lower(*arguments).compile())
-    without, with_kernels = timings.milliseconds(paths, arguments)
-    return without / with_kernels

@@ -202,15 +202,10 @@ def test_kernels_that_are_right_are_advised_if_they_are_faster(monkeypatch, caps
         asked_for.append(backend)
         return forcing("portable")
 
-    def milliseconds(contenders, arguments):
-        for contender in contenders:
-            contender.trace(*arguments)
-        return times
-
     first = command.checks()[:1]
     monkeypatch.setattr(kernel_trial, "checks", lambda: first)
     monkeypatch.setattr(jaxcompact, "options", options)
-    monkeypatch.setattr(timings, "milliseconds", milliseconds)
+    monkeypatch.setattr(timings, "milliseconds", lambda *_: times)
     monkeypatch.setattr(timings, "timed_length", lambda: 2000)
     kernel_trial.print_outcome()
     *findings, last = kernel_trial._advise(**json.loads(capsys.readouterr().out))

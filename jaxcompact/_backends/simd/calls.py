@@ -30,13 +30,11 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
         rows=rows,
         row_units=tiles,
         task_units=task_units(rows, tiles, traffic, tuning),
-        parts=1,
         row_flags=length,
         row_words=words.shape[-1],
         row_tiles=tiles,
         tile_words=call.tile // WORD,
         count_bytes=call.dtype.itemsize,
-        mask_step=1,
     )
     buffers = KernelBuffers[Any](words, ends=None, source=flags, fill=None, result=counts)
     return launch(grid, [Work(Kernel(KernelKind.TILE_COUNT), buffers)], tuning)
@@ -45,18 +43,8 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
 def sum_counts(tuning: SimdTuning, call: BlockScan) -> list[Array]:
     (counts,) = call.leaves
     rows = math.prod(counts.shape[:-1])
-    grid = Grid(
-        rows=rows,
-        row_units=1,
-        task_units=task_units(rows, 1, 2 * nbytes(counts), tuning),
-        parts=1,
-        row_flags=0,
-        row_words=0,
-        row_tiles=counts.shape[-1],
-        tile_words=0,
-        count_bytes=counts.dtype.itemsize,
-        mask_step=1,
-    )
+    per_task = task_units(rows, 1, 2 * nbytes(counts), tuning)
+    grid = Grid(rows, 1, per_task, row_tiles=counts.shape[-1], count_bytes=counts.dtype.itemsize)
     ends = jax.ShapeDtypeStruct(counts.shape, counts.dtype)
     buffers = KernelBuffers[Any](words=None, ends=None, source=counts, fill=None, result=ends)
     return launch(grid, [Work(Kernel(KernelKind.SUM_COUNTS), buffers)], tuning)
@@ -104,7 +92,6 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
         rows=rows,
         row_units=call.size,
         task_units=task_units(rows, call.size, traffic, tuning),
-        parts=len(works),
         row_flags=mask_length(call),
         row_words=words.shape[-1],
         row_tiles=ends.shape[-1],

@@ -60,6 +60,7 @@ def launch(grid: Grid[int], works: Sequence[Work], tuning: SimdTuning) -> list[A
         kernel = KERNELS.index(work.kernel)
         return Part(kernel, work.width, work.source_length, work.fill_step, huge, indices)
 
-    records = np.array(jax.tree.leaves([grid, *map(part, works)]), np.int64)
+    whole_grid = grid._replace(parts=len(works))
+    records = np.array(jax.tree.leaves([whole_grid, *map(part, works)]), np.int64)
     call = jax.ffi.ffi_call(library.name, list(filter(is_result, buffers)))
     return list(call(*operands, records=records))

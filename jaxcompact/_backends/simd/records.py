@@ -3,7 +3,7 @@
 Every field is an int64. It is an int while the call is described, and an `Int` in a kernel.
 """
 
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 Number = TypeVar("Number")
 
@@ -20,14 +20,14 @@ class Grid(NamedTuple, Generic[Number]):
     rows: Number
     row_units: Number
     task_units: Number
-    parts: Number
+    parts: Any = 1
     # The packed masks:
-    row_flags: Number  # No flag beyond so many is set.
-    row_words: Number
-    row_tiles: Number
-    tile_words: Number
-    count_bytes: Number
-    mask_step: Number  # 1, or 0 if all rows share one mask
+    row_flags: Any = 0  # No flag beyond so many is set.
+    row_words: Any = 0
+    row_tiles: Any = 0
+    tile_words: Any = 0
+    count_bytes: Any = 0
+    mask_step: Any = 1  # 1, or 0 if all rows share one mask
 
 
 class KernelBuffers(NamedTuple, Generic[Number]):
