@@ -1,6 +1,6 @@
 """The GPU backend's plans.
 
-Each imports its kernel only when it runs, so that a change in Pallas can't break
+Each plan imports its kernel only when it runs, so that a change in Pallas can't break
 `import jaxcompact`.
 """
 
@@ -35,7 +35,7 @@ from jaxcompact._core.lengths import ceil_div
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.reader import named_operator
 
-# A folded step builds no kernel. Nothing reads its portable code, so XLA drops that.
+# A folded step builds no kernel. Its portable code has no readers, so XLA drops it as dead code.
 _FOLDED = "folded into the scatter or expand"
 
 

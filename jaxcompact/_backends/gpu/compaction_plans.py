@@ -13,7 +13,7 @@ from jaxcompact._backends.masks import Flags
 class Counting(enum.Enum):
     """Where a kernel gets its tile's offset from. Each value is the form that `explain` prints."""
 
-    NONE = "kernel"  # It is tile count, or it reads what tile count and block scan have left.
+    NONE = "kernel"  # The kernel is tile count, or reads tile count's and block scan's results.
     IN_BLOCK = "kernel that also counts"  # A row fits a block, so the offset is 0.
     SUMS_COUNTS = "count kernel, then a kernel that sums the counts itself"
     LOOK_BACK = "kernel that also counts, with look-back"
@@ -21,9 +21,9 @@ class Counting(enum.Enum):
 
 class CompactionPlan(NamedTuple):
     tuning: GpuTuning
-    tile: int  # the flags that a block takes
+    tile: int  # the number of flags that one block processes
     counting: Counting = Counting.NONE
-    why_mask_first: str | None = None  # If the kernel can't test the elements, XLA does.
+    why_mask_first: str | None = None  # why XLA must test the elements instead of the kernel
 
     @property
     def misses(self) -> list[Refusal]:
@@ -41,7 +41,7 @@ def plan_count(call: TileCount, tuning: GpuTuning) -> CompactionPlan:
 
 
 def folds_the_count(call: Call, tiles: int, tuning: GpuTuning) -> bool:
-    """Whether scatter and expand take over tile count and block scan, for rows of `tiles`."""
+    """Whether scatter and expand replace tile count and block scan, for rows of `tiles` tiles."""
     is_short = call.algorithm == "auto" and tiles <= max(tuning.most_tiles_to_sum, 1)
     return is_short or call.algorithm == "lookback"
 

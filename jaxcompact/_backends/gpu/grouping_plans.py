@@ -10,12 +10,12 @@ from jaxcompact._backends.gpu.tuning import GpuTuning
 from jaxcompact._backends.interface import Refusal
 from jaxcompact._core.lengths import ceil_div, round_up
 
-_MOST_KEYS = np.iinfo(np.int32).max  # The kernels number a row's keys in 32 bits.
+_MOST_KEYS = np.iinfo(np.int32).max  # The kernels index a row's keys with int32.
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupPlan:
-    """A block takes one tile of a row, and each of its threads takes `items` keys."""
+    """A block processes one tile of a row, and each of its threads processes `items` keys."""
 
     rows: int
     length: int
@@ -40,7 +40,7 @@ class GroupPlan:
     def counts_shape(self) -> tuple[int, int]:
         """A row has the first bucket's count for each tile, then the second's, and so on.
 
-        That is the order of the result, so one scan gives each tile's place in each group.
+        That is the order of the result, so one scan gives each tile's offset in each group.
         """
         return self.rows, self.buckets * self.tiles
 

@@ -19,9 +19,9 @@ _PRODUCTS = frozenset({"mul", "square", "integer_pow"})
 
 
 def why_xla_may_differ(program: Program, scalars: Collection[int] = ()) -> str | None:
-    """Why XLA might decide otherwise than a kernel, or None.
+    """Why a decision in the program might differ between XLA and a kernel, or None.
 
-    `scalars` are the numbers of the arguments that are the same for every element.
+    `scalars` are the indices of the arguments that are the same for every element.
     """
     steps = program.numbered_steps
     uniform = set(scalars)
@@ -60,7 +60,7 @@ def why_xla_may_differ(program: Program, scalars: Collection[int] = ()) -> str |
 
 
 def is_flag(program: Program, step: Step) -> bool:
-    """Whether the step makes a number of a boolean. XLA turns a product with one into a choice."""
+    """Whether the step casts a boolean to a number. XLA turns a product with that into a select."""
     return step.name == "convert_element_type" and program.operand_dtypes(step) == [np.bool_]
 
 

@@ -1,4 +1,4 @@
-"""Chooses a scan's kernel by its shape, and the passes that it takes."""
+"""Chooses a scan's kernel by its shape, and the passes that the scan needs."""
 
 import dataclasses
 import enum
@@ -23,21 +23,21 @@ class ScanKernel(enum.Enum):
 
 class LookBack(NamedTuple):
     longest_pause_ns: int
-    radix: int  # of the tree of the tiles' totals
+    radix: int  # the children per node in the tree of tile totals
 
 
 @dataclasses.dataclass(frozen=True)
 class ScanPlan:
     """A scan along the middle axis of (outer, length, inner), cut into tiles of `tile` positions.
 
-    It takes one pass if there is one tile, or if tiles look back. Otherwise a first pass writes
-    only each tile's total, `of_totals` scans those, and a last pass reads them as carries.
+    The scan needs one pass if there is one tile, or if tiles look back. Otherwise a first pass
+    writes only each tile's total, `of_totals` scans those, and a last pass reads them as carries.
     """
 
     shape: tuple[int, int, int]
     kernel: ScanKernel
     tile: int
-    items: int  # that a thread holds at once
+    items: int  # the elements that a thread holds at once
     pieces_per_block: int
     threads: int = WARPGROUP
     looks_back: LookBack | None = None
@@ -66,7 +66,7 @@ class ScanPlan:
 
     @property
     def panels(self) -> int:
-        """The number of blocks side by side, if each takes a panel."""
+        """The number of panels across `inner`. A panel is one tile of several adjacent slices."""
         return ceil_div(self.inner, self.pieces_per_block)
 
     @property
@@ -98,7 +98,7 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
 
 
 def _registers_per_item(call: BlockScan) -> int:
-    """Twice its own where the steps around it take about as many again."""
+    """An element's registers, doubled where the steps on it need about as many temporaries."""
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
     widens_and_looks_back = call.algorithm == "lookback" and any(d.itemsize == 2 for d in dtypes)
@@ -130,7 +130,7 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
 
 def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     length, items = shape[1], _run_length(registers, tuning)
-    # Threads with a single item come in twice the number, so that their tiles are not too small.
+    # With one item per thread, a block gets twice the threads, so that its tile is not too small.
     threads = tuning.scan_tile_threads * (2 if items == 1 else 1)
     if length > tuning.scan_tiles_in_one_block * threads * items:
         return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, threads * items, items, 1, threads)
@@ -143,13 +143,14 @@ def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) ->
 def _in_panels(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     width = min(WARP, 1 << (shape[2] - 1).bit_length())
     items = max(1, tuning.scan_panel_registers // registers)
-    threads = tuning.scan_panel_threads // (2 if items == 1 else 1)  # Each shares a wide total.
+    # Each thread stores a total in shared memory, so wide elements get half as many threads.
+    threads = tuning.scan_panel_threads // (2 if items == 1 else 1)
     looks_back = LookBack(tuning.longest_pause_ns, tuning.scan_panel_radix)
     tile = threads // width * items
     return ScanPlan(shape, ScanKernel.BLOCK_PER_PANEL, tile, items, width, threads, looks_back)
 
 
 def _run_length(registers: int, tuning: GpuTuning) -> int:
-    """A power of two that is whole vectors, or else 1."""
+    """The items per thread: a power of two that fills whole vectors, or else 1."""
     items = tuning.scan_registers_per_run >> (registers - 1).bit_length()
     return items if items >= VECTOR_WORDS else 1

@@ -21,8 +21,8 @@ _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
 # A thread has 255 registers, and holds several elements and an operator's values at once.
 _MOST_ELEMENT_REGISTERS = 8
 _MOST_STEPS = 64
-_MOST_SLICES = 1 << 27  # Pieces, which are the tiles of all slices, are numbered in int32.
-_LEAST_ROW_WITH_SCALARS = 512  # Each such row takes a block of its own.
+_MOST_SLICES = 1 << 27  # Pieces, which are the tiles of all slices, are indexed with int32.
+_LEAST_ROW_WITH_SCALARS = 512  # A row with its own predicate scalars needs a block to itself.
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
 _ANY_REAL += "square integer_pow "
@@ -116,7 +116,7 @@ def _lowers(step: Step, operands: list[np.dtype]) -> bool:
     source, target = operands[-1], step.dtype
     if step.name not in _STEPS[source.name]:
         return False
-    if step.name == "convert_element_type":  # XLA saturates floats, and LLVM doesn't.
+    if step.name == "convert_element_type":  # XLA saturates float to int, and LLVM doesn't.
         to_integer = at_least_float32(source).kind == "f" and target.kind in "iu"
         return not to_integer and (target.kind != "c" or source.kind != "c")
     if step.name == "integer_pow":

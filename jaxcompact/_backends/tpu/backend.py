@@ -36,7 +36,7 @@ class TpuBackend(PallasBackend):
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:
         if not call.sums_tile_counts:
-            # By the compiler's estimates it would gain at most 1.4x, and that for integers only.
+            # By the compiler's estimates a kernel would gain at most 1.4x, and only for integers.
             return NextIsBest("on a TPU a kernel would gain little over XLA's own scan")
         return _NO_INT64 if call.leaves[0].dtype == np.int64 else Plan(sum_counts, "XLA's scan")
 

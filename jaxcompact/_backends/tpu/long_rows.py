@@ -1,6 +1,6 @@
-"""The kernel for long rows. It packs one tile after another, and appends each to a stage in VMEM.
+"""The kernel for long rows. It compacts tile after tile into a staging buffer in VMEM, the stage.
 
-The steps' offsets choose the output block, so Pallas's own pipeline makes every copy.
+Each grid step's offset selects its output block, so Pallas's own pipeline makes every copy.
 """
 
 import functools
@@ -101,7 +101,7 @@ def _kernel(
 
 
 def _put_on_stage(stage: Any, packed: Array, first: Array) -> None:
-    """Lanes below the first slot's belong one line further on. Later tiles overwrite the junk."""
+    """Lanes before the first slot's lane wrap to the next line. Later tiles overwrite the junk."""
     wrapped = lax.broadcasted_iota(jnp.int32, packed.shape, 1) < _lane_of(first)
     upper, lower = (pl.ds(_line_of(first) + k, LANES) for k in (0, 1))
     stage[upper, :] = jnp.where(wrapped, stage[upper, :], packed)
@@ -121,7 +121,7 @@ def _pack_tile(
     tags = KEPT | ((line * LANES + lane) << _POSITION_SHIFT) | (lane - before_in_line)
     tags, columns = close_gaps(jnp.where(keep, tags, 0), columns, axis=1)
 
-    # Each line turns until its elements are in their final lanes. They then only move up.
+    # Rotate each line so that its elements are in their final lanes. They then only move up.
     source = _lane_of(lane - in_earlier_lines - first_lane)
     turn = lambda x: jnp.take_along_axis(x, source, axis=1, mode="promise_in_bounds")
     tags, rise = turn(tags), line - _line_of(in_earlier_lines + source)

@@ -1,4 +1,4 @@
-"""Hands the kernels rows of int32, and restores each column's dtype and its fill."""
+"""Passes integer rows to the kernels, then restores each column's dtype and applies its fill."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ from jaxcompact._backends.masks import WORD, Column, Counted
 from jaxcompact._backends.tpu import long_rows, short_rows, tuning
 from jaxcompact._core.types import view
 
-# Takes a mask, columns, whether to add the positions, and the number of elements to keep.
+# The arguments are a mask, columns, whether to return positions too, and how many elements to keep.
 Pack = Callable[[Array, Sequence[Array], bool, int], list[Array]]
 
 
@@ -51,7 +51,7 @@ def scatter(call: Scatter, in_long_rows: bool) -> list[Array]:
 def _pack(
     pack: Pack, counted: Counted, columns: Sequence[Array], positions: bool, size: int
 ) -> list[Array]:
-    """As int32 rows of `size`, with junk for padding: the columns, and then any positions."""
+    """Returns the columns, then any positions, as int32 rows of `size` with junk as padding."""
     mask = _as_int8(counted.flags.as_bytes()) if counted.flags else _unpack(counted.words)
     rows, length = math.prod(mask.shape[:-1]), mask.shape[-1]
     arrays, kept = [_as_integers(x).reshape(rows, -1) for x in columns], min(size, length)

@@ -18,7 +18,7 @@ KEPT = 1 << 30  # the highest bit below the sign
 def close_gaps(tags: Array, columns: Sequence[Array], axis: int) -> tuple[Array, list[Array]]:
     """Moves each element towards position 0, by one bit of its distance at a time.
 
-    Distances never fall along the axis, so with the lowest bit first no two elements meet.
+    Distances never decrease along the axis, so with the lowest bit first no two elements collide.
     """
     length = tags.shape[axis]
     for distance in powers_below(length):
@@ -35,12 +35,12 @@ def powers_below(length: int) -> list[int]:
 
 
 def load(ref: Any, rows: Any = slice(None)) -> Array:
-    """Shifts and comparisons work on 32 bits."""
+    """Loads as int32, since shifts and comparisons work on 32 bits."""
     return ref[rows, :].astype(jnp.int32)
 
 
 def result_type(*shape: int) -> jax.ShapeDtypeStruct:
-    """Inside shard_map Pallas asks how it varies, which the primitive has settled already."""
+    """Inside shard_map Pallas asks how a result varies, which the primitive has settled already."""
     return jax.ShapeDtypeStruct(shape, jnp.int32, manual_axis_type=jax.sharding.ManualAxisType())
 
 

@@ -22,9 +22,9 @@ from jaxcompact._core.lengths import ceil_div, round_up
 
 
 def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> list[Array]:
-    """For arrays of (rows, length), at least `size` of each row's kept elements, and then junk.
+    """Compacts (rows, length) arrays into rows of at least `size`: the kept elements, then junk.
 
-    With `positions`, the last result is where they came from.
+    With `positions`, the last result holds the kept elements' original indices.
     """
     rows, length = mask.shape
     # A row that would leave most lanes idle lies along the sublanes instead.
@@ -40,7 +40,7 @@ def pack(mask: Array, columns: Sequence[Array], positions: bool, size: int) -> l
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
     out = result_type(*oriented(blocks * together, kept))
     results, arrays = len(columns) + int(positions), [mask, *columns]
-    if oriented(together, width)[0] % (4 * SUBLANES):  # Narrower types pack up to 32 lines as one.
+    if oriented(together, width)[0] % (4 * SUBLANES):  # Narrow dtypes pack up to 32 lines as one.
         arrays = [x.astype(jnp.int32) for x in arrays]
     packed = pl.pallas_call(
         functools.partial(_kernel, columns=len(columns), axis=axis),
@@ -62,6 +62,6 @@ def _kernel(mask: Any, *refs: Any, columns: int, axis: int) -> None:
         gaps += jnp.where(position >= distance, pltpu.roll(gaps, distance, axis), 0)
     tags = jnp.where(keep, gaps | KEPT, 0)
     tags, moved = close_gaps(tags, list(map(load, refs[:columns])), axis)
-    sources = position + (tags & (KEPT - 1))  # A tag still holds the distance that it has come.
+    sources = position + (tags & (KEPT - 1))  # A tag still holds the distance it has moved.
     for out, x in zip(refs[columns:], [*moved, sources], strict=False):
         out[...] = x[: out.shape[0], : out.shape[1]]

@@ -7,13 +7,13 @@ TILE = LANES * LANES  # the shape of the matrix unit
 # Longer rows are cut into tiles. Shorter ones share a block, without padding to a tile.
 LONGEST_SHORT_ROW = TILE // 2
 MOST_TILES_PER_STEP = 4
-# A column takes up to 1.5 MiB of VMEM, of which a v4 has 16.
+# A column uses up to 1.5 MiB of VMEM, of which a v4 has 16.
 COLUMNS_PER_LAUNCH = 4
 # Each step's offset is held in SMEM, of which every supported chip has 1 MiB.
 MOST_STEPS = 1 << 17
 
 
 def step_length(length: int) -> int:
-    """The elements of a long row that one step of the grid takes: a power of two of tiles."""
+    """The elements of a long row that one grid step processes: a power-of-two number of tiles."""
     tiles = ceil_div(length, TILE)
     return TILE * min(1 << (tiles - 1).bit_length(), MOST_TILES_PER_STEP)

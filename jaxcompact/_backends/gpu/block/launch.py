@@ -1,4 +1,4 @@
-"""Launches a kernel."""
+"""Launches a Mosaic GPU kernel whose body is written per thread."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -37,14 +37,14 @@ def launch(
 ) -> Any:
     """Runs `body(block, inputs, outputs, **shared)`, with a `Pointer` in place of each buffer.
 
-    `inputs` is a pytree of arrays, and `outputs` one of `jax.ShapeDtypeStruct`s, which the result
-    follows. `shared` gives the lengths and dtypes of shared arrays. With `trees`, blocks are
-    numbered as they start, and can look back.
+    `inputs` is a pytree of arrays, and `outputs` a pytree of `jax.ShapeDtypeStruct`s that
+    describes the result. `shared` maps each shared-memory array to its length and dtype. With
+    `trees`, blocks are numbered in the order in which they start, and can use look-back.
     """
     arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
 
     def run(buffers: Sequence[Any], **scratch: Any) -> None:
-        # For offsets into large buffers. Every other dtype in a kernel is explicit.
+        # Offsets into large buffers need int64. Every other dtype in a kernel is explicit.
         with jax.enable_x64(True):
             block = Block(lax.axis_index("block"), thread_index(), threads // WARP)
             pointers = list(map(Pointer, buffers))
@@ -60,10 +60,10 @@ def launch(
     if trees:
         shared = {**shared, "ticket": (1, jnp.int32)}
 
-    # plgpu.kernel takes no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
+    # plgpu.kernel accepts no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
     def entry(*buffers: Any) -> None:
         scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
-        if not scratch:  # Allocating takes a barrier.
+        if not scratch:  # Allocating shared memory costs a barrier.
             return run(buffers)
         pl.run_scoped(lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch)
 
@@ -104,7 +104,7 @@ def _with_state(
 def _in_own_buffers(arrays: Sequence[Array]) -> list[Array]:
     """Mosaic GPU refuses a buffer that isn't aligned to 256 bytes.
 
-    Without a barrier, XLA would pass a slice, or the place of an update, as an offset into the
-    larger array. Each array has its own, since XLA logs warnings about one over several results.
+    Without an optimisation barrier, XLA would pass a slice or an update's target as an offset into
+    the larger array. Each array gets its own barrier, as XLA warns about one over several results.
     """
     return [lax.optimization_barrier(x) for x in arrays]

@@ -1,9 +1,9 @@
 """Decoupled look-back: a tile learns the total of the tiles before it while they still run.
 
-The totals of a slice's tiles are the leaves of a tree. A tile publishes its own, and that of each
-node whose last leaf it is. On each level it combines the earlier nodes under its own parent. So the
-grouping depends on the tile's number alone, and floats repeat bit for bit. docs/lookback.md has the
-argument.
+The totals of a slice's tiles are the leaves of a tree. A tile publishes its own total, and the
+total of each node whose last leaf it is. On each level it combines its ancestor's earlier siblings.
+So the order of operations depends only on the tile's index, and float results are reproducible bit
+for bit. docs/lookback.md explains why this is correct.
 """
 
 import dataclasses
@@ -31,25 +31,25 @@ from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._core.lengths import log2
 
-_WRITTEN = 1 << 32  # A 64-bit cell holds this mark and 32 bits of a total, so it needs no fence.
+_WRITTEN = 1 << 32  # This flag shares a 64-bit cell with 32 bits of a total, so no fence is needed.
 _FIRST_PAUSE_NS = 32  # Each further poll waits twice as long.
-Total = Callable[[], Element]  # It loads the tile's total, which then needs no registers meanwhile.
+Total = Callable[[], Element]  # Loads the tile's total on demand, which frees its registers.
 _Poll = tuple[Array, Array, list[Array]]  # the lanes that still wait, the next pause, and the words
 
 
 class Trees(NamedTuple):
-    """One for each slice of an array of (rows, tiles, columns)."""
+    """The layout of look-back's trees, one for each slice of a (rows, tiles, columns) array."""
 
     rows: int
     tiles: int
     columns: int
-    words: int  # of 32 bits, in a total
+    words: int  # the number of 32-bit words in one total
     longest_pause_ns: int
     radix: int = WARP
 
     @property
     def nodes(self) -> int:
-        """In one tree, level by level, at most. Only whole nodes are ever written."""
+        """An upper bound on one tree's nodes, stored by level. Only complete nodes are written."""
         return self.tiles * self.radix // (self.radix - 1)
 
     @property
@@ -57,7 +57,7 @@ class Trees(NamedTuple):
         return self.rows * self.nodes * self.columns
 
     def new_state(self) -> Array:
-        """The ticket counter and the cells, in halves, since 64-bit arrays may be switched off."""
+        """The ticket counter and the cells, as uint32 pairs, since x64 may be disabled."""
         return jnp.zeros(2 * (1 + self.words * self.cells_per_word), jnp.uint32)
 
 
@@ -69,20 +69,20 @@ class TileOfSlice(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """One whole warp calls either look-back. It gives junk for tile 0."""
+    """Look-back's global state. A whole warp must call either look-back, and tile 0 gets junk."""
 
     state: Pointer
     trees: Trees
 
     def take_ticket(self, thread: Array, shared: Pointer) -> Array:
-        """A block's number, such that all lower ones are running or done. Takes one barrier."""
+        """Returns a block index such that all lower ones are running or done. Costs one barrier."""
         ticket = self.state.fetch_and_increment(0, thread == 0)
         shared.store(0, ticket.astype(jnp.int32), thread == 0)
         barrier()
         return as_scalar(shared.load(0))
 
     def look_back(self, combine: Combine, total: Total, at: TileOfSlice, lane: Array) -> Element:
-        """For one slice. Each lane reads one node, so the radix must be the warp's size."""
+        """Looks back along one slice. Each lane reads one node, so the radix must be 32."""
 
         def sum_nodes(first: Array, count: Array, zeros: Element) -> Element:
             nodes = self._wait(at, first + lane, lane < count, zeros)
@@ -93,7 +93,7 @@ class Chain:
     def look_back_by_lane(
         self, combine: Combine, total: Total, at: TileOfSlice, has_slice: Array
     ) -> Element:
-        """Each lane has its own slice, and reads the nodes in turn."""
+        """Looks back along a different slice in each lane, reading the nodes one by one."""
 
         def sum_nodes(first: Array, count: Array, zeros: Element) -> Element:
             def add_node(k: Array, so_far: Element) -> Element:
@@ -112,7 +112,7 @@ class Chain:
         sum_nodes: Callable[[Array, Array, Element], Element],
         publishes: Array,
     ) -> Element:
-        """A node is published before the next level is waited for, so no wait spans many tiles."""
+        """Publishes each node before waiting on the next level, so no wait spans many tiles."""
         tile, radix = at.tile, self.trees.radix
         own = total()
         self._publish(at, tile, own, publishes)
@@ -140,7 +140,7 @@ class Chain:
         return lax.while_loop(lambda state: tile >> state[0] > 0, next_level, start)[2]
 
     def _cells(self, at: TileOfSlice, node: Array) -> list[Pointer]:
-        """One for each word."""
+        """Pointers to the node's cells, one for each 32-bit word of its total."""
         trees = self.trees
         place = (wide(at.row) * trees.nodes + wide(node)) * trees.columns + wide(at.column)
         first = self.state + 2 * (1 + place)
@@ -152,7 +152,7 @@ class Chain:
             cell.store_relaxed(0, word.astype(jnp.uint64) | _WRITTEN, where)
 
     def _wait(self, at: TileOfSlice, node: Array, needed: Array, like: Element) -> Element:
-        """Each lane polls its node until all the cells of that are written."""
+        """Each lane polls its node until all of that node's cells are written."""
         cells = self._cells(at, node)
 
         def poll(state: _Poll) -> _Poll:

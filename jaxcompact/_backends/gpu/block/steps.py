@@ -1,4 +1,4 @@
-"""Steps within a block of threads."""
+"""Scans and loops that the threads of a block run together."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -33,8 +33,8 @@ from jaxcompact._core.lengths import log2
 
 @dataclasses.dataclass(frozen=True)
 class Block:
-    index: Array  # in the grid
-    thread: Array  # in the block
+    index: Array  # the block's index in the grid
+    thread: Array  # the thread's index in the block
     warps: int
     chain: Chain | None = None
 
@@ -53,7 +53,7 @@ class Block:
     def positions(self, items: int) -> list[Array]:
         """Each thread's share of `items * threads` positions.
 
-        A warp owns one run of them, in stripes, so that its accesses coalesce.
+        Each warp owns a contiguous range and reads it in stripes of 32, so accesses coalesce.
         """
         first = self.warp * (items * WARP) + self.lane
         return [first + item * WARP for item in range(items)]
@@ -63,7 +63,7 @@ class Block:
     ) -> tuple[list[Element], Element]:
         """The inclusive scan of the elements at `positions`, and their total.
 
-        `totals` is shared memory for one element per warp. Takes one barrier.
+        `totals` is shared memory for one element per warp. Costs one barrier.
         """
         scanned, warp_total = striped_scan(combine, elements, self.lane)
         before, total = self._scan_warps(combine, warp_total, totals)
@@ -72,7 +72,7 @@ class Block:
     def scan_before(
         self, combine: Combine, element: Element, totals: Sequence[Pointer]
     ) -> tuple[Element, Element]:
-        """Like `scan` of one element each, but without the thread's own: junk for thread 0."""
+        """Like `scan` with one element per thread, but exclusive. Thread 0's prefix is junk."""
         in_warp = warp_scan(combine, element, self.lane)
         before_warp, total = self._scan_warps(combine, in_warp, totals)
         before_lane = prepend(
@@ -83,7 +83,7 @@ class Block:
     def _scan_warps(
         self, combine: Combine, warp_total: Element, totals: Sequence[Pointer]
     ) -> tuple[Element, Element]:
-        """The total of the earlier warps, and that of all. The last lane has its warp's."""
+        """Returns the earlier warps' total and the block's. Reads `warp_total` in the last lane."""
         lane = self.lane
         for shared, leaf in zip(totals, warp_total, strict=True):
             shared.store(self.warp, leaf, lane == WARP - 1)
@@ -99,7 +99,7 @@ class Block:
     def in_first_warp_holding(
         self, run: Callable[[], None], held: Sequence[Element], room: Pointer
     ) -> list[Element]:
-        """Gives back `held`. The warp keeps that in shared `room` meanwhile, to free registers."""
+        """Returns `held`. Warp 0 spills it to `room` to free registers, and calls `run`."""
         leaves, tree = jax.tree.flatten(list(held))
 
         def park_and_run(*leaves: Array) -> list[Array]:
@@ -118,9 +118,9 @@ class Block:
     def look_back(
         self, combine: Combine, total: Element, at: TileOfSlice, shared: Sequence[Pointer]
     ) -> None:
-        """One warp puts the earlier tiles' total in `shared`; for tile 0, zeros.
+        """Called by one warp. Stores the earlier tiles' total in `shared`, or zeros for tile 0.
 
-        A barrier must come between this and any reading.
+        The block needs a barrier before it reads `shared`.
         """
         assert self.chain is not None
         for pointer, leaf in zip(shared, total, strict=True):
@@ -135,7 +135,7 @@ class Block:
     ) -> None:
         """Calls `step` with `items` positions per thread until they cover start..stop.
 
-        Positions may pass `stop`. Threads diverge, so `step` must not shuffle or wait.
+        Positions may exceed `stop`. Threads diverge, so `step` must use no shuffle or barrier.
         """
         stride, stop = items * self.threads, as_scalar(spread(jnp.asarray(stop, jnp.int32)))
 

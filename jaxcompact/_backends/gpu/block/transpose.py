@@ -1,4 +1,4 @@
-"""Deals a warp's items between its lanes, through shared memory of its own.
+"""Redistributes a warp's items between its lanes, through the warp's own shared memory.
 
 Memory is read and written in stripes, so that accesses coalesce. A scan wants each lane to hold a
 run of consecutive items, which it combines with no shuffle.
@@ -16,14 +16,14 @@ from jaxcompact._backends.gpu.thread.intrinsics import from_words, to_words, war
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._core.lengths import ceil_div, log2
 
-# A block with more words takes two rounds, each for half of the lanes. So it needs 18 KiB at most.
+# A block with more words transposes in two rounds of half the lanes, so it needs at most 18 KiB.
 _MOST_WORDS = 4096
 # With a gap after every 32 words, no access has a bank conflict.
 _PADDED_LINE = WARP + VECTOR_WORDS
 
 
 def shared_words(threads: int, items: int) -> int:
-    if items == 1:  # Nothing is dealt, but an array can't be empty.
+    if items == 1:  # Nothing is transposed, but a shared array can't be empty.
         return 1
     return threads // WARP * _stripes_per_round(threads, items) * _PADDED_LINE
 
@@ -38,14 +38,14 @@ def _cell(position: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Transposer:
-    """A lane has 1, 4, 8 or 16 `items`. A stripe has `width` of each lane's: 1, or a vector."""
+    """Each lane holds 1, 4, 8 or 16 `items`. A stripe has `width` items per lane: 1 or 4."""
 
     block: Block
     items: int
     shared: Pointer
 
     def stripes(self, width: int) -> tuple[Array, range]:
-        """The lane's first position in the block's tile, and from there its part of each stripe."""
+        """The lane's first position in the block's tile, and each stripe's offset from there."""
         first = width * self.block.positions(self.items // width)[0]
         return first, range(0, self.items * WARP, width * WARP)
 

@@ -1,4 +1,4 @@
-"""Steps within a warp. They use shuffles only, so they need no barrier."""
+"""Scans within a warp. They use only shuffles, so they need no barrier."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -20,12 +20,12 @@ def select_element(condition: Array, if_true: Element, if_false: Element) -> Ele
 
 
 def prepend(combine: Combine, prefix: Element, element: Element, where: Array) -> Element:
-    """`combine(prefix, element)` where there is a prefix. So no identity is needed."""
+    """`combine(prefix, element)` if `where`, else `element`. So no identity element is needed."""
     return select_element(where, combine(prefix, element), element)
 
 
 def warp_scan(combine: Combine, element: Element, position: Array, length: int = WARP) -> Element:
-    """Scans runs of up to `length` lanes. `position` is a lane's place in its run."""
+    """Scans runs of up to `length` lanes. `position` is the lane's index in its run."""
     for level in range((length - 1).bit_length()):
         distance = 1 << level
         earlier = shuffle_element("up", element, distance)

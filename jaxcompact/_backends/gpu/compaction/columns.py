@@ -28,15 +28,15 @@ from jaxcompact._core.types import view
 
 @dataclasses.dataclass(frozen=True)
 class MoveKernel:
-    """What scatter or expand adds to the steps that they share."""
+    """The parts of a kernel that differ between scatter and expand."""
 
     name: str
-    # Of a RankedBlock and the shared arrays. It publishes the ranks of grouped rows.
+    # Receives a RankedBlock and the shared arrays. It must publish the ranks if rows are grouped.
     body: Callable[..., None]
     shared: Mapping[str, tuple[int, DTypeLike]]
-    size: int  # of an output row
-    most_rows: int  # in one block
-    least_blocks: int = 1  # for one row
+    size: int  # the length of an output row
+    most_rows: int  # per block
+    least_blocks: int = 1  # per row
 
 
 def move_columns(
@@ -46,7 +46,7 @@ def move_columns(
     columns: Sequence[Column],
     with_total: bool = False,
 ) -> list[Array]:
-    """The kernel moves the columns of scalars, and XLA gathers the others. Then any total."""
+    """Returns the columns, then any total. The kernel moves scalars, and XLA gathers the rest."""
     batch_axes, reader, mask = len(counted.batch), None, [counted.words, counted.ends]
     if plan.counting is Counting.SUMS_COUNTS:
         assert counted.flags is not None
@@ -88,7 +88,7 @@ Buffer = TypeVar("Buffer", Array, Pointer)
 
 
 class _Inputs(NamedTuple, Generic[Buffer]):
-    mask: list[Buffer]  # what the reader needs, or else the words and any ends or counts
+    mask: list[Buffer]  # the FlagReader's buffers, or else the words and any tile ends or counts
     fills: list[Buffer]
     values: list[Buffer | None]
 
@@ -181,7 +181,7 @@ def _launch(
 
 
 def _to_buffer(x: Array) -> Array:
-    """Mosaic GPU knows only some of the 8-bit floats."""
+    """Views 8-bit floats as uint8, since Mosaic GPU supports only some of them."""
     return view(x, jnp.uint8) if x.dtype.itemsize == 1 and x.dtype.kind not in "biu" else x
 
 
@@ -195,7 +195,7 @@ def _load_offset(
 def _sum_counts(
     block: Block, tiling: Tiling, share: Share, counts: Pointer, parts: Pointer
 ) -> None:
-    """Each warp leaves its part of the sum of the earlier tiles' counts."""
+    """Each warp stores its partial sum of the earlier tiles' counts in `parts`."""
     earlier = jnp.minimum(share.tile, tiling.tiles)
     tiles = block.positions(ceil_div(tiling.tiles, block.threads))
     first, *others = (counts.load(tile, tile < earlier) for tile in tiles)

@@ -1,7 +1,7 @@
 """The kernel that spreads rows over the selected positions.
 
-The block shares its words and their ranks. Each thread then finds the rank of its own positions,
-so both the loads and the stores coalesce.
+The block stores its words and their ranks in shared memory. Each thread then finds the ranks of its
+own positions, so both the loads and the stores coalesce.
 """
 
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ from jaxcompact._core.lengths import log2
 
 def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
     longest = max(column.rows(len(call.counted.batch)) for column in call.columns)
-    # A block's loads use int32 indices from its first row on.
+    # A block's loads use int32 indices, relative to its first row.
     most_rows = jnp.iinfo(jnp.int32).max // longest
     shared = {"shared_words": (plan.tile // WORD, jnp.uint32)}
     kernel = MoveKernel("expand", _expand, shared, call.size, most_rows)
@@ -35,7 +35,7 @@ def _expand(ranked: RankedBlock, shared_words: Pointer) -> None:
     barrier()
 
     def rank(bit: Array, where: Array) -> tuple[Array, Array]:
-        """The number of the block's hits before this bit, and whether it is set."""
+        """The number of the block's hits before this bit, and whether the bit is set."""
         word = bit >> log2(WORD)
         from_here = shared_words.load(word, where) >> (bit & (WORD - 1)).astype(jnp.uint32)
         return ranked.ranks.ranks.load(word, where) - popcount(from_here), (from_here & 1) != 0

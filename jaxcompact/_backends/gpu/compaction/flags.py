@@ -27,9 +27,9 @@ from jaxcompact._backends.gpu.tuning import GpuTuning
 from jaxcompact._backends.masks import WORD, Flags
 from jaxcompact._core.lengths import ceil_div, log2
 
-# The flags in one entry of shared memory, a uint16. They take a vector for each byte of an element.
+# A part is the 16 flags in one uint16 of shared memory. Loading one needs `itemsize` vectors.
 _PART = VECTOR_BYTES
-_SPARE_PARTS = 2  # A tile that starts within a part ends in one more, and a word may read the next.
+_SPARE_PARTS = 2  # An unaligned tile spans one more part, and its last word may read another.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +53,10 @@ class FlagReader:
     def load_words(
         self, block: Block, tiling: Tiling, share: Share, buffers: Sequence[Pointer], bits: Pointer
     ) -> list[Array]:
-        """The block's words, at `tiling.positions`. Takes one barrier.
+        """Returns the block's words at `tiling.positions`. Costs one barrier.
 
         A row may start anywhere. So the block packs the aligned vectors that cover its elements
-        into a string of bits in shared memory, and each thread then cuts its words out of that.
+        into a string of bits in shared memory, and each thread then extracts its words from it.
         """
         length, skipped = self.flags.x.shape[-1], wide(share.tile) * tiling.tile
         first = share.row * length + skipped
@@ -83,7 +83,7 @@ class FlagReader:
         return words
 
     def _test(self, scalars: Sequence[Pointer], share: Share) -> Callable[[Array], Array] | None:
-        """A function of an element's bits."""
+        """The predicate as a function of an element's bits, or None if the input is a mask."""
         test, dtype = self.flags.test, self.flags.x.dtype
         if test is None:
             return None
@@ -106,16 +106,16 @@ def _pack_parts(
     bits: Pointer,
     tuning: GpuTuning,
 ) -> None:
-    """Stores each part, of at most `parts`, that holds one of the `count` flags from `first` on."""
+    """Packs the `count` flags from index `first` on into `bits`, filling at most `parts` parts."""
     size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize
     whole = size - size % _PART
-    # Where the buffer's last whole part ends. Any limit will do that is beyond the block's flags.
+    # The end of the buffer's last whole part. Any clamp beyond the block's flags would work.
     ragged = narrow(whole - first, 2 * parts * _PART)
     loadable = jnp.minimum(count, ragged)
     rounds = ceil_div(parts * itemsize, block.threads)
     steps = ceil_div(rounds, tuning.most_vectors_per_step)
     per_step, per_vector = ceil_div(rounds, steps), VECTOR_BYTES // itemsize
-    place = block.thread & (itemsize - 1)  # among the neighbouring lanes that load one part
+    place = block.thread & (itemsize - 1)  # the index among the adjacent lanes that load one part
 
     def step(number: Array, _: None) -> None:
         indices = [block.thread + (number * per_step + k) * block.threads for k in range(per_step)]
@@ -139,7 +139,7 @@ def _pack_parts(
 
 
 def _pack_tested(vector: list[Array], itemsize: int, test: Callable[[Array], Array]) -> Array:
-    """One bit for each element in 16 bytes."""
+    """Tests each element of a 16-byte vector, and packs the results into one bit each."""
     if itemsize == 8:
         elements = [from_words(vector[:2]), from_words(vector[2:])]
     else:
@@ -152,7 +152,7 @@ def _pack_tested(vector: list[Array], itemsize: int, test: Callable[[Array], Arr
 def _pack_bytes(vector: list[Array]) -> Array:
     """One bit for each of 16 bytes, set if the byte is not 0."""
     low, top = jnp.uint32(0x7F7F7F7F), jnp.uint32(0x80808080)
-    # Adding carries into a byte's top bit unless its other bits are all 0.
+    # Adding 0x7F carries into a byte's top bit unless its other bits are all 0.
     a, b, c, d = ((((word & low) + low) | word) & top for word in vector)
     # The product gathers bits 3, 11, 19, 27 and then 7, 15, 23, 31 in its top byte.
     gather = lambda first, second: (((first >> 4) | second) * 0x00204081) >> 24
@@ -169,7 +169,7 @@ def _cut_word(bits: Pointer, start: Array, width: Array, whole_parts: bool) -> A
     word = part(0) | (part(1) << _PART)
     if not whole_parts:
         shift_by = shift.astype(jnp.uint32)
-        # In two shifts, since one by the word's whole width is undefined.
+        # Two shifts are needed, since a single shift by 32 bits is undefined.
         word = (word >> shift_by) | ((part(2) << _PART) << (_PART - shift_by))
     spare = (WORD - jnp.maximum(width, 1)).astype(jnp.uint32)
     return (word << spare) >> spare

@@ -1,4 +1,4 @@
-"""A block's list of hits in shared memory, by rank."""
+"""A block's hits (the positions of its set flags), listed in shared memory by rank."""
 
 import dataclasses
 
@@ -43,7 +43,7 @@ class Hits:
 
 
 def _cell(rank: Array) -> Array:
-    """Where a hit is listed: in its own line, but with the banks permuted by the line's number.
+    """A hit's index in shared memory: its rank, with the banks permuted by the line's number.
 
     Under a full mask the lanes store 32 ranks apart, which would put 16 of them on one bank.
     """

@@ -1,4 +1,4 @@
-"""A block's writes of columns, which the scatter and expand kernels share."""
+"""Writes a block's part of each output column, for both the scatter and the expand kernel."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -20,16 +20,16 @@ from jaxcompact._backends.gpu.tuning import GpuTuning
 class Source(NamedTuple):
     """Where an output slot's value comes from."""
 
-    position: Array  # in its row, from the origin on
-    real: Array | bool  # or else the slot takes the fill
-    row: Array | None = None  # among the block's, if it has several
+    position: Array  # the index in the source row, relative to `origin`
+    real: Array | bool  # False if the slot receives the fill value
+    row: Array | None = None  # the row's index in the block, if the block has several
 
 
 class ColumnBuffers(NamedTuple):
-    """One column, from the block's first row on."""
+    """One column's buffers, each pointing at the block's first row."""
 
     values: Pointer | None
-    length: int  # of a row of values
+    length: int  # the length of a row of `values`
     fill: Pointer
     out: Pointer
 
@@ -44,10 +44,10 @@ class RankedBlock:
     share: Share
     words: Sequence[Array]
     word_ends: Sequence[Array]
-    count: Array  # of the block's hits
-    ranks: RowRanks  # not yet published
-    size: int  # of an output row
-    offset_parts: Sequence[Pointer]  # Like the ranks, they can be read after a barrier.
+    count: Array  # the number of hits in the block
+    ranks: RowRanks  # not yet stored in shared memory
+    size: int  # the length of an output row
+    offset_parts: Sequence[Pointer]  # These sum to the offset. Read them only after a barrier.
     columns: Sequence[ColumnBuffers]
 
     def offset(self) -> Array:
@@ -67,7 +67,7 @@ class RankedBlock:
     ) -> None:
         """Writes slot `first + k` of each column from `locate(k, where)`, for k below `count`.
 
-        With `may_run_out`, a position past the end of a column's values takes the fill.
+        With `may_run_out`, a position past the end of a column's values yields the fill value.
         """
         # Each warp's store starts at a multiple of 32 elements, so it covers whole sectors.
         skew = ((self.share.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
@@ -90,7 +90,7 @@ class RankedBlock:
             sweep(self.columns[start : start + together])
 
     def _slots_per_step(self, columns: Sequence[ColumnBuffers]) -> int:
-        """Each slot takes registers for each column."""
+        """Fewer slots for more or wider columns, since each slot needs registers per column."""
         if all(column.values is None for column in columns):
             return self.tuning.index_slots_per_step
         registers = sum(registers_for(column.out.dtype) for column in columns)
@@ -100,8 +100,8 @@ class RankedBlock:
 def _mover(
     column: ColumnBuffers, origin: Array, count: Array, may_run_out: bool
 ) -> Callable[[Source, Array], Array]:
-    """A function that gives a source's value in this column."""
-    # Loaded once, outside the loop.
+    """Returns a function that fetches this column's value for a `Source`."""
+    # The fill value is loaded once, outside the loop.
     row_fill = column.fill.load(0, count > 0, pure=True)
     remaining = narrow(column.length - origin, jnp.iinfo(jnp.int32).max)
 

@@ -16,7 +16,7 @@ _SECTOR_WORDS = 8  # Memory moves in sectors of 32 bytes.
 
 
 def write_rows(ranked: RankedBlock, hits: Hits) -> None:
-    """Values go slot by slot, since their loads would not coalesce if a thread took a vector."""
+    """Values are written slot by slot, since with a vector per thread loads would not coalesce."""
     column, *others = ranked.columns
     only_indices = column.values is None and not others
     fills_vectors = column.out.dtype.itemsize == 4 and ranked.size >= VECTOR_WORDS
@@ -30,7 +30,7 @@ def write_rows(ranked: RankedBlock, hits: Hits) -> None:
 def _locate(
     ranked: RankedBlock, hits: Hits, slot: Array, where: Array
 ) -> tuple[Array, Array, Array]:
-    """The fields of a `Source`."""
+    """Returns the slot's hit, whether that hit exists, and its row: the fields of a `Source`."""
     row, k = divide(slot, ranked.size)
     start, end = ranked.ranks.start(row, where), ranked.ranks.end(row, where)
     is_real = start + k < end
@@ -40,7 +40,7 @@ def _locate(
 def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> None:
     size, ranks = ranked.size, ranked.ranks
     slots, is_ragged = ranked.share.rows * size, size % VECTOR_WORDS != 0
-    # The vectors start at a sector of the whole result. The slots before that are the block's head.
+    # Vectors start at a sector boundary of the whole result. The slots before it are the head.
     before = (ranked.share.row * size).astype(jnp.int32)
     head = jnp.minimum(-before & (_SECTOR_WORDS - 1), slots)
     vectors = (slots - head) >> log2(VECTOR_WORDS)
@@ -53,8 +53,8 @@ def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> No
         slot = head + numbers[0] * VECTOR_WORDS
         row, k = divide(slot, size)
         own: Element = ranks.start(row, True) + k, ranks.end(row, True), fill_of(row, True)
-        spans = [own] * VECTOR_WORDS  # Each has the first slot's rank, the row's end and its fill.
-        if is_ragged:  # The vector may pass into the next row, whose hits follow this one's.
+        spans = [own] * VECTOR_WORDS  # A span is (the first slot's rank, the row's end, its fill).
+        if is_ragged:  # The vector may cross into the next row, whose hits follow this row's.
             in_next = [k >= size - place for place in range(1, VECTOR_WORDS)]
             passes = in_next[-1]
             later = own[1] + k - size, ranks.end(row + 1, passes), fill_of(row + 1, passes)
@@ -66,7 +66,7 @@ def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> No
         column.out.store_vector(slot, values)
 
     ranked.block.sweep(0, vectors, 1, write_vector)
-    if size % _SECTOR_WORDS:  # A few threads write the head, and what follows the vectors.
+    if size % _SECTOR_WORDS:  # A few threads write the head, and the tail after the vectors.
         thread = ranked.block.thread
         slot = select(thread < head, thread, thread + vectors * VECTOR_WORDS)
         hit, is_real, row = _locate(ranked, hits, slot, slot < slots)

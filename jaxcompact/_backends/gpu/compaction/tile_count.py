@@ -18,7 +18,7 @@ from jaxcompact._backends.masks import Flags, word_count
 
 
 def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Array]:
-    """The words, and each tile's count in `dtype`."""
+    """Returns the packed words, and each tile's count in `dtype`."""
     *batch, length = flags.x.shape
     reader = FlagReader(plan.flags_to_read(flags), plan.tuning)
     words_type = jax.ShapeDtypeStruct((*batch, word_count(length)), jnp.uint32)

@@ -21,10 +21,10 @@ from jaxcompact._core.lengths import ceil_div
 class Share:
     """One block's part: a tile of a long row, or several short rows."""
 
-    row: Array  # the first; int64
+    row: Array  # the index of the first row, as int64
     rows: Array
-    tile: Array  # in its row
-    first_word: Array  # in the whole batch; int64
+    tile: Array  # the tile's index in its row
+    first_word: Array  # its index in the whole batch, as int64
     words: Array
 
 
@@ -42,7 +42,7 @@ class Tiling:
     def of(
         cls, shape: tuple[int, ...], tile: int, most_rows: int, least_blocks: int = 1
     ) -> "Tiling":
-        """For words of `shape`: `most_rows` to a block at most, or `least_blocks` to a row."""
+        """Tiles the words: at most `most_rows` per block, or at least `least_blocks` per row."""
         rows, row_words, tile_words = math.prod(shape[:-1]), shape[-1], tile // WORD
         together = min(rows, most_rows, tile_words // row_words)
         if together > 1:
@@ -56,7 +56,7 @@ class Tiling:
 
     @property
     def tiles(self) -> int:
-        """In a row."""
+        """The number of tiles in a row."""
         return ceil_div(self.row_words, self.tile_words)
 
     @property
@@ -65,7 +65,7 @@ class Tiling:
         return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.tile_words, jnp.int32)}
 
     def positions(self, block: Block) -> list[Array]:
-        """Of each thread's words, among the block's."""
+        """The indices of each thread's words within the block."""
         return block.positions(self.tile_words // block.threads)
 
     @property
@@ -90,20 +90,20 @@ def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
 
 
 def rank_words(block: Block, words: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:
-    """The number of the block's hits up to and including each word, and their total."""
+    """Returns the inclusive prefix sums of the words' popcounts, and the block's total."""
     ends, (total,) = block.scan(add, [[popcount(word)] for word in words], [totals])
     return [end for (end,) in ends], total
 
 
 @dataclasses.dataclass(frozen=True)
 class RowRanks:
-    """Where each of a block's short rows lies among the block's hits."""
+    """The range of ranks that each of a block's short rows has among the block's hits."""
 
     ranks: Pointer  # shared memory for a value per word
     row_words: int
 
     def publish(self, block: Block, word_ends: Sequence[Array]) -> None:
-        """A barrier must come between this and any reading."""
+        """Stores the ranks in shared memory. The block needs a barrier before it reads them."""
         for position, end in zip(block.positions(len(word_ends)), word_ends, strict=True):
             self.ranks.store(position, end)
 
@@ -112,7 +112,7 @@ class RowRanks:
         return self.ranks.load(row * self.row_words - 1, where & (row > 0))
 
     def end(self, row: Array, where: Array | bool) -> Array:
-        """The rank after its last."""
+        """One past the rank of the row's last hit."""
         return self.ranks.load((row + 1) * self.row_words - 1, where)
 
     def store_counts(self, rows: Sequence[Array], share: Share, counts: Pointer) -> None:

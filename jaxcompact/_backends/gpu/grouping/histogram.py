@@ -30,12 +30,12 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.groups import last_key
 from jaxcompact._core.lengths import ceil_div, log2
 
-# Of a key's position in the tile, its bucket, and the number of its warp's earlier keys in that.
+# Receives a key's position in the tile, its bucket, and its rank in that bucket within its warp.
 OnKey = Callable[[Array, Array, Array], None]
 
 
 class Tile:
-    """One block's keys. Each warp owns one run of them."""
+    """One block's keys. Each warp owns a contiguous range of them."""
 
     def __init__(self, plan: GroupPlan, block: Block, keys: Pointer, warp_counts: Pointer) -> None:
         self.plan, self.block, self._warp_counts = plan, block, warp_counts
@@ -49,22 +49,22 @@ class Tile:
         return {"warp_counts": (plan.threads // WARP * plan.buckets, jnp.int32)}
 
     def in_row(self, buffer: Pointer) -> Pointer:
-        """In a buffer with an entry for each key."""
+        """Points at this tile's row, in a buffer with an entry for each key."""
         return buffer + wide(self.row) * self.plan.length
 
     def in_counts(self, buffer: Pointer) -> Pointer:
-        """In a buffer of counts. A bucket's is `tiles` entries after the one before."""
+        """Points at this tile's count of bucket 0. Later buckets are `tiles` entries apart."""
         return buffer + (wide(self.row) * self.plan.counts_shape[1] + wide(self.number))
 
     def own_buckets(self) -> list[Array]:
-        """Each thread's share of the buckets. They may pass the last one."""
+        """The indices of each thread's buckets. Some may be past the last bucket."""
         return self.block.positions(ceil_div(self.plan.buckets, self.block.threads))
 
     def warp_cell(self, warp: Any, bucket: Array) -> Array:
         return warp * self.plan.buckets + bucket
 
     def histogram(self, on_key: OnKey | None = None) -> list[list[Array]]:
-        """For each of `own_buckets`, each warp's count. Takes one barrier."""
+        """Returns each warp's count for each of `own_buckets`. Costs one barrier."""
         block, buckets = self.block, self.plan.buckets
         for k, count in enumerate(self._count_in_warp(on_key)):
             bucket = block.lane + k * WARP
@@ -98,7 +98,7 @@ class Tile:
         return list(map(spread, rolled_loop(plan.items // plan.items_per_step, step, zeros)))
 
     def _load_bucket(self, position: Array) -> Array:
-        """Without their sign, negative keys are too large."""
+        """Keys are compared as unsigned, so one comparison also finds the negative ones."""
         key = self._keys.load(position, position < self.length)
         key = key.astype(f"uint{8 * key.dtype.itemsize}")
         has_group = key <= last_key(self._keys.dtype, self.plan.num_groups)
@@ -106,7 +106,7 @@ class Tile:
 
 
 class _Votes:
-    """For each bit of a bucket's number, the lanes of the warp in whose bucket it is set."""
+    """For each bit of a bucket index, a ballot of the lanes whose bucket has that bit set."""
 
     def __init__(self, bucket: Array, has_key: Array, bits: int) -> None:
         self._with_keys = ballot(has_key)
@@ -118,7 +118,7 @@ class _Votes:
         return popcount(self._matching(bucket, self._by_bit) & earlier)
 
     def counts(self, lane: Array, registers: int) -> list[Array]:
-        """Those of the buckets `lane`, `lane + 32` and so on, which differ only in higher bits."""
+        """The key counts of buckets `lane`, `lane + 32` and so on, which share their low bits."""
         low_bits, high_bits = self._by_bit[: log2(WARP)], self._by_bit[log2(WARP) :]
         alike = self._matching(lane, low_bits)
 
@@ -136,7 +136,7 @@ class _Votes:
 
 
 def _count_of(bucket: Array, counts: Sequence[Array]) -> Array:
-    """Fetches it from the lane that counts this bucket."""
+    """Fetches a bucket's count from the lane that holds it."""
     count, *others = (shuffle("idx", each, bucket & (WARP - 1)) for each in counts)
     for register, other in enumerate(others, 1):
         count = select(bucket >> log2(WARP) == register, other, count)

@@ -1,6 +1,6 @@
-"""Launches the two kernels, with the scan of the tiles' counts between them.
+"""Launches the histogram and scatter kernels, with a scan of the tiles' counts between them.
 
-The second sorts its tile in shared memory first, so that a group's stores coalesce.
+The scatter kernel sorts its tile in shared memory first, so that a group's stores coalesce.
 """
 
 import dataclasses
@@ -22,12 +22,12 @@ from jaxcompact._backends.gpu.thread.intrinsics import barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.groups import offsets_from
 
-_PLACE_BITS = 16  # A word in shared memory holds a bucket, and below that a place in the tile.
+_PLACE_BITS = 16  # A shared word holds a bucket in its high bits, and a rank or position below.
 
 
 def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list[Array]:
     keys = call.keys
-    if jax.dtypes.itemsize_bits(keys.dtype) < 8:  # XLA packs those.
+    if jax.dtypes.itemsize_bits(keys.dtype) < 8:  # XLA packs dtypes of under 8 bits.
         keys = keys.astype(jnp.int8)
     ends = scan(_count(plan, keys))
     group_ends = ends.reshape(*keys.shape[:-1], plan.buckets, plan.tiles)[..., :-1, -1]
@@ -85,15 +85,15 @@ def _scatter(
 
 @dataclasses.dataclass(frozen=True)
 class _TileSorter:
-    """A slot is a place in the sorted tile."""
+    """Sorts one tile in shared memory and writes it out. A slot is an index in the sorted tile."""
 
     tile: Tile
     outputs: dict[str, Pointer]
     # Shared memory:
-    warp_counts: Pointer  # and then each warp's first slot in each bucket
+    warp_counts: Pointer  # each warp's count in each bucket, later replaced by its first slot there
     totals: Pointer  # for the block's scan
-    shifts: Pointer  # for each bucket, from its slots to its places in the result
-    ranked: Pointer  # for each key, its bucket and its rank in that within its warp
+    shifts: Pointer  # for each bucket, the offset from its slots to its indices in the result
+    ranked: Pointer  # for each key, its bucket and its rank in that bucket within its warp
     in_order: Pointer  # for each slot, its key's bucket and position
 
     def run(self, ends: Pointer) -> None:

@@ -34,7 +34,7 @@ def block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
 
 
 def _real_parts(arrays: Sequence[Array]) -> list[Array]:
-    """Mosaic GPU has no complex buffers."""
+    """Splits complex arrays into real and imaginary parts: Mosaic GPU has no complex buffers."""
     return [part for x in arrays for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
 
 
@@ -45,7 +45,7 @@ def _scan(
     if of_totals := scan.plan.of_totals:
         every_leaf = [True for _ in leaves]
         totals = _run_pass(scan, leaves, inits, [], every_leaf, only_totals=True)
-        # The totals are stored in the scan's own order, and have taken in any init.
+        # The totals are stored in the scan's own order, and already include any init.
         carries = _scan(Scan(of_totals, scan.combine, of_totals.shape, 1), totals, [], every_leaf)
     return _run_pass(scan, leaves, inits, carries, kept, only_totals=False)
 

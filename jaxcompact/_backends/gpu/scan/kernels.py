@@ -20,17 +20,17 @@ from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 
-PieceAt = Callable[[Array | int], Piece]  # by its number within the block
+PieceAt = Callable[[Array | int], Piece]  # Returns the piece with this index within the block.
 Prefix = tuple[Element, Array]  # A total, and whether there is one.
 
 
 class Shared(NamedTuple):
-    totals: Sequence[Pointer]  # for each leaf: those of the block's parts, and then the carries
-    room: Pointer  # for the transposition, and in between for what look-back's warp holds
+    totals: Sequence[Pointer]  # for each leaf, the totals of the warps or runs, then the carries
+    room: Pointer  # scratch for the transpose, and for the registers that look-back's warp spills
 
 
 def shared_lengths(plan: ScanPlan, words: int) -> tuple[int, int] | None:
-    """Those of each of `Shared`'s totals, and of its room, for elements of this many words."""
+    """The lengths of each `Shared.totals` array and of `Shared.room`, for elements of `words`."""
     held = WARP * (plan.items + 1) * words if plan.looks_back else 0
     if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
         return plan.threads + plan.pieces_per_block, held
@@ -57,7 +57,7 @@ def run_kernel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared | 
 
 
 def _rows_in_a_stripe(block: Block, piece_at: PieceAt, scan: Scan) -> None:
-    """Rows of up to 32 elements, as many side by side in a warp as fit. No barrier."""
+    """Scans rows of up to 32 elements, as many side by side in a warp as fit. Needs no barrier."""
     items = scan.plan.items
     together = WARP // scan.plan.length
     row, position = divide(block.lane, scan.plan.length)
@@ -72,14 +72,14 @@ def _rows_in_a_stripe(block: Block, piece_at: PieceAt, scan: Scan) -> None:
 
 
 def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan) -> None:
-    """No barrier."""
+    """Each warp scans one row, in stripes of 32 elements. Needs no barrier."""
     piece = piece_at(block.warp)
     stripes = block.lane, range(0, scan.plan.items * WARP, WARP)
     piece.store(*stripes, striped_scan(scan.combine, piece.load(*stripes), block.lane)[0])
 
 
 def _block_per_tile(block: Block, piece: Piece, scan: Scan, shared: Shared) -> None:
-    """A row, or a tile of a long row. One barrier, and another if it looks back."""
+    """Scans a row, or a tile of a long row. Costs one barrier, and another with look-back."""
     transposer = Transposer(block, scan.plan.items, shared.room)
     run = list(itertools.accumulate(piece.load_run(transposer), scan.combine))
     carry = piece.carry()
@@ -97,7 +97,7 @@ def _block_per_tile(block: Block, piece: Piece, scan: Scan, shared: Shared) -> N
 def _after(
     scan: Scan, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
 ) -> list[Element]:
-    """A thread's scanned run, after the earlier tiles and the earlier runs of its own tile."""
+    """Prepends the totals of earlier tiles and of this tile's earlier runs to a scanned run."""
     before, has_before = in_tile
     if carry:
         with_carry = prepend(scan.combine, carry[0], before, carry[1])
@@ -106,9 +106,9 @@ def _after(
 
 
 def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared) -> None:
-    """One tile of a few slices side by side, which looks back. Two barriers.
+    """Scans one tile of several adjacent slices, with look-back. Costs two barriers.
 
-    Neighbouring threads take neighbouring slices, and each scans one run of its tile.
+    Neighbouring threads own neighbouring slices, and each scans one run of its tile.
     """
     plan, width = scan.plan, scan.plan.pieces_per_block
     row_and_tile, panel = divide(block.index, plan.panels)
@@ -118,7 +118,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
     piece, positions = Piece(scan, buffers, number), (run_number * plan.items, range(plan.items))
     run = list(itertools.accumulate(piece.load(*positions), scan.combine))
     at = TileOfSlice(*divide(row_and_tile, plan.tiles), column)
-    is_leader = run_number == 0  # It scans the totals of its slice's runs, in place.
+    is_leader = run_number == 0  # A leader scans the totals of its slice's runs, in place.
 
     def load(index: Array, where: Array) -> Element:
         return [pointer.load(index, where) for pointer in shared.totals]
@@ -159,7 +159,7 @@ def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan) -> None:
 
     def step(number: Array, carry: Element) -> Element:
         positions = number * items, range(items)
-        # Scanning a few items apart from the carry shortens both the wait and the rounding chain.
+        # Applying the carry after a few items' scan shortens the dependency and rounding chains.
         scanned = list(itertools.accumulate(piece.load(*positions), scan.combine))
         has_carry = spread(number > 0) | has_start
         scanned = [prepend(scan.combine, carry, element, has_carry) for element in scanned]

@@ -13,23 +13,23 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 
 
 class Line(NamedTuple):
-    """A piece's positions in one buffer."""
+    """The addresses of a piece's positions in one buffer."""
 
     origin: Pointer  # at position 0
     stride: int  # from one position to the next
-    # If it can be moved in vectors, the number of elements after the slice's last whole one.
+    # The number of elements after the slice's last whole vector, or None if vectors can't be used.
     ragged: int | None
 
 
 class Positions(NamedTuple):
-    """They are `first + offset`. With static offsets, one address and one bound serve them all."""
+    """The positions `first + offset`. With static offsets, they share one address and one bound."""
 
     first: Array
     offsets: range
     left: Array  # The piece has this many positions from `first` on.
 
     def load(self, line: Line, shift: int = 0, skips_first: Array | None = None) -> list[Array]:
-        """Each position takes the element `shift` before it."""
+        """Loads, for each position, the element `shift` positions earlier."""
         wanted = [offset < self.left for offset in self.offsets]
         if skips_first is not None:
             wanted[0] &= ~skips_first
@@ -41,7 +41,7 @@ class Positions(NamedTuple):
             store_leaf(*place, value, offset < self.left)
 
     def load_vectors(self, line: Line) -> list[Array]:
-        """Each position starts a vector."""
+        """Loads the 16-byte vector that starts at each position."""
         values = []
         for pointer, is_whole, is_ragged in self._vectors(line):
             words = pointer.load_vector(0, is_whole)
@@ -58,7 +58,7 @@ class Positions(NamedTuple):
                 pointer.store(k, words[k], is_ragged)
 
     def _places(self, line: Line, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
-        """Pointers and indices. Many short rows take fewer registers if they share an index."""
+        """A pointer and index per position. Short rows save registers by sharing an index."""
         if len(self.offsets) == 1 and abs(line.stride) == 1:
             return [(line.origin, (self.first + shift) * line.stride)]
         return [(pointer, 0) for pointer in self._pointers(line, shift)]
@@ -68,7 +68,7 @@ class Positions(NamedTuple):
         return [start + (offset + shift) * line.stride for offset in self.offsets]
 
     def _vectors(self, line: Line) -> Iterator[tuple[Pointer, Array, Array]]:
-        """Each one's lowest address, whether it is whole, and whether the slice ends inside it."""
+        """Yields each vector's lowest address, whether it is whole, and whether it is partial."""
         lowest = self._pointers(line, VECTOR_WORDS - 1 if line.stride < 0 else 0)
         for offset, pointer in zip(self.offsets, lowest, strict=True):
             is_whole = offset + VECTOR_WORDS <= self.left

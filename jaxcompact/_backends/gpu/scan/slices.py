@@ -24,18 +24,18 @@ from jaxcompact._core.broadcasts import own_index
 
 @dataclasses.dataclass(frozen=True)
 class Scan:
-    """What to scan with and in which order, and how."""
+    """A scan's plan, operator, shape and direction."""
 
     plan: ScanPlan
     combine: Combine
-    shape: tuple[int, ...]  # to which the leaves broadcast
+    shape: tuple[int, ...]  # the shape to which the leaves broadcast
     axis: int
     reverse: bool = False
     exclusive: bool = False
 
 
 class ScanBuffers(NamedTuple):
-    """Each has one entry per leaf, or none. Exactly one of `outs` and `totals` has any."""
+    """Each field is empty or has an entry per leaf. Exactly one of `outs` and `totals` is empty."""
 
     leaves: Sequence[Pointer]
     inits: Sequence[Pointer]
@@ -47,10 +47,10 @@ class ScanBuffers(NamedTuple):
 class _Place(NamedTuple):
     """Where a piece lies in one array."""
 
-    slice: Array  # its number
+    slice: Array  # the slice's index in this array
     origin: Array  # the offset of the piece's first position
     stride: int  # from one position to the next
-    is_aligned: bool  # Each four positions are adjacent, and start at a multiple of four elements.
+    is_aligned: bool  # Positions come in contiguous fours, aligned to four elements.
 
     def line(self, buffer: Pointer, length: int) -> Line:
         in_vectors = self.is_aligned and buffer.dtype.itemsize == 4
@@ -121,7 +121,7 @@ class Piece:
         return positions.load(line)
 
     def _elements(self, leaves: Sequence[Sequence[Array]], position: Array) -> list[Element]:
-        """With any `init` taken into the first element, which is at `position`."""
+        """Zips leaves into elements, and folds any `init` into the first one, at `position`."""
         first, *others = map(list, zip(*leaves, strict=True))
         if not self.buffers.inits:
             return [first, *others]
@@ -150,7 +150,7 @@ class Piece:
             (at.store if width == 1 else at.store_vectors)(line, transposer.to_stripes(run, width))
 
     def store_total(self, total: Element, where: Array | bool = True) -> None:
-        """The total of a slice's last tile takes in padding, but nothing uses it."""
+        """The total of a slice's last tile includes padding, but nothing uses it."""
         for out, value in zip(self.buffers.totals, total, strict=False):
             store_leaf(out, self.number, value, self.exists & where)
 

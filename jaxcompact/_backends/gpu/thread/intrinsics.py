@@ -37,13 +37,13 @@ def to_words(x: Array) -> list[Array]:
 
 
 def join_words(words: Iterable[Array], like: Sequence[Array]) -> list[Array]:
-    """Values as wide as those of `like`, from all their words in order."""
+    """Joins a flat sequence of uint32 words into values as wide as those of `like`."""
     remaining = iter(words)
     return [from_words([next(remaining) for _ in range(x.dtype.itemsize // 4)]) for x in like]
 
 
 def as_scalar(x: Array) -> Array:
-    """Each thread's own value of `x`, typed as a scalar so that it can steer a loop or a branch.
+    """Each thread's own value of `x`, typed as a scalar so that it can control a loop or a branch.
 
     Threads whose values differ diverge, and must not reach a shuffle or a barrier meanwhile.
     """
@@ -76,16 +76,16 @@ def sleep(nanoseconds: Array, where: Array) -> None:
 
 
 def rolled_loop(count: int, step: Callable[[Array, State], State], state: State) -> State:
-    """Like `lax.fori_loop` from 0, but no compiler unrolls it, which would take more registers."""
+    """Like `lax.fori_loop` from 0, but no compiler unrolls it, which would use more registers."""
 
     def body(number: Array, state: State) -> State:
-        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # for ptxas
+        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # stops ptxas
         return step(number, state)
 
     if count == 1:
         return step(jnp.int32(0), state)
     hide = lambda value: assembly("mov.b32 $0, $1;", "=r,r", [value], [32], pure=True)
-    (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)  # from LLVM
+    (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)  # opaque to LLVM
     return lax.fori_loop(jnp.int32(0), bound, body, state)
 
 
@@ -100,7 +100,7 @@ def highest_bit(x: Array) -> Array:
 
 
 def shuffle(mode: Literal["up", "idx"], x: Array, lane: ArrayLike) -> Array:
-    """The value of `x` that is `lane` lanes down ("up") or in that lane ("idx")."""
+    """The `x` of the lane that is `lane` below this one ("up"), or of lane `lane` ("idx")."""
 
     def emit(value: Any, lane: Any) -> list[Any]:
         everyone = mgpu.c(-1, integer(32))
@@ -164,6 +164,6 @@ def _float_instruction(operation: str, operands: Sequence[Array]) -> Array:
 
 
 def ballot(condition: Array) -> Array:
-    """A word with one bit for each lane of the warp."""
+    """A word whose bit i is `condition` in lane i of the warp."""
     emit = lambda value: [nvvm.vote_sync(mgpu.c(-1, integer(32)), value, nvvm.VoteSyncKind.ballot)]
     return per_thread(emit, [condition], [jnp.uint32])[0]

@@ -2,7 +2,7 @@
 
 A per-thread value is a `(128,)` array whose element i lives in thread i of each warpgroup. So once
 `intrinsics` and `pointer` have wrapped `per_thread` and `assembly`, a kernel is ordinary jax.numpy
-code. All that other files take from here is `spread`.
+code. Other files import only `spread` from here.
 """
 
 from collections.abc import Callable, Sequence

@@ -38,7 +38,7 @@ _HALVES = (jnp.float16, jnp.bfloat16)
 
 
 def leaf_dtype(dtype: np.dtype) -> np.dtype:
-    """The integers that hold a real leaf's bits."""
+    """The integer dtype that holds a real leaf's bits."""
     return np.dtype(f"int{32 * registers_for(dtype)}")
 
 
@@ -47,7 +47,7 @@ def load_leaf(pointer: Pointer, index: ArrayLike, where: ArrayLike = True) -> Ar
 
 
 def widen_leaf(stored: Array, dtype: np.dtype) -> Array:
-    """A leaf, from the bits that memory holds."""
+    """Converts the bits loaded from memory to a leaf's form in registers."""
     if dtype in _HALVES:
         return widen_float(stored, dtype)
     return stored.astype(f"int{8 * stored.dtype.itemsize}")
@@ -125,7 +125,7 @@ def _flag(condition: Array) -> Array:
 
 
 def _constant(value: np.ndarray) -> Array:
-    """By its bits, since MLIR refuses a uint64 of 2**63 or more."""
+    """Builds a constant from its bits, since MLIR refuses a uint64 of 2**63 or more."""
     held = value.astype(_register_dtype(value.dtype))
     return _from_bits(spread(held.view(f"int{8 * held.dtype.itemsize}")), value.dtype)
 
@@ -182,7 +182,7 @@ def _negate(x: Array) -> Array:
 
 
 def _log1p(x: Array) -> Array:
-    """Mosaic GPU has none. The quotient undoes the rounding of 1 + x."""
+    """Mosaic GPU has no log1p. The quotient undoes the rounding of 1 + x."""
     rounded = 1 + x
     corrected = lax.log(rounded) * (x / (rounded - 1))
     return select((rounded == 1) | (x == np.inf), x, corrected)

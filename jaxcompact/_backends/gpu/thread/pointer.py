@@ -30,7 +30,7 @@ class Pointer:
         return Pointer(self.ref, start + step)
 
     def at_row(self, row: ArrayLike) -> "Pointer":
-        """In a buffer with one value for each row, or one for all."""
+        """Points at a row's value, in a buffer with one value per row or one for all rows."""
         return self + row if self.varies else self
 
     @property
@@ -43,13 +43,13 @@ class Pointer:
 
     @property
     def register_dtype(self) -> jnp.dtype:
-        """Integers of 32 and 64 bits keep their dtype. Other elements come as their bits."""
+        """Integers of 32 and 64 bits keep their dtype. Other elements are loaded as their bits."""
         bits = 8 * self.dtype.itemsize
         is_kept = bits >= 32 and self.dtype.kind in "iu"
         return jnp.dtype(self.dtype if is_kept else f"int{max(bits, 32)}")
 
     def load(self, index: ArrayLike, where: ArrayLike = True, pure: bool = False) -> Array:
-        """The element at `index`, or 0 where not `where`.
+        """The element at `index`, or 0 if `where` is false.
 
         A `pure` load, of memory that nothing writes, is dropped if it is unused.
         """
@@ -57,21 +57,21 @@ class Pointer:
         return self._load(index, where, opcode, 1, self.register_dtype, pure)[0]
 
     def load_vector(self, index: ArrayLike, where: ArrayLike) -> list[Array]:
-        """The 16 aligned bytes at `index` as four words, or zeros where not `where`."""
+        """The 16 aligned bytes at `index` as four words, or zeros if `where` is false."""
         return self._load(index, where, "ld.{}.v4.b32", 4, jnp.uint32, pure=False)
 
     def store(self, index: ArrayLike, value: Array, where: ArrayLike = True) -> None:
-        """Stores `value` at `index`, as `load` returns it, where `where`."""
+        """Stores `value`, in the form that `load` returns, at `index` if `where` is true."""
         self._store(index, [value], where, f"st.{{}}.b{8 * self.dtype.itemsize}")
 
     def store_vector(
         self, index: ArrayLike, words: Sequence[Array], where: ArrayLike = True
     ) -> None:
-        """Stores four words in the 16 aligned bytes at `index`, where `where`."""
+        """Stores four words in the 16 aligned bytes at `index`, if `where` is true."""
         self._store(index, words, where, "st.{}.v4.b32")
 
-    # Blocks that run at the same time share memory through these three. Each is one indivisible
-    # access to the 64 aligned bits at `index`, and orders no other access.
+    # Concurrent blocks communicate through the next three methods. Each is one atomic access to
+    # the 64 aligned bits at `index`, and orders no other access.
 
     def load_relaxed(self, index: ArrayLike, where: ArrayLike) -> Array:
         return self._load(index, where, "ld.relaxed.gpu.{}.b64", 1, jnp.uint64, pure=False)[0]
