@@ -1,5 +1,5 @@
 """Backends: plain array functions that know nothing of primitives or of JAX's transformations.
 
-`calls` says what a backend is asked, and `interface` what it answers. Each folder holds one
-backend, whose `backend.py` makes its plans. The other files have what several backends share.
+`calls` defines the requests to a backend, and `interface` its answers. Each folder holds one
+backend, whose `backend.py` makes its plans. The other files hold code that several backends share.
 """

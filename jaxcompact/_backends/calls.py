@@ -1,4 +1,4 @@
-"""What a backend is asked: one class for each primitive, holding its operands and parameters.
+"""The requests to a backend: one class for each primitive, holding its operands and parameters.
 
 While a backend plans, a call holds the types of one device's shards in place of arrays. The plan is
 then run on the same call with arrays in it. Leading axes are a batch.
@@ -31,7 +31,7 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class TileCount(Call):
-    """Gives the words, and the tiles' counts in `dtype`."""
+    """Returns the flags packed into words, and each tile's count of set flags in `dtype`."""
 
     flags: Flags
     dtype: np.dtype
@@ -39,14 +39,14 @@ class TileCount(Call):
 
 @dataclasses.dataclass(frozen=True)
 class BlockScan(Call):
-    """Gives the `kept` leaves, scanned. Those have one shape, to which the others broadcast.
+    """Returns the scanned `kept` leaves. They have one shape, to which the other leaves broadcast.
 
-    The axis is counted from the start.
+    The axis in `direction` is never negative.
     """
 
     operator: Operator
     leaves: Sequence[Array]
-    inits: Sequence[Array]  # none, or one position for each leaf
+    inits: Sequence[Array]  # empty, or one array for each leaf, of length 1 along the axis
     direction: Direction
     kept: tuple[int, ...] = (0,)
 
@@ -65,10 +65,10 @@ class BlockScan(Call):
 
 @dataclasses.dataclass(frozen=True)
 class ArrayScan(Call):
-    """Gives the `kept` leaves' inclusive scan. All leaves have one length along the axis."""
+    """Returns the inclusive scan of the `kept` leaves. All leaves have the same scan length."""
 
-    step: core.Jaxpr  # the operator, for leaves of one position
-    closed_over: Sequence[Array]  # its first arguments
+    step: core.Jaxpr  # the operator, traced for leaves of length 1 along the axis
+    closed_over: Sequence[Array]  # the values that `step` closes over: its first arguments
     leaves: Sequence[Array]
     direction: Direction
     kept: tuple[int, ...]
@@ -77,7 +77,7 @@ class ArrayScan(Call):
     def combine(
         self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
     ) -> list[Array]:
-        """For any number of positions. `widened` is the step's outline, in the dtypes to use."""
+        """Applies `step` at each position. `widened` is its outline, in the dtypes to use."""
         axis = self.direction.axis
         run = functools.partial(eval_jaxpr, self.step, [], *self.closed_over)
         if widened is not None:
@@ -98,7 +98,7 @@ class ArrayScan(Call):
 
 @dataclasses.dataclass(frozen=True)
 class ColumnCall(Call):
-    """Gives `size` rows for each column."""
+    """A call that moves columns by a mask, and returns `size` rows for each column."""
 
     counted: Counted
     columns: Sequence[Column]
@@ -110,19 +110,19 @@ class ColumnCall(Call):
 
 @dataclasses.dataclass(frozen=True)
 class Scatter(ColumnCall):
-    """A column's rows are the selected ones, and then its fill."""
+    """Each result holds the column's selected rows, padded with its fill."""
 
-    with_total: bool = False  # Then the number of set flags follows the columns.
+    with_total: bool = False  # whether to return the number of set flags after the columns
 
 
 @dataclasses.dataclass(frozen=True)
 class Expand(ColumnCall):
-    """A column's k-th row goes to the k-th set flag, and its fill elsewhere."""
+    """Each result holds the column's k-th row at the k-th set flag, and its fill elsewhere."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Group(Call):
-    """Gives the `wanted` results of a stable sort by the keys along the last axis, in `dtype`."""
+    """Returns the `wanted` results of a stable sort by the keys along the last axis, in `dtype`."""
 
     keys: Array
     num_groups: int
@@ -135,9 +135,9 @@ class Group(Call):
 
 @dataclasses.dataclass(frozen=True)
 class Repeat(Call):
-    """Gives `total` numbers along the last axis: 0 as often as the first count says, and so on.
+    """Returns `total` indices along the last axis, in which index i occurs `counts[i]` times.
 
-    No count is negative or over `total`, and each row's last is `total`.
+    No count is negative or over `total`. Each row's last count is `total`, so it fills the rest.
     """
 
     counts: Array

@@ -16,14 +16,14 @@ Returned = TypeVar("Returned")
 
 
 def over_batch(fn: Callable[..., Returned], batch_axes: int) -> Callable[..., Returned]:
-    """Unlike a reshape to rows, vmap keeps the batch axes apart, so XLA can partition them."""
+    """Nests vmaps, which keep the batch axes apart for XLA to partition. A reshape would not."""
     for _ in range(batch_axes):
         fn = jax.vmap(fn)
     return fn
 
 
 def scatter_by_index(find: Callable[[Array], Array], call: Scatter) -> list[Array]:
-    """A backend's scatter, given its `find(fill)` for padded indices."""
+    """Runs a scatter as gathers. `find(fill)` returns the hits' indices, padded with `fill`."""
     counted, columns, ends = call.counted, call.columns, call.counted.ends
     fills = [column.fills(counted.batch) for column in columns if column.values is None]
     indices = find(fills[0] if fills else jnp.zeros_like(ends[..., 0]))
@@ -32,7 +32,7 @@ def scatter_by_index(find: Callable[[Array], Array], call: Scatter) -> list[Arra
     return [*moved, counted.total] if call.with_total else moved
 
 
-@jax.jit  # Leaves of one type then share one trace.
+@jax.jit  # Under jit, leaves of the same type share one trace.
 def take_rows(column: Column, sources: Array, real: Array) -> Array:
     """The column's rows at `sources` where `real`, and its fill elsewhere."""
 

@@ -1,7 +1,7 @@
-"""What a stable sort by small keys gives. It is the same on every backend.
+"""The results of a stable sort by small integer keys. They are the same on every backend.
 
-indices:   each sorted row's source.
-positions: each source's sorted row.
+indices:   for each sorted row, its index in the input.
+positions: for each input row, its index in the sorted order.
 counts:    each group's number of keys.
 offsets:   each group's first row, and then the first row of the keys that are in no group.
 """
@@ -17,16 +17,16 @@ GROUP_RESULTS: tuple[GroupResult, ...] = ("indices", "positions", "counts", "off
 
 
 def last_key(dtype: DTypeLike, num_groups: int) -> int:
-    """The largest key of this dtype that has a group. Without groups, 0 does no harm."""
+    """The largest key of this dtype that has a group. With no groups it is 0, which is harmless."""
     return min(max(num_groups - 1, 0), jnp.iinfo(dtype).max)
 
 
 def buckets_of(keys: Array, num_groups: int, dtype: DTypeLike) -> Array:
-    """A key's bucket is its group, or else one more that comes after all groups."""
+    """Each key's bucket: its group, or the extra bucket `num_groups` if the key is out of range."""
     has_group = (keys >= 0) & (keys <= jnp.asarray(last_key(keys.dtype, num_groups), keys.dtype))
     return jnp.where(has_group, keys.astype(dtype), jnp.asarray(num_groups, dtype))
 
 
 def offsets_from(group_ends: Array) -> Array:
-    """From the inclusive sums of the groups' counts, along the last axis."""
+    """The groups' offsets, given the inclusive prefix sums of their counts along the last axis."""
     return jnp.pad(group_ends, [(0, 0)] * (group_ends.ndim - 1) + [(1, 0)])

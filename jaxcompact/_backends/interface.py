@@ -1,4 +1,4 @@
-"""What a backend answers: a plan for a call, or the reason why it has none."""
+"""The backend interface. A backend answers a call with a plan, or the reason why it has none."""
 
 import abc
 import dataclasses
@@ -39,10 +39,10 @@ class Hazard(Refusal):
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Generic[SomeCall]):
-    """How a backend will run a call. No choice is left to `run`, so `explain` tells the truth."""
+    """How a backend will run a call. `run` makes no choices, so `explain` reports what runs."""
 
     run: Callable[[SomeCall], list[Array]]
-    form: str  # a few words for the algorithm
+    form: str  # a short description of the algorithm, for `explain`
     misses: Sequence[Refusal] = ()  # why the backend's faster forms don't apply
 
 
@@ -53,10 +53,10 @@ def not_scalar(why: str) -> Refusal:
 
 class Backend(abc.ABC):
     name: ClassVar[str]  # as `explain` prints it
-    platform: ClassVar[str]  # the one that JAX must be lowering for
-    hardware: ClassVar[str]  # the platform, in the words of an error message
+    platform: ClassVar[str]  # the platform that JAX must be lowering for
+    hardware: ClassVar[str]  # the platform's name in error messages
     algorithms: ClassVar[frozenset[str]] = frozenset({"auto", "scan_scatter"})
-    # The bytes that an array's address must be a multiple of, by its `Device.platform`.
+    # The alignment in bytes that an array's address needs, keyed by `Device.platform`.
     alignments: ClassVar[Mapping[str, int]] = {}
 
     def is_enabled(self, backend_option: str, simd_option: bool) -> bool:
@@ -69,7 +69,7 @@ class Backend(abc.ABC):
     def plan_on(
         self, devices: Sequence[Any] | None, call: Call, backend_option: str
     ) -> Plan[Any] | Refusal:
-        """`plan`, if the backend can run on these devices. An export has None for them."""
+        """Plans the call if the backend can run on `devices`, which is None for an export."""
         return self.plan(call)
 
     def plan(self, call: Call) -> Plan[Any] | Refusal:
@@ -92,7 +92,7 @@ class Backend(abc.ABC):
         return self.plan_expand(call)
 
     def plan_total(self, call: Scatter) -> Plan[Scatter]:
-        """For a scatter of which only the number of set flags is used."""
+        """Plans a scatter whose only used result is the number of set flags."""
         return Plan(lambda call: [call.counted.total], "only the total")
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan] | Refusal:

@@ -1,4 +1,4 @@
-"""The arrays between the steps. They are the same on every backend, so backends can be mixed.
+"""The arrays passed between compaction's steps. All backends share them, and so can be mixed.
 
 words:  uint32; bit b of word w is element 32 w + b. Bits past the mask's end are 0.
 counts: the number of set bits in each tile, which has TILE elements by default.
@@ -26,7 +26,7 @@ TILE = 8192
 class Flags:
     """The elements of `x` for which `test(element, *scalars)` holds.
 
-    Without a test they are bytes, and any but 0 is set. Each scalar broadcasts to the batch.
+    Without a test, `x` holds bytes, and a nonzero byte is set. Each scalar broadcasts to the batch.
     """
 
     x: Array
@@ -42,7 +42,7 @@ class Flags:
 
 
 class Counted(NamedTuple):
-    """A counted mask. A backend that is also given its flags may count them itself instead."""
+    """A packed and counted mask. If `flags` is given too, a backend may count those instead."""
 
     words: Array
     ends: Array
@@ -60,8 +60,8 @@ class Counted(NamedTuple):
 class Column(NamedTuple):
     """An array to move, of shape (*batch, rows, *row), and its fill, of shape (*batch, *row).
 
-    The fill's batch axes may have length 1. Without `values` it stands for the row numbers
-    themselves, in the fill's dtype.
+    The fill's batch axes may have length 1. If `values` is None, the column stands for the row
+    indices, in the fill's dtype.
     """
 
     values: Array | None
@@ -73,7 +73,7 @@ class Column(NamedTuple):
         return self.values.shape[batch_axes]
 
     def fills(self, batch: tuple[int, ...]) -> Array:
-        """The fill, for each member of the batch."""
+        """The fill, broadcast to the batch shape."""
         return jnp.broadcast_to(self.fill, batch + self.fill.shape[len(batch) :])
 
 

@@ -30,7 +30,7 @@ class PallasBackend(Backend):
 
     @abc.abstractmethod
     def check_devices(self, devices: Sequence[Any], insisted: bool) -> Refusal | None:
-        """Why the kernels can't run on these, or None. `insisted` means backend="pallas"."""
+        """Why the kernels can't run on `devices`, or None. `insisted` means backend="pallas"."""
 
     def plan_on(
         self, devices: Sequence[Any] | None, call: Call, backend_option: str
@@ -52,7 +52,7 @@ def advice_on_pallas() -> str:
 
 @functools.cache
 def check_kernels_build(backend_type: type[Backend]) -> Refusal | None:
-    """Why this JAX can't build the kernels, or None. It warns of that, once.
+    """Returns why this JAX can't build the kernels, or None. A failure also warns, once.
 
     A fixed trial call decides, so an error in a user's own call is never mistaken for this.
     """

@@ -1,6 +1,6 @@
 """Moves a batch of columns by one mask, for the backends that find indices and then gather.
 
-A kernel ranks the flags while it waits for memory, so it would gain nothing.
+A kernel that moves values itself would gain nothing: it ranks the flags while it waits for memory.
 """
 
 import dataclasses
@@ -21,13 +21,13 @@ SomeColumnCall = TypeVar("SomeColumnCall", bound=ColumnCall)
 
 
 def distinct_masks(call: ColumnCall) -> int:
-    """The number of masks that a plan has to search, once it is `searching_once`."""
+    """The number of masks that a plan has to search when wrapped in `searching_once`."""
     batch = enumerate(call.counted.batch)
     return math.prod(length for axis, length in batch if axis not in call.copied_axes)
 
 
 def searching_once(plan: Plan[SomeColumnCall], call: SomeColumnCall) -> Plan[SomeColumnCall]:
-    """`plan`, made to search only one copy of a mask that the batch shares."""
+    """Wraps `plan` so that it searches only one copy of a mask that the batch shares."""
     if not call.copied_axes or 0 in call.counted.words.shape:
         return plan
     run = functools.partial(_move_by_one_copy, plan.run)
@@ -48,7 +48,7 @@ def _move_by_one_copy(
         *others, last = columns
         if last.values is not None:
             return move_by_mask(columns)
-        # A fill for the row numbers would tie the search to the batch, so it is applied afterwards.
+        # A batched fill for the indices would batch the search too, so it is applied afterwards.
         moved = move_by_mask([*others, Column(None, jnp.full_like(mask.total, -1))])
         rows = moved[len(others)]
         moved[len(others)] = jnp.where(rows < 0, last.fill[..., None], rows)

@@ -33,7 +33,7 @@ class CpuBackend(Backend):
         return Plan(tile_count, "fusions")
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:
-        """A compaction has too few counts for a loop to be worth its compilation."""
+        """A compaction has too few tile counts to justify the compile time of a loop."""
         return _PORTABLE.plan_block_scan(call) if call.sums_tile_counts else plan_scan(call)
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter] | Refusal:

@@ -23,18 +23,18 @@ from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 
 ScanForm = Loop | Transposed | Stretches | OneFusion
 
-# Each of these is about where the two forms that it separates took equally long, on the machine of
-# docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of them.
-_TINY_AXIS = 4  # Up to here, lax's tree beats a loop, whose results must be filled first.
-_SHORT_AXIS = 16  # Up to here, so does a fusion that repeats a cheap operator on a last axis.
-_OVERLAPPING_SLICES = 4  # These keep the CPU busy while a cheap step waits for the one before.
-_VECTOR_SLICES = 16  # From here on, XLA computes a transcendental function in vectors.
-_LONG_WAIT = 512  # Along a longer axis, stretches compute such a function faster than a loop.
-_WIDE_STEP = 256  # From this many elements on, a step may as well be interpreted.
+# Each threshold is roughly where the two forms that it separates were equally fast, on the machine
+# of docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of each.
+_TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first fill its outputs.
+_SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
+_OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
+_VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
+_LONG_WAIT = 512  # Beyond this length, stretches beat a loop on a transcendental function.
+_WIDE_STEP = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
-_FEW_ELEMENTS = 1 << 15  # Up to here, another thread costs more than it gains.
+_FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
 
-_NARROW_TILES = 8, 4, 1  # the widths to try where XLA compiles only small steps
+_NARROW_TILES = 8, 4, 1  # the tile widths to try where XLA compiles only small loop bodies
 
 
 def plan_scan(call: BlockScan | ArrayScan) -> Plan[Any] | Refusal:
@@ -88,7 +88,7 @@ def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
 
 
 def _scan_within_stretches(job: ScanJob) -> list[Array]:
-    """The totals are few, so more stretches would take longer to compile than vectors gain."""
+    """The totals are few, so vectorising them by more stretches isn't worth the compile time."""
     return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
 
 
@@ -113,8 +113,8 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
     if job.operator.names & TRANSCENDENTAL:
         if most_elements < _VECTOR_SLICES and needs_vectors and job.length > _LONG_WAIT:
-            return Stretches(_scan_within_stretches)  # A serial loop would wait on each function.
-        # Along a short axis, XLA shares a step of all the slices among the cores.
+            return Stretches(_scan_within_stretches)  # A loop would wait for each result in turn.
+        # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
         wanted_in_a_row = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
         in_a_row = job.shape[-1] if contiguous > 1 else 1
         if in_a_row < wanted_in_a_row and most_elements >= _VECTOR_SLICES and job.has_columns():
@@ -130,7 +130,7 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
 
 
 def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
-    """Asking XLA costs a small compilation, so the loops that the tests cover are spared it."""
+    """The first variant of `best` that is native. Asking XLA is slow, so tested loops skip it."""
     is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
     is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
     is_tested = is_plain and (WIDE_LOOPS or is_small) and not is_compensated(job)

@@ -1,4 +1,4 @@
-"""A counting sort in loops: one counts the keys, one sums the counts, and others deal keys out.
+"""A counting sort in loops: one counts the keys, one sums the counts, and others place the keys.
 
 A batch is one flat list in which each row has its own buckets, so a row's length doesn't matter.
 """
@@ -15,13 +15,13 @@ from jaxcompact._backends.calls import Group
 from jaxcompact._backends.cpu.loops import count_up, read
 from jaxcompact._backends.groups import buckets_of
 
-Note = Callable[[Array, Array, Array], Array]  # Writes a source and its place into a result.
+Note = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> updated out
 
-_FEW_COUNTS = 2048  # Clearing and summing these takes less than starting a sort.
+_FEW_COUNTS = 2048  # Clearing and summing this many counts costs less than starting a sort.
 
 
 def beats_a_sort(call: Group) -> bool:
-    """The counts take a few passes, where a sort takes log2(length) over the keys."""
+    """Counting makes a few passes over the counts; a sort makes log2(length) over the keys."""
     *batch, length = call.keys.shape
     few_counts = math.prod(batch) * call.num_groups <= _FEW_COUNTS
     return few_counts or 2 * call.num_groups <= length * length.bit_length()
@@ -40,7 +40,7 @@ def counting_sort(call: Group) -> list[Array]:
         starts, by_row = _sums_before(counts), (*batch, row_buckets)
 
         def deal(note: Note) -> Array:
-            """Flat numbers may wrap in the result's dtype, but their differences are right."""
+            """Flat indices may overflow the result's dtype, but their differences are right."""
             flat = _deal(buckets, starts, note, jnp.zeros(buckets.shape, call.dtype))
             return flat.reshape(call.keys.shape) - (row * length).astype(call.dtype)
 
@@ -76,13 +76,13 @@ def _sums_before(counts: Array) -> Array:
 
 
 def _deal(buckets: Array, starts: Array, note: Note, out: Array) -> Array:
-    """Gives each source the next place of its bucket, and has `note` write that down."""
+    """Assigns each key the next free slot of its bucket, and records that in `out` by `note`."""
 
     def step(source: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cursors, out = state
         bucket = read(buckets, source).astype(source.dtype)
         cursors = _increment(cursors, bucket)
-        # Read before the update, the place would make XLA copy the cursors at each step.
+        # Reading the cursor before its update would make XLA copy `cursors` in every iteration.
         return cursors, note(out, source, read(cursors, bucket) - 1)
 
     return count_up(buckets.size, starts.dtype, step, (starts, out))[1]

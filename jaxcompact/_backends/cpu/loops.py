@@ -1,10 +1,10 @@
-"""Parts of loops that XLA:CPU compiles to native code, and what is known of when it does.
+"""Building blocks for loops that XLA:CPU compiles to native code, and the rules for when it does.
 
 Any other loop is interpreted, 10 to 40 times slower and without a warning. Two rules decide:
 
-- Before JAX 0.12.2, a step must access under 1 KiB by XLA's cost model, counting each inner loop's
-  step once. So steps stay small.
-- From 0.12.2 on, a step of more than 8 operations must not hold two that use large arrays and could
+- Before JAX 0.12.2, a loop body must access under 1 KiB by XLA's cost model, counting each inner
+  loop's body once. So the bodies here stay small.
+- From 0.12.2 on, a body of more than 8 operations must not hold two that use large arrays and could
   run at once. So a loop fills one array, by one chain of stores.
 
 Both are heuristics, and XLA still changes them. So `native` can read from an executable which loops
@@ -44,7 +44,7 @@ def count_up(
     state: State,
     start: int = 0,
 ) -> State:
-    """lax.fori_loop, which would make the counter signed when its bounds are static."""
+    """Like lax.fori_loop, but the counter may be unsigned even when the bounds are static."""
     step = lambda loop: (loop[0] + 1, body(*loop))
     first = jnp.full((), start, counter)
     return lax.while_loop(lambda loop: loop[0] < stop, step, (first, state))[1]
@@ -53,5 +53,5 @@ def count_up(
 def for_each_row(
     rows: int, counter: DTypeLike, body: Callable[[Array, State], State], state: State
 ) -> State:
-    """XLA would unwrap a plain loop of one row, and compile each scalar step as a kernel."""
+    """Hides the row count, or XLA would inline a one-row loop and make each scalar op a kernel."""
     return count_up(lax.optimization_barrier(jnp.asarray(rows, counter)), counter, body, state)

@@ -17,12 +17,12 @@ from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
 # (field 1), whose info (field 2) starts with its instruction's name.
 # The HLO can't tell them apart: it keeps `xla_cpu_small_call` on a loop that ends up interpreted.
 _WHILE_THUNK = re.compile(rb"\n\x05while\x12.\n.(while[\w.]*)", re.S)
-# The size below which a loop is compiled, and the flags that can turn that pass of XLA's off.
+# Matches the flags that set the size limit for native loops, or that can turn that XLA pass off.
 _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
 
 
 def why_rules_may_differ() -> str | None:
-    """Why XLA may compile other loops than it did in the tests, or None."""
+    """Why XLA's rules for native loops may differ from the tested ones, or None."""
     if flag := _FLAG_ON_LOOPS.search(os.environ.get("XLA_FLAGS", "")):
         return f"XLA_FLAGS has {flag[0]}"
     if is_newer_than_tested():
@@ -37,13 +37,13 @@ def interpreted_loops(compiled: jax.stages.Compiled) -> list[str]:
 
 
 def compiles_natively(fn: Callable[..., Any], *args: Any) -> bool:
-    """It is false too if XLA can't be asked. Only the types of the arrays in `args` matter."""
+    """Whether XLA confirms that all of `fn`'s loops are native. Only the types of `args` matter."""
     return why_xla_cannot_tell() is None and not _compile_and_read(fn, *args)
 
 
 @functools.cache
 def why_xla_cannot_tell() -> str | None:
-    """A loop that sorts is always interpreted. If that isn't seen, the format has changed."""
+    """Why interpreted loops can't be detected, or None. The test loop sorts, so is never native."""
 
     def sorts(x: Array) -> Array:
         return lax.while_loop(lambda x: x[0] < 0, lax.sort, x)
@@ -63,7 +63,7 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(True):
             flat = [jax.ShapeDtypeStruct(*each) for each in types]
             lowered = jax.jit(lambda *flat: fn(*jax.tree.unflatten(tree, flat))).lower(*flat)
-            # XLA decides before LLVM runs, and without LLVM's optimisations it takes half as long.
+            # XLA decides before LLVM runs, and skipping LLVM's optimisations halves the time.
             return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
     return in_fresh_thread(work)

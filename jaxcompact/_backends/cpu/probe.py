@@ -25,7 +25,7 @@ _INDEX = np.dtype(np.int32)
 
 @functools.cache
 def check_loops() -> Refusal | None:
-    """Why loops can't be relied on to be native, or None. It warns of that, once."""
+    """Returns why loops can't be relied on to be native, or None. A failure also warns, once."""
     cause = why_rules_may_differ()
     if cause is None:
         return None
@@ -44,7 +44,7 @@ def check_loops() -> Refusal | None:
 
 
 def _sample_loops(words: Array, numbers: Array) -> list[Array]:
-    """The backend's own largest steps. A toy loop would stay native under a tighter rule."""
+    """Runs the backend's largest loop bodies. A toy loop would stay native under a tighter rule."""
     passes = scatter.every_pass()
     results = [scatter.find(passes, words, numbers[0], numbers[1], _LENGTH)]
     results += counting_sort(Group(numbers, 64, _INDEX, ("indices",)))

@@ -1,6 +1,6 @@
-"""Writes each slice's number a few times, whatever its count, and then advances by the count.
+"""Repeat as a loop that stores a fixed number of copies of each index, then advances by its count.
 
-So only a long run takes a branch. The slices that follow overwrite the spare copies.
+So only a long run needs a branch. The indices that follow overwrite the spare copies.
 """
 
 import math
@@ -13,7 +13,7 @@ from jax import Array, lax
 from jaxcompact._backends.calls import Repeat
 from jaxcompact._backends.cpu.loops import for_each_row, read
 
-COPIES = 4, 8, 16  # XLA stores them one by one, so a spare copy costs as much as a needed one.
+COPIES = 4, 8, 16  # XLA stores copies singly, so a spare copy costs as much as a needed one.
 _LONG_RUN_STEP = max(COPIES)
 
 
@@ -30,8 +30,8 @@ def in_loops(copies: int, call: Repeat) -> list[Array]:
 def numbers_in_loops(counts: Array, total: int, copies: int) -> Array:
     *batch, length = counts.shape
     rows, counts = math.prod(batch), counts.ravel()
-    # Unsigned counters spare each access a sign extension and half of its clamp. The last place
-    # that a step names may be two rows past the end.
+    # Unsigned counters spare each access a sign extension and half of its clamp. The largest index
+    # that an iteration computes may lie two rows past the end.
     reach = (rows + 2) * max(length, total) + 2 * _LONG_RUN_STEP
     counter = np.dtype(np.uint32 if reach < 2**32 else np.uint64)
 

@@ -1,4 +1,4 @@
-"""A scan as the CPU's forms see it, whether its operator is one of scalars or of arrays."""
+"""The input of the CPU's scan forms, for operators on scalars and on arrays alike."""
 
 import dataclasses
 import functools
@@ -31,16 +31,16 @@ _LONGEST_SINGLE_PRECISION_LOOP = 1024
 )
 @dataclasses.dataclass(frozen=True)
 class ScanJob:
-    """It is a pytree of its arrays, so a form of it can be compiled on its own."""
+    """One scan. It is a pytree of its arrays, so a form's `run` can be compiled on its own."""
 
     leaves: Sequence[Array]
     inits: Sequence[Array]
-    closed_over: Sequence[Array]  # by an operator on arrays
+    closed_over: Sequence[Array]  # the values that an operator on arrays closes over
     call: BlockScan | ArrayScan  # Only its operator is used.
     operator: Operator  # perhaps in wider floats than the call's
     direction: Direction
     kept: tuple[int, ...]
-    # The axes along which the slices don't affect each other, so that a loop may take them apart.
+    # The axes whose slices are independent, so that a loop may process them separately.
     batch_axes: tuple[int, ...]
 
     @classmethod
@@ -66,7 +66,7 @@ class ScanJob:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """That of the largest leaf that a loop carries."""
+        """The shape of the largest leaf that a loop carries."""
         return max((self.leaves[k].shape for k in self.carried), key=math.prod)
 
     @property
@@ -102,13 +102,13 @@ class ScanJob:
         return dataclasses.replace(self, leaves=leaves, inits=[], direction=inclusive)
 
     def has_columns(self) -> bool:
-        """Whether each leaf has all the slices or just one, so that the batch axes can merge."""
+        """Whether the batch axes can merge: each leaf must span all the slices or just one."""
         slices = lambda x: math.prod(x.shape[k] for k in self.batch_axes)
         most = math.prod(self.shape) // self.length
         return self.is_scalar and all(slices(x) in (1, most) for x in self.leaves)
 
     def as_columns(self) -> "ScanJob":
-        """The same scan of matrices, in which each slice is a column."""
+        """The same scan with each leaf reshaped to a matrix, in which each slice is a column."""
         axis = self.direction.axis
 
         def matrix(x: Any) -> Any:
@@ -122,7 +122,7 @@ class ScanJob:
         return dataclasses.replace(columns, direction=down, batch_axes=(1,))
 
     def flushed(self, leaves: Sequence[Array]) -> list[Array]:
-        """XLA's additions flush subnormals to 0, so a sum that began with one would decrease."""
+        """Flushes a sum's subnormals to 0 as XLA's additions do, or the sum could decrease."""
         if not self.is_float_sum:
             return list(leaves)
         return [jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x) for x in leaves]

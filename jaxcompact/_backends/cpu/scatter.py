@@ -1,8 +1,8 @@
 """Lists the set bits with loops that write straight into the result.
 
-A fast pass takes the rows that are dense enough for it, and a step per hit does the rest. They are
-separate loops over the rows, since one loop with both would be too large to be native. XLA doesn't
-vectorise such short stores, and a vectorised store of a whole word's hits was no faster.
+A fast pass processes the rows that are dense enough, and a pass of one hit per iteration finishes.
+They are separate loops over the rows, since one loop with both would be too large to be native. XLA
+doesn't vectorise such short stores, and a vectorised store of a whole word's hits was no faster.
 """
 
 import functools
@@ -20,24 +20,24 @@ from jaxcompact._backends.cpu.short_rows import find_each_slot
 from jaxcompact._backends.gathering import scatter_by_index
 from jaxcompact._backends.masks import WORD
 
-# Of a row's number, its limit, its next word, its hits so far and the result; gives the last three.
+# (row, limit on hits, next word, hits so far, out) -> (next word, hits so far, out)
 WriteRow = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]
 
 _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
-_GROUP = 8  # The hits that a step stores on a sparse row.
-_DENSE = 9  # From this many hits per word, a step per byte beats a step per group of hits.
-_FEW_WORDS = 64  # A step per hit lists these in microseconds.
+_GROUP = 8  # The number of hits that one iteration stores on a sparse row.
+_DENSE = 9  # From this many hits per word on, the pass by bytes beats the pass by groups of hits.
+_FEW_WORDS = 64  # Up to this many words, even the pass of one hit per iteration costs microseconds.
 _SHORT_ROW = 4  # Up to this many words, a fusion is about as fast as a loop, or faster.
 
 
 class Pass(NamedTuple):
     """One loop over the rows."""
 
-    description: str  # of what a step stores
+    description: str  # what one iteration stores, for `explain`
     for_words: Callable[[Array], WriteRow]
-    least_hits_per_word: int  # On a sparser row it loses to the next pass, so it skips that row.
+    least_hits_per_word: int  # The pass skips sparser rows, on which the next pass is faster.
 
 
 def has_short_rows(row_words: int) -> bool:
@@ -45,13 +45,13 @@ def has_short_rows(row_words: int) -> bool:
 
 
 def suits_a_fusion(rows: int, row_words: int, gathers: bool) -> bool:
-    # A few indices may serve a gather of many values. XLA would fuse the search into that, and
-    # repeat it for every value, where a loop's result is stored.
+    # A few indices may serve a gather of many values. XLA would fuse the search into the gather and
+    # repeat it for every value, whereas a loop's result is computed once and stored.
     return has_short_rows(row_words) and not (gathers and rows * row_words <= _FEW_WORDS)
 
 
 def every_pass() -> list[Pass]:
-    """From the one for the densest rows to the one that finishes any row."""
+    """The passes in order, from the one for the densest rows to the one that finishes any row."""
     return [
         Pass("a byte's hits", _by_byte, 3),
         Pass(f"{_GROUP} hits", functools.partial(_by_hits, group=_GROUP), 1),
@@ -60,7 +60,7 @@ def every_pass() -> list[Pass]:
 
 
 def choose_passes(rows: int, row_words: int, size: int) -> list[Pass]:
-    """Each pass takes a while to compile, so `size` picks the one that is likely to be of use."""
+    """Each pass adds compile time, so `size` picks the one fast pass that is likely to help."""
     dense, sparse, last = every_pass()
     if rows * row_words <= _FEW_WORDS or size < max(row_words, 2 * WORD):
         return [last]
@@ -93,7 +93,7 @@ def find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size:
 def _over_rows(
     write_row: WriteRow, totals: Array, least_total: int, cursors: Array, out: Array
 ) -> tuple[Array, Array]:
-    """`cursors` has each row's next word, and its number of hits before that."""
+    """Runs one pass. `cursors` holds each row's next word, and the number of hits before it."""
     rows, size = out.shape
 
     def step(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -109,7 +109,7 @@ def _over_rows(
 def _by_byte(words: Array) -> WriteRow:
     """Stores eight candidates for each byte and keeps those that are set: no branch on the data.
 
-    It stops a word short of the limit, so later hits overwrite every spare candidate.
+    The loop stops a word short of the limit, so later hits overwrite every spare candidate.
     """
 
     def write_row(
@@ -142,7 +142,7 @@ def _by_byte(words: Array) -> WriteRow:
 
 
 def _by_hits(words: Array, group: int) -> WriteRow:
-    """Stores the next `group` hits of a pair of words. Those that it lacks are junk, as above."""
+    """Stores `group` hits of a pair of words per iteration. Later hits overwrite spare slots."""
 
     def write_row(
         row: Array, limit: Array, position: Array, found: Array, out: Array
@@ -150,7 +150,7 @@ def _by_hits(words: Array, group: int) -> WriteRow:
         ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
 
         def pair_at(position: Array) -> Array:
-            # Past the row's end this repeats its last word, but the limit comes before that.
+            # A read past the row's end repeats its last word, but the loop reaches `limit` first.
             low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
             return low | (high << WORD)
 

@@ -1,6 +1,6 @@
-"""Scans in a serial loop, which takes one position at each step.
+"""Scans in a serial loop, which processes one position of the axis per iteration.
 
-A step takes a tile of neighbouring slices, so that their work overlaps in the CPU. Outer loops go
+An iteration covers a tile of neighbouring slices, so their work overlaps in the CPU. Outer loops go
 from tile to tile. Nothing is transposed, and only the results that are used are stored.
 """
 
@@ -20,7 +20,7 @@ from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._operators.precision import in_double_precision
 
-Leaves = dict[int, Array]  # by their number
+Leaves = dict[int, Array]  # keyed by the leaf's index
 
 # Along a longer axis, a plain float64 sum could be off by more than a part in 10^12.
 _LONGEST_PLAIN_SUM = 1 << 14
@@ -32,7 +32,7 @@ class Loop(NamedTuple):
     description: str = "loop"
 
     def tile(self, job: ScanJob) -> dict[int, int]:
-        """Its length along each batch axis. The last axes are filled first, being contiguous."""
+        """The tile's length on each batch axis. The last axes are contiguous, so get room first."""
         lengths, room = {}, self.width
         for axis in reversed(job.batch_axes):
             lengths[axis] = min(job.shape[axis], max(room, 1))
@@ -49,7 +49,7 @@ class Loop(NamedTuple):
 
 
 class Transposed(NamedTuple):
-    """A loop along the first axis of a copy, in which the slices lie side by side for vectors."""
+    """A loop along the first axis of a copy whose slices are adjacent, for XLA to vectorise."""
 
     loop: Loop
     description: str = "loop on a transposed copy"
@@ -61,10 +61,10 @@ class Transposed(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    """How a loop holds the last position's results."""
+    """How a loop's carry represents the previous position's results."""
 
-    start: Callable[[Leaves], Any]  # from the first position's results
-    extend: Callable[[Any, list[Array]], Any]  # by one position's elements
+    start: Callable[[Leaves], Any]  # builds the carry from the first position's results
+    extend: Callable[[Any, list[Array]], Any]  # combines the carry with one position's elements
     results: Callable[[Any], Leaves]
 
 
@@ -72,7 +72,7 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     axis, reverse, exclusive = job.direction
     length, tile = job.length, loop.tile(job)
     wide = job
-    if job.is_scalar or job.could_stall:  # Matrix products take up to twice as long in float64.
+    if job.is_scalar or job.could_stall:  # Matrix products are up to 2x slower in float64.
         wide = dataclasses.replace(job, operator=in_double_precision(job.operator, job.could_stall))
     carry = _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
@@ -109,8 +109,8 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
         one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
         return count_up(ceil_div(job.shape[outer], tile[outer]), counter, one_tile, outs)
 
-    # XLA fills a loop's results beforehand in any case. Filled with the first position's, they
-    # spare the loop a test for that position.
+    # XLA initialises a loop's outputs in any case. Filling them with the first position's results
+    # spares the loop a test for that position.
     at_first = lambda x: lax.index_in_dim(x, min(position(0), x.shape[axis] - 1), axis)
     firsts = widened(job.inits if exclusive else list(map(at_first, job.leaves)))
     if job.inits and not exclusive:
@@ -122,7 +122,7 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
 
 
 def is_compensated(job: ScanJob) -> bool:
-    """Whether a sum's carry keeps its rounding error, for want of a wider dtype."""
+    """Whether a sum also carries its rounding error, because there is no wider dtype."""
     is_double = job.leaves[0].dtype in (np.float64, np.complex128)
     return job.operator.is_sum and is_double and job.length > _LONGEST_PLAIN_SUM
 
@@ -132,14 +132,14 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
         return _COMPENSATED_SUM
 
     def extend(held: Leaves, element: list[Array]) -> Leaves:
-        # No kept result reads the other leaves on the left, so anything may stand in for them.
+        # No kept result reads an uncarried leaf's left operand, so any value may stand in for it.
         results = job.combine([held.get(k, x) for k, x in enumerate(element)], element)
         return {k: results[k] for k in held}
 
     if not stacked:
         return _Carry(dict, extend, dict)
 
-    # XLA computes a stack in one fusion, which keeps a step of several leaves native (see loops).
+    # XLA computes a stack in one fusion, which keeps a loop over several leaves native (loops.py).
     alike: dict[Any, list[int]] = {}
     for k in job.carried:
         alike.setdefault((job.leaves[k].shape, job.operator.dtypes[k]), []).append(k)
@@ -155,7 +155,7 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
 
 
 def _add_with_error(held: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
-    """Knuth's two-sum finds exactly what the rounded total lacks."""
+    """Adds an element by Knuth's two-sum, which finds the addition's exact rounding error."""
     (total, error), (x,) = held, element
     rounded = total + x
     x_in_rounded = rounded - total

@@ -8,7 +8,7 @@ from jaxcompact._backends.portable.scatter import nth_highest_bit
 
 
 def find_each_slot(words: Array, fill: Array, size: int) -> Array:
-    """Every slot searches its own row. That repeats work, but in vector registers."""
+    """Every output slot searches its own row. That repeats work, but in vector registers."""
     *batch, length = words.shape
     shape = (*batch, size)
     slot = lax.broadcasted_iota(jnp.uint32, shape, len(batch))

@@ -5,7 +5,7 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu.scan_job import ScanJob
 
-# Up to this length, so little is repeated that fusing with the work around the scan is a gain.
+# Up to this length, so little work is repeated that fusing with the surrounding operations pays.
 _FUSED_LENGTH = 3
 
 

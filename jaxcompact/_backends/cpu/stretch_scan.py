@@ -1,7 +1,7 @@
-"""Scans stretches of a long axis side by side, then scans their totals, and then applies those.
+"""Cuts a long axis into stretches, scans them side by side, and then applies their scanned totals.
 
-That applies the operator twice to each element. In return the steps are wide, so they use vector
-instructions and may as well be interpreted, and no float accumulates for more than a stretch.
+That applies the operator twice to each element. In return the iterations are wide, so they are
+vectorised and fast even when interpreted, and no float accumulates for more than a stretch.
 """
 
 import dataclasses
@@ -19,13 +19,13 @@ from jaxcompact._core.directions import moved_up
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._core.resets import where_flagged
 
-# Longer stretches were no faster: a step's elements then lie in more cache lines.
+# Longer stretches were no faster: an iteration's elements then lie in more cache lines.
 LONGEST_STRETCH = 64
 
 
 class Stretches(NamedTuple):
-    scan_shorter: Callable[[ScanJob], list[Array]]  # for the stretches, and for their totals
-    miss: Refusal | None = None  # why a plain loop, where that is faster, doesn't apply
+    scan_shorter: Callable[[ScanJob], list[Array]]  # scans the stretches, and then their totals
+    miss: Refusal | None = None  # why a plain loop can't be used, if it would be faster
     description: str = "stretches"
 
     def run(self, job: ScanJob) -> list[Array]:
@@ -34,7 +34,7 @@ class Stretches(NamedTuple):
         stretch = _stretch_length(length)
         count = ceil_div(length, stretch)
         spare = count * stretch - length
-        # A closed-over constant keeps its one position. Any other leaf's results vary.
+        # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
         read = job.operator.leaves_read(job.kept)
         is_constant = lambda k: k in job.operator.handed_on and job.leaves[k].shape[axis] == 1
         varying = tuple(k for k in read if not is_constant(k))
@@ -85,14 +85,14 @@ class Stretches(NamedTuple):
 
 
 def _stretch_length(length: int) -> int:
-    """One that divides the length, if there is one nearby, spares the copies that padding takes."""
+    """Prefers a nearby divisor of the length, which avoids the copies that padding needs."""
     most = min(LONGEST_STRETCH, math.isqrt(length))
     return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
 
 
 def _level_with_end(result: Array, partial: Array, total: Array, end: Array) -> Array:
-    """A stretch's end is summed in another order than its other results, so it rounds otherwise.
+    """Reconciles a float sum with `end`, which is summed in another order and rounds differently.
 
-    None of them may pass it, and those that only zeros separate from it must equal it.
+    No result of the stretch may overshoot `end`, and one followed only by zeros must equal it.
     """
     return lax.select((partial == total) | ((partial < total) & (result > end)), end, result)

@@ -1,7 +1,7 @@
 """Packs flags into bytes, and those into words.
 
-XLA fuses whatever computes a mask into the packing. It unrolls a sum of 8 terms, and then still
-uses vectors where it would not for a sum of 32, as after a concatenation.
+XLA fuses whatever computes a mask into the packing. It unrolls a sum of 8 terms, and so vectorises
+it even where it would not vectorise a sum of 32, such as after a concatenation.
 """
 
 import functools

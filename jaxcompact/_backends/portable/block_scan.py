@@ -1,4 +1,4 @@
-"""Scans by XLA's own means."""
+"""Scans by XLA's built-in operations, or by a tree of elementwise ones."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from jaxcompact._operators.tree_scan import scan_operator_by_tree, scan_widened
 
 
 def prefix_sum(x: Array) -> Array:
-    """lax.cumsum along the last axis. That itself becomes a serial loop when exported for a GPU."""
+    """Sums along the last axis. lax.cumsum would become a serial loop when exported for a GPU."""
     batch, length = x.ndim - 1, x.shape[-1]
     if length == 0:
         return x

@@ -1,4 +1,4 @@
-"""Spreads rows over the set bits: each position ranks itself within its word."""
+"""Spreads rows over the set bits: each position computes its rank from its word, and gathers."""
 
 import jax.numpy as jnp
 from jax import Array, lax

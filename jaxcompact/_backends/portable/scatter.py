@@ -22,7 +22,7 @@ def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
     # A slot belongs to the first word that ends after it.
     # The spare slot keeps a symbolic size above 0, and stops XLA from sharing these zeros with a
-    # zero fill, which would take a second copy of them.
+    # zero fill, which would need a second copy of them.
     closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
     owner = prefix_sum(closings)[:size]
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)

@@ -29,9 +29,9 @@ def count_tiles(words: Array, call: TileCount) -> Array:
 
 
 def pack(parts: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
-    """One number from the parts along the last axis, the first in its lowest bits."""
+    """Packs the parts along the last axis into one integer, the first part in its lowest bits."""
     places = bits_each * lax.broadcasted_iota(dtype, parts.shape, parts.ndim - 1)
-    # A shift, since a choice would become a branch on the data where XLA can't use vectors.
+    # This shifts, since a select would become a branch on the data where XLA can't vectorise.
     return (parts.astype(dtype) << places).sum(-1, dtype=dtype)
 
 

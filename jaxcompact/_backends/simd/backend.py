@@ -53,7 +53,7 @@ class SimdBackend(Backend):
         answer = self.plan(call)
         if isinstance(answer, Refusal):
             return answer
-        # Only now, so that the package imports without llvmlite.
+        # Imported here, so that the package imports without llvmlite.
         from jaxcompact._backends.simd.runtime.library import why_xla_refuses
 
         return why_xla_refuses(self.tuning.cpu) or answer
@@ -97,7 +97,7 @@ class SimdBackend(Backend):
         return elements <= self.tuning.few_elements
 
     def _suits_a_gather(self, call: ColumnCall) -> bool:
-        """Whether XLA is to move the values. A kernel can't address those of under 8 bits."""
+        """Whether XLA's gather should move the values. Kernels can't address sub-byte dtypes."""
         flags, tuning = calls.mask_length(call), self.tuning
         is_packed = any(jax.dtypes.itemsize_bits(c.fill.dtype) < 8 for c in call.columns)
         keeps_few = flags >= call.size * tuning.flags_per_gathered_slot

@@ -1,4 +1,4 @@
-"""Describes each step to the kernels."""
+"""Describes each primitive's call to the kernels, as a grid and its buffers, and launches it."""
 
 import dataclasses
 import math
@@ -68,7 +68,7 @@ def expand(tuning: SimdTuning, call: Expand) -> list[Array]:
 
 
 def mask_length(call: ColumnCall) -> int:
-    """As far as the call tells it. Its words may have room for more."""
+    """The mask's length, as far as the call reveals it. The words may have room for more flags."""
     counted = call.counted
     if isinstance(call, Expand):
         return call.size
@@ -83,7 +83,7 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
     words, ends, _ = call.counted
     batch = call.counted.batch
     shares_mask = len(call.copied_axes) == len(batch)
-    if shares_mask:  # XLA then has no copies to make.
+    if shares_mask:  # Passing a single mask spares XLA from copying it for each row.
         words, ends = (x[(0,) * len(batch)] for x in (words, ends))
     works = [_move_column(kind, c, batch, call.size, words, ends) for c in call.columns]
     rows = math.prod(batch)

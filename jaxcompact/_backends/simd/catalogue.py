@@ -1,10 +1,10 @@
-"""Lists the kernels. They take every shape at run time, so these few are all that there are."""
+"""Lists the kernels. They receive all shapes at run time, so these few serve every call."""
 
 import enum
 from typing import NamedTuple
 
-VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of so many bytes move several at a time.
-CHUNKS = (2, 4, 8, 16, 32)  # Others move as two chunks that may overlap, or else by memcpy.
+VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector at a time.
+CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
 INDEX_WIDTHS = (4, 8)
 
 
@@ -18,12 +18,12 @@ class KernelKind(enum.Enum):
 
 class Kernel(NamedTuple):
     kind: KernelKind
-    width: int | None = None  # the bytes of an element, if it is compiled for just one width
-    chunk: int | None = None  # or else it takes elements of more than one chunk, and up to two
+    width: int | None = None  # the element size in bytes, if the kernel is compiled for just one
+    chunk: int | None = None  # or else a chunk's bytes, for elements of over one chunk, up to two
 
     @classmethod
     def moving(cls, kind: KernelKind, width: int) -> "Kernel":
-        """The one for elements of `width` bytes."""
+        """The kernel that moves elements of `width` bytes."""
         if width in VECTOR_WIDTHS:
             return cls(kind, width=width)
         return cls(kind, chunk=next((chunk for chunk in CHUNKS if width <= 2 * chunk), None))
@@ -39,7 +39,7 @@ def _for_any_width(kind: KernelKind) -> list[Kernel]:
     return [*by_vectors, *(Kernel(kind, chunk=chunk) for chunk in CHUNKS), Kernel(kind)]
 
 
-# A program names a kernel by its place here. An address would defeat JAX's compilation cache.
+# A program names a kernel by its index here. An address would defeat JAX's compilation cache.
 KERNELS = (
     Kernel(KernelKind.TILE_COUNT),
     Kernel(KernelKind.SUM_COUNTS),

@@ -1,4 +1,4 @@
-"""Hands a described call to XLA."""
+"""Emits the FFI call that runs the kernels."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from jaxcompact._core.lengths import ceil_div
 
 
 class Work(NamedTuple):
-    """A `Part`, before its kernel and its buffers are numbered."""
+    """A `Part`, before its kernel and its buffers are replaced by their indices."""
 
     kernel: Kernel
     # An array for each operand, a type for each result, and None where the kernel needs neither.
@@ -31,17 +31,17 @@ def nbytes(x: Any) -> int:
 
 
 def task_units(rows: int, row_units: int, traffic: int, tuning: SimdTuning) -> int:
-    """The units in a task, for a call that reads and writes `traffic` bytes."""
+    """The number of units per task, for a call that reads and writes `traffic` bytes."""
     cost = traffic + rows * tuning.row_cost_bytes
     tasks = 1 if cost < tuning.least_shared_bytes else ceil_div(cost, tuning.task_bytes)
-    if tasks <= rows:  # Short rows are fastest whole.
+    if tasks <= rows:  # Short rows are fastest when no task splits them.
         return ceil_div(rows, tasks) * row_units
     return ceil_div(rows * row_units, tasks)
 
 
 def launch(grid: Grid[int], works: Sequence[Work], tuning: SimdTuning) -> list[Array]:
-    """One call for all of `works`. It gives the results in the order in which they name them."""
-    # Only now, so that the package imports without llvmlite.
+    """Emits one FFI call for all of `works`, and returns the results in their buffers' order."""
+    # Imported here, so that the package imports without llvmlite.
     from jaxcompact._backends.simd.runtime.library import library_with
 
     library = library_with((work.kernel for work in works), tuning.cpu)

@@ -11,7 +11,7 @@ FIELD_BYTES = 8
 
 
 class Grid(NamedTuple, Generic[Number]):
-    """The work, as rows of units that are numbered straight through. A task takes a range of them.
+    """The work, as rows of units that are numbered in row-major order. A task is a range of units.
 
     A unit is an entry of the result: a tile's count, a slot of scatter or a position of expand.
     So no two tasks write to the same bytes.
@@ -22,7 +22,7 @@ class Grid(NamedTuple, Generic[Number]):
     task_units: Number
     parts: Any = 1
     # The packed masks:
-    row_flags: Any = 0  # No flag beyond so many is set.
+    row_flags: Any = 0  # No flag at this index or beyond is set.
     row_words: Any = 0
     row_tiles: Any = 0
     tile_words: Any = 0
@@ -46,7 +46,7 @@ class KernelBuffers(NamedTuple, Generic[Number]):
 class Part(NamedTuple, Generic[Number]):
     """One kernel's share of each task."""
 
-    kernel: Number  # its place in the catalogue
+    kernel: Number  # the kernel's index in the catalogue, which the handler replaces by its address
     width: Number  # the bytes of an element
     source_length: Number  # the elements in a row of the source
     fill_step: Number  # 1, or 0 if all rows share one fill

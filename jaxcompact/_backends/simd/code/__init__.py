@@ -1,1 +1,1 @@
-"""Writes LLVM's IR in Python's own notation. Nothing here is particular to one instruction set."""
+"""Emits LLVM IR from Python operators and `with` blocks, for any instruction set."""

@@ -19,13 +19,13 @@ from jaxcompact._backends.simd.code.integers import (
 
 
 def _signature(arguments: int) -> ir.FunctionType:
-    """Only integers. On 64-bit processors, C passes pointers in the same registers."""
+    """Every argument is an int64. On 64-bit processors, C passes pointers in the same registers."""
     return ir.FunctionType(INT64, [INT64] * arguments)
 
 
 @contextlib.contextmanager
 def function(module: ir.Module, name: str, arguments: int) -> Iterator[list[Int]]:
-    """Defines a function, and gives its arguments. It returns 0 if it reaches its end."""
+    """Defines a function that returns 0 if it reaches its end, and yields its arguments."""
     defined = ir.Function(module, _signature(arguments), name)
     defined.attributes.add("nounwind")
     entry, body = defined.append_basic_block("entry"), defined.append_basic_block()
@@ -43,7 +43,7 @@ def return_(result: IntLike) -> None:
 
 
 def address_of(name: str) -> Int:
-    """That of a function or a variable of this module."""
+    """The address of a function or a global variable of the current module."""
     return Int(builder().ptrtoint(builder().module.get_global(name), INT64))
 
 
@@ -64,7 +64,7 @@ def if_(condition: Condition) -> contextlib.AbstractContextManager[Any]:
 
 
 def if_else(condition: Condition) -> contextlib.AbstractContextManager[Any]:
-    """Gives two context managers, one for each branch."""
+    """Yields two context managers, one for each branch."""
     return builder().if_else(condition.value)
 
 

@@ -11,7 +11,7 @@ current_builder: contextvars.ContextVar[ir.IRBuilder] = contextvars.ContextVar("
 
 
 def builder() -> ir.IRBuilder:
-    """That of the function which is being written."""
+    """The IR builder of the function that is being emitted."""
     return current_builder.get()
 
 
@@ -49,7 +49,7 @@ class Int:
         return Int(builder().mul(self.value, value_of(other)))
 
     def __floordiv__(self, other: "IntLike") -> "Int":
-        """Neither may be negative."""
+        """Unsigned division, so neither operand may be negative."""
         return Int(builder().udiv(self.value, value_of(other)))
 
     def __and__(self, other: "IntLike") -> "Int":
@@ -62,7 +62,7 @@ class Int:
         return Int(builder().shl(self.value, value_of(other)))
 
     def __rshift__(self, other: "IntLike") -> "Int":
-        """It shifts zeros in."""
+        """A logical shift, which shifts zeros in."""
         return Int(builder().lshr(self.value, value_of(other)))
 
     def _compare(self, relation: str, other: "IntLike") -> Condition:
@@ -113,7 +113,7 @@ class Variable(Int):
 
 
 def on_stack(kind: ir.Type) -> ir.Value:
-    """LLVM keeps a cell in a register only if it is in the function's first block."""
+    """LLVM promotes a stack slot to a register only if it is allocated in the entry block."""
     with builder().goto_entry_block():
         return builder().alloca(kind)
 
@@ -156,5 +156,5 @@ def without_lowest_bit(bits: Int) -> Int:
 
 
 def low_bits(bits: Int, count: IntLike) -> Int:
-    """`count` is under 64."""
+    """The lowest `count` bits. `count` must be under 64."""
     return bits & ((as_int(1) << count) - 1)

@@ -1,4 +1,4 @@
-"""Loads and stores. But for the atomic ones, they take any address, aligned or not."""
+"""Loads and stores. Only the atomic ones need an aligned address."""
 
 from llvmlite import ir
 
@@ -36,7 +36,7 @@ def copy(to: Int, source: Int, size: IntLike) -> None:
 
 
 def atomic_add(address: Int, amount: IntLike) -> Int:
-    """Gives the new value. What earlier callers stored before their turn is then visible."""
+    """Returns the new value. Stores that other threads made before their adds are then visible."""
     before = builder().atomic_rmw("add", pointer(address, INT64), value_of(amount), "acq_rel")
     return Int(before) + amount
 

@@ -45,12 +45,12 @@ class Vector:
         return Vector(builder().sext(self.value, _vector_type(self.lanes, lane_bytes)))
 
     def view(self, lane_bytes: int) -> "Vector":
-        """The same bytes, in other lanes."""
+        """The same bytes, reinterpreted as lanes of another width."""
         lanes = self.lanes * self.lane_bytes // lane_bytes
         return Vector(builder().bitcast(self.value, _vector_type(lanes, lane_bytes)))
 
     def take(self, lanes: "Vector") -> "Vector":
-        """`self[lanes]`. LLVM's IR has no such instruction, but its code generators find one."""
+        """`self[lanes]`. LLVM's IR has no variable permute, but its code generators spot this."""
         taken = self.value.type(None)
         for lane in map(_LANE_NUMBER, range(self.lanes)):
             source = builder().extract_element(lanes.value, lane)
@@ -59,11 +59,11 @@ class Vector:
         return Vector(taken)
 
     def nonzero_lanes(self) -> Int:
-        """A bit for each lane."""
+        """A bit mask of the lanes that are not 0."""
         flags = builder().icmp_signed("!=", self.value, self.value.type(None))
         return Int(builder().zext(builder().bitcast(flags, ir.IntType(self.lanes)), INT64))
 
     def where_below(self, limit: "Vector", if_below: "Vector", otherwise: "Vector") -> "Vector":
-        """It compares unsigned numbers, so a negative lane is not below."""
+        """Selects by `self < limit`, compared as unsigned, so a negative lane is not below."""
         is_below = builder().icmp_unsigned("<", self.value, limit.value)
         return Vector(builder().select(is_below, if_below.value, otherwise.value))

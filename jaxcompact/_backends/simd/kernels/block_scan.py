@@ -7,7 +7,7 @@ from jaxcompact._backends.simd.kernels.task import Task
 
 
 def sum_counts(task: Task) -> None:
-    """Each row is one unit."""
+    """Writes the inclusive prefix sums of each row's counts. A unit of the task is a whole row."""
     grid, part = task.grid, task.part
     with for_(task.start, task.stop) as row:
         counts, ends = (

@@ -1,4 +1,4 @@
-"""Writes the function of one of the catalogue's kernels."""
+"""Emits the IR function of one of the catalogue's kernels."""
 
 from llvmlite import ir
 
@@ -13,7 +13,7 @@ from jaxcompact._backends.simd.kernels.tile_count import tile_count
 
 
 def define_kernel(kernel: Kernel, register_bytes: int) -> ir.Module:
-    """It takes the addresses of a grid and a part, and the range of units to write."""
+    """The function receives the addresses of a grid and a part, and the range of units to write."""
     module = ir.Module()
     with function(module, kernel.name, arguments=4) as (grid, part, start, stop):
         task = Task(load_grid(grid), load_part(part), start, stop)

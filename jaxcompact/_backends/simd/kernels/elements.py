@@ -14,7 +14,7 @@ class Elements:
         self._grid, self._part, self._chunk = task.grid, task.part, kernel.chunk
         self.width: IntLike = kernel.width or task.part.width
         self.lanes = Lanes(kernel.width, register_bytes) if kernel.width else None
-        # Stores must end before the first of these addresses, and loads before the second.
+        # Stores must stay below the address `task_end`, and loads below `source_end`.
         self.task_end = task.part.buffers.result + task.stop * self.width
         self.source_end = self.source(task.grid.rows)
 

@@ -21,7 +21,7 @@ class _SpanWriter:
     def __init__(self, task: Task, elements: Elements, span: Span) -> None:
         self.elements, self.span, self.mask = elements, span, MaskRow(task, span.row)
         self.position = Variable(span.start)
-        # The next element to take. The row's elements may run out before its hits do.
+        # The address of the next element to read. The row's elements may run out before its hits.
         self.source = Variable(elements.source(span.row))
         self.row_end = elements.source(span.row + 1)
         with if_(span.start > 0):
@@ -48,7 +48,7 @@ class _SpanWriter:
         return self.mask.words[self.position // WORD]
 
     def _write_by_vectors(self, lanes: Lanes) -> None:
-        """Whole words, for as long as the task has room and the row has elements."""
+        """Expands whole words, for as long as the task has room and the row has elements."""
         elements, reach = self.elements, lanes.reach(WORD)
         last_start = minimum(self._address(self.span.stop) - 1, elements.task_end - reach)
         last_source = minimum(self.row_end - 1, elements.source_end - reach)

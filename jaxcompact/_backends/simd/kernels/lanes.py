@@ -1,6 +1,6 @@
 """Moves a vector of elements in one step, with no branch on the data.
 
-A step takes a few flags, and looks up in a table which lane goes where.
+A step processes a few flags, and looks up their permutation of the lanes in a table.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxcompact._backends.simd.code.integers import (
 from jaxcompact._backends.simd.code.memory import constant
 from jaxcompact._backends.simd.code.vectors import Vector
 
-_MOST_FLAGS = 8  # in a step, so that a table has 256 rows and stays in the first cache
+_MOST_FLAGS = 8  # per step, so that a table has 256 rows and stays in the L1 cache
 _UNSELECTED = -1
 
 
@@ -43,7 +43,7 @@ def _look_up(table: np.ndarray, row: Int, lane_bytes: int) -> Vector:
 
 
 class Lanes:
-    """How elements of one width fit in a vector. A step takes the lowest flags of its `bits`."""
+    """How elements of one width fit in a vector. A step uses the lowest flags of its `bits`."""
 
     def __init__(self, width: int, register_bytes: int) -> None:
         self.width = width
@@ -54,7 +54,7 @@ class Lanes:
         self.steps_in_word = range(0, WORD, self.step_flags)
 
     def reach(self, flags: IntLike) -> IntLike:
-        """The steps for so many flags touch nothing beyond this many bytes from their start."""
+        """How many bytes from their start the steps for `flags` flags may load or store."""
         return (flags - 1) // self.step_flags * (self.step_flags * self.width) + self.vector_bytes
 
     def splat(self, element: Int) -> Vector:
@@ -62,7 +62,7 @@ class Lanes:
         return copies.view(self.lane_bytes)
 
     def append_positions(self, to: Variable, bits: Int, first: Int) -> None:
-        """Those of the hits, given that of the first flag."""
+        """Appends the hits' positions, given `first`, the position of the step's first flag."""
         flags = low_bits(bits, self.step_flags)
         offsets = _look_up(_hits_first(self.step_flags), flags, self.width)
         (offsets + Vector.full(first, self.step_flags, self.width)).store(to)
@@ -74,7 +74,7 @@ class Lanes:
         to += popcount(flags) * self.width
 
     def spread(self, to: Int, bits: Int, source: Variable, source_end: Int, fill: Vector) -> None:
-        """The hits take elements from the front of `source` while it lasts."""
+        """Stores `source`'s next elements at the hits while they last, and `fill` elsewhere."""
         flags = low_bits(bits, self.step_flags)
         ranks = self._order(_ranks(self.step_flags), flags)
         elements = self._load(source).take(ranks & self._full(self.lanes - 1))
@@ -89,7 +89,7 @@ class Lanes:
         return Vector.load(address, self.lanes, self.lane_bytes)
 
     def _order(self, elements: np.ndarray, flags: Int) -> Vector:
-        """The lanes to take, from a table of the elements to take."""
+        """The lane permutation for `flags`, given a table of permutations of whole elements."""
         per_element = self.width // self.lane_bytes
         lanes = per_element * elements[:, :, None] + np.arange(per_element)
         lanes = lanes.reshape(len(elements), -1)

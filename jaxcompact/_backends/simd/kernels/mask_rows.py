@@ -18,7 +18,7 @@ WORD_BYTES = WORD // 8
 
 
 class CountRow:
-    """A number for each tile. A branch on their width costs less than twice the kernels."""
+    """A row's counts or ends. Branching on their width is cheaper than doubling the kernels."""
 
     def __init__(self, grid: Grid[Int], buffer: Int, row: Int) -> None:
         self._width = grid.count_bytes
@@ -54,7 +54,7 @@ class WordRow:
 
 
 class MaskRow:
-    """A counted mask. A hit is a set flag, and its rank is the number of hits before it."""
+    """A counted mask's row. A hit is a set flag, and its rank is the number of hits before it."""
 
     def __init__(self, task: Task, row: Int) -> None:
         self._grid = grid = task.grid
@@ -79,7 +79,7 @@ class MaskRow:
         return hits + popcount(low_bits(self.words[word], position & (WORD - 1)))
 
     def find(self, rank: Int) -> tuple[Int, Int, Int]:
-        """The tile and the word of a hit, and that word's bits from the hit on."""
+        """The tile and the word of the hit of this rank, and that word's bits from the hit on."""
         tile = self._tile_of(rank)
         word = Variable(tile * self._grid.tile_words)
         bits, hits = Variable(self.words[word]), Variable(self.hits_before_tile(tile))
@@ -93,7 +93,7 @@ class MaskRow:
         return tile, word.now(), bits.now()
 
     def _tile_of(self, rank: Int) -> Int:
-        """A binary search for the first tile that ends after it."""
+        """A binary search for the first tile whose end exceeds `rank`."""
         first, last = Variable(0), Variable(self._grid.row_tiles - 1)
         with while_(lambda: first < last):
             middle = (first + last) // 2

@@ -18,12 +18,12 @@ from jaxcompact._backends.simd.kernels.mask_rows import MaskRow
 from jaxcompact._backends.simd.kernels.short_rows import scatter_short_rows
 from jaxcompact._backends.simd.kernels.task import Span, Task
 
-# With more words than this for each hit, skipping the empty ones beats a vector for each.
+# With more words per hit than this, skipping the empty words beats storing vectors for every word.
 _WORDS_PER_HIT = 4
 
 
 class HitWalker(abc.ABC):
-    """Walks the hits. A subclass says what to write for them."""
+    """Visits a task's hits in order. A subclass defines what is written for each."""
 
     def __init__(self, task: Task, elements: Elements) -> None:
         self.task, self.elements = task, elements
@@ -33,7 +33,7 @@ class HitWalker(abc.ABC):
 
     @abc.abstractmethod
     def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
-        """Writes a vector, for the flags from `position` on."""
+        """Appends one vector of results, for the flags from `position` on."""
 
     def readable_words(self, row: Int) -> Int:
         """The number of a row's words whose steps load nothing out of bounds."""

@@ -1,6 +1,6 @@
-"""Whole rows of a few flags, on which the general kernels would mostly be setting up.
+"""Loops for whole rows of a few flags, on which setup would dominate the general kernels' time.
 
-Every row takes the same steps, so no branch depends on the data. A step may run over into the rows
+Every row runs the same steps, so no branch depends on the data. A step may run over into the rows
 that follow. So the last rows of a task are left to the general kernel.
 """
 
@@ -17,12 +17,12 @@ from jaxcompact._backends.simd.kernels.task import Task
 
 _MOST_FLAGS = 128  # From about twice as many on, the general kernel's unrolled words are faster.
 
-# Of where to append, the row, the position of the step's first flag, and the flags from there on.
+# (output address, row, position of the step's first flag, flags from that position on)
 AppendStep = Callable[[Variable, Int, Int, Int], None]
 
 
 def scatter_short_rows(task: Task, elements: Elements, lanes: Lanes, append: AppendStep) -> Task:
-    """Gives what is left of the task."""
+    """Scatters the task's leading short rows, and returns the rest of the task."""
     grid, start = task.grid, Variable(task.start)
     row_bytes = grid.row_units * lanes.width
 
@@ -40,7 +40,7 @@ def scatter_short_rows(task: Task, elements: Elements, lanes: Lanes, append: App
 
     fits_a_vector = (grid.row_flags <= lanes.step_flags) & (row_bytes <= lanes.vector_bytes)
     with if_else(fits_a_vector) as (one_vector, several):
-        with one_vector:  # With constants LLVM drops both inner loops, and half the instructions.
+        with one_vector:  # Constant bounds remove both inner loops, and half the instructions.
             scatter_rows(lanes.step_flags, lanes.vector_bytes)
         with several:
             scatter_rows(grid.row_flags, row_bytes)
@@ -48,7 +48,7 @@ def scatter_short_rows(task: Task, elements: Elements, lanes: Lanes, append: App
 
 
 def expand_short_rows(task: Task, elements: Elements, lanes: Lanes) -> Task:
-    """Gives what is left of the task."""
+    """Expands the task's leading short rows, and returns the rest of the task."""
     start, reach = Variable(task.start), lanes.reach(task.grid.row_flags)
     with _each_row(task, elements, start, reach, reach) as row:
         result, fills = elements.result(row), elements.fills(row)
@@ -62,13 +62,13 @@ def expand_short_rows(task: Task, elements: Elements, lanes: Lanes) -> Task:
 def _each_row(
     task: Task, elements: Elements, start: Variable, store_reach: IntLike, load_reach: IntLike
 ) -> Iterator[Int]:
-    """The first rows, as far as they have room for these reaches. It moves `start` past them."""
+    """Loops over the leading rows that have room for both reaches, and moves `start` past them."""
     grid, source_length = task.grid, task.part.source_length
     rows_in = lambda reach, length: as_int(reach) // (length * elements.width)
     first = task.start // grid.row_units
     with if_((grid.row_flags <= _MOST_FLAGS) & (first * grid.row_units == task.start)):
         stop = Variable(task.stop // grid.row_units - rows_in(store_reach, grid.row_units))
-        with if_(source_length > 0):  # Positions have no source.
+        with if_(source_length > 0):  # The kernel for indices has no source.
             stop.set(minimum(stop, grid.rows - rows_in(load_reach, source_length)))
         with for_(first, stop) as row:
             yield row
@@ -77,7 +77,7 @@ def _each_row(
 
 @contextlib.contextmanager
 def _each_step(task: Task, lanes: Lanes, row: Int, flags: IntLike) -> Iterator[tuple[Int, Int]]:
-    """Gives its first position, and the flags from there on."""
+    """Loops over a row's steps. Yields each step's first position, and the flags from there on."""
     words = MaskRow(task, row).words
     with for_(0, flags, lanes.step_flags) as position:
         yield position, words[position // WORD] >> (position & (WORD - 1))

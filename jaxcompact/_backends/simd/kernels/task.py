@@ -1,4 +1,4 @@
-"""What a kernel is called with."""
+"""A kernel's arguments: the grid, its part, and the range of units to write."""
 
 import contextlib
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def load_part(address: Int) -> Part[Int]:
 
 
 class Span(NamedTuple):
-    """A task's units of one row."""
+    """The range of a task's units that lies within one row."""
 
     row: Int
     start: Int
@@ -34,7 +34,7 @@ class Span(NamedTuple):
 class Task(NamedTuple):
     grid: Grid[Int]
     part: Part[Int]
-    # Its units, numbered straight through the rows:
+    # The task's range of units, numbered in row-major order:
     start: Int
     stop: Int
 

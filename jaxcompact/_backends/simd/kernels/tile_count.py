@@ -18,7 +18,7 @@ from jaxcompact._backends.simd.kernels.task import Task
 
 
 def tile_count(task: Task) -> None:
-    """The source has a byte for each flag. The counts go to the result."""
+    """The source buffer holds a byte for each flag, and the result buffer receives the counts."""
     grid, part = task.grid, task.part
     task = _count_rows_of_one_word(task)
     whole_words, source_end = (
@@ -44,7 +44,7 @@ def tile_count(task: Task) -> None:
 
 
 def _count_rows_of_one_word(task: Task) -> Task:
-    """A loop with less to set up for each row. It gives what is left of the task."""
+    """Counts rows of up to one word with less setup per row, and returns the rest of the task."""
     grid = task.grid._replace(row_words=as_int(1), row_tiles=as_int(1))
     part, start = task.part, Variable(task.start)
     with if_(grid.row_flags <= WORD):

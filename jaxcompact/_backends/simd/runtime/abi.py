@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-# That of JAX 0.10.2. A later minor version only adds to it, or XLA refuses the handler.
+# The FFI version of JAX 0.10.2. A later minor version only adds to it, or XLA refuses the handler.
 VERSION = (0, 3)
 
 METADATA_EXTENSION = 1
@@ -73,7 +73,7 @@ class CallFrame(ctypes.Structure):
 
 
 class Api(ctypes.Structure):
-    """XLA's functions. Each takes a struct of arguments, and returns an error or null."""
+    """XLA's functions. Each receives a struct of arguments, and returns an error or null."""
 
     _fields_ = (
         *_HEAD,
@@ -113,7 +113,7 @@ class Future_SetAvailable_Args(ctypes.Structure):
 
 
 def function_name(arguments: type[ctypes.Structure]) -> str:
-    """The field of `Api` whose function takes this struct."""
+    """The name of the `Api` field whose function receives this struct."""
     return f"XLA_FFI_{arguments.__name__.removesuffix('_Args')}"
 
 

@@ -10,7 +10,7 @@ _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
 
 
 class Compiler:
-    """For this processor by default, or else for LLVM's `cpu`, which may have another `triple`."""
+    """Compiles for the host by default, or for LLVM's `cpu`, which may have another `triple`."""
 
     def __init__(self, cpu: str | None = None, triple: str | None = None) -> None:
         llvm.initialize_all_targets()
@@ -26,12 +26,12 @@ class Compiler:
         self.register_bytes = 32 if has_avx2 else 16
 
     def load(self, module: ir.Module, names: Sequence[str]) -> list[int]:
-        """Compiles it into this process, and gives the addresses of these names."""
+        """Compiles `module` into this process, and returns the addresses of the symbols `names`."""
         machine = self._machine()
         engine = llvm.create_mcjit_compiler(self._optimised(module, machine), machine)
         engine.finalize_object()
         addresses = [engine.get_global_value_address(name) for name in names]
-        engine.detach()  # The code is never freed: a helper may still be in it when Python exits.
+        engine.detach()  # Never free the code: a helper thread may still run it when Python exits.
         return addresses
 
     def assembly(self, module: ir.Module) -> str:
@@ -39,16 +39,16 @@ class Compiler:
         return str(machine.emit_assembly(self._optimised(module, machine)))
 
     def _machine(self) -> llvm.TargetMachine:
-        """A new one each time, as an engine takes it for its own."""
+        """Creates a new target machine each time, since an engine becomes its owner."""
         return self._target.create_target_machine(self._cpu, self._features, opt=2, jit=True)
 
     def _optimised(self, module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
         module.triple, module.data_layout = self._target.triple, str(machine.target_data)
-        # Its own context keeps it apart from Numba, which may be compiling in another thread.
+        # A separate LLVM context isolates this from Numba, which may compile in another thread.
         parsed = llvm.parse_assembly(str(module), llvm.create_context())
         parsed.verify()
         settings = llvm.create_pipeline_tuning_options(speed_level=2)
-        # The loops that matter are vectors already, so these would only add to the compile time.
+        # The hot loops are vectorised already, so these passes would only add compile time.
         settings.loop_unrolling = settings.loop_vectorization = settings.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, settings)
         passes.getModulePassManager().run(parsed, passes)

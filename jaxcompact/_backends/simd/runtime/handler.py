@@ -16,7 +16,7 @@ from jaxcompact._backends.simd.runtime.job import HEADER_BYTES, Job, define_work
 from jaxcompact._backends.simd.runtime.xla_api import Struct, Xla
 
 HANDLER = "handler"
-KERNEL_TABLE = "kernels"  # their addresses, in the catalogue's order; 0 until one is compiled
+KERNEL_TABLE = "kernels"  # the kernels' addresses in catalogue order; 0 until one is compiled
 
 _POINTER_BYTES = 8
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
@@ -28,7 +28,7 @@ _NOT_BUILT = (
 
 
 def define_handler() -> ir.Module:
-    """It takes XLA's call frame, and returns an error or null."""
+    """Emits the handler, which receives XLA's call frame and returns an error or null."""
     module, table_type = ir.Module(), ir.ArrayType(INT64, len(KERNELS))
     ir.GlobalVariable(module, table_type, KERNEL_TABLE).initializer = table_type(None)
     define_workers(module)
@@ -47,7 +47,7 @@ def define_handler() -> ir.Module:
 
 
 def _return_if_asked_for_metadata(frame: Struct) -> None:
-    """XLA asks for the version when the handler is registered, and refuses one that it lacks."""
+    """XLA asks for the handler's FFI version at registration, and refuses an unsupported one."""
     extension = Struct(abi.Metadata_Extension, frame["extension_start"])
     with if_(extension.address != 0):
         kind = extension.inner("extension_base", abi.Extension)["type"]
@@ -59,7 +59,7 @@ def _return_if_asked_for_metadata(frame: Struct) -> None:
 
 
 def _new_job(frame: Struct) -> Job:
-    """With a copy of the records, which are the call's only attribute."""
+    """Allocates a job with a copy of the records, which are the call's only attribute."""
     records = Struct(abi.Array, load(frame.inner("attrs", abi.Attrs)["attrs"]))
     size = records["size"] * FIELD_BYTES
     job = Job(call("malloc", size + HEADER_BYTES))
@@ -87,7 +87,7 @@ def _buffer(frame: Struct, place: Int) -> Int:
 
 
 def _advise_huge_pages(part: Part[Int]) -> None:
-    """For the pages that lie wholly in the result. If Linux declines, the kernel is just slower."""
+    """Advises the pages that lie wholly in the result. If Linux declines, only speed is lost."""
     if sys.platform == "linux":
         start = (part.buffers.result + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
         end = (part.buffers.result + part.huge_page_bytes) & -mmap.PAGESIZE

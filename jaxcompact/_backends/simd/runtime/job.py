@@ -1,6 +1,6 @@
 """Shares a call's tasks among XLA's threads.
 
-The caller asks for helpers, and then takes tasks like any of them. Nobody waits for a helper, since
+The caller asks for helper threads, and then runs tasks as they do. Nobody waits for a helper, since
 the pool may be busy with other devices, or with the caller itself. So a result is ready once its
 tasks have finished, even if a helper has yet to start. Such a helper finds nothing to do.
 """
@@ -30,9 +30,9 @@ from jaxcompact._backends.simd.runtime.xla_api import Struct, Xla
 class _Header(ctypes.Structure):
     _fields_ = (
         ("tasks_taken", ctypes.c_int64),
-        # The tasks that have not finished, and 1 for the caller until it has made a future.
+        # The number of unfinished tasks, plus 1 for the caller until it has made a future.
         ("unfinished", ctypes.c_int64),
-        # The caller and the helpers that have not left. The last one frees the job.
+        # A reference count of the caller and the helpers. The last one to leave frees the job.
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
@@ -51,7 +51,7 @@ class Job(Struct):
 
     @contextlib.contextmanager
     def each_part(self) -> Iterator[Int]:
-        """Gives its address."""
+        """Loops over the parts, and yields each one's address."""
         with for_(0, load_grid(self.grid_address).parts) as k:
             yield self.grid_address + GRID_BYTES + k * PART_BYTES
 
@@ -63,7 +63,7 @@ class Job(Struct):
         return atomic_add(self.address_of(counter), amount)
 
     def run(self, api: Int, context: Int) -> Int:
-        """Gives a future if helpers are still at work, or else 0."""
+        """Runs the job. Returns a future if helpers are still at work, or else 0."""
         self["tasks_taken"], self["unfinished"], self["holders"] = 0, self.tasks() + 1, 1
         self["api"] = api
         with if_(self.tasks() > 1):
@@ -98,7 +98,7 @@ class Job(Struct):
 
     def _future_for_helpers(self) -> Int:
         future = Variable(0)
-        # If XLA can't make one, this tries again until the helpers' tasks have finished.
+        # If XLA can't make a future, this retries until the helpers' tasks have finished.
         with while_(lambda: (future == 0) & (self.add("unfinished", 0) > 1)):
             future.set(Xla(self["api"]).new_future())
         with if_(future != 0):
@@ -112,7 +112,7 @@ class Job(Struct):
 
 
 def define_workers(module: ir.Module) -> None:
-    """The functions that `Job.run` calls."""
+    """Emits the functions that `Job.run` calls or schedules."""
     with function(module, "take_tasks", arguments=1) as (job,):
         Job(job).take_tasks()
     with function(module, "help", arguments=1) as (job,):

@@ -19,7 +19,7 @@ from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import HANDLER, KERNEL_TABLE, define_handler
 
-# It is part of the handler's name, so that a program saved with other records is refused.
+# `_FORMAT` is part of the handler's name, so a program saved with another record layout is refused.
 _FIELDS = Grid._fields + Part._fields + KernelBuffers._fields
 _FORMAT = zlib.crc32(repr((_FIELDS, [kernel.name for kernel in KERNELS])).encode())
 _building = threading.Lock()
@@ -59,7 +59,7 @@ def library_with(kernels: Iterable[Kernel], cpu: str | None) -> Library:
 
 @functools.cache
 def why_xla_refuses(cpu: str | None) -> Refusal | None:
-    """Why this JAX can't call the kernels, or None. It warns of that, once."""
+    """Returns why this JAX can't call the kernels, or None. A failure also warns, once."""
     try:
         library_with([], cpu)
     except FfiMismatch as error:
@@ -75,7 +75,7 @@ def why_xla_refuses(cpu: str | None) -> Refusal | None:
 
 
 def _check_version() -> None:
-    """XLA checks it too, but only by calling the handler. A jaxlib need not have the header."""
+    """XLA checks the version too, but only by calling the handler. A jaxlib may lack the header."""
     if abi.header().exists():
         installed = abi.installed_version()
         if installed[0] != abi.VERSION[0] or installed < abi.VERSION:
@@ -83,7 +83,7 @@ def _check_version() -> None:
 
 
 def _register(wanted: str, handler: Any) -> str:
-    """Gives the handler's name. An earlier import of this package may have taken the wanted one."""
+    """Returns the name registered. An earlier import of this package may already hold `wanted`."""
     for earlier in itertools.count():
         name = f"{wanted}_{earlier}" if earlier else wanted
         try:

@@ -32,7 +32,7 @@ class Struct:
 
 
 class Xla:
-    """XLA's functions. Those that may fail say whether they succeeded."""
+    """Emits calls of XLA's FFI functions. The methods that may fail report whether they did."""
 
     def __init__(self, api: Int) -> None:
         self._api = Struct(abi.Api, api)
@@ -42,7 +42,7 @@ class Xla:
         return self._call(_arguments(abi.Error_Create_Args, message=text, errc=code))
 
     def count_threads(self, context: Int) -> Int:
-        """0 if XLA has no pool."""
+        """The number of threads in XLA's pool, or 0 if there is no pool."""
         threads = zeros_on_stack(8)
         self._try(_arguments(abi.ThreadPool_NumThreads_Args, ctx=context, num_threads=threads))
         return load(threads)
@@ -52,7 +52,7 @@ class Xla:
         return self._try(_arguments(kind, ctx=context, task=function, data=argument))
 
     def new_future(self) -> Int:
-        """0 if it fails."""
+        """A new future, or 0 if XLA fails to create one."""
         arguments = _arguments(abi.Future_Create_Args)
         self._try(arguments)
         return arguments["future"]
