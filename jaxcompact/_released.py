@@ -15,10 +15,10 @@ _FORMER_MODULES = (
 
 
 def keep_pickles_loading(package_name: str) -> None:
-    """New pickles name the package itself, which also stands in for each former module."""
+    """Makes new pickles name the package itself, and aliases each former module to the package."""
     package = sys.modules[package_name]
     for name in package.__all__:
-        if not isinstance(public := getattr(package, name), type):  # The classes see to it.
+        if not isinstance(public := getattr(package, name), type):  # A class's metaclass does this.
             public.__module__ = package_name
     for module in _FORMER_MODULES:
         sys.modules[f"{package_name}.{module}"] = package

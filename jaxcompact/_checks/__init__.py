@@ -1,1 +1,1 @@
-"""Checks of the arguments that the public functions share. `name` is always the caller's."""
+"""Argument checks that the public functions share. `name` is the public function's, for errors."""

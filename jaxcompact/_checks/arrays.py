@@ -18,7 +18,7 @@ _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True
 
 
 def check_array(name: str, argument: str, x: Any) -> Any:
-    """`x` as something that jit accepts. Like jax.numpy, refuses lists."""
+    """`x` as something that jit accepts. Lists are refused, as in jax.numpy."""
     if isinstance(x, Array | np.ndarray):
         return realign(x)
     if isinstance(x, np.generic | int | float | complex) or hasattr(x, "__jax_array__"):
@@ -36,7 +36,7 @@ def check_numbers(name: str, argument: str, x: Any) -> Array:
 
 
 def check_integers(name: str, argument: str, x: Any) -> Array:
-    """An array of integers or booleans, whose elements can be indexed."""
+    """Checks that `x` holds integers or booleans, and that its size fits the index dtype."""
     x = check_array(name, argument, x)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.bool_, jnp.integer)):
         raise TypeError(
@@ -48,7 +48,7 @@ def check_integers(name: str, argument: str, x: Any) -> Array:
 
 
 def check_axis(name: str, argument: str, axis: Any, ndim: int) -> int:
-    """An axis of `argument`, counted from the start."""
+    """Checks an axis of `argument`, and returns it as a non-negative index."""
     try:
         axis = operator.index(axis)
     except TypeError:
@@ -61,13 +61,13 @@ def check_axis(name: str, argument: str, axis: Any, ndim: int) -> int:
 
 
 def check_mask(name: str, argument: str, mask: Any) -> Array:
-    """An array whose elements can be compared with zero and indexed."""
+    """Checks that `mask` holds booleans or numbers, and that its size and sharding are allowed."""
     if callable(mask):
         raise TypeError(
             f"{name}: {argument} must be an array, got a function. Pass predicate(x), or use "
             "findall(predicate, x) or compact(predicate, x)."
         )
-    if isinstance(mask, bool | np.bool_):  # Unlike jnp.asarray, this keeps it known under jit.
+    if isinstance(mask, bool | np.bool_):  # Unlike jnp.asarray, NumPy stays concrete under jit.
         mask = np.asarray(mask)
     mask = check_numbers(name, argument, mask)
     check_indexable(name, f"{argument} has {mask.size} elements", mask.size)

@@ -51,7 +51,7 @@ def _check_index_fill(name: str, fill: Any) -> Array:
 
 
 def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
-    """Spreads `parts`, a pytree prefix of `values`, over its leaves."""
+    """Broadcasts `parts`, a pytree prefix of `values`, to one entry for each leaf of `values`."""
     prefix: Any
     fills, prefix = jax.tree.flatten(parts, is_leaf=lambda x: x is None)
     try:
@@ -75,7 +75,7 @@ def check_fill(
 ) -> Array | None:
     """The fill for rows of shape `row`, or None for zeros.
 
-    Unless `cast`, the leaf's dtype must be able to hold it.
+    Unless `cast` is true, the leaf's dtype must be able to hold the fill.
     """
     if fill is None or (type(fill) in (int, bool) and fill == 0):
         return None
@@ -111,7 +111,7 @@ def check_fill(
 
 
 class _Kind(enum.IntEnum):
-    """Each kind of number can stand for those before it."""
+    """Kinds of number, ordered so that each can represent the kinds before it."""
 
     INTEGER = 0  # or boolean
     REAL = 1

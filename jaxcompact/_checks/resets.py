@@ -1,4 +1,4 @@
-"""Checks where a scan is to start anew."""
+"""Checks `resets`, the flags at which a scan restarts."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Checks that the arguments' shardings can be served."""
+"""Checks that the arguments' shardings are supported."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from jaxcompact._core.types import mesh_axes, shard_count, spec_of
 
 
 def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]]) -> None:
-    """Takes each argument's label, its array, and the axes that are searched or scanned as one."""
+    """Each entry is an argument's label, its array, and the axes searched or scanned as one."""
     found: dict[Any, str] = {}
     listed = [(label, jax.typeof(x), axes) for label, x, axes in arrays if len(axes)]
     for label, aval, axes in listed:
@@ -40,7 +40,7 @@ def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]
 
 
 def check_not_sharded(name: str, label: str, x: Array, axes: Sequence[int]) -> None:
-    """For a function in which any element may meet any other along these axes."""
+    """Refuses sharding along `axes`, for functions that may pair any two elements along them."""
     spec = spec_of(jax.typeof(x))
     if any(spec[axis] for axis in axes):
         whole = PartitionSpec(*(None if k in axes else names for k, names in enumerate(spec)))

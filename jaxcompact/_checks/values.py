@@ -19,7 +19,7 @@ def check_leaves(
     leading: tuple[int, ...] | None = (),
     owner: str = "mask's",
 ) -> tuple[list[tuple[str, Array]], Any]:
-    """Each leaf with its label, and their tree. A `leading` shape of None is any one axis."""
+    """The (label, leaf) pairs and the tree. Shapes start with `leading`, or any axis if None."""
     with_paths, tree = jax.tree.flatten_with_path(values)
     labelled = []
     for path, leaf in with_paths:

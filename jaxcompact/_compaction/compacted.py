@@ -15,7 +15,7 @@ SomeResult = TypeVar("SomeResult")
 
 
 class _PickledByPublicName(abc.ABCMeta):
-    """A pickle would otherwise name the class's module, which could then never move.
+    """Pickles a class by its public name, so that the module that defines it is free to move.
 
     Setting `__module__` would do that too, but `inspect` finds a class's source by it.
     """

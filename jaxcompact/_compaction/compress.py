@@ -24,7 +24,8 @@ from jaxcompact._compaction.selection import (
 from jaxcompact._core.jax_compat import min_dim
 from jaxcompact._core.lengths import is_symbolic
 
-# From this ratio of the lengths on, even a copy of the cut values costs less than a padded mask.
+# If the condition is this many times shorter than the axis, cutting the values costs less than
+# padding the condition, even if the cut makes a copy.
 _MUCH_SHORTER = 8
 
 
@@ -151,7 +152,7 @@ def _compress_along(
     check_condition_can_be_resized(name, flags, argument, length)
     searched_length = _length_to_search(flags, a, axis or 0, length)
     select = functools.partial(_select_slices, axis=axis, length=searched_length)
-    if size is None:  # Like jnp, it ignores the fill of a result without padding.
+    if size is None:  # As in jnp, the fill is ignored, since the result has no padding.
         run = lambda selection, size: select(selection, a, None, size, False)[0]
         row_bytes = math.prod(row) * a.dtype.itemsize
         result, count = at_exact_size(name, run, flags, row_bytes, [a], axis or 0, searched_length)
@@ -217,7 +218,7 @@ def _any_beyond(flags: Array, length: int) -> Array:
 
 
 def _with_weak_type_of(a: Array, result: Array) -> Array:
-    """Without a size jnp keeps a weak type. So does an update, which can't keep a sharding."""
+    """Restores a weak type, as jnp does without `size`, unless that would lose a sharding."""
     if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
         return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
     return result

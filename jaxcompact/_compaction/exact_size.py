@@ -26,7 +26,7 @@ from jaxcompact._core.types import is_key, under_jit
 
 Tree = TypeVar("Tree")
 
-_FREE_PADDING_BYTES = 1 << 20  # Padding this far takes microseconds.
+_FREE_PADDING_BYTES = 1 << 20  # This much padding costs only microseconds.
 _HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than compiling a slice.
 
 
@@ -41,8 +41,8 @@ def at_exact_size(
 ) -> tuple[Tree, Array]:
     """Counts the mask now, and returns `scatter_at(selection, that count)` and the count.
 
-    The results have `row_bytes` for each selected element, along `axis`. The other arguments are
-    those of `count_selected`.
+    `row_bytes` is the results' size for each selected element, and the rows lie along `axis`. The
+    other arguments are those of `count_selected`.
     """
     is_sharded = find_shards(mask, values, axis) is not None
     placed = values if is_sharded else ()  # They tell jit which devices to run on.
@@ -51,7 +51,7 @@ def at_exact_size(
     if is_known(mask) and not is_known(total):  # Only the values were traced.
         with computing_known(mask):
             _, total = _count(mask, (), axis, length)
-    if inside_shard_map() and is_known(selection):  # It can't close over arrays on a mesh.
+    if inside_shard_map() and is_known(selection):  # shard_map can't close over arrays on a mesh.
         selection, total = jax.device_get((selection, total))
     run = functools.partial(scatter_at, selection)
     return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total

@@ -252,7 +252,7 @@ def _find_indices(
 
 
 def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:
-    """jnp.unravel_index without its clipping and its care for negative indices."""
+    """jnp.unravel_index without its clipping and its handling of negative indices."""
     axes = []
     for length in reversed(shape[1:]):
         divisor = jnp.asarray(1 if length == 0 else length, flat.dtype)

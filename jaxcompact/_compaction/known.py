@@ -15,7 +15,7 @@ assuming_sizes = jax.make_user_context(None)
 
 
 def is_known(arrays: Any) -> bool:
-    """Whether these arrays can be read now, as can any that a traced function closes over."""
+    """Whether none of the arrays is a tracer. Arrays closed over under jit can be concrete."""
     return not any(isinstance(x, Tracer) for x in jax.tree.leaves(arrays))
 
 
@@ -25,10 +25,10 @@ def inside_shard_map() -> bool:
 
 @contextlib.contextmanager
 def computing_known(arrays: Any) -> Iterator[None]:
-    """If `arrays` are known, what the block computes from them is too, even under jit."""
+    """If `arrays` are concrete, runs the `with` block eagerly, even under jit."""
     with contextlib.ExitStack() as stack:
         if is_known(arrays) and under_jit():
-            # They are the program's constants, which any transfer guard allows.
+            # These arrays are the program's constants, whose transfer jit allows under any guard.
             stack.enter_context(jax.transfer_guard_host_to_device("allow"))
             stack.enter_context(eval_context())
             if inside_shard_map():

@@ -15,7 +15,7 @@ _reshard = jax.jit(jax.reshard, static_argnums=1)
 
 
 def check_out_sharding(name: str, out_sharding: Any, *inputs: Any) -> NamedSharding | None:
-    """A PartitionSpec refers to the current mesh, or else to the inputs'."""
+    """Resolves `out_sharding`. A PartitionSpec refers to the current mesh, or else the inputs'."""
     if out_sharding is None:
         return None
     if isinstance(out_sharding, NamedSharding):
@@ -37,7 +37,7 @@ def check_out_sharding(name: str, out_sharding: Any, *inputs: Any) -> NamedShard
 
 
 def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> Any:
-    """Each array takes as much of the spec as it has axes."""
+    """Reshards each result, with the spec truncated to that result's rank."""
     if sharding is None:
         return results
 

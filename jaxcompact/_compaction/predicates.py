@@ -19,9 +19,9 @@ from jaxcompact._primitives.realign import realign
 def apply_predicate(
     name: str, predicate: Callable[[Any], Any], values: Any, *, counted_now: bool
 ) -> Array | Flags:
-    """`predicate(values)` for a pytree of arrays, left for tile count to compute if it can.
+    """`predicate(values)` as a mask, or as unevaluated `Flags` if tile count can compute it.
 
-    If the result is to be `counted_now`, it is not traced unless it has to be.
+    With `counted_now`, a mask of concrete values is computed eagerly, even under jit.
     """
     try:
         traced, result = jax.make_jaxpr(predicate, return_shape=True)(values)

@@ -24,7 +24,7 @@ from jaxcompact._primitives.tile_count import count_flags, count_separately
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WholeSelection:
-    """A mask that each device holds the whole of. `ShardedSelection` has the same methods."""
+    """A counted mask that is not sharded. `ShardedSelection` has the same methods."""
 
     counted: Counted
     length: int = dataclasses.field(metadata={"static": True})
@@ -57,7 +57,7 @@ def tested_array(mask: Array | Flags) -> Array:
 def find_shards(mask: Array | Flags, values: Sequence[Array] = (), axis: int = 0) -> Shards | None:
     """How the searched elements are sharded: along the mask's first axis, and `axis` of `values`.
 
-    The arguments' checks have made sure that those which are sharded agree.
+    The argument checks have made sure that all the sharded arrays agree.
     """
     return Shards.of(0, tested_array(mask)) or Shards.of(axis, *values)
 
@@ -69,9 +69,9 @@ def count_selected(
     length: int | None = None,
     separately: bool = False,
 ) -> Selection:
-    """Tile count and block scan of the flattened mask, unless it is counted already. Use it in jit.
+    """Runs tile count and block scan on the flattened mask, unless it is counted. Call under jit.
 
-    The mask is cut or padded to any `length`, and sharded as any `values` are along `axis`.
+    The mask is cut or padded to `length`, if given, and sharded as `values` are along `axis`.
     """
     if isinstance(mask, Selection):
         return mask
@@ -114,7 +114,7 @@ def scatter_selected(
     with_total: bool = False,
     is_transposed: bool = False,
 ) -> Scattered:
-    """The selected rows; their indices, if those have a fill; and the total, if it is asked for."""
+    """The selected rows, their indices if `index_fill` is given, and the total if `with_total`."""
     columns = _to_columns(values, fills)
     if index_fill is not None:
         columns.append(Column(None, jnp.asarray(index_fill, index_dtype())))
@@ -127,7 +127,7 @@ def scatter_selected(
 def expand_selected(
     selection: Selection, values: Sequence[Array], fills: Sequence[Array | None]
 ) -> list[Array]:
-    """Any row may be wanted on any device, so sharded rows are replicated first."""
+    """Expands `values` by the mask. Any device may need any row, so rows are replicated first."""
     columns = _to_columns([replicated(x, 0) for x in values], fills)
     return _with_keys(selection.expand(columns), values)
 

@@ -17,10 +17,10 @@ from jaxcompact._primitives.tile_count import count_flags, count_separately
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ShardedSelection:
-    """A mask whose shards are counted each on its own device."""
+    """A sharded mask, with each shard counted on its own device."""
 
     of_each_shard: Counted  # a batch of shards
-    counts: Array  # replicated
+    counts: Array  # each shard's total, replicated
     shards: Shards = dataclasses.field(metadata={"static": True})
     shard_length: int = dataclasses.field(metadata={"static": True})
 
@@ -28,7 +28,7 @@ class ShardedSelection:
     def of(cls, flags: Flags, shards: Shards) -> "ShardedSelection":
         with shards.on_mesh():
             x = shards.cut(flags.x)
-            # Separately, since every shard must be counted before any can be placed.
+            # Count separately, since all the counts are needed before any shard's offset is known.
             of_each_shard = count_separately(
                 Flags(x, tuple(s[None] for s in flags.scalars), flags.test)
             )
@@ -45,7 +45,7 @@ class ShardedSelection:
     def scatter(
         self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
     ) -> list[Array]:
-        """Each shard's rows are moved up to its offset, among zeros, and the shards are merged."""
+        """Shifts each shard's rows to its output offset, among zeros, and merges the shards."""
         with self.shards.on_mesh():
             own = self._scatter_each_shard(columns, size, is_transposed)
             among_zeros = [
@@ -92,7 +92,7 @@ class ShardedSelection:
             return list(map(self.shards.join, expanded))
 
     def _from_offset(self, slots: int) -> Counted:
-        """For each shard, a mask of the slots from its first hit's on."""
+        """For each shard, a mask of the output slots from the shard's offset on."""
         earlier = lax.iota(jnp.int32, self.shards.count)[None] < self.shards.numbers()[:, None]
         offsets = jnp.where(earlier, self.counts[None], 0).sum(1, self.counts.dtype, keepdims=True)
         return count_flags(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))

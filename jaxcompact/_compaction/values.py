@@ -1,4 +1,4 @@
-"""Moves whole pytrees by a mask, there and back."""
+"""`compact` and its inverse `expand`, which move whole pytrees by a mask."""
 
 import functools
 import math
@@ -33,7 +33,7 @@ from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.types import index_dtype, is_on_a_mesh
 from jaxcompact._primitives.exact import in_place_of, move_exactly
 
-# With this many positions for each row, storing the rows beats a pass over all the positions.
+# From this many mask positions per row on, storing the rows beats a pass over all the positions.
 _SPARSE_UPDATE = 8
 
 
@@ -108,7 +108,7 @@ def _compact(
 ) -> Scattered:
     selection = count_selected(mask, leaves if mask_axes else ())
     rows = [x.reshape(selection.length, *x.shape[mask_axes:]) for x in leaves]
-    with_total = not isinstance(mask, Selection)  # Whoever counted it first has the total.
+    with_total = not isinstance(mask, Selection)  # `at_exact_size` has a Selection's total already.
     return scatter_selected(selection, rows, fills, size, selection.length, with_total)
 
 
@@ -189,7 +189,7 @@ def _updates_few(flags: Array, rows: Array, old: Array) -> bool:
 
 
 def _store_rows(places: Array, rows: Array, old: Array) -> Array:
-    """XLA does this in place where `old` has no other use, as in a loop."""
+    """Stores the rows in `old`. XLA does so in place if `old` has no other use, as in a loop."""
     flat = old.reshape(math.prod(old.shape[: old.ndim - rows.ndim + 1]), *rows.shape[1:])
     return flat.at[places].set(rows, mode="drop", indices_are_sorted=True).reshape(old.shape)
 

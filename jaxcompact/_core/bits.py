@@ -12,7 +12,7 @@ def is_narrow_float(x: Array) -> bool:
 
 
 def as_bits(x: Array) -> Array:
-    """Floats of 8 and 16 bits as integers. XLA may move them as float32, which alters NaNs."""
+    """Views 8- and 16-bit floats as integers, since XLA may move them as float32 and alter NaNs."""
     return view(x, f"uint{8 * x.dtype.itemsize}") if is_narrow_float(x) else x
 
 

@@ -1,4 +1,4 @@
-"""Arrays of one rank in which an axis of length 1 stands for any length."""
+"""Helpers for arrays of equal rank, whose axes of length 1 broadcast."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,13 +12,13 @@ from jaxcompact._core.types import broadcast_sharded, mesh_axes, mesh_of, spec_o
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
-    """By NumPy's rules, so `shape` may also lack leading axes."""
+    """Whether `shape` broadcasts to `target` by NumPy's rules, so it may lack leading axes."""
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(length in (1, wanted) for length, wanted in pairs)
 
 
 def broadcast_alike(*arrays: Any) -> list[Array]:
-    """Gives them one shape and one sharding, as a primitive wants. Scalars may be among them."""
+    """Broadcasts arrays and scalars to one shape and one sharding, as a primitive requires."""
     avals = [jax.typeof(x) for x in arrays]
     layouts = [(aval.shape, spec_of(aval)) for aval in avals]
     if all(layout == layouts[0] for layout in layouts):
@@ -46,14 +46,14 @@ def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
 
 
 def with_rank(x: Array, ndim: int) -> Array:
-    """Adds or drops axes of length 1 at the end."""
+    """Adds or drops trailing axes of length 1, until `x` has `ndim` axes."""
     if x.ndim > ndim:
         return lax.squeeze(x, range(ndim, x.ndim))
     return lax.expand_dims(x, range(x.ndim, ndim)) if x.ndim < ndim else x
 
 
 def sharded_like(x: Array, like: Array) -> Array:
-    """`x` has the rank of `like`. Its axes of length 1 stay whole."""
+    """`x` with the sharding of `like`, which has the same rank. Axes of length 1 stay unsharded."""
     pairs = zip(x.shape, spec_of(jax.typeof(like)), strict=True)
     return _with_spec(x, [None if length == 1 else names for length, names in pairs], like)
 
@@ -79,7 +79,7 @@ def length_along(arrays: Sequence[Array], axis: int) -> int:
 
 
 def at_full_length(arrays: Sequence[Array], axis: int) -> list[Array]:
-    """Repeats those that have length 1 along `axis`, and leaves their other axes alone."""
+    """Broadcasts the arrays that have length 1 along `axis`, and leaves their other axes alone."""
     length = length_along(arrays, axis)
 
     def repeated(x: Array) -> Array:
@@ -94,7 +94,7 @@ def own_index(
     own_shape: Sequence[int],
     divide: Callable[[Array, int], tuple[Array, Array]],
 ) -> Array:
-    """From a flat index into `shape`, the one into an array that broadcasts to that."""
+    """Converts a flat index into `shape` to one into `own_shape`, which broadcasts to `shape`."""
     if tuple(shape) == tuple(own_shape):
         return index
     found, stride = jnp.zeros_like(index), 1

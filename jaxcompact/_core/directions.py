@@ -21,7 +21,7 @@ def start_from_init(
 ) -> list[Array]:
     """Arrays whose plain inclusive scan is the scan of `leaves` from `inits`, if there are any.
 
-    A leaf that is one value for all positions must have an init that leaves it so.
+    A leaf that broadcasts along the axis is returned as it is, so its init must not change it.
     """
     if not inits or length_along(leaves, direction.axis) == 0:
         return list(leaves)
@@ -32,36 +32,36 @@ def start_from_init(
 
 
 def moved_up(leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction) -> list[Array]:
-    """The leaves, one position further on in the scan's direction, after `firsts`."""
+    """The leaves shifted by one position in the scan's direction, with `firsts` shifted in."""
     if length_along(leaves, direction.axis) == 0:
         return list(leaves)
     return _with_firsts(leaves, firsts, direction, drops_start=direction.reverse)
 
 
 def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
-    """For each position, the one before it. The first has none, and stands in for that itself."""
+    """The leaves shifted by one position. The first has no predecessor, and keeps its value."""
     return moved_up(leaves, at_position(leaves, 0, direction), direction)
 
 
 def operand_pairs(
     results: Sequence[Array], leaves: Sequence[Array], direction: Direction
 ) -> tuple[list[Array], list[Array]]:
-    """The left and the right arguments that a serial scan gives its operator."""
+    """The left and the right arguments that a serial scan passes to its operator."""
     axis, length = direction.axis, length_along(leaves, direction.axis)
     spans = [(0, length - 1), (1, length)][:: -1 if direction.reverse else 1]
     return _between(results, *spans[0], axis), _between(leaves, *spans[1], axis)
 
 
 class FirstPosition(NamedTuple):
-    """It has no left argument, so the operator is not applied there."""
+    """A scan's first position. It has no left argument, so the operator is not applied there."""
 
-    flags: Array  # true there; their last axis is the scanned one
+    flags: Array  # true at the first position; the last axis is the scanned one
     direction: Direction
 
     def with_stand_ins(self, leaves: Sequence[Array]) -> list[Array]:
-        """The leaves, with the second position's elements as constants in the first position.
+        """The leaves, with their first position replaced by the second, with no derivative.
 
-        Beside `previous(results)`, every position then has a pair that the scan itself combines.
+        Paired with `previous(results)`, every position then has operands that the scan combines.
         Any other pair might make a NaN, as a mean does of two weights of zero.
         """
         seconds = lax.stop_gradient(at_position(leaves, 1, self.direction))
@@ -78,7 +78,7 @@ def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPositi
 
 
 def at_position(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
-    """One position, counted in the scan's direction."""
+    """The leaves' slices at index `number`, counted in the scan's direction."""
     position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
     return _between(leaves, position, position + 1, direction.axis)
 

@@ -62,7 +62,7 @@ def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any
 
 
 def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
-    """None for an export, which may run on any device."""
+    """The devices that the program is lowered for, or None for an export, which may run on any."""
     module = ctx.module_context
     client = None if module.lowering_parameters.for_export else module.backend
     return None if client is None else client.devices()

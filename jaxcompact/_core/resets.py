@@ -1,4 +1,4 @@
-"""Makes any operator start anew at flagged positions."""
+"""Segmented scans: makes any operator restart at flagged positions."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,19 +9,19 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import choose, sharded_like, with_rank
 from jaxcompact._core.types import spec_of
 
-# Takes the earlier leaves and the later ones.
+# A scan's operator on arrays: combine(earlier leaves, later leaves) returns the combined leaves.
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
 
 def where_flagged(flags: Array, own: Sequence[Array], others: Sequence[Array]) -> list[Array]:
-    """For each leaf, `own` where flagged. The flags have the leaves' leading axes."""
+    """For each leaf, `own` where flagged, else `others`. `flags` has the leaves' leading axes."""
     return [choose(with_rank(flags, y.ndim), x, y) for x, y in zip(own, others, strict=True)]
 
 
 def cut_off(flags: Array, leaves: Sequence[Array]) -> list[Array]:
     """The same values, with no derivative where flagged.
 
-    What is computed from them there gets dropped, but its zero cotangent times a NaN would not.
+    Results computed there are discarded, but their zero cotangent times a NaN would still be NaN.
     """
     return where_flagged(flags, lax.stop_gradient(list(leaves)), leaves)
 
@@ -31,7 +31,7 @@ def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
 
 
 def with_resets(combine: Combine, isolate: Callable[..., Sequence[Array]] = cut_off) -> Combine:
-    """`combine` on one more leaf, the last, which is true where a segment starts.
+    """Extends `combine` by a last leaf of flags, which are true where a segment starts.
 
     `isolate(flags, leaves)` keeps derivatives from passing from one segment into the next.
     """
@@ -45,7 +45,7 @@ def with_resets(combine: Combine, isolate: Callable[..., Sequence[Array]] = cut_
 
 
 def flags_for(resets: Array, leaves: Sequence[Array], axis: int) -> Array:
-    """Checked resets with the leaves' length along `axis`, and any sharding that they share."""
+    """`resets` at the leaves' length along `axis`, sharded like the leaves if those all agree."""
     leaf = min(leaves, key=lambda x: x.ndim)
     flags = with_rank(resets, leaf.ndim)
     if flags.shape[axis] != leaf.shape[axis]:

@@ -1,7 +1,7 @@
 """How an axis is sharded on an explicit mesh, and the cutting of arrays along it.
 
-Each device is one more level of tile. The axis is cut into (shards, elements of a shard), the
-primitives take the first as a batch, and the devices exchange one total each.
+A shard is treated like a large tile. The axis is reshaped to (shards, elements of a shard), the
+primitives treat the shards as a batch axis, and the devices exchange one total each.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ class Shards:
 
     @classmethod
     def of(cls, axis: int, *arrays: Array) -> "Shards | None":
-        """From the first array that is sharded along `axis`."""
+        """The shards of the first array that is sharded along `axis`, or None if none is."""
         for aval in (jax.typeof(x) for x in arrays if x.ndim):
             if names := spec_of(aval)[axis]:
                 return cls(aval.sharding.mesh, names)
@@ -35,11 +35,11 @@ class Shards:
         return shard_count(self.mesh, self.names)
 
     def on_mesh(self) -> AbstractContextManager[None]:
-        """Without this, or jax.set_mesh, JAX's zeros and paddings lose their shardings."""
+        """Sets the mesh. With no mesh set, JAX's zeros and paddings lose their shardings."""
         return use_abstract_mesh(self.mesh)
 
     def spread(self, x: Array, axis: int) -> Array:
-        """`x` with `axis` sharded in this way."""
+        """`x` with `axis` sharded over the mesh axes in `names`."""
         return _reshard_axis(x, axis, self.mesh, self.names)
 
     def cut(self, x: Array, axis: int = 0) -> Array:
@@ -59,16 +59,16 @@ class Shards:
         return self._reshape(x, shape, spec)
 
     def copies(self, x: Array) -> Array:
-        """`x` for each shard, along a new first axis."""
+        """A copy of `x` for each shard, along a new first axis."""
         spec = self.names, *spec_of(jax.typeof(x))
         return broadcast_sharded(x, (self.count, *x.shape), self.mesh, spec)
 
     def numbers(self, dtype: Any = jnp.int32) -> Array:
-        """Each shard's own number."""
+        """Each shard's index, as an array with one element per shard."""
         return self.spread(lax.iota(dtype, self.count), 0)
 
     def pick(self, shard: int, own: Array, others: Array) -> Array:
-        """Along a first axis of shards, `own` for that one and `others` for the rest."""
+        """Along a first axis of shards, selects `own` at index `shard` and `others` elsewhere."""
         chosen = lax.expand_dims(self.numbers() == shard, range(1, own.ndim))
         everywhere = broadcast_sharded(chosen, own.shape, self.mesh, spec_of(jax.typeof(own)))
         return jnp.where(everywhere, own, others)

@@ -1,7 +1,7 @@
 """jit for a function that is new at each call, and may close over anything.
 
-jax.jit knows a function by its identity, so it would compile such a one every time. Here it is
-traced every time, and compiled only if the trace is one that has not been seen.
+jax.jit caches by a function's identity, so it would compile such a function at every call. Here
+the function is traced at every call, but compiled only if no equal jaxpr is in the cache.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def first_like(jaxpr: core.Jaxpr) -> core.Jaxpr:
-    """An earlier jaxpr that does the same, or else this one, for caches that go by identity."""
+    """An equal jaxpr from an earlier call, or else this one, for caches keyed by identity."""
     return _jaxpr_of(_DescribedJaxpr(_describe(jaxpr, ignored=()), jaxpr))
 
 
@@ -59,7 +59,7 @@ def _free_of_its_device(x: Any) -> Any:
 
 
 def _describe(jaxpr: core.Jaxpr, ignored: Container[str]) -> Hashable:
-    """Equal only for jaxprs that do the same."""
+    """A cache key that is equal only for jaxprs that compute the same thing."""
     numbers: dict[Any, int] = {}
 
     def of_variable(var: Any) -> Hashable:
@@ -81,7 +81,7 @@ def _describe(jaxpr: core.Jaxpr, ignored: Container[str]) -> Hashable:
 
 
 def _describe_parameter(value: Any, ignored: Container[str]) -> Hashable:
-    """A function, such as a custom derivative, equals only itself. The cache keeps ids unique."""
+    """Functions compare by identity. The cache keeps keyed objects alive, so no id is reused."""
     if isinstance(value, core.ClosedJaxpr):
         return _describe(value.jaxpr, ignored), tuple(map(id, value.consts))
     if isinstance(value, core.Jaxpr):

@@ -17,7 +17,7 @@ NO_MESH = AbstractMesh((), ())
 
 
 def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
-    """The operands' mesh. One that is not sharded may have an empty mesh instead."""
+    """The operands' common mesh. An unsharded operand may have an empty mesh, which is ignored."""
     return max((aval.sharding.mesh for aval in avals), key=lambda mesh: len(mesh.axis_names))
 
 
@@ -116,7 +116,7 @@ def view(x: Array, dtype: DTypeLike) -> Array:
 
 
 def under_jit() -> bool:
-    """Only there is an array traced that is made from nothing."""
+    """Whether a jaxpr is being traced. Only then is an array without inputs a tracer."""
     return isinstance(lax.iota(jnp.int32, 0), Tracer)
 
 

@@ -7,7 +7,7 @@ from jaxcompact._backends.portable.backend import PortableBackend
 from jaxcompact._backends.simd.backend import SimdBackend
 from jaxcompact._backends.tpu.backend import TpuBackend
 
-# Of those for one platform, the first that has a plan serves the call.
+# Among the backends for one platform, the first that has a plan serves the call.
 TUNED: tuple[Backend, ...] = (
     SimdBackend(),
     CpuBackend(),

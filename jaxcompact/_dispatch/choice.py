@@ -21,7 +21,7 @@ class Site(NamedTuple):
 
     platforms: tuple[str, ...]
     devices: Sequence[Any] | None  # None if they are unknown
-    types: Sequence[Any]  # of the whole operands, and then of the results
+    types: Sequence[Any]  # the types of the whole operands, and then of the results
     partitioned: bool = False  # by XLA, over an auto mesh
 
     @classmethod
@@ -42,7 +42,7 @@ def choose_plan(
 ) -> Plan[Any]:
     """The first plan that a tuned backend has for the primitive `name`, or else the portable one.
 
-    A `decomposition` into other primitives takes the portable plan's place. Those primitives choose
+    A `decomposition` into other primitives replaces the portable plan. Those primitives choose
     their own backends, and check the options themselves.
     """
     refusals: list[Refusal] = []
@@ -63,7 +63,7 @@ def choose_plan(
 
 
 def note_tree(name: str, x: Array, refusal: Refusal) -> None:
-    """Tells `explain`, while tracing, that lax's tree takes the place of the primitive `name`."""
+    """Tells `explain`, while tracing, that lax's tree replaces the primitive `name`."""
     record(name, [jax.typeof(x)], FALLBACK.name, "tree", [refusal])
 
 

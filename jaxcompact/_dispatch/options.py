@@ -26,11 +26,11 @@ class Options(NamedTuple):
     tile: int = TILE
 
     def __repr__(self) -> str:
-        """Short, as every jaxpr shows it."""
+        """A short form, since every printed jaxpr shows the options."""
         return f"Options(backend={self.backend!r}, algorithm={self.algorithm!r}, simd={self.simd})"
 
     def for_derivatives(self) -> "Options":
-        """The kernels may refuse a derivative's operator, although they took the scan's."""
+        """Lets derivatives fall back: the kernels may accept a scan but refuse its derivative."""
         return self._replace(insists_on_algorithm=False) if self.algorithm == "lookback" else self
 
     def allow(self, backend: Backend) -> bool:
@@ -49,7 +49,7 @@ current_options = jax.make_user_context(Options(simd=_simd_by_default()))
 
 
 class _Default(str):
-    """It reads as its text, but can be told from an argument that was given."""
+    """A default that prints as its text, but can be told from an explicit argument by identity."""
 
 
 _NOT_GIVEN: Any = _Default("auto")

@@ -17,12 +17,12 @@ def can_partition(keys: Array, num_groups: int) -> bool:
 
 
 def partition(mask: Array, num_groups: int) -> list[Array]:
-    """Each of `GROUP_RESULTS`."""
+    """Partitions by `mask`, and returns the arrays that `GROUP_RESULTS` names."""
     length, dtype = mask.shape[0], index_dtype()
     mask = is_true(mask)
     boundary = length - mask.sum(dtype=dtype)
 
-    # End to end, both sides are counted once and fill one result. Two results took longer to join.
+    # One compaction of both masks, end to end, fills one result. Joining two results was slower.
     found = flatnonzero(jnp.concatenate([~mask, mask]), size=length)
     indices = jnp.where(found < length, found, found - length)
 

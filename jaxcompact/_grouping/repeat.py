@@ -69,7 +69,7 @@ def repeat(
 def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
     if isinstance(repeats, int) and repeats > 0:
         check_indexable("repeat", f"repeats is {repeats}", repeats)
-    if isinstance(repeats, int | np.generic):  # Unlike jnp.asarray, this keeps it known under jit.
+    if isinstance(repeats, int | np.generic):  # Unlike jnp.asarray, NumPy stays concrete in jit.
         repeats = np.asarray(repeats)
     counts = check_integers("repeat", "repeats", repeats)
     if counts.size not in (1, length):
@@ -90,7 +90,7 @@ def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
 
 
 def _check_one_count(counts: Array, a: Array) -> int:
-    """An even repeat needs no indices, but XLA's sizes are 64-bit."""
+    """Reads a scalar count. An even repeat needs no indices, but its size must fit 64 bits."""
     count = read_count("repeat", counts)
     if not is_symbolic(a.size) and count * a.size * a.dtype.itemsize > np.iinfo(np.int64).max:
         raise ValueError(f"repeat: repeats is {count}, and no array is that large. Repeat less.")
@@ -122,7 +122,7 @@ def _replicated_from(first_axis: int, a: Array) -> Array:
 
 
 def _whole_axis(a: Array, axis: int | None) -> tuple[Array, int]:
-    """Any slice may be wanted on any device."""
+    """Replicates `axis`, or flattens `a` if it is None, since any device may need any slice."""
     if axis is not None:
         return replicated(a, axis), axis
     return jnp.ravel(_replicated_from(0, a)), 0
@@ -130,7 +130,7 @@ def _whole_axis(a: Array, axis: int | None) -> tuple[Array, int]:
 
 @functools.partial(jax.jit, static_argnames=("count", "axis"))
 def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
-    """It is a broadcast, so a sharded axis stays sharded."""
+    """Repeats each slice `count` times by a broadcast, so a sharded axis stays sharded."""
     if axis is None:  # Flattening keeps a sharding of the first axis only.
         a, axis = jnp.ravel(_replicated_from(1, a)), 0
     if count == 0:  # JAX can't tell the sharding of an empty reshape.

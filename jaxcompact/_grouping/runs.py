@@ -100,7 +100,7 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
 
 
 def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
-    """Each leaf with its label, and their tree."""
+    """Checks the keys, and returns their (label, leaf) pairs and their tree."""
     if not any(hasattr(x, "shape") for x in jax.tree.leaves(keys)):
         check_numbers(_NAME, "keys", keys)  # A list of numbers is meant as an array, not a pytree.
     labelled, tree = check_leaves(_NAME, "keys", keys, None)
@@ -129,7 +129,7 @@ def _differs_from_the_row_before(keys: Array) -> Array:
 
 
 def _differ(left: Array, right: Array) -> Array:
-    """Floats are compared by their bits, since XLA takes every subnormal number for 0."""
+    """Floats are compared by their bits, since XLA treats every subnormal number as 0."""
     if jnp.issubdtype(left.dtype, jnp.complexfloating):
         return _differ(left.real, right.real) | _differ(left.imag, right.imag)
     if jnp.issubdtype(left.dtype, jnp.floating):
@@ -155,7 +155,7 @@ def _run_numbers(is_start: Array) -> Array:
 def _find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
     """The runs' values, starts and lengths, and then their count."""
     selection = count_selected(is_start)
-    # One more start, since the last run that is kept ends there.
+    # Find one extra start, since the last run that is kept ends there.
     firsts, starts, count = scatter_selected(
         selection, keys, fills, size + 1, selection.length, with_total=True
     )

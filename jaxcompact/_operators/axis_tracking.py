@@ -1,7 +1,7 @@
-"""Follows the axes of a traced function's arrays, to see that each element meets only its own.
+"""Tracks axes through a traced function, to check that it combines only corresponding elements.
 
-The leaves are aligned from their first axis on, so that (T,) and (T, 1) both go with (T, D). The
-axes of a closed-over array get their places from the arrays that it meets.
+The leaves are aligned from their first axis on, so that (T,) and (T, 1) both match (T, D). Each
+axis of a closed-over array is matched to a leaf axis by the operations that combine the two.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ class Misaligned(Exception):
 class Axis:
     """An axis along which a value varies."""
 
-    place: int | None = None  # among the leaves' axes, once that is known
+    place: int | None = None  # the index of the matching leaf axis, once that is known
     same_as: "Axis | None" = None
 
     @property
@@ -27,7 +27,7 @@ class Axis:
         return self.same_as.root if self.same_as else self
 
 
-Axes = Sequence[Axis | None]  # None where the value is the same all along
+Axes = Sequence[Axis | None]  # None for an axis along which the value is constant
 
 
 def axes_of_leaf(shape: Sequence[int]) -> Axes:
@@ -56,7 +56,7 @@ def _identify(axes: Axes) -> Axis | None:
 
 
 def after_reshape(eqn: Any, axes: Axes) -> Axes:
-    """For one of `RESHAPES`, which may only repeat a value, or add and drop axes of length 1."""
+    """The axes of the result of one of `RESHAPES`. It may only broadcast or change unit axes."""
     before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
     if eqn.primitive.name == "broadcast_in_dim":
         moved = dict(zip(eqn.params["broadcast_dimensions"], axes, strict=True))
@@ -70,7 +70,7 @@ def after_reshape(eqn: Any, axes: Axes) -> Axes:
 
 
 def aligned_shape(shape: Sequence[int], axes: Axes, ndim: int) -> tuple[int, ...]:
-    """The shape of `ndim` axes that puts each axis of a constant in its place."""
+    """A constant's shape at rank `ndim`, with each axis at the index of the matching leaf axis."""
     lengths = {axis.root.place: n for axis, n in zip(axes, shape, strict=True) if axis}
     places = [place for place in lengths if place is not None]
     if len(places) != sum(axis is not None for axis in axes) or places != sorted(places):

@@ -1,4 +1,4 @@
-"""The scans that the package itself defines, as against those with a user's operator."""
+"""The scans whose operator the package defines, as opposed to those with a user's operator."""
 
 import enum
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from jaxcompact._core.broadcasts import choose
 
 
 class NamedScan(enum.Enum):
-    """They only accumulate, so they may compute in wider floats."""
+    """A built-in scan. These only accumulate, so they may compute in wider floats."""
 
     CUMSUM = "cumsum"
     CUMPROD = "cumprod"
@@ -28,7 +28,7 @@ class NamedScan(enum.Enum):
         return self in (NamedScan.RECURRENCE, NamedScan.CUT_RECURRENCE)
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        """`values`, in a form that has the derivative which the scan promises."""
+        """The results of `values`, in a form whose derivative is the one the scan promises."""
         results = self.values(left, right)
         if self in (NamedScan.CUMMAX, NamedScan.CUMMIN) and jnp.issubdtype(
             right[0].dtype, jnp.inexact
@@ -46,7 +46,7 @@ class NamedScan(enum.Enum):
         return [times(a, a_before), times(a, b_before) + b]
 
     def in_jax(self, dtype: np.dtype) -> Callable[..., Array] | None:
-        """JAX's own inclusive scan, of an array, an axis and `reverse`, if it has a sound one."""
+        """JAX's inclusive `scan(array, axis, reverse)`, or None if it has no correct one."""
         if self is NamedScan.CUMLOGSUMEXP and dtype.kind == "c":
             return None
         return _JAX_SCANS.get(self)

@@ -15,10 +15,10 @@ from jaxcompact._operators.program import Program, Step, Widen
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Operator(Program):
-    """Its arguments are the left leaves and then the right ones."""
+    """A program whose arguments are the left leaves and then the right ones."""
 
     named: NamedScan | None = None  # None for a user's operator
-    has_resets: bool = False  # Then the last leaf says where a segment starts.
+    has_resets: bool = False  # If so, the last leaf flags the start of each segment.
 
     @property
     def dtypes(self) -> tuple[np.dtype, ...]:
@@ -26,7 +26,7 @@ class Operator(Program):
 
     @functools.cached_property
     def handed_on(self) -> frozenset[int]:
-        """The leaves whose result is just the right one, as a closed-over constant's is."""
+        """The leaves whose result is just their right argument, such as closed-over constants."""
         count = len(self.results)
         return frozenset(leaf for leaf, k in enumerate(self.results) if k == count + leaf)
 
@@ -41,7 +41,7 @@ class Operator(Program):
 
     @functools.cached_property
     def linear_leaf(self) -> int | None:
-        """The leaf of a sum or a recurrence whose result is linear in its own elements."""
+        """The index of the leaf in which a sum or a recurrence is linear, or else None."""
         if self.is_recurrence:
             return 1
         if self.has_resets and len(self.results) == 2:
@@ -56,12 +56,12 @@ class Operator(Program):
         return self.named.in_jax(self.dtypes[0]) if self.named and not self.has_resets else None
 
     def by_steps(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        """The operator on arrays. Each result has the shape of its own leaf."""
+        """Runs the steps on arrays. Each result has the shape of its own leaf."""
         results = self.on_arrays([*left, *right])
         return [broadcast_alike(y, x)[0] for y, x in zip(results, right, strict=True)]
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        """The same values, in a form that JAX differentiates correctly."""
+        """The results of `by_steps`, in a form that JAX differentiates correctly."""
         if not self.has_resets:
             return self.named.combine(left, right) if self.named else self.by_steps(left, right)
 
@@ -92,7 +92,7 @@ class Operator(Program):
         return {k for k in self._values_behind_results([leaf]) if k < len(self.results)}
 
     def leaves_read(self, leaves: Iterable[int]) -> list[int]:
-        """The leaves that a scan of these depends on, themselves included, in order."""
+        """The sorted indices of `leaves` and of all the leaves that their scan depends on."""
         count, found = len(self.results), set(leaves)
         while True:
             read = {k % count for k in self._values_behind_results(found) if k < 2 * count}
@@ -101,14 +101,14 @@ class Operator(Program):
             found |= read
 
     def leaves_carried(self, leaves: Iterable[int]) -> list[int]:
-        """The leaves whose results a serial scan of these must compute, themselves included."""
+        """`leaves`, and all the leaves whose results a serial scan must carry to compute them."""
         found = set(leaves)
         while more := {k for leaf in found for k in self.left_leaves_read(leaf)} - found:
             found |= more
         return sorted(found)
 
     def restricted_to(self, leaves: Sequence[int]) -> "Operator":
-        """The operator on some of its leaves, which read no others, without unused steps."""
+        """The operator on just `leaves`, which must read no other leaf, without unused steps."""
         count = len(self.results)
         arguments = [*leaves, *(count + leaf for leaf in leaves)]
         computed = sorted(k for k in self._values_behind_results(leaves) if k >= 2 * count)
@@ -124,10 +124,10 @@ class Operator(Program):
     def widened(self, widen: Widen, but_for: Container[int] = ()) -> "Operator":
         """The same operator, with `widen` applied to each dtype.
 
-        The steps whose numbers are `but_for` keep their own, between casts.
+        The steps whose numbers are in `but_for` keep their dtype, with casts before and after.
         """
         steps: list[Step] = []
-        numbers = list(range(len(self.arguments)))  # the new one of each value so far
+        numbers = list(range(len(self.arguments)))  # maps each value's old number to its new one
 
         def add(step: Step) -> int:
             steps.append(step)

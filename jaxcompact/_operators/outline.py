@@ -18,10 +18,10 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import Step
 from jaxcompact._operators.reader import CALLS
 
-# These two only label steps. One stands for a closed-over array, the other for a value that has no
-# dtype of NumPy's or is a literal array.
+# These primitives only label steps. The first stands for a closed-over array, the second for a
+# literal array or a value whose dtype is not a NumPy dtype.
 _CLOSED_OVER, _OPAQUE = core.Primitive("closed_over"), core.Primitive("opaque")
-_SMALL_SIDE = 16  # Up to here, a matrix product is faster as a fusion than as a call of a library.
+_SMALL_SIDE = 16  # Up to this side, a matrix product is faster as a fusion than as a library call.
 _LIBRARY_SUM = 4096  # From this many terms on, XLA hands a sum to a library too.
 
 
@@ -31,7 +31,7 @@ def count_closed_over(jaxpr: core.Jaxpr) -> int:
 
 @functools.lru_cache(maxsize=256)
 def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
-    """The jaxpr's arguments are what it closes over, the left leaves and then the right ones."""
+    """Outlines a jaxpr whose arguments are its closed-over values, left leaves and right leaves."""
     count = count_closed_over(jaxpr)
     arguments = tuple(var.aval.dtype for var in jaxpr.invars[count:])
     steps: list[Step] = []
@@ -71,7 +71,7 @@ def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
 def evaluate_outline(
     outline: Operator, closed_over: Sequence[Array], *arguments: Array
 ) -> list[Array]:
-    """In the outline's own dtypes. It must be one that `precision` allows to be widened."""
+    """Runs the outline in its steps' dtypes. `precision` must have allowed it to be widened."""
 
     def run(step: Step, inputs: list[Any]) -> Any:
         params = dict(step.params)
@@ -101,7 +101,7 @@ def _is_small_product(a: Array, b: Array, dimensions: Any) -> bool:
 
 
 def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
-    """lax.dot_general as a fusion. A loop that calls a library is never native."""
+    """lax.dot_general as a fusion. XLA:CPU interprets any loop that calls a library."""
     (a_summed, b_summed), (a_batch, b_batch) = dimensions
     # Each becomes (term, *batch, *own axes), with room for the other's own axes.
     a = jnp.moveaxis(a, (*a_summed, *a_batch), range(1 + len(a_batch)))

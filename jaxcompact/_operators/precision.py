@@ -20,7 +20,7 @@ from jaxcompact._operators.program import (
     at_least_float32,
 )
 
-# Like a comparison, these turn a last bit into a jump.
+# Like a comparison, these can turn a change in an operand's last bit into a jump in the result.
 _JUMPS = frozenset({"ceil", "floor", "rem", "round", "sign"})
 # The steps of an operator on arrays that mean the same in any float dtype.
 # fmt: off
@@ -41,7 +41,7 @@ def unwidened(dtype: np.dtype) -> np.dtype:
 
 
 def half_float_widening(operator: Operator) -> Widen:
-    """The dtype in which every backend computes each of the operator's values, at the least."""
+    """Maps each of the operator's dtypes to the narrowest one that a backend may compute it in."""
     return unwidened if why_not_widened(operator) else at_least_float32
 
 
@@ -74,7 +74,7 @@ def why_it_may_stall(operator: Operator) -> str | None:
 
 @functools.lru_cache(maxsize=256)
 def in_double_precision(operator: Operator, is_long: bool) -> Operator:
-    """The operator for a serial scan, in which a float32 sum would stall at 2^24 terms."""
+    """The operator widened for a serial scan, in which a float32 sum would stall at 2^24 terms."""
     if why_not_widened(operator) or not any(step.rounds for step in operator.steps):
         return operator
     stay_single = _functions_of_increments(operator, is_long)
@@ -84,8 +84,8 @@ def in_double_precision(operator: Operator, is_long: bool) -> Operator:
 def _functions_of_increments(operator: Operator, is_long: bool) -> set[int]:
     """The transcendental steps that no running total reaches, such as `exp(a - b)` in logaddexp.
 
-    They take twice as long in double precision, and a term that is added may as well be rounded.
-    Along a long axis a factor of a total may not, since its error compounds at every position.
+    They cost twice as much in double precision, and rounding a term that is only added is harmless.
+    On a long axis, steps that feed a factor of a total are left out, as their error would compound.
     """
     from_left = set(range(len(operator.results)))  # the values that depend on the left leaves
     totals, factors = set(from_left), set[int]()
@@ -111,7 +111,7 @@ def decides(step: Step) -> bool:
 
 
 def _rounded_values(operator: Operator) -> set[int]:
-    """The numbers of the floats whose bits would change in a wider dtype."""
+    """The numbers of the float values whose bits would change in a wider dtype."""
     leaves, rounded = len(operator.results), set[int]()
     while True:
         known = len(rounded)
@@ -126,11 +126,11 @@ def _rounded_values(operator: Operator) -> set[int]:
 
 
 def _may_cancel(operator: Operator, step: Step) -> bool:
-    """A compensated sum finds its rounding error like this, as in `(a + b) - a`."""
+    """Whether the step may cancel a term, as a compensated sum does in `(a + b) - a`."""
 
     @functools.cache
     def terms(number: int) -> frozenset[int]:
-        """What a value is the sum or the difference of."""
+        """The numbers of the values that are added or subtracted to form this value."""
         source = operator.numbered_steps.get(number)
         if source is None or source.name not in ("add", "sub", "neg"):
             return frozenset({number})

@@ -19,7 +19,7 @@ from jaxcompact._core.jax_compat import core
 BackendValue = TypeVar("BackendValue")
 Widen = Callable[[np.dtype], np.dtype]
 
-# The elementwise primitives that a program may use. A costly one takes a CPU tens of cycles.
+# The elementwise primitives that a program may use. A costly one needs tens of cycles on a CPU.
 # fmt: off
 CHEAP = frozenset({
     "abs", "add", "and", "clamp", "complex", "conj", "convert_element_type", "eq", "ge", "gt",
@@ -63,7 +63,7 @@ class Step:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Program:
-    """Values are numbered: the arguments, then each step's result."""
+    """Steps on numbered values: the arguments are numbered first, and then each step's result."""
 
     arguments: tuple[np.dtype, ...]
     steps: tuple[Step, ...]
@@ -78,7 +78,7 @@ class Program:
 
     @functools.cached_property
     def dtypes_used(self) -> list[np.dtype]:
-        """Of each numbered value."""
+        """The dtype of each numbered value."""
         return [*self.arguments, *(step.dtype for step in self.steps)]
 
     @functools.cached_property
@@ -94,7 +94,7 @@ class Program:
         return [self.dtypes_used[k] for k in step.inputs]
 
     def values_behind(self, numbers: Iterable[int]) -> set[int]:
-        """These numbers, and those of all the values that go into them."""
+        """These value numbers, and the numbers of all the values that they depend on."""
         behind = set(numbers)
         for number, step in reversed(self.numbered_steps.items()):
             if number in behind:
@@ -113,7 +113,7 @@ class Program:
         return [values[k] for k in self.results]
 
     def on_arrays(self, arguments: Sequence[Array]) -> list[Array]:
-        """For arrays of one rank that broadcast. A result that is a constant is a scalar."""
+        """Runs the steps on arrays of one rank that broadcast. A constant result is a scalar."""
 
         def run(step: Step, inputs: list[Any]) -> Any:
             if step.primitive is None:

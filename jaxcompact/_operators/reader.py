@@ -24,17 +24,17 @@ _UNCHANGING = ("pvary", "copy", "stop_gradient")
 
 
 class Reading(NamedTuple):
-    """What the function closes over becomes further leaves, which the operator hands on."""
+    """A traced function as an operator. What it closes over becomes extra, pass-through leaves."""
 
     operator: Operator
-    constants: list[tuple[Any, tuple[int, ...]]]  # each with its shape among the leaves' axes
-    own_derivatives: frozenset[str]  # the primitives whose derivative is not that of their steps
+    constants: list[tuple[Any, tuple[int, ...]]]  # (value, shape aligned with the leaves' axes)
+    own_derivatives: frozenset[str]  # the primitives in the function that have a custom derivative
 
 
 def read_operator(
     traced: Any, axis: int = 0, named: NamedScan | None = None, inlines_arrays: bool = True
 ) -> Reading | str:
-    """What `traced` applies to each element, or the reason why it is no function of scalars."""
+    """The operator that `traced` applies to each element, or the reason why it isn't scalar."""
     reader, ndim = (
         _Reader(inlines_arrays=inlines_arrays),
         max(var.aval.ndim for var in traced.jaxpr.invars),
@@ -51,7 +51,7 @@ def read_operator(
         return "it combines elements along different axes"
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
-    # The constants follow the right leaves already. The left ones get as many, which go unused.
+    # The constants already follow the right leaves. Add as many unused arguments after the left.
     count, extra = len(program.results), len(constants)
     renumber = lambda k: k if k < count else k + extra
     handed_on = range(2 * count, 2 * count + extra)
@@ -83,7 +83,7 @@ def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
 
 @functools.lru_cache(maxsize=256)
 def operator_with_resets(operator: Operator) -> Operator:
-    """`resets.with_resets` as steps. They only give values, so they need not isolate anything."""
+    """`resets.with_resets` as steps. They are used only for values, so `isolate` does nothing."""
     segmented = with_resets(operator.by_steps, isolate=lambda flags, leaves: leaves)
     combine = functools.partial(operator.keeping_broadcasts, segmented)
     steps = operator_from(combine, [*operator.dtypes, np.dtype(bool)], operator.named)
@@ -91,7 +91,7 @@ def operator_with_resets(operator: Operator) -> Operator:
 
 
 def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
-    """A program of one element and some scalars, and those scalars, if there is one.
+    """The predicate as a program on one element and scalars, with those scalars; or else None.
 
     Even its constants become arguments, so that a new threshold needs no new compilation.
     """
@@ -105,14 +105,14 @@ def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
 
 
 class _NotScalar(Exception):
-    """Says why a function is no program on scalars."""
+    """Raised with the reason why a function can't be read as a program on scalars."""
 
 
 class _Value(NamedTuple):
     """An argument, or a step's result. It gets its number once all the arguments are known."""
 
     is_argument: bool
-    place: int  # among the arguments, or among the steps
+    place: int  # the index among the arguments, or among the steps
     axes: axis_tracking.Axes
 
 
@@ -121,7 +121,7 @@ class _Reader:
     """Inlines a jaxpr into steps. A constant that it doesn't inline becomes a further argument."""
 
     inlines_numbers: bool = True
-    inlines_arrays: bool = True  # JAX's, of one element
+    inlines_arrays: bool = True  # whether to inline JAX arrays of one element too
     constants: list[tuple[Any, axis_tracking.Axes]] = dataclasses.field(default_factory=list)
     arguments: list[np.dtype] = dataclasses.field(default_factory=list)
     steps: list[tuple[Step, Sequence[_Value]]] = dataclasses.field(default_factory=list)
@@ -183,7 +183,7 @@ class _Reader:
         )
         to_float = name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
         if to_float and (constant := self._real_constant(inputs[0])) is not None:
-            # JAX gives Python's numbers their dtype like this, which is no rounding of a result.
+            # JAX casts Python numbers like this. Fold the cast, so it doesn't count as narrowing.
             with np.errstate(over="ignore"):
                 step = Step(dtype, constant=constant.astype(dtype).tobytes())
             return [self._add_step(step, [], axes)]

@@ -1,8 +1,8 @@
 """A scan whose operator is no function of scalars, such as a matrix product.
 
-Its parameter `step` is the operator's jaxpr for one position. Its operands are what that closes
-over, and then the leaves. Its results are the `kept` leaves. A backend may run it in loops, whose
-code doesn't grow with the length.
+Its parameter `step` is the operator's jaxpr for one position. Its operands are the values that the
+operator closes over, and then the leaves. Its results are the `kept` leaves. A backend may run it
+in loops, whose code doesn't grow with the length.
 """
 
 import itertools
@@ -32,7 +32,7 @@ def array_scan(
     kept: Sequence[int],
     **params: Any,
 ) -> list[Array] | None:
-    """The `kept` leaves of an inclusive scan, or None if it needs the tree.
+    """The `kept` leaves of an inclusive scan, or None if the caller must use lax's tree.
 
     The parameter `why` says why it is no block scan, and `tree_derivative` whether its derivative
     must be that of lax's tree.
@@ -76,7 +76,7 @@ def _batch(
     kept: tuple[int, ...],
     **params: Any,
 ) -> tuple[list[Array], list[int | None]]:
-    """A leaf that no batched operand reaches is not copied, such as a matrix that all share."""
+    """Leaves that depend on no batched operand stay unbatched, such as a shared matrix."""
     count, axis = count_closed_over(step), direction.axis
     closed_over, their_dims, leaf_dims = operands[:count], dims[:count], dims[count:]
     batched = {k for k, dim in enumerate(leaf_dims) if dim is not None}
@@ -108,7 +108,7 @@ def _batch(
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> list[Array]:
-    """The tree keeps known results known, as jax.linear_transpose needs."""
+    """Uses lax's tree if an operand is unknown, so linear_transpose sees known results as known."""
     if all(trace.to_jaxpr_tracer(x).is_known() for x in tracers):
         return trace.default_process_primitive(array_scan_p, tracers, params)
     with core.set_current_trace(trace):

@@ -1,4 +1,4 @@
-"""Step two, which turns the tiles' counts into offsets, and every other scan.
+"""Block scan: step two of a compaction (tile counts to offsets), and any scan of scalars.
 
 Its operands are the leaves, and then any inits. Its results are the `kept` leaves, which have one
 shape; the others broadcast to that. The direction's axis is counted from the end, so that it stays
@@ -29,7 +29,7 @@ def block_scan(
     kept: Iterable[int] | None = None,
     **params: Any,
 ) -> list[Array]:
-    """The `kept` leaves, by default all, scanned. An init is one position of its leaf.
+    """Scans, and returns the `kept` leaves, by default all. An init is one position of its leaf.
 
     Leaves of one shape are scanned together, each group with just the leaves that it reads.
     """
@@ -48,7 +48,7 @@ def block_scan(
 def _only_for(
     kept: Sequence[int], operator: Operator, operands: Sequence[Entry]
 ) -> tuple[list[Entry], dict[str, Any]]:
-    """The operands that a scan of the `kept` leaves needs, and its `operator` and `kept`."""
+    """The operands that a scan of the `kept` leaves needs, and the parameters for that scan."""
     read, count = operator.leaves_read(kept), len(operator.dtypes)
     places = {leaf: place for place, leaf in enumerate(read)}
     needed = [x for k, x in enumerate(operands) if k % count in places]
@@ -78,7 +78,7 @@ def _batch(
     kept: tuple[int, ...],
     **params: Any,
 ) -> tuple[list[Array], list[int | None]]:
-    """A result that no batched operand reaches stays unbatched, such as a decay that all share."""
+    """Results that depend on no batched operand stay unbatched, such as a shared decay."""
     batched = {k % len(operator.dtypes) for k, dim in enumerate(dims) if dim is not None}
     reached = [k for k in kept if k in batched or not batched.isdisjoint(operator.leaves_read([k]))]
     results: dict[int, tuple[Array, int | None]] = {}
@@ -99,8 +99,8 @@ def _bind_batched(
 ) -> tuple[list[Array], int]:
     """Leaves the batch axis where it is, since a transpose can cost more than the scan.
 
-    JAX's own rules move it only to the front. So where operands differ, the last place is the one
-    that it has in memory, and XLA cancels the others' transposes.
+    JAX's own rules move a batch axis only to the front. So if the operands' batch axes differ, the
+    highest index is the one that matches memory, and XLA cancels the other operands' transposes.
     """
     place, rank = max((d, x.ndim) for x, d in zip(operands, dims, strict=True) if d is not None)
     if place >= rank + direction.axis:  # The batch axis comes after the scanned one.

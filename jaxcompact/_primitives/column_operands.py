@@ -22,8 +22,8 @@ from jaxcompact._primitives.tile_count import count_separately
 
 @dataclasses.dataclass(frozen=True)
 class OperandLayout:
-    operands_by_result: tuple[int, ...]  # for each result, the number of its own
-    test: Program | None  # of the flags
+    operands_by_result: tuple[int, ...]  # how many operands belong to each result
+    test: Program | None  # the predicate that computes the flags, if there is one
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +70,11 @@ class Operands:
         return not self.by_result[-1]
 
     def only(self, kept: Sequence[bool]) -> "Operands":
-        """Those of a call for the `kept` results alone."""
+        """The operands of a call that computes only the `kept` results."""
         return dataclasses.replace(self, by_result=list(itertools.compress(self.by_result, kept)))
 
     def counted_separately(self, options: Options, axes: "Operands | None" = None) -> "Operands":
-        """With a count of their own in place of the flags. `axes` are vmap's, if it applies."""
+        """Replaces the flags by a separate count of them. Under vmap, `axes` has the batch axes."""
         if not self.flags:
             return self
         count = functools.partial(count_separately, options=options)
@@ -85,6 +85,6 @@ class Operands:
         return Operands(words, ends.astype(self.ends.dtype), (), self.by_result, None)
 
     def reached_by(self, is_marked: Callable[[Any], bool]) -> list[bool]:
-        """For each result, whether it depends on a marked entry. The flags add nothing to words."""
+        """For each result, whether it depends on a marked entry. The words stand for the flags."""
         by_the_mask = is_marked(self.words) or is_marked(self.ends)
         return [by_the_mask or any(map(is_marked, own)) for own in self.by_result]

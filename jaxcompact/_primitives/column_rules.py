@@ -1,7 +1,7 @@
 """The rules of a primitive that moves several columns by one mask.
 
-Its results don't depend on each other, so every rule here applies the primitive to just the ones
-that it concerns. The parameter `copied_axes` lists the batch axes along which vmap has copied one
+The results don't depend on each other, so each rule binds the primitive for just the results that
+the rule affects. The parameter `copied_axes` lists the batch axes along which vmap has copied one
 mask.
 """
 
@@ -42,8 +42,8 @@ def bind_columns(
 ) -> list[Array]:
     """One result per column, and then the total if it is asked for.
 
-    Columns that vary over other mesh axes are bound apart, or all results would vary over all of
-    them. So are empty ones, which take the portable path.
+    Columns that vary over different mesh axes are bound separately, or every result would vary over
+    all of those axes. Empty columns are bound separately too, since they use the portable backend.
     """
     words, ends, flags = counted
     # JAX's zeros may come without the sharding of the batch.
@@ -68,7 +68,7 @@ def _in_two_parts(
     for_marked: Callable[[Sequence[bool]], Sequence[Any]],
     for_others: Callable[[Sequence[bool]], Sequence[Any]],
 ) -> list[Any]:
-    """Each function is told which results to give. This puts those back in their order."""
+    """Computes marked and other results separately, in order. Each function receives a mask."""
     others = [not mark for mark in marked]
     first = iter(for_marked(marked) if any(marked) else ())
     second = iter(for_others(others) if any(others) else ())
@@ -96,7 +96,7 @@ def _jvp(
     layout: OperandLayout,
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
-    # A backward pass then keeps only the packed words, and not the flags.
+    # Count separately, so that a backward pass saves only the packed words and not the flags.
     of_primals = Operands.from_list(layout, primals).counted_separately(params["options"])
     of_tangents = Operands.from_list(layout, tangents)
     outs = primitive.apply(*of_primals.as_list(), layout=of_primals.layout, **params)
@@ -125,7 +125,7 @@ def _batch(
     copied_with_batch = tuple(axis + 1 for axis in copied_axes)
     if axes.words is None and axes.ends is None:
         copied_with_batch = (0, *copied_with_batch)
-    if axes.flags and axes.flags[0] is None:  # Copies of the words are cheaper than of the flags.
+    if axes.flags and axes.flags[0] is None:  # Packed words are cheaper to copy than flags.
         operands = operands.counted_separately(params["options"], axes)
         mask_axis = None if axes.words is None else 0
         axes = Operands(mask_axis, mask_axis, (), axes.by_result, None)

@@ -1,10 +1,10 @@
 """The tangents of leaves that are arrays, or that read each other in a cycle.
 
-They obey dy[i] = J[i] dy[i - 1] + drive[i], where J[i] is the operator's Jacobian by its left
+They obey dy[i] = J[i] dy[i - 1] + drive[i], where J[i] is the operator's Jacobian in its left
 argument at (y[i - 1], x[i]). Since the operator is associative, the product of the Jacobians over a
 range is the Jacobian at (the result before the range, the range's elements combined). So this
 recurrence and its transpose are scans again, and no Jacobian is ever stored. A serial loop drops
-the combined elements as unused, and is then the loop that `lax.scan` takes for its derivative.
+the combined elements as unused, and is then the same loop as the derivative of `lax.scan`.
 """
 
 import functools
@@ -27,7 +27,7 @@ from jaxcompact._primitives.array_scan import array_scan
 class _Range(NamedTuple):
     """Neighbouring positions, as one element of the recurrence's scan."""
 
-    before: dict[int, Array]  # the results before it, of the leaves that the Jacobian reads
+    before: dict[int, Array]  # the results just before the range, for leaves the Jacobian reads
     elements: list[Array]
     tangents: list[Array]  # or cotangents, of the group's leaves
 
@@ -42,7 +42,7 @@ def solve_coupled(
     direction: Direction,
     options: Options,
 ) -> list[Array]:
-    """The tangents of the leaves in `group`, given their drives. It is linear in those."""
+    """The tangents of the leaves in `group`. They are linear in the given `drives`."""
     read = sorted(set().union(*map(operator.left_leaves_read, group)))
     count, back = len(leaves), direction._replace(reverse=not direction.reverse)
     arrays = at_full_length([*leaves, *results], direction.axis)
@@ -50,7 +50,7 @@ def solve_coupled(
     befores = dict(zip(read, previous(results, direction), strict=True))
 
     def by_the_left(at: _Range) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:
-        """The group's results as a function of its own leaves on the left, and those."""
+        """The group's results as a function of its left leaves, and those leaves' values."""
 
         def of_group(own: list[Array]) -> list[Array]:
             known = at.before | dict(zip(group, own, strict=True))
@@ -78,7 +78,7 @@ def solve_coupled(
         return _scan(forwards, ranges(drives), direction, options)
 
     def solve_transposed(_: object, cotangents: list[Array]) -> list[Array]:
-        """Going back, J[i] leads to position i - 1. So that one's cotangent is moved up to it."""
+        """J[i] transposed contributes to position i - 1, so that cotangent is shifted to i."""
         moved, last = previous(cotangents, direction), at_position(cotangents, 0, back)
         at_last = jax.tree.map(lambda x: at_position([x], 0, back)[0], ranges(moved))
         start = backwards(at_last._replace(tangents=last), at_last).tangents
@@ -86,7 +86,7 @@ def solve_coupled(
         return moved_up(_scan(backwards, ranges(moved), back, options), last, back)
 
     def drives_of(tangents: list[Array]) -> list[Array]:
-        """The equation that is solved. JAX takes higher derivatives from it."""
+        """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
         at = _Range(befores, first.with_stand_ins(leaves), tangents)
         carried = push_forward(at, previous(tangents, direction))
         return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))
@@ -103,7 +103,7 @@ def _scan(
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return jax.tree.leaves(join(as_ranges(left), as_ranges(right)))
 
-    # No kernel takes such an operator, so an option that insists on kernels doesn't reach here.
+    # No kernel supports such an operator, so options that insist on kernels are relaxed here.
     lenient = options._replace(backend=options.backend.replace("pallas", "auto"), algorithm="auto")
     why = "it is the derivative of leaves that are arrays or read each other"
     params = {"why": why, "tree_derivative": False, "options": lenient}

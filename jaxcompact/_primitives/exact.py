@@ -19,13 +19,13 @@ Mover = Callable[..., Array]
 
 
 def move_exactly(move: Mover, *operands: Array) -> Array:
-    """`move(*operands)`, which only copies elements and closes over no array, bit for bit."""
+    """`move(*operands)`, bit for bit. `move` must only copy elements, and close over no array."""
     plain = move(*operands)
     return in_place_of(plain, move, *operands) if is_narrow_float(plain) else plain
 
 
 def copy_exactly(copy: Mover, x: Array, *indices: Array) -> Array:
-    """The same for a move that may copy an element many times. Its gradient sums in float32."""
+    """`move_exactly` for a move that may duplicate elements. Its gradient sums in float32."""
     plain = via_float32(lambda x: copy(x, *indices), x)
     return in_place_of(plain, copy, x, *indices) if is_narrow_float(plain) else plain
 
@@ -36,7 +36,7 @@ def in_place_of(plain: Array, move: Mover, *operands: Array) -> Array:
 
 
 def _move_bits(plain: Array, *operands: Array, move: Mover) -> Array:
-    """Only derivatives need `plain`, so XLA drops that."""
+    """Only derivatives need the value of `plain`, so XLA drops its computation."""
     return view(move(*map(as_bits, operands)), plain.dtype)
 
 
@@ -49,7 +49,8 @@ def _transpose(cotangent: Any, plain: Any, *operands: Any, move: Mover) -> list[
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -> tuple[Array, int]:
-    plain, *_ = batch_at(0, operands, dims)  # An empty one is a constant, and so has no batch yet.
+    # An empty `plain` is a constant, so it has no batch axis yet.
+    plain, *_ = batch_at(0, operands, dims)
     move_each = jax.vmap(move, tuple(dims[1:]), axis_size=plain.shape[0])
     return exact_p.bind(plain, *operands[1:], move=move_each), 0
 

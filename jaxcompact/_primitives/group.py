@@ -1,4 +1,4 @@
-"""A stable sort of each row's numbers by small integer keys. Nothing in it is differentiable."""
+"""The primitive that stably sorts each row's indices by small integer keys. Not differentiable."""
 
 import itertools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from jaxcompact._primitives.rules import Narrowed, batch_on_leading_axes, drop_u
 
 
 def group(keys: Array, num_groups: int) -> list[Array]:
-    """Each of `GROUP_RESULTS`."""
+    """Sorts by `keys`, and returns the arrays that `GROUP_RESULTS` names."""
     if keys.dtype == np.bool_:
         keys = is_true(keys).astype(np.uint8)
     return group_p.apply(keys, num_groups=num_groups, dtype=index_dtype(), wanted=GROUP_RESULTS)

@@ -1,7 +1,7 @@
 """The derivatives of a sum, and of the recurrence h[i] = a[i] * h[i - 1] + b[i].
 
 Each is linear in one leaf, with or without resets. Its other leaves, the decay and the flags, say
-what a position takes from the one before. The transpose is the same scan in the other direction.
+how much of the previous state is carried on. The transpose is the same scan in the other direction.
 """
 
 from collections.abc import Sequence
@@ -56,24 +56,24 @@ def transpose_linear_scan(cotangents: Sequence[Any], *operands: Any, **params: A
 
 
 def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
-    """The call has the cotangent in place of the linear leaf."""
+    """The cotangents of the leaf and the init. `call` has the result's cotangent as its leaf."""
     (cotangent,), axis = call.leaves, call.direction.axis
     inits = [full_position(cotangent, 0, axis)] if call.direction.exclusive else []
     (to_leaf,) = block_scan_p.apply(
         cotangent, *inits, **_backwards(params, call.direction.exclusive)
     )
-    # The init is in each result.
+    # The init is a term of every result, so its cotangent is the sum of theirs.
     to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
     return to_leaf, to_init.astype(cotangent.dtype)
 
 
 def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
-    """Going back, position i takes in the next one by the decay and the flag of that one."""
+    """Scans in reverse, with position i using the decay and the reset flag of position i + 1."""
     (linear,), (axis, reverse, exclusive) = call.kept, call.direction
     back = Direction(axis, not reverse)
 
     def of_the_next(x: Array) -> Array:
-        if exclusive or x.shape[axis] == 1:  # An exclusive scan reads them one position late.
+        if exclusive or x.shape[axis] == 1:  # An exclusive scan has shifted them already.
             return x
         return moved_up([x], [full_position(x, 0, axis)], back)[0]
 
@@ -86,7 +86,7 @@ def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Ar
         (to_leaf,), to_first = moved_up([to_results], [zero], back), to_results
     else:
         to_leaf, to_first = to_results, _unless_reset(call, to_results)
-    if call.operator.is_recurrence:  # which is never exclusive
+    if call.operator.is_recurrence:  # A recurrence is never exclusive here.
         to_first = call.leaves[0] * to_first
     return to_leaf, at_position([to_first], 0, call.direction)[0]
 

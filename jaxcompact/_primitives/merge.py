@@ -1,4 +1,4 @@
-"""Sums shards of which at most one is not zero at each place, keeping every bit.
+"""Sums shards of which at most one is nonzero at each index, keeping every bit.
 
 A float sum would lose the sign of -0.0, NaN payloads and subnormals, and a sum of bits can't be
 differentiated. As a primitive it is both exact and linear.
@@ -17,7 +17,7 @@ from jaxcompact._core.types import broadcast_sharded, spec_of, view, without_axi
 
 
 def merge(shards: Array) -> Array:
-    """Along the first axis."""
+    """Sums over the first axis, which is the axis of shards."""
     return merge_p.bind(shards)
 
 

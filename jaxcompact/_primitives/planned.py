@@ -20,9 +20,9 @@ from jaxcompact._primitives.tangents import no_tangent
 
 
 class PlannedPrimitive(core.Primitive):
-    """`make_call(*operands, **params)` describes a call to the backends.
+    """A primitive whose call is described to the backends by `make_call(*operands, **params)`.
 
-    Where no tuned backend has a plan, any `decompose(call, options)` runs it on other primitives.
+    If no tuned backend has a plan, the optional `decompose(call, options)` uses other primitives.
     """
 
     multiple_results = True

@@ -21,7 +21,7 @@ from jaxcompact._dispatch.backends import ALIGNMENTS
 
 
 def realign(x: Any) -> Any:
-    """`x`, or an aligned copy of it. A compiled program can't see addresses, so it copies none."""
+    """`x`, or an aligned copy of it. A compiled program can't see addresses, so it never copies."""
     if not isinstance(x, Array) or get_default_device().platform not in ALIGNMENTS:
         return x
     if jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):  # No kernel reads keys.
@@ -34,8 +34,8 @@ def _copy_if_misaligned(x: Any) -> Any:
     shards = x.addressable_shards if isinstance(x, Array) else []
     if all(map(_is_aligned, shards)):
         return x
-    # Unlike a computation, a transfer takes any address. Under jit too it is made at once, so that
-    # a known mask stays known.
+    # Unlike a computation, a transfer accepts any address. It runs eagerly even under jit, so that
+    # a concrete mask stays concrete.
     with eval_context():
         return jax.device_put(x, may_alias=False)
 

@@ -1,4 +1,4 @@
-"""Lists each slice's index as often as its count says. Nothing in it is differentiable."""
+"""The primitive that repeats each slice's index by the slice's count. It has no derivative."""
 
 import functools
 from typing import Any
@@ -20,8 +20,8 @@ from jaxcompact._primitives.rules import batch_on_leading_axes
 
 
 def repeat_indices(counts: Array, total: int) -> Array:
-    """The slice that each of `total` positions copies. The last slice pads the result."""
-    # Neither min nor max, since jet's rules for those fail on integers.
+    """For each of `total` positions, the index of the slice it copies. The last slice pads."""
+    # This avoids min and max, since jet's rules for those fail on integers.
     counts = jnp.where(counts > jnp.zeros_like(counts), counts, jnp.zeros_like(counts))
     unsigned = jnp.dtype(f"uint{8 * index_dtype().itemsize}")
     counts, limit = counts.astype(unsigned), jnp.asarray(total, unsigned)
@@ -34,7 +34,7 @@ def _by_block_scans(call: Repeat, options: Options) -> list[Array]:
     """A position's slice is the number of slices that end at that position or before it."""
     dtype, axis = call.counts.dtype, call.counts.ndim - 1
     scan = functools.partial(block_scan, inits=[], direction=Direction(axis), options=options)
-    # The sums stop at the total, and in an unsigned dtype two such sums can't overflow.
+    # The sums saturate at the total, and adding two of them can't overflow an unsigned dtype.
     counts = call.counts.astype(f"uint{8 * dtype.itemsize}")
     add_up_to = lambda left, right: [lax.min(left[0] + right[0], counts.dtype.type(call.total))]
     (ends,) = scan(operator_from(add_up_to, [counts.dtype]), [counts])

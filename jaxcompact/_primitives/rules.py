@@ -15,14 +15,14 @@ from jaxcompact._core.types import broadcast_sharded, spec_of
 class Narrowed(NamedTuple):
     """What is left of a call once its unused results are dropped."""
 
-    operands: Sequence[int]  # the indices of those that are still needed
-    params: dict[str, Any]  # those that change
+    operands: Sequence[int]  # the indices of the operands that are still needed
+    params: dict[str, Any]  # the parameters that change
 
 
 def drop_unused_results(
     primitive: core.Primitive, narrow: Callable[[Sequence[bool], range, dict[str, Any]], Narrowed]
 ) -> None:
-    """Registers `narrow(which results are used, the operands' indices, the parameters)`."""
+    """Registers a dead-code rule that calls `narrow(used results, operand indices, parameters)`."""
 
     def rule(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
         places = range(len(eqn.invars))
@@ -45,7 +45,7 @@ def batch_at(
     dims: Sequence[int | None],
     broadcasting: Container[int] = (),
 ) -> list[Array]:
-    """The operands with the batch as their axis `place`, of length 1 if `broadcasting` allows."""
+    """Puts the batch axis at index `place`. Unbatched operands in `broadcasting` get length 1."""
     pairs = list(zip(operands, dims, strict=True))
     mapped, mapped_dim = next((jax.typeof(x), dim) for x, dim in pairs if dim is not None)
     mesh = mapped.sharding.mesh
@@ -53,7 +53,7 @@ def batch_at(
     def placed(k: int, x: Array, dim: int | None) -> Array:
         if dim is not None:
             return jnp.moveaxis(x, dim, place)
-        if k in broadcasting:  # A kernel would take a launch to get copies of a constant.
+        if k in broadcasting:  # Copying a constant for a kernel would cost an extra launch.
             length, names = 1, None
         else:
             length, names = mapped.shape[mapped_dim], spec_of(mapped)[mapped_dim]
@@ -64,7 +64,7 @@ def batch_at(
 
 
 def batch_on_leading_axes(primitive: core.Primitive) -> None:
-    """For a primitive whose operands and results all start with the same batch axes."""
+    """Registers the vmap rule of a primitive whose operands and results share leading axes."""
 
     def rule(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
         results = primitive.bind(*batch_at(0, operands, dims), **params)

@@ -1,7 +1,7 @@
 """The derivatives of block scan and array scan.
 
-Those of sums and recurrences are in `linear_scans`. `scan_tangents` expresses other operators'
-derivatives as recurrences. In the few cases in which those can't run, they are those of lax's tree.
+`linear_scans` has the rules for sums and recurrences. `scan_tangents` expresses other operators'
+derivatives as recurrences. In the few cases where those can't run, lax's tree is differentiated.
 """
 
 import dataclasses
@@ -37,13 +37,13 @@ from jaxcompact._primitives.tangents import (
     without_zeros,
 )
 
-# Up to this length lax's tree takes the positions in turn, and its derivative is the least work.
+# Up to this length lax's tree is a serial scan, and its derivative is the cheapest.
 _SERIAL_TREE = 3
 _TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
 
 def differentiable_scan(*operands: Array, **params: Any) -> list[Array]:
-    """What the primitive gives, from primitives that JAX can differentiate."""
+    """Block scan's results, computed with primitives that JAX can differentiate."""
     call = unpack_scan(*operands, **params)
     scanned = scan_operator_by_tree(call.operator, call.leaves, call.inits, call.direction)
     return call.only_kept(scanned)
@@ -82,7 +82,7 @@ def _jvp_by_tree(
     params: dict[str, Any],
     why: Refusal,
 ) -> tuple[list[Array], list[Any]]:
-    """The tree's own values are not used: they may overflow where the scan's don't."""
+    """Uses the tree only for the tangents, since its values may overflow where the scan's don't."""
     outs = primitive.bind(*primals, **params)
     note_tree(f"derivative of {primitive.name}", outs[0], why)
     return outs, tangents_of(lambda xs: by_tree(*xs, **params), primals, without_zeros(tangents))
@@ -92,7 +92,7 @@ def _jvp_of_array_scan(
     primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Any]]:
     call = unpack_array_scan(*primals, **params)
-    # A derivative of its own may read any argument of a call, so only plain calls are inlined.
+    # A custom derivative may read any argument of its call, so only plain calls are inlined.
     outline, count = outline_of(call.step, PLAIN_CALLS), len(call.leaves)
     by_the_tree = functools.partial(_jvp_by_tree, array_scan_p, by_tree, primals, tangents, params)
     # Slopes taken from results that are rounded to half floats would compound that error.

@@ -1,7 +1,7 @@
 """The derivative of a scan, as linear recurrences.
 
 With y[i] = f(y[i - 1], x[i]), a leaf's tangent is dy[i] = slope[i] * dy[i - 1] + drive[i]. The
-slope is f's derivative by that leaf on the left, and the drive is all else that changes the result.
+slope is f's derivative in that leaf's left argument, and the drive is the rest of the tangent.
 So a leaf's recurrence can be solved once those of the other leaves that it reads have been. Where
 the slope is no scalar, `coupled_tangents` solves it.
 """
@@ -29,9 +29,9 @@ from jaxcompact._primitives.block_scan import block_scan
 from jaxcompact._primitives.coupled_tangents import solve_coupled
 from jaxcompact._primitives.tangents import Tangents, tangents_of
 
-# With one of these, a complex leaf's derivative is no product with one complex number.
+# With one of these steps, a complex leaf's derivative is not a product with one complex slope.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
-# With one of these, a result may ignore what came before it, and so must its derivative.
+# With one of these steps, a result may ignore what came before it, and so must its derivative.
 _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
@@ -53,7 +53,7 @@ def _stages(operator: Operator) -> list[tuple[tuple[int, ...], ...]]:
 
 
 def has_scalar_slopes(operator: Operator) -> bool:
-    """For an operator on scalars."""
+    """Whether each leaf of an operator on scalars has one number as its slope, not a Jacobian."""
     groups = [group for stage in _stages(operator) for group in stage]
     return _is_holomorphic(operator) and all(len(group) == 1 for group in groups)
 
@@ -79,10 +79,10 @@ def inclusive_tangents(
     options: Options,
     is_scalar: bool = True,
 ) -> Tangents:
-    """Of an inclusive scan without an init. `operator` only says which leaf reads which.
+    """The tangents of an inclusive scan without an init. `operator` says which leaf reads which.
 
-    `operands` are the leaves, and then anything else that `step` takes after the left and the right
-    leaves. `tangents` are theirs.
+    `step` computes the values. `operands` are the leaves, and then any arguments that `step`
+    receives after the left and the right leaves. `tangents` are the operands' tangents.
     """
     count = len(results)
     leaves, others = operands[:count], operands[count:]
@@ -91,7 +91,7 @@ def inclusive_tangents(
         return d_leaves
     first = first_position(leaves, direction)
     by_slopes = is_scalar and has_scalar_slopes(operator)
-    # Arrays that only `step` knows of may reach any leaf.
+    # Any leaf may depend on the extra arguments of `step`, which `operator` doesn't track.
     is_varied = lambda k: (
         not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
         or (not is_scalar and len(tangents) > len(d_leaves))
@@ -147,9 +147,9 @@ def _slopes(
     leaves: Sequence[int],
     count: int,
 ) -> dict[int, Array]:
-    """The derivative of each of these leaves by itself on the left. They don't read each other.
+    """The derivative of each of `leaves` in its own left argument. They don't read each other.
 
-    Each has length 1 along the axes that it can't vary along, so that no broadcast is stored.
+    Each slope has length 1 along the axes that it can't vary along, so no broadcast is stored.
     `count` is the number of all the leaves.
     """
 
@@ -165,9 +165,9 @@ def _slopes(
 
 
 def _axes_read(jaxpr: core.Jaxpr, aligned: int) -> list[set[int]]:
-    """For each result, the axes along which what it is computed from may vary.
+    """For each result, the axes along which any of its inputs may vary.
 
-    The first `aligned` arguments have their axes in place. Those of other arrays may be moved.
+    The first `aligned` arguments keep their axis order. Other arrays may end up along any axis.
     """
     leaves: list[Any] = jaxpr.invars[:aligned]
     others: list[Any] = [*jaxpr.constvars, *jaxpr.invars[aligned:]]

@@ -1,4 +1,4 @@
-"""Step three, scatter, and its inverse, expand. Each is linear, and the other's transpose."""
+"""Scatter, step three of a compaction, and its inverse, expand. Each is the other's transpose."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -24,9 +24,9 @@ def scatter(
     with_total: bool = False,
     is_transposed: bool = False,
 ) -> list[Array]:
-    """Each column's rows at the first `size` set flags, padded with its fill; then any total.
+    """Each column's rows at the first `size` set flags, padded with its fill, and any total last.
 
-    Only the last column may be one of row numbers.
+    Only the last column may be a column of row indices, which has no values.
     """
     params = {"size": size, "copied_axes": (), "is_transposed": is_transposed}
     return bind_columns(scatter_p, counted, columns, with_total, **params)
@@ -56,13 +56,13 @@ def _transpose(
     size: int,
     **params: Any,
 ) -> list[Any]:
-    """`filled` says which of a result's rows took the fill."""
+    """Transposes scatter or expand. `filled` returns which rows of a result hold the fill."""
     operands = Operands.from_list(layout, arrays)
     counted, columns, axis = operands.counted, operands.columns, operands.words.ndim - 1
     reached = [k for k in range(len(columns)) if not isinstance(cotangents[k], ad.Zero)]
     rows = {k: _aval(columns[k].values).shape[axis] for k in reached}
 
-    # Columns of one length go back together.
+    # Columns with the same number of rows share one call of the inverse.
     to_values: dict[int, Array] = {}
     for length in dict.fromkeys(rows.values()):
         group = [k for k in reached if rows[k] == length and _is_linear(columns[k].values)]
@@ -70,7 +70,7 @@ def _transpose(
         moved = bind_columns(inverse, counted, back, size=length, **params)
         to_values.update(zip(group, moved, strict=True))
 
-    results: list[Any] = [None, None, *(None for _ in operands.flags)]  # The mask gets nothing.
+    results: list[Any] = [None, None, *(None for _ in operands.flags)]  # The mask has no cotangent.
     for k, column in enumerate(columns):
         if column.values is not None:
             results.append(to_values.get(k))
@@ -83,7 +83,7 @@ def _transpose(
 
 
 def _sum_for_fill(cotangent: Array, filled: Array, fill: Any) -> Array:
-    """Over the `filled` rows, and over the batch axes along which the fill was broadcast."""
+    """Sums the cotangent over the `filled` rows, and over the fill's broadcast batch axes."""
     axis = filled.ndim - 1
     filled = lax.expand_dims(filled, range(axis + 1, cotangent.ndim))
     summed = [*(a for a in range(axis) if fill.shape[a] == 1), axis]
@@ -106,8 +106,8 @@ def _filled_by_scatter(counted: Counted, rows: int, *, size: int, **_: Any) -> A
 
 
 def _filled_by_expand(counted: Counted, rows: int, **params: Any) -> Array:
-    """It expands rows of False, with a fill of True."""
-    no = jnp.zeros_like(counted.ends[..., :1], bool)  # It keeps the batch's sharding.
+    """Finds the filled positions by expanding rows of False with a fill of True."""
+    no = jnp.zeros_like(counted.ends[..., :1], bool)  # zeros_like keeps the batch's sharding.
     probe = Column(jnp.repeat(no, rows, axis=-1), ~no[..., 0])
     return bind_columns(expand_p, counted, [probe], **params)[0]
 

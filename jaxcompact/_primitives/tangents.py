@@ -1,4 +1,4 @@
-"""Forward derivatives in which a missing tangent stays missing."""
+"""Forward derivatives that skip zero tangents instead of materialising them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,13 +9,13 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxcompact._core.jax_compat import ad
 
-Tangents = Mapping[int, Array]  # by place; a missing one is zero
+Tangents = Mapping[int, Array]  # by operand index; a missing tangent is zero
 
 
 def results_and_tangents(
     fn: Callable[[list[Array]], Any], primals: Sequence[Array], tangents: Tangents
 ) -> Any:
-    """`tangents` are those of some primals, by place. A zero times an infinite value gives NaN."""
+    """jax.jvp in just the primals that have `tangents`, since a zero tangent times inf is NaN."""
 
     def of_some(chosen: dict[int, Array]) -> Any:
         return fn([chosen.get(k, x) for k, x in enumerate(primals)])

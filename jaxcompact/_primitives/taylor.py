@@ -1,4 +1,4 @@
-"""Rules for jax.experimental.jet. Each gives its results, and each result's series of terms."""
+"""Rules for jax.experimental.jet. Each returns its results, and each result's series of terms."""
 
 import functools
 from collections.abc import Sequence

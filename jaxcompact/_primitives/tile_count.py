@@ -1,4 +1,4 @@
-"""Step one: test the elements, pack the flags, and count them tile by tile."""
+"""Tile count, step one of a compaction: tests elements, packs the flags, counts them per tile."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,7 +22,7 @@ from jaxcompact._primitives.rules import batch_at
 
 
 def count_flags(flags: Flags) -> Counted:
-    """Tile count and block scan, for a scatter or an expand, whose kernel may take both over."""
+    """Binds tile count and block scan. A scatter or expand kernel may then do both steps itself."""
     if flags.x.shape[-1] == 0:  # One false flag spares every backend the empty case.
         none = jnp.zeros_like(flags.x, bool)
         flags = Flags(jnp.pad(none, [(0, 0)] * (none.ndim - 1) + [(0, 1)]))
@@ -33,7 +33,7 @@ def count_flags(flags: Flags) -> Counted:
 
 
 def count_separately(flags: Flags, options: Options | None = None) -> Counted:
-    """The same two steps, never folded into another, for a count that is read more than once."""
+    """`count_flags`, never folded into a later kernel, for a count that is read more than once."""
     with current_options((options or current_options.value)._replace(algorithm="scan_scatter")):
         return count_flags(flags)._replace(flags=None)
 
@@ -55,7 +55,7 @@ def _abstract_eval(
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, test: Program | None, **params: Any
 ) -> Any:
-    if dims[0] is None:  # Only scalars vary. A mask for each is smaller than a copy of x for each.
+    if dims[0] is None:  # Only scalars are batched, and a batch of masks is smaller than one of x.
         x, *scalars = batch_at(0, operands, dims)
         operands, test = [Flags(x, tuple(scalars), test).as_bytes()], None
     else:

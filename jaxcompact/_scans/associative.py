@@ -75,7 +75,7 @@ def associative_scan(
     flags = check_resets(_NAME, resets, labelled, axis)
     is_floats = isinstance(elems, Array | np.ndarray) and jnp.issubdtype(elems.dtype, jnp.floating)
     if fn is jnp.logaddexp and init is None and is_floats:
-        # Its derivative stays right where the results have lost count, as in -1e9 + log(4).
+        # cumlogsumexp's derivative stays right where rounding absorbs terms, as in -1e9 + log(4).
         return cast(Tree, cumlogsumexp(leaves[0], axis, reverse, resets=resets))
     inits = []
     if init is not None:

@@ -227,14 +227,14 @@ def _like_array_api(
 
 @functools.cache
 def _dtype_in_jnp(name: str, given: np.dtype, wanted: Any, x64: bool) -> np.dtype:
-    """The rule differs between the sum and the product, so JAX's own function is asked."""
+    """The result dtype of jnp's function `name`. Sum and product differ, so JAX is asked."""
     one = jax.ShapeDtypeStruct((1,), given)
     return jax.eval_shape(functools.partial(getattr(jnp, name), dtype=wanted), one).dtype
 
 
 @functools.partial(jax.jit, static_argnames=("named", "axis"))
 def _with_identity(scanned: Array, named: NamedScan, axis: int) -> Array:
-    """One more position can't be sharded evenly, so a sharded axis is replicated."""
+    """Prepends the identity. The longer axis can't be sharded evenly, so it is replicated."""
     start = full_position(scanned, _identity(named, scanned.dtype), axis)
     return jnp.concatenate([start, replicated(scanned, axis)], axis)
 
@@ -265,7 +265,7 @@ def _accumulate(
 
 
 def _identity(named: NamedScan, dtype: np.dtype) -> np.ndarray:
-    """Or the nearest value that `dtype` has."""
+    """The scan's identity, or the nearest value that `dtype` can represent."""
     identity = _IDENTITIES[named]
     if jnp.issubdtype(dtype, jnp.integer):
         identity = min(max(identity, jnp.iinfo(dtype).min), jnp.iinfo(dtype).max)

@@ -1,8 +1,8 @@
 """What is particular to cumlogsumexp: the branch of its logarithm, and its derivative.
 
-That is the mean of the tangents so far, weighted by exp(x). Taken step by step from the results, as
-other scans' are, it would be wrong where those have lost the count, as in -1e9 + log(4). So the
-weights are summed apart, relative to the running maximum.
+The derivative is the mean of the tangents so far, weighted by exp(x). Computed from the results, as
+for other scans, it would be wrong where rounding absorbs the number of terms, as in -1e9 + log(4).
+So the weights are summed separately, relative to the running maximum.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from jaxcompact._scans.run_scan import run_scan
 
 
 def on_principal_branch(logarithms: Array) -> Array:
-    """logaddexp's results are, but an element that starts a scan has not been through it."""
+    """Wraps angles into [-pi, pi]. logaddexp does too, but a scan's first element bypasses it."""
     if logarithms.dtype.kind != "c":
         return logarithms
     angle = logarithms.imag
@@ -35,7 +35,7 @@ def on_principal_branch(logarithms: Array) -> Array:
 def with_weighted_mean(
     scanned: Array, x: Array, resets: Array | None, direction: Direction
 ) -> Array:
-    """`scanned`, the cumlogsumexp of `x`, with this derivative in place of the one that it has."""
+    """`scanned`, the cumlogsumexp of `x`, with the weighted mean as its derivative."""
     x = sharded_like(x, scanned)  # The resets may have sharded the result.
     options = current_options.value.for_derivatives()  # JAX may trace the rule much later.
     identity = jax.custom_jvp(lambda scanned, x, resets: scanned)

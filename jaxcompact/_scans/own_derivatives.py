@@ -1,6 +1,6 @@
-"""Scans with a function that has a derivative of its own, such as jnp.logaddexp.
+"""Scans with a function that has a custom derivative, such as jnp.logaddexp.
 
-Its steps give the values, but their derivative may be another, so the function itself gives that.
+The operator's steps compute the values. Their derivative may differ, so the function supplies it.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ def scan_with_own_derivative(
     # The results will all vary over the same mesh axes, and come back as the operator's arguments.
     leaves, count = vary_alike(*start_from_init(combine, leaves, inits, direction)), len(leaves)
     inclusive = direction._replace(exclusive=False)
-    # Both are read now. JAX may trace the rule much later, when they mean something else.
+    # Capture both now: JAX may trace the rule later, when the closure or the options have changed.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
     jaxpr = without_constants(traced)
 

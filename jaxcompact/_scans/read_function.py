@@ -1,4 +1,4 @@
-"""Finds out whether a scan's function is one of scalars, which the backends can run."""
+"""Finds out whether a scan's function can be read as a program on scalars, for the backends."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,12 +24,12 @@ class ArrayOperator(NamedTuple):
 
     combine: Combine
     why_not_scalar: str
-    # A custom derivative may depend on the grouping, so it is taken from lax's tree.
+    # A custom derivative may depend on how elements are grouped, so lax's tree is differentiated.
     has_own_derivative: bool = False
 
 
 class ScalarOperator(NamedTuple):
-    """A function of scalars. What it closes over follows its leaves, as leaves of one position."""
+    """A function of scalars. The values it closes over become extra leaves of one position."""
 
     operator: Operator
     constants: list[Array]
@@ -40,7 +40,7 @@ class ScalarOperator(NamedTuple):
         return not self.constants and not self.has_own_derivative
 
     def keeps_its_derivative(self, sharded: bool) -> bool:
-        """The steps have lost any derivative of their own. Only a local recurrence restores it."""
+        """The steps drop any custom derivative, and only an unsharded recurrence restores it."""
         if not self.has_own_derivative:
             return True
         # Slopes taken from results that are rounded to half floats would compound that error.
@@ -52,11 +52,11 @@ def read_function(
 ) -> ScalarOperator | ArrayOperator:
     if isinstance(function, NamedScan):
         return ScalarOperator(named_operator(function, leaves[0].dtype), [])
-    # Two positions, so that a value with one can only be a constant.
+    # Trace with two positions, so that a value of length 1 along the axis can only be a constant.
     pairs = [with_positions(jax.typeof(x), 2, axis) for x in leaves]
     # A new function each time: a cached trace would miss a change in what `function` closes over.
     traced = jax.make_jaxpr(lambda left, right: function(left, right))(pairs, pairs)
-    # In an eager call, a JAX scalar that is part of the operator would compile for each value.
+    # In an eager call, inlining a JAX scalar into the operator would recompile for each value.
     reading = read_operator(traced, axis, inlines_arrays=under_jit())
     if isinstance(reading, str):
         return ArrayOperator(function, reading)
@@ -77,7 +77,7 @@ def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:
 
 
 def _sharded_alike(avals: Sequence[Any]) -> bool:
-    """Along each axis, among those that are longer than 1."""
+    """Whether, along each axis, the arrays that don't broadcast there have the same sharding."""
     found: dict[int, Any] = {}
     return all(
         found.setdefault(axis, names) == names

@@ -37,12 +37,12 @@ def run_scan(
     direction: Direction,
     resets: Array | None = None,
 ) -> list[Array]:
-    """Any inits have the leaves' shapes, with one position. `resets` has their leading axes."""
+    """Runs any scan. Each init is one position of its leaf. `resets` has their leading axes."""
     leaves_differ = len({_mesh_axes_used(x) for x in leaves}) > 1
     given = [*leaves] if resets is None else [*leaves, resets]
     if (resets is not None or leaves_differ) and is_on_a_mesh(*given) and not under_jit():
         scan = lambda leaves, inits, resets: run_scan(function, leaves, inits, direction, resets)
-        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard what is added.
+        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard the added arrays.
     if resets is not None:
         leaves, inits = ([also_sharded_like(x, resets) for x in xs] for xs in (leaves, inits))
     if leaves_differ and not isinstance(function, NamedScan):
@@ -69,7 +69,7 @@ def _mesh_axes_used(x: Array) -> frozenset[Any]:
 
 
 def _sharded_as_results(function: Combine, leaves: Sequence[Array], axis: int) -> Sequence[Array]:
-    """A leaf that reads a sharded one has a sharded result, which may be read in its turn."""
+    """Shards each leaf like its result, repeatedly, since a sharding spreads from leaf to leaf."""
     for _ in leaves[1:]:
         pairs = [with_positions(jax.typeof(x), 2, axis) for x in leaves]
         types = jax.make_jaxpr(lambda *sides: function(*sides))(pairs, pairs).out_avals
@@ -92,7 +92,7 @@ def _scan_segments(
     if flags is None or not inits:
         return _scan_all_leaves(setup, leaves, inits, flags)
     starts = list(map(_at_every_position, inits, leaves))
-    if not isinstance(setup.function, NamedScan):  # whose init is its identity
+    if not isinstance(setup.function, NamedScan):  # A named scan's init is its identity.
         leaves = where_flagged(flags, setup.function(starts, leaves), leaves)
     results = _scan_all_leaves(setup, leaves, inits, flags)
     return where_flagged(flags, starts, results) if setup.direction.exclusive else results
@@ -132,7 +132,7 @@ def _scan_all_leaves(
 
 
 def _on_all_leaves(function: Combine, ranks: Sequence[int], has_resets: bool) -> Combine:
-    """The user's function, for `_scan_all_leaves`'s leaves. It hands on the constants."""
+    """Adapts the user's function to `_scan_all_leaves`'s leaves. The constants pass through."""
 
     count, inner = len(ranks), with_resets(function) if has_resets else function
 
@@ -148,7 +148,7 @@ def _on_all_leaves(function: Combine, ranks: Sequence[int], has_resets: bool) ->
     return combine
 
 
-# It reads only the type of `leaf`, but must run on its devices.
+# Only the type of `leaf` is read, but keep_unused makes the call run on that leaf's devices.
 @functools.partial(jax.jit, static_argnames="axis", keep_unused=True)
 def one_position(leaf: Array, init: Array | None, axis: int) -> Array:
     """`init` with the type of one position of `leaf`, its sharding included."""

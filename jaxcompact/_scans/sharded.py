@@ -1,4 +1,4 @@
-"""Scans along a sharded axis: it scans each shard, scans the shards' totals, and applies those."""
+"""Scans along a sharded axis: scan each shard, scan the shards' totals, and apply the carries."""
 
 import functools
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def scan_across_shards(
     inits: Sequence[Array],
     direction: Direction,
 ) -> list[Array]:
-    """Always under jit, since only that can shard a replicated leaf without knowing the devices."""
+    """Scans under jit, since only jit can shard a replicated leaf without knowing the devices."""
     if isinstance(operator, Operator):
         return _scan_scalars(shards, direction, operator, leaves, inits)
     return call_jitted(functools.partial(_scan, shards, direction, operator), leaves, inits)
@@ -49,7 +49,7 @@ def _scan(
     leaves: Sequence[Array],
     inits: Sequence[Array],
 ) -> list[Array]:
-    """Under vmap, the operator sees arrays of the leaves' own rank, none sharded along the axis."""
+    """Vmaps over the shards, so the operator sees the leaves' own rank and an unsharded axis."""
     axis = direction.axis
     leaves = at_full_length(leaves, axis)
     if leaves[0].shape[axis] == 0:
@@ -70,7 +70,7 @@ def _scan(
         return moved_up(results, carry, direction) if direction.exclusive else results
 
     def but_for_the_first(arrays: list[Array]) -> list[Array]:
-        """The first shard has no carry. What stands in is dropped, and passes no derivative."""
+        """The first shard has no carry, so it gets a stand-in that passes no derivative."""
         is_linear = isinstance(operator, Operator) and operator.linear_leaf is not None
         stand_in = jnp.zeros_like if is_linear else lax.stop_gradient
         return [shards.pick(first_shard, stand_in(x), x) for x in arrays]

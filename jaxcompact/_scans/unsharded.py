@@ -1,4 +1,4 @@
-"""Scans along an axis that each device holds the whole of."""
+"""Scans along an axis that is not sharded."""
 
 import functools
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def scan_unsharded(
     params = {"why": why, "tree_derivative": operator.has_own_derivative}
     scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
     if suits_a_loop and (results := scan(**params)):
-        # For checkify, which sees only JAX's own primitives. Nothing uses this, so it is dropped.
+        # checkify sees only JAX's own primitives, so apply the operator once more, as dead code.
         operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
     check_fallback_is_allowed(current_options.value, not_scalar(why))
@@ -55,7 +55,7 @@ def _by_the_primitive(
 ) -> list[Array]:
     if operator.is_recurrence:
         return _solve_recurrence(operator, leaves, inits, direction)
-    # A sum is scanned apart from its resets, since it is linear and they are not.
+    # A segmented sum's values and flags are scanned separately, since only the values are linear.
     parts = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
     results = [y for kept in parts for y in block_scan(operator, leaves, inits, direction, kept)]
     _show_to_checkify(operator, [*leaves, *inits], direction, results)
@@ -65,7 +65,7 @@ def _by_the_primitive(
 def _solve_recurrence(
     operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
 ) -> list[Array]:
-    """The products of `a` are scanned apart, since the states are linear and those are not."""
+    """Scans the states and the products of `a` separately, since only the states are linear."""
     if direction.exclusive:
         leaves, inits = moved_up(leaves, inits, direction), []
         direction = direction._replace(exclusive=False)
@@ -88,13 +88,13 @@ def _show_to_checkify(
     Nothing uses the outcome, so it is dropped before the program is compiled.
     """
     operands, results = lax.stop_gradient((vary_alike(*operands), results))
-    if scan := operator.scan_in_jax:  # Along a new axis of length 1 it meets NaNs, and makes none.
+    if scan := operator.scan_in_jax:  # A scan of length 1 shows checkify the NaNs, and adds none.
         if jnp.issubdtype(results[0].dtype, jnp.inexact):
             scan(results[0][None], axis=0)
-    elif operator.names <= CHEAP:  # The operator meets the NaNs, and harmless numbers otherwise.
+    elif operator.names <= CHEAP:  # Run the operator on the results' NaNs, and on 1 elsewhere.
         nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
         operator.by_steps(nans, nans)
-    elif length_along(results, direction.axis) != 0:  # No result shows a division by zero.
+    elif length_along(results, direction.axis) != 0:  # Results can hide a division by zero.
         widen, count = half_float_widening(operator), len(results)
         combine = operator.widened(widen).by_steps
         operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))

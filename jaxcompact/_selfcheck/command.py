@@ -106,7 +106,7 @@ def _devices() -> list[str]:
 def _choices(check: Check) -> list[Choice]:
     try:
         return choices_of(check.run, *check.arguments)
-    except Exception:  # Running the check has reported it.
+    except Exception:  # Running the check has reported this error already.
         return []
 
 

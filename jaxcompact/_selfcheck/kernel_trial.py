@@ -32,7 +32,7 @@ def kernels_are_opt_in() -> bool:
 
 
 def try_kernels() -> list[str]:
-    """What came of the trial, and then the advice."""
+    """Runs the trial, and returns the lines to print: its outcome, and then the advice."""
     # This process may hold most of the GPU's memory already.
     variables = {**os.environ, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
     command = [sys.executable, "-c", _CHILD]
@@ -62,7 +62,7 @@ def _advise(problems: list[str], speedups: dict[str, float]) -> list[str]:
 
 
 def print_outcome() -> None:
-    """Runs in the child."""
+    """Runs in the child process: checks and times the kernels, and prints the outcome as JSON."""
     with jaxcompact.options(backend="pallas"):
         problems = [f"{check.name}: {text}" for check in checks() if (text := check.problem())]
     races = {} if problems else timings.races(timings.timed_length())

@@ -41,7 +41,7 @@ def checks() -> list[Check]:
 
 
 def _mask(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    """Its density swings, so that some tiles are empty and some are full."""
+    """A random mask whose density oscillates, so that some tiles are empty and some are full."""
     position = np.arange(np.prod(shape)).reshape(shape)
     return rng.random(shape) < 0.5 + 1.5 * np.sin(position / 5000)
 

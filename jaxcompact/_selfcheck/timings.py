@@ -17,7 +17,7 @@ Race = tuple[Callable[..., Any], Callable[..., Any], Any]  # ours, JAX's, and th
 _ROUNDS = 9
 _SHORT_ROW = 8
 _GROUPS = 64
-# Equal programs differ by a tenth or two from run to run.
+# Timings of equal programs differ by 10 to 20% from run to run.
 _SLOWER = 0.8
 
 
