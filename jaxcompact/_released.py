@@ -4,13 +4,13 @@ import sys
 
 # Pickles from the first release name the private modules that the public names were in.
 _FORMER_MODULES = (
-    "_associative",
-    "_compacted",
-    "_compress",
-    "_cumulative",
-    "_indices",
-    "_options",
-    "_values",
+    "associative",
+    "compacted",
+    "compress",
+    "cumulative",
+    "indices",
+    "options",
+    "values",
 )
 
 
@@ -21,4 +21,4 @@ def keep_pickles_loading(package_name: str) -> None:
         if not isinstance(public := getattr(package, name), type):  # A class's metaclass does this.
             public.__module__ = package_name
     for module in _FORMER_MODULES:
-        sys.modules[f"{package_name}.{module}"] = package
+        sys.modules[f"{package_name}._{module}"] = package

@@ -27,24 +27,24 @@ def scatter_by_index(find: Callable[[Array], Array], call: Scatter) -> list[Arra
     counted, columns, ends = call.counted, call.columns, call.counted.ends
     fills = [column.fills(counted.batch) for column in columns if column.values is None]
     indices = find(fills[0] if fills else jnp.zeros_like(ends[..., 0]))
-    real = lax.broadcasted_iota(ends.dtype, indices.shape, indices.ndim - 1) < ends[..., -1:]
-    moved = [indices if c.values is None else take_rows(c, indices, real) for c in columns]
+    is_valid = lax.broadcasted_iota(ends.dtype, indices.shape, indices.ndim - 1) < ends[..., -1:]
+    moved = [indices if c.values is None else take_rows(c, indices, is_valid) for c in columns]
     return [*moved, counted.total] if call.with_total else moved
 
 
 @jax.jit  # Under jit, leaves of the same type share one trace.
-def take_rows(column: Column, sources: Array, real: Array) -> Array:
-    """The column's rows at `sources` where `real`, and its fill elsewhere."""
+def take_rows(column: Column, sources: Array, is_valid: Array) -> Array:
+    """The column's rows at `sources` where `is_valid`, and its fill elsewhere."""
 
-    def take(values: Array, fill: Array, sources: Array, real: Array) -> Array:
+    def take(values: Array, fill: Array, sources: Array, is_valid: Array) -> Array:
         padding = jnp.broadcast_to(fill, (*sources.shape, *fill.shape))
         if values.shape[0] == 0:
             return padding
         rows = values.at[sources].get(mode="clip", wrap_negative_indices=False)
-        return lax.select(lax.broadcast_in_dim(real, rows.shape, (0,)), rows, padding)
+        return lax.select(lax.broadcast_in_dim(is_valid, rows.shape, (0,)), rows, padding)
 
     assert column.values is not None
     rows = over_batch(take, sources.ndim - 1)(
-        *map(as_bits, (column.values, column.fills(sources.shape[:-1]))), sources, real
+        *map(as_bits, (column.values, column.fills(sources.shape[:-1]))), sources, is_valid
     )
     return view(rows, column.fill.dtype)

@@ -26,12 +26,14 @@ def start_from_init(
     if not inits or length_along(leaves, direction.axis) == 0:
         return list(leaves)
     if direction.exclusive:
-        return moved_up(leaves, inits, direction)
+        return shifted_in(leaves, inits, direction)
     firsts = combine(inits, at_position(leaves, 0, direction))
     return _with_firsts(leaves, firsts, direction, drops_start=not direction.reverse)
 
 
-def moved_up(leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction) -> list[Array]:
+def shifted_in(
+    leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction
+) -> list[Array]:
     """The leaves shifted by one position in the scan's direction, with `firsts` shifted in."""
     if length_along(leaves, direction.axis) == 0:
         return list(leaves)
@@ -40,7 +42,7 @@ def moved_up(leaves: Sequence[Array], firsts: Sequence[Array], direction: Direct
 
 def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
     """The leaves shifted by one position. The first has no predecessor, and keeps its value."""
-    return moved_up(leaves, at_position(leaves, 0, direction), direction)
+    return shifted_in(leaves, at_position(leaves, 0, direction), direction)
 
 
 def operand_pairs(

@@ -18,7 +18,7 @@ def where_flagged(flags: Array, own: Sequence[Array], others: Sequence[Array]) -
     return [choose(with_rank(flags, y.ndim), x, y) for x, y in zip(own, others, strict=True)]
 
 
-def cut_off(flags: Array, leaves: Sequence[Array]) -> list[Array]:
+def stop_gradient_where(flags: Array, leaves: Sequence[Array]) -> list[Array]:
     """The same values, with no derivative where flagged.
 
     Results computed there are discarded, but their zero cotangent times a NaN would still be NaN.
@@ -30,7 +30,9 @@ def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
     return where_flagged(flags, [lax.full_like(x, 0) for x in leaves], leaves)
 
 
-def with_resets(combine: Combine, isolate: Callable[..., Sequence[Array]] = cut_off) -> Combine:
+def with_resets(
+    combine: Combine, isolate: Callable[..., Sequence[Array]] = stop_gradient_where
+) -> Combine:
     """Extends `combine` by a last leaf of flags, which are true where a segment starts.
 
     `isolate(flags, leaves)` keeps derivatives from passing from one segment into the next.

@@ -32,7 +32,7 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
-def first_like(jaxpr: core.Jaxpr) -> core.Jaxpr:
+def intern_jaxpr(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """An equal jaxpr from an earlier call, or else this one, for caches keyed by identity."""
     return _jaxpr_of(_DescribedJaxpr(_describe(jaxpr, ignored=()), jaxpr))
 

@@ -8,12 +8,7 @@ from jaxcompact._backends.simd.backend import SimdBackend
 from jaxcompact._backends.tpu.backend import TpuBackend
 
 # Among the backends for one platform, the first that has a plan serves the call.
-TUNED: tuple[Backend, ...] = (
-    SimdBackend(),
-    CpuBackend(),
-    GpuBackend(),
-    TpuBackend(),
-)
+TUNED: tuple[Backend, ...] = (SimdBackend(), CpuBackend(), GpuBackend(), TpuBackend())
 FALLBACK = PortableBackend()
 
 ALIGNMENTS = {platform: n for backend in TUNED for platform, n in backend.alignments.items()}

@@ -49,7 +49,7 @@ class NamedScan(enum.Enum):
         """JAX's inclusive `scan(array, axis, reverse)`, or None if it has no correct one."""
         if self is NamedScan.CUMLOGSUMEXP and dtype.kind == "c":
             return None
-        return _JAX_SCANS.get(self)
+        return getattr(lax, self.value, None)
 
 
 def _cutting_product(factor: Array, x: Array) -> Array:
@@ -70,11 +70,4 @@ _OPERATIONS: dict[NamedScan, Callable[[Array, Array], Array]] = {
     NamedScan.CUMMIN: lax.min,
     NamedScan.CUMLOGSUMEXP: _logaddexp,
     NamedScan.TILE_COUNTS: lax.add,
-}
-_JAX_SCANS = {
-    NamedScan.CUMSUM: lax.cumsum,
-    NamedScan.CUMPROD: lax.cumprod,
-    NamedScan.CUMMAX: lax.cummax,
-    NamedScan.CUMMIN: lax.cummin,
-    NamedScan.CUMLOGSUMEXP: lax.cumlogsumexp,
 }

@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import broadcast_alike
-from jaxcompact._core.resets import Combine, cut_off, with_resets, zeroed
+from jaxcompact._core.resets import Combine, stop_gradient_where, with_resets, zeroed
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.program import Program, Step, Widen
+
+DECAY, STATE = 0, 1  # the leaves a and b of the recurrence h[i] = a[i] * h[i - 1] + b[i]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -25,7 +27,7 @@ class Operator(Program):
         return self.arguments[: len(self.results)]
 
     @functools.cached_property
-    def handed_on(self) -> frozenset[int]:
+    def pass_through_leaves(self) -> frozenset[int]:
         """The leaves whose result is just their right argument, such as closed-over constants."""
         count = len(self.results)
         return frozenset(leaf for leaf, k in enumerate(self.results) if k == count + leaf)
@@ -43,7 +45,7 @@ class Operator(Program):
     def linear_leaf(self) -> int | None:
         """The index of the leaf in which a sum or a recurrence is linear, or else None."""
         if self.is_recurrence:
-            return 1
+            return STATE
         if self.has_resets and len(self.results) == 2:
             first, *others = self.steps
             is_add = first.name == "add" and sorted(first.inputs) == [0, 2]
@@ -70,8 +72,8 @@ class Operator(Program):
                 return self.named.combine(earlier, later)
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
-        # linear_transpose has no rule for the stop_gradient in `cut_off`.
-        isolate = cut_off if self.linear_leaf is None else zeroed
+        # linear_transpose has no rule for the stop_gradient in `stop_gradient_where`.
+        isolate = stop_gradient_where if self.linear_leaf is None else zeroed
         return self.keeping_broadcasts(with_resets(within_a_segment, isolate), left, right)
 
     def keeping_broadcasts(
@@ -84,8 +86,8 @@ class Operator(Program):
         """
         results = segmented(left, right)
         if self.is_recurrence:
-            results[0] = left[0] * right[0]
-        return [right[k] if k in self.handed_on else x for k, x in enumerate(results)]
+            results[DECAY] = left[DECAY] * right[DECAY]
+        return [right[k] if k in self.pass_through_leaves else x for k, x in enumerate(results)]
 
     def left_leaves_read(self, leaf: int) -> set[int]:
         """The leaves of the left argument that go into one leaf's result."""
@@ -115,16 +117,16 @@ class Operator(Program):
         renumbered = {old: new for new, old in enumerate(arguments + computed)}
         return Operator(
             tuple(self.arguments[k] for k in arguments),
-            tuple(self.numbered_steps[k].reading(renumbered.__getitem__) for k in computed),
+            tuple(self.numbered_steps[k].with_inputs(renumbered.__getitem__) for k in computed),
             tuple(renumbered[self.results[leaf]] for leaf in leaves),
             named=self.named if len(leaves) == count else None,
             has_resets=self.has_resets and count - 1 in leaves and len(leaves) > 1,
         )
 
-    def widened(self, widen: Widen, but_for: Container[int] = ()) -> "Operator":
+    def widened(self, widen: Widen, keep_narrow: Container[int] = ()) -> "Operator":
         """The same operator, with `widen` applied to each dtype.
 
-        The steps whose numbers are in `but_for` keep their dtype, with casts before and after.
+        The steps whose numbers are in `keep_narrow` keep their dtype, with casts before and after.
         """
         steps: list[Step] = []
         numbers = list(range(len(self.arguments)))  # maps each value's old number to its new one
@@ -138,13 +140,13 @@ class Operator(Program):
 
         for number, step in self.numbered_steps.items():
             dtype = widen(step.dtype)
-            if number in but_for:
-                narrow = step.reading(lambda k: cast(numbers[k], self.dtypes_used[k]))
+            if number in keep_narrow:
+                narrow = step.with_inputs(lambda k: cast(numbers[k], self.dtypes_used[k]))
                 numbers.append(cast(add(narrow), dtype))
             else:
                 constant = b"" if step.primitive else step.value.astype(dtype).tobytes()
                 wide = dataclasses.replace(step, dtype=dtype, constant=constant)
-                numbers.append(add(wide.reading(numbers.__getitem__)))
+                numbers.append(add(wide.with_inputs(numbers.__getitem__)))
         return dataclasses.replace(
             self,
             arguments=tuple(map(widen, self.arguments)),

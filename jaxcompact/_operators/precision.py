@@ -78,7 +78,7 @@ def in_double_precision(operator: Operator, is_long: bool) -> Operator:
     if why_not_widened(operator) or not any(step.rounds for step in operator.steps):
         return operator
     stay_single = _functions_of_increments(operator, is_long)
-    return operator.widened(lambda dtype: _DOUBLE.get(dtype, dtype), but_for=stay_single)
+    return operator.widened(lambda dtype: _DOUBLE.get(dtype, dtype), keep_narrow=stay_single)
 
 
 def _functions_of_increments(operator: Operator, is_long: bool) -> set[int]:

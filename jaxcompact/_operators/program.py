@@ -52,7 +52,7 @@ class Step:
     def value(self) -> np.ndarray:
         return np.frombuffer(self.constant, self.dtype).reshape(())
 
-    def reading(self, renumber: Callable[[int], int]) -> "Step":
+    def with_inputs(self, renumber: Callable[[int], int]) -> "Step":
         return dataclasses.replace(self, inputs=tuple(map(renumber, self.inputs)))
 
     @property

@@ -54,11 +54,11 @@ def read_operator(
     # The constants already follow the right leaves. Add as many unused arguments after the left.
     count, extra = len(program.results), len(constants)
     renumber = lambda k: k if k < count else k + extra
-    handed_on = range(2 * count, 2 * count + extra)
+    pass_through_leaves = range(2 * count, 2 * count + extra)
     operator = Operator(
         program.arguments[count:] * 2,
-        tuple(step.reading(renumber) for step in program.steps),
-        tuple(map(renumber, (*program.results, *handed_on))),
+        tuple(step.with_inputs(renumber) for step in program.steps),
+        tuple(map(renumber, (*program.results, *pass_through_leaves))),
         named,
     )
     operator = operator.restricted_to(range(count + extra))

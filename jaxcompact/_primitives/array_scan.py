@@ -17,7 +17,7 @@ from jaxcompact._backends.calls import ArrayScan
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ShapedArray, batching, core, pe, without_constants
 from jaxcompact._core.resets import Combine
-from jaxcompact._core.trace_cache import first_like
+from jaxcompact._core.trace_cache import intern_jaxpr
 from jaxcompact._core.types import is_key, is_on_a_mesh, with_positions
 from jaxcompact._operators.outline import count_closed_over, outline_of
 from jaxcompact._operators.tree_scan import scan_by_tree
@@ -45,7 +45,7 @@ def array_scan(
         return None
     operands, step = (
         (*map(jnp.asarray, traced.consts), *leaves),
-        first_like(without_constants(traced)),
+        intern_jaxpr(without_constants(traced)),
     )
     return array_scan_p.apply(*operands, step=step, direction=direction, kept=tuple(kept), **params)
 
@@ -84,27 +84,27 @@ def _batch(
     all_vary = any(dim is not None for dim in their_dims)
     shared = {k for k in range(len(leaf_dims)) if not all_vary and batched.isdisjoint(reads(k))}
     # The batch stays on its side of the scanned axis, so a time-major one is not transposed.
-    place = axis + 1 if any(dim is not None and dim > axis for dim in leaf_dims) else 0
+    batch_axis = axis + 1 if any(dim is not None and dim > axis for dim in leaf_dims) else 0
     # An array that is closed over may be the only one that has the batch.
     leaves = batch_at(0, operands, dims, [*range(count), *(count + k for k in shared)])[count:]
-    leaves = [jnp.moveaxis(x, 0, place) for x in leaves]
-    places = [None if k in shared else place for k in range(len(leaves))]
+    leaves = [jnp.moveaxis(x, 0, batch_axis) for x in leaves]
+    batch_axes = [None if k in shared else batch_axis for k in range(len(leaves))]
 
     def of_member(closed_over: Any, left: Any, right: Any) -> list[Array]:
         return ArrayScan(step, closed_over, [], direction, kept, "").combine(left, right)
 
     def squeezed(arrays: Sequence[Array]) -> list[Array]:
-        return [x.squeeze(place) if k in shared else x for k, x in enumerate(arrays)]
+        return [x.squeeze(batch_axis) if k in shared else x for k, x in enumerate(arrays)]
 
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        of_batch = jax.vmap(of_member, (list(their_dims), places, places), places)
+        of_batch = jax.vmap(of_member, (list(their_dims), batch_axes, batch_axes), batch_axes)
         results = of_batch(list(closed_over), squeezed(left), squeezed(right))
-        return [jnp.expand_dims(x, place) if k in shared else x for k, x in enumerate(results)]
+        return [jnp.expand_dims(x, batch_axis) if k in shared else x for k, x in enumerate(results)]
 
-    shifted = direction._replace(axis=axis + (place == 0))
+    shifted = direction._replace(axis=axis + (batch_axis == 0))
     results = array_scan(combine, leaves, shifted, range(len(leaves)), **params)
     results = squeezed(results or scan_by_tree(combine, leaves, [], shifted))
-    return [results[k] for k in kept], [places[k] for k in kept]
+    return [results[k] for k in kept], [batch_axes[k] for k in kept]
 
 
 def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> list[Array]:
@@ -115,8 +115,8 @@ def _partial_eval(trace: Any, *tracers: Any, **params: Any) -> list[Array]:
         return by_tree(*tracers, **params)
 
 
-def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
-    return Narrowed(places, {"kept": tuple(itertools.compress(params["kept"], used))})
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(indices, {"kept": tuple(itertools.compress(params["kept"], used))})
 
 
 array_scan_p = PlannedPrimitive("array_scan", _abstract_eval, unpack_array_scan)

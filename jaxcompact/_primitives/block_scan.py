@@ -50,11 +50,11 @@ def _only_for(
 ) -> tuple[list[Entry], dict[str, Any]]:
     """The operands that a scan of the `kept` leaves needs, and the parameters for that scan."""
     read, count = operator.leaves_read(kept), len(operator.dtypes)
-    places = {leaf: place for place, leaf in enumerate(read)}
-    needed = [x for k, x in enumerate(operands) if k % count in places]
+    indices = {leaf: index for index, leaf in enumerate(read)}
+    needed = [x for k, x in enumerate(operands) if k % count in indices]
     return needed, {
         "operator": operator.restricted_to(read),
-        "kept": tuple(places[k] for k in kept),
+        "kept": tuple(indices[k] for k in kept),
     }
 
 
@@ -89,8 +89,8 @@ def _batch(
     if reached:
         pairs, own = _only_for(reached, operator, list(zip(operands, dims, strict=True)))
         arrays, axes = zip(*pairs, strict=True)
-        outs, place = _bind_batched(arrays, axes, **own, **params)
-        results |= {leaf: (out, place) for leaf, out in zip(reached, outs, strict=True)}
+        outs, batch_axis = _bind_batched(arrays, axes, **own, **params)
+        results |= {leaf: (out, batch_axis) for leaf, out in zip(reached, outs, strict=True)}
     return [results[leaf][0] for leaf in kept], [results[leaf][1] for leaf in kept]
 
 
@@ -102,8 +102,10 @@ def _bind_batched(
     JAX's own rules move a batch axis only to the front. So if the operands' batch axes differ, the
     highest index is the one that matches memory, and XLA cancels the other operands' transposes.
     """
-    place, rank = max((d, x.ndim) for x, d in zip(operands, dims, strict=True) if d is not None)
-    if place >= rank + direction.axis:  # The batch axis comes after the scanned one.
+    batch_axis, rank = max(
+        (d, x.ndim) for x, d in zip(operands, dims, strict=True) if d is not None
+    )
+    if batch_axis >= rank + direction.axis:  # The batch axis comes after the scanned one.
         direction = direction._replace(axis=direction.axis - 1)
     operator = params["operator"]
     count = len(operator.dtypes)
@@ -113,13 +115,13 @@ def _bind_batched(
         k for k in range(count) if k not in whole and whole.isdisjoint(operator.leaves_read([k]))
     }
     broadcasting = {k for k in range(len(operands)) if k % count in shared}
-    batched = batch_at(place, operands, dims, broadcasting)
-    return block_scan_p.bind(*batched, direction=direction, **params), place
+    batched = batch_at(batch_axis, operands, dims, broadcasting)
+    return block_scan_p.bind(*batched, direction=direction, **params), batch_axis
 
 
-def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
     return Narrowed(
-        *_only_for(list(itertools.compress(params["kept"], used)), params["operator"], places)
+        *_only_for(list(itertools.compress(params["kept"], used)), params["operator"], indices)
     )
 
 

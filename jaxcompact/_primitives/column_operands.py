@@ -6,10 +6,11 @@ names the entries of such a list, and `OperandLayout` is the parameter that tell
 
 import contextlib
 import dataclasses
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,9 +21,16 @@ from jaxcompact._operators.program import Program
 from jaxcompact._primitives.tile_count import count_separately
 
 
-@dataclasses.dataclass(frozen=True)
-class OperandLayout:
-    operands_by_result: tuple[int, ...]  # how many operands belong to each result
+class ResultKind(enum.IntEnum):
+    """Each value is the number of operands that such a result has to itself."""
+
+    TOTAL = 0
+    INDICES = 1  # a fill
+    VALUES = 2  # the values, and their fill
+
+
+class OperandLayout(NamedTuple):
+    kinds: tuple[ResultKind, ...]
     test: Program | None  # the predicate that computes the flags, if there is one
 
 
@@ -31,18 +39,15 @@ class Operands:
     words: Any
     ends: Any
     flags: Sequence[Any]  # the tested array and its scalars, or nothing
-    # For each result: values and a fill, only a fill for row numbers, or nothing for the total.
-    by_result: Sequence[Sequence[Any]]
+    by_result: Sequence[Sequence[Any]]  # each result's own operands; see `ResultKind`
     test: Program | None
 
     @classmethod
     def from_list(cls, layout: OperandLayout, entries: Sequence[Any]) -> "Operands":
         words, ends, *rest = entries
         remaining = iter(rest)
-        flags = list(itertools.islice(remaining, len(rest) - sum(layout.operands_by_result)))
-        by_result = [
-            list(itertools.islice(remaining, count)) for count in layout.operands_by_result
-        ]
+        flags = list(itertools.islice(remaining, len(rest) - sum(layout.kinds)))
+        by_result = [list(itertools.islice(remaining, kind)) for kind in layout.kinds]
         return cls(words, ends, flags, by_result, layout.test)
 
     def as_list(self) -> list[Any]:
@@ -50,7 +55,7 @@ class Operands:
 
     @property
     def layout(self) -> OperandLayout:
-        return OperandLayout(tuple(map(len, self.by_result)), self.test)
+        return OperandLayout(tuple(ResultKind(len(own)) for own in self.by_result), self.test)
 
     @property
     def counted(self) -> Counted:
@@ -61,13 +66,14 @@ class Operands:
 
     @property
     def columns(self) -> list[Column]:
+        owns = (own for own in self.by_result if len(own) != ResultKind.TOTAL)
         return [
-            Column(*own) if len(own) == 2 else Column(None, own[0]) for own in self.by_result if own
+            Column(*own) if len(own) == ResultKind.VALUES else Column(None, *own) for own in owns
         ]
 
     @property
     def with_total(self) -> bool:
-        return not self.by_result[-1]
+        return self.layout.kinds[-1] is ResultKind.TOTAL
 
     def only(self, kept: Sequence[bool]) -> "Operands":
         """The operands of a call that computes only the `kept` results."""
@@ -78,7 +84,7 @@ class Operands:
         if not self.flags:
             return self
         count = functools.partial(count_separately, options=options)
-        if axes and axes.words is not None:
+        if axes and any(axis is not None for axis in axes.flags):
             count = jax.vmap(count, (axes.counted.flags,))
         with jax.enable_x64(True) if self.ends.dtype == np.int64 else contextlib.nullcontext():
             words, ends, _ = count(self.counted.flags)  # type: ignore[arg-type]

@@ -127,14 +127,14 @@ def _batch(
         copied_with_batch = (0, *copied_with_batch)
     if axes.flags and axes.flags[0] is None:  # Packed words are cheaper to copy than flags.
         operands = operands.counted_separately(params["options"], axes)
-        mask_axis = None if axes.words is None else 0
+        mask_axis = 0 if any(axis is not None for axis in axes.flags) else None
         axes = Operands(mask_axis, mask_axis, (), axes.by_result, None)
 
     def batched(kept: Sequence[bool]) -> list[Array]:
         some, their_axes = operands.only(kept), axes.only(kept)
-        places = Operands.from_list(some.layout, range(len(some.as_list())))
-        fills = [own[-1] for own in places.by_result if own]
-        scalars_and_fills = {*places.flags[1:], *fills}
+        indices = Operands.from_list(some.layout, range(len(some.as_list())))
+        fills = [own[-1] for own in indices.by_result if own]
+        scalars_and_fills = {*indices.flags[1:], *fills}
         together = batch_at(0, some.as_list(), their_axes.as_list(), scalars_and_fills)
         return primitive.bind(
             *together, layout=some.layout, copied_axes=copied_with_batch, **params
@@ -166,6 +166,6 @@ def _partial_eval(
     return _in_two_parts(unknown, process, process)
 
 
-def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
-    kept = Operands.from_list(params["layout"], places).only(used)
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    kept = Operands.from_list(params["layout"], indices).only(used)
     return Narrowed(kept.as_list(), {"layout": kept.layout})

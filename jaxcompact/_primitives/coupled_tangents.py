@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.directions import Direction, at_position, first_position, moved_up, previous
+from jaxcompact._core.directions import Direction, at_position, first_position, previous, shifted_in
 from jaxcompact._core.resets import Combine, where_flagged
 from jaxcompact._dispatch.options import Options
 from jaxcompact._operators.operator import Operator
@@ -83,7 +83,7 @@ def solve_coupled(
         at_last = jax.tree.map(lambda x: at_position([x], 0, back)[0], ranges(moved))
         start = backwards(at_last._replace(tangents=last), at_last).tangents
         moved = where_flagged(first_position(leaves, back).flags, start, moved)
-        return moved_up(_scan(backwards, ranges(moved), back, options), last, back)
+        return shifted_in(_scan(backwards, ranges(moved), back, options), last, back)
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""

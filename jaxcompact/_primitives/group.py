@@ -30,8 +30,8 @@ def _abstract_eval(
     return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
 
 
-def _narrow(used: Sequence[bool], places: range, params: dict[str, Any]) -> Narrowed:
-    return Narrowed(places, {"wanted": tuple(itertools.compress(params["wanted"], used))})
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
 
 
 group_p = PlannedPrimitive("group", _abstract_eval, Group)

@@ -10,10 +10,11 @@ from typing import Any
 from jax import Array
 
 from jaxcompact._backends.calls import BlockScan
-from jaxcompact._core.directions import Direction, at_position, moved_up
+from jaxcompact._core.directions import Direction, at_position, shifted_in
 from jaxcompact._core.jax_compat import ad
 from jaxcompact._core.resets import zeroed
 from jaxcompact._core.types import full_position
+from jaxcompact._operators.operator import DECAY
 from jaxcompact._operators.program import at_least_float32
 from jaxcompact._primitives.block_scan import block_scan_p, unpack_scan
 from jaxcompact._primitives.tangents import has_tangent
@@ -26,11 +27,11 @@ def jvp_of_linear_scan(
     call, (states,) = unpack_scan(*primals, **params), block_scan_p.bind(*primals, **params)
     (linear,), count = call.kept, len(call.leaves)
     drive = ad.instantiate_zeros(tangents[linear])
-    if call.operator.is_recurrence and has_tangent(tangents[0]):
+    if call.operator.is_recurrence and has_tangent(tangents[DECAY]):
         start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
-        (before,) = moved_up([states], [start], call.direction)
+        (before,) = shifted_in([states], [start], call.direction)
         wide = at_least_float32(before.dtype)  # for the sum that transposes a broadcast
-        product = tangents[0].astype(wide) * _unless_reset(call, before).astype(wide)
+        product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
         by_decay = _unless_reset(call, product.astype(before.dtype))
         drive = by_decay + drive if has_tangent(tangents[linear]) else by_decay
     leaves, inits = _replacing(call.leaves, linear, drive), []
@@ -75,7 +76,7 @@ def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Ar
     def of_the_next(x: Array) -> Array:
         if exclusive or x.shape[axis] == 1:  # An exclusive scan has shifted them already.
             return x
-        return moved_up([x], [full_position(x, 0, axis)], back)[0]
+        return shifted_in([x], [full_position(x, 0, axis)], back)[0]
 
     leaves = [x if k == linear else of_the_next(x) for k, x in enumerate(call.leaves)]
     (to_results,) = block_scan_p.apply(*leaves, **_backwards(params, exclusive=False))
@@ -83,11 +84,11 @@ def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Ar
     if to_results.shape[axis] == 0:
         return to_results, zero
     if exclusive:  # The init is the first result, and each element goes into the next one.
-        (to_leaf,), to_first = moved_up([to_results], [zero], back), to_results
+        (to_leaf,), to_first = shifted_in([to_results], [zero], back), to_results
     else:
         to_leaf, to_first = to_results, _unless_reset(call, to_results)
     if call.operator.is_recurrence:  # A recurrence is never exclusive here.
-        to_first = call.leaves[0] * to_first
+        to_first = call.leaves[DECAY] * to_first
     return to_leaf, at_position([to_first], 0, call.direction)[0]
 
 
@@ -100,5 +101,5 @@ def _unless_reset(call: BlockScan, x: Array) -> Array:
     return zeroed(call.leaves[-1], [x])[0] if call.operator.has_resets else x
 
 
-def _replacing(arrays: Sequence[Any], place: int, new: Array) -> list[Array]:
-    return [new if k == place else x for k, x in enumerate(arrays)]
+def _replacing(arrays: Sequence[Any], index: int, new: Array) -> list[Array]:
+    return [new if k == index else x for k, x in enumerate(arrays)]

@@ -25,40 +25,40 @@ def drop_unused_results(
     """Registers a dead-code rule that calls `narrow(used results, operand indices, parameters)`."""
 
     def rule(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
-        places = range(len(eqn.invars))
+        indices = range(len(eqn.invars))
         if not any(used):
-            return [False for _ in places], None
-        needed, params = narrow(used, places, eqn.params)
+            return [False for _ in indices], None
+        needed, params = narrow(used, indices, eqn.params)
         smaller = eqn.replace(
             invars=[eqn.invars[k] for k in needed],
             outvars=list(itertools.compress(eqn.outvars, used)),
             params={**eqn.params, **params},
         )
-        return list(map(set(needed).__contains__, places)), smaller
+        return list(map(set(needed).__contains__, indices)), smaller
 
     register_dce_rule(primitive, rule)
 
 
 def batch_at(
-    place: int,
+    batch_axis: int,
     operands: Sequence[Array],
     dims: Sequence[int | None],
     broadcasting: Container[int] = (),
 ) -> list[Array]:
-    """Puts the batch axis at index `place`. Unbatched operands in `broadcasting` get length 1."""
+    """Moves the batch to `batch_axis`. Unbatched operands in `broadcasting` get length 1."""
     pairs = list(zip(operands, dims, strict=True))
     mapped, mapped_dim = next((jax.typeof(x), dim) for x, dim in pairs if dim is not None)
     mesh = mapped.sharding.mesh
 
     def placed(k: int, x: Array, dim: int | None) -> Array:
         if dim is not None:
-            return jnp.moveaxis(x, dim, place)
+            return jnp.moveaxis(x, dim, batch_axis)
         if k in broadcasting:  # Copying a constant for a kernel would cost an extra launch.
             length, names = 1, None
         else:
             length, names = mapped.shape[mapped_dim], spec_of(mapped)[mapped_dim]
         copies = broadcast_sharded(x, (length, *x.shape), mesh, (names, *spec_of(jax.typeof(x))))
-        return jnp.moveaxis(copies, 0, place)
+        return jnp.moveaxis(copies, 0, batch_axis)
 
     return [placed(k, *pair) for k, pair in enumerate(pairs)]
 

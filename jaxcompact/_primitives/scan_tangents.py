@@ -18,11 +18,11 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.directions import Direction, first_position, previous
 from jaxcompact._core.jax_compat import core
-from jaxcompact._core.resets import cut_off, where_flagged
+from jaxcompact._core.resets import stop_gradient_where, where_flagged
 from jaxcompact._core.types import spec_of
 from jaxcompact._dispatch.options import Options
 from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.operator import STATE, Operator
 from jaxcompact._operators.program import at_least_float32
 from jaxcompact._operators.reader import named_operator
 from jaxcompact._primitives.block_scan import block_scan
@@ -99,14 +99,16 @@ def inclusive_tangents(
 
     def with_stand_ins(operands: Sequence[Array]) -> list[Array]:
         """What is computed at the first position gets dropped, so no derivative may pass there."""
-        cut = lambda k, x: x if k in operator.handed_on else cut_off(first.flags, [x])[0]
+        cut = lambda k, x: (
+            x if k in operator.pass_through_leaves else stop_gradient_where(first.flags, [x])[0]
+        )
         lefts = [cut(k, x) for k, x in enumerate(operands[:count])]
         return [*lefts, *first.with_stand_ins(operands[count : 2 * count]), *operands[2 * count :]]
 
     def step_but_first(operands: Sequence[Array]) -> list[Array]:
         own, combined = operands[count : 2 * count], step(with_stand_ins(operands))
         return [
-            x if k in operator.handed_on else where_flagged(first.flags, [x], [y])[0]
+            x if k in operator.pass_through_leaves else where_flagged(first.flags, [x], [y])[0]
             for k, (x, y) in enumerate(zip(own, combined, strict=True))
         ]
 
@@ -196,5 +198,7 @@ def _solve(
     named = NamedScan.CUT_RECURRENCE if operator.names & _CHOICES else NamedScan.RECURRENCE
     dtype = at_least_float32(drive.dtype)
     recurrence, pair = named_operator(named, dtype), [slope.astype(dtype), drive.astype(dtype)]
-    (solved,) = block_scan(recurrence, pair, [], direction, [1], options=options.for_derivatives())
+    (solved,) = block_scan(
+        recurrence, pair, [], direction, [STATE], options=options.for_derivatives()
+    )
     return solved.astype(drive.dtype)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.directions import Direction, moved_up, previous
+from jaxcompact._core.directions import Direction, previous, shifted_in
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._operators.operator import Operator
@@ -67,7 +67,7 @@ def _scan(
     def apply(carry: list[Array], shard: list[Array]) -> list[Array]:
         spread = [jnp.repeat(x, shard[0].shape[axis], axis) for x in carry]
         results = operator.combine(spread, shard)
-        return moved_up(results, carry, direction) if direction.exclusive else results
+        return shifted_in(results, carry, direction) if direction.exclusive else results
 
     def but_for_the_first(arrays: list[Array]) -> list[Array]:
         """The first shard has no carry, so it gets a stand-in that passes no derivative."""

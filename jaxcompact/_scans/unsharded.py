@@ -9,13 +9,13 @@ from jax import Array, lax
 
 from jaxcompact._backends.interface import not_scalar
 from jaxcompact._core.broadcasts import broadcast_alike, length_along
-from jaxcompact._core.directions import Direction, moved_up, operand_pairs, start_from_init
+from jaxcompact._core.directions import Direction, operand_pairs, shifted_in, start_from_init
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import under_jit, vary_alike
 from jaxcompact._dispatch.choice import check_fallback_is_allowed, note_tree
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.operator import STATE, Operator
 from jaxcompact._operators.precision import half_float_widening
 from jaxcompact._operators.program import CHEAP
 from jaxcompact._operators.reader import named_operator, operator_with_resets
@@ -67,9 +67,9 @@ def _solve_recurrence(
 ) -> list[Array]:
     """Scans the states and the products of `a` separately, since only the states are linear."""
     if direction.exclusive:
-        leaves, inits = moved_up(leaves, inits, direction), []
+        leaves, inits = shifted_in(leaves, inits, direction), []
         direction = direction._replace(exclusive=False)
-    (states,) = block_scan(operator, leaves, inits, direction, kept=[1])
+    (states,) = block_scan(operator, leaves, inits, direction, kept=[STATE])
     a, _, *flags = leaves
     product = named_operator(NamedScan.CUMPROD, a.dtype)
     if flags:  # Without its own resets, the product's gradient would carry NaN across them.

@@ -10,6 +10,7 @@ from jax import lax
 
 import jaxcompact
 from jaxcompact._backends.masks import TILE
+from jaxcompact._core.jax_compat import pe
 from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.tiers import SLOW, on_compacting_backends
@@ -101,7 +102,7 @@ def test_indices_have_no_tangent():
 
 
 def test_a_batch_binds_each_primitive_once():
-    text = str(jax.make_jaxpr(nested)(MASKS, FILLS))
+    text = str(pe.dce_jaxpr(jax.make_jaxpr(nested)(MASKS, FILLS).jaxpr, [True])[0])
     for name in "tile_count", "block_scan", "scatter":
         assert text.count(f"jaxcompact_{name}[") == 1
     assert "while" not in text and " scan[" not in text

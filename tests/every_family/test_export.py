@@ -43,8 +43,7 @@ def test_symbolic_predicate():
     spec = jax.ShapeDtypeStruct(export.symbolic_shape("n"), x.dtype)
     find = lambda predicate: jax.jit(lambda x: jaxcompact.findall(predicate, x, size=2))
     assert_same(export.export(find(lambda v: v > 7))(spec).call(x), np.int32([8, 9]))
-    with pytest.raises(ValueError, match="elementwise"):
-        export.export(find(lambda v: v > v.mean()))(spec)
+    assert_same(export.export(find(lambda v: v > v.mean()))(spec).call(x), np.int32([25, 26]))
 
 
 def test_an_export_for_the_cpu_keeps_its_native_loops():

@@ -1,4 +1,4 @@
-"""The notebook's first cell picks the right install. CI also executes the whole notebook."""
+"""The notebook's install cell picks the right install. CI also executes the whole notebook."""
 
 import json
 import sys
@@ -16,8 +16,8 @@ def cell(monkeypatch, tmp_path):
     monkeypatch.delenv("TPU_ACCELERATOR_TYPE", raising=False)
     monkeypatch.chdir(tmp_path)
     notebook = json.loads((ROOT / "examples/quickstart.ipynb").read_text())
-    module = types.ModuleType("first_cell")
-    exec("".join(notebook["cells"][0]["source"]), vars(module))
+    module = types.ModuleType("install_cell")
+    exec("".join(notebook["cells"][1]["source"]), vars(module))
     module.installed = lambda: {"jax", "jax-cuda12-plugin"}
     return module
 

@@ -29,7 +29,7 @@ _TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first f
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
-_LONG_WAIT = 512  # Beyond this length, stretches beat a loop on a transcendental function.
+_LONGEST_TRANSCENDENTAL_LOOP = 512  # Beyond this length, stretches are faster.
 _WIDE_STEP = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
 _FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
@@ -112,12 +112,16 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
     contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
     if job.operator.names & TRANSCENDENTAL:
-        if most_elements < _VECTOR_SLICES and needs_vectors and job.length > _LONG_WAIT:
+        if (
+            most_elements < _VECTOR_SLICES
+            and needs_vectors
+            and job.length > _LONGEST_TRANSCENDENTAL_LOOP
+        ):
             return Stretches(_scan_within_stretches)  # A loop would wait for each result in turn.
         # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
-        wanted_in_a_row = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
-        in_a_row = job.shape[-1] if contiguous > 1 else 1
-        if in_a_row < wanted_in_a_row and most_elements >= _VECTOR_SLICES and job.has_columns():
+        wanted_adjacent = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
+        adjacent = job.shape[-1] if contiguous > 1 else 1
+        if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and job.has_columns():
             form = _choose_form(job.as_columns())
             return Transposed(form) if isinstance(form, Loop) else form
     if best.elements_per_step(job) >= wide_loop.width:

@@ -15,7 +15,7 @@ from jaxcompact._backends.calls import Group
 from jaxcompact._backends.cpu.loops import count_up, read
 from jaxcompact._backends.groups import buckets_of
 
-Note = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> updated out
+RecordMove = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> out
 
 _FEW_COUNTS = 2048  # Clearing and summing this many counts costs less than starting a sort.
 
@@ -39,15 +39,15 @@ def counting_sort(call: Group) -> list[Array]:
         counts = _count(buckets, rows * row_buckets, counter)
         starts, by_row = _sums_before(counts), (*batch, row_buckets)
 
-        def deal(note: Note) -> Array:
+        def place_keys(record: RecordMove) -> Array:
             """Flat indices may overflow the result's dtype, but their differences are right."""
-            flat = _deal(buckets, starts, note, jnp.zeros(buckets.shape, call.dtype))
+            flat = _place_keys(buckets, starts, record, jnp.zeros(buckets.shape, call.dtype))
             return flat.reshape(call.keys.shape) - (row * length).astype(call.dtype)
 
         # XLA drops the loop of a result that is not wanted.
         return call.only_wanted(
-            indices=deal(lambda out, source, place: _put(out, place, source)),
-            positions=deal(lambda out, source, place: _put(out, source, place)),
+            indices=place_keys(lambda out, source, place: _put(out, place, source)),
+            positions=place_keys(lambda out, source, place: _put(out, source, place)),
             counts=counts.reshape(by_row)[..., :-1].astype(call.dtype),
             offsets=(starts.reshape(by_row) - row * length).astype(call.dtype),
         )
@@ -75,14 +75,14 @@ def _sums_before(counts: Array) -> Array:
     return count_up(counts.size, counts.dtype, step, start)[1]
 
 
-def _deal(buckets: Array, starts: Array, note: Note, out: Array) -> Array:
-    """Assigns each key the next free slot of its bucket, and records that in `out` by `note`."""
+def _place_keys(buckets: Array, starts: Array, record: RecordMove, out: Array) -> Array:
+    """Assigns each key the next free slot of its bucket, and records that in `out` by `record`."""
 
     def step(source: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cursors, out = state
         bucket = read(buckets, source).astype(source.dtype)
         cursors = _increment(cursors, bucket)
         # Reading the cursor before its update would make XLA copy `cursors` in every iteration.
-        return cursors, note(out, source, read(cursors, bucket) - 1)
+        return cursors, record(out, source, read(cursors, bucket) - 1)
 
     return count_up(buckets.size, starts.dtype, step, (starts, out))[1]

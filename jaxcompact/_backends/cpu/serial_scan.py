@@ -79,32 +79,32 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     counter = np.uint32 if max(job.shape) < 2**31 else np.uint64
     position = lambda number: length - 1 - number if reverse else number
 
-    def corner(x: Array, starts: dict[int, Any]) -> list[Any]:
+    def start_indices(x: Array, starts: dict[int, Any]) -> list[Any]:
         return [counter(0) if n == 1 else starts.get(k, counter(0)) for k, n in enumerate(x.shape)]
 
     def read(x: Array, starts: dict[int, Any]) -> Array:
         """XLA clamps a tile that passes the end, so the last two may store the same results."""
         sizes = [1 if k == axis else min(n, tile.get(k, n)) for k, n in enumerate(x.shape)]
-        return lax.dynamic_slice(x, corner(x, starts), sizes)
+        return lax.dynamic_slice(x, start_indices(x, starts), sizes)
 
     def widened(arrays: Sequence[Array]) -> list[Array]:
         return [x.astype(dtype) for x, dtype in zip(arrays, wide.operator.dtypes, strict=True)]
 
     def step(starts: dict[int, Any], number: Array, state: tuple[Any, list[Array]]) -> Any:
-        held, outs = state
+        carried, outs = state
         source = {**starts, axis: position(number - 1 if exclusive else number)}
-        held = carry.extend(held, widened([read(x, source) for x in job.leaves]))
-        results, target = carry.results(held), {**starts, axis: position(number)}
-        return held, [
-            lax.dynamic_update_slice(out, results[k].astype(out.dtype), corner(out, target))
+        carried = carry.extend(carried, widened([read(x, source) for x in job.leaves]))
+        results, target = carry.results(carried), {**starts, axis: position(number)}
+        return carried, [
+            lax.dynamic_update_slice(out, results[k].astype(out.dtype), start_indices(out, target))
             for k, out in zip(job.kept, outs, strict=True)
         ]
 
     def scan_tiles(axes: list[int], starts: dict[int, Any], outs: list[Array]) -> list[Array]:
         if not axes:
-            held = carry.start({k: read(firsts[k], starts) for k in job.carried})
+            carried = carry.start({k: read(firsts[k], starts) for k in job.carried})
             along_the_axis = functools.partial(step, starts)
-            return count_up(length, counter, along_the_axis, (held, outs), start=1)[1]
+            return count_up(length, counter, along_the_axis, (carried, outs), start=1)[1]
         outer, *inner = axes
         one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
         return count_up(ceil_div(job.shape[outer], tile[outer]), counter, one_tile, outs)
@@ -131,10 +131,10 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
     if is_compensated(job):
         return _COMPENSATED_SUM
 
-    def extend(held: Leaves, element: list[Array]) -> Leaves:
+    def extend(carried: Leaves, element: list[Array]) -> Leaves:
         # No kept result reads an uncarried leaf's left operand, so any value may stand in for it.
-        results = job.combine([held.get(k, x) for k, x in enumerate(element)], element)
-        return {k: results[k] for k in held}
+        results = job.combine([carried.get(k, x) for k, x in enumerate(element)], element)
+        return {k: results[k] for k in carried}
 
     if not stacked:
         return _Carry(dict, extend, dict)
@@ -144,8 +144,10 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
     for k in job.carried:
         alike.setdefault((job.leaves[k].shape, job.operator.dtypes[k]), []).append(k)
 
-    def stack(held: Leaves) -> list[Array]:
-        return lax.optimization_barrier([jnp.stack([held[k] for k in ks]) for ks in alike.values()])
+    def stack(carried: Leaves) -> list[Array]:
+        return lax.optimization_barrier(
+            [jnp.stack([carried[k] for k in ks]) for ks in alike.values()]
+        )
 
     def unstack(stacks: list[Array]) -> Leaves:
         pairs = zip(alike.values(), stacks, strict=True)
@@ -154,16 +156,16 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
     return _Carry(stack, lambda stacks, element: stack(extend(unstack(stacks), element)), unstack)
 
 
-def _add_with_error(held: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
+def _add_with_error(carried: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
     """Adds an element by Knuth's two-sum, which finds the addition's exact rounding error."""
-    (total, error), (x,) = held, element
+    (total, error), (x,) = carried, element
     rounded = total + x
     x_in_rounded = rounded - total
     return rounded, error + ((total - (rounded - x_in_rounded)) + (x - x_in_rounded))
 
 
-def _corrected(held: tuple[Array, Array]) -> Leaves:
-    total, error = held
+def _corrected(carried: tuple[Array, Array]) -> Leaves:
+    total, error = carried
     return {0: jnp.where(jnp.isfinite(total), total + error, total)}
 
 

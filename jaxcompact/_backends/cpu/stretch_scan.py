@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._backends.interface import Refusal
 from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.directions import moved_up
+from jaxcompact._core.directions import shifted_in
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._core.resets import where_flagged
 
@@ -36,7 +36,9 @@ class Stretches(NamedTuple):
         spare = count * stretch - length
         # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
         read = job.operator.leaves_read(job.kept)
-        is_constant = lambda k: k in job.operator.handed_on and job.leaves[k].shape[axis] == 1
+        is_constant = lambda k: (
+            k in job.operator.pass_through_leaves and job.leaves[k].shape[axis] == 1
+        )
         varying = tuple(k for k in read if not is_constant(k))
 
         def cut(x: Array) -> Array:
@@ -69,7 +71,7 @@ class Stretches(NamedTuple):
 
         # The first stretch has no carry. Its own total stands in, and that result is dropped.
         stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
-        carries = lax.optimization_barrier(moved_up(ends, stand_ins, job.direction))
+        carries = lax.optimization_barrier(shifted_in(ends, stand_ins, job.direction))
         results = side_by_side.combine(spread(carries), partials)
         if job.is_float_sum:
             results = [_level_with_end(*results, *partials, *spread(totals), *spread(ends))]

@@ -31,7 +31,7 @@ class ScanPlan:
     """A scan along the middle axis of (outer, length, inner), cut into tiles of `tile` positions.
 
     The scan needs one pass if there is one tile, or if tiles look back. Otherwise a first pass
-    writes only each tile's total, `of_totals` scans those, and a last pass reads them as carries.
+    writes each tile's total, `totals_plan` scans those, and a last pass reads them as carries.
     """
 
     shape: tuple[int, int, int]
@@ -41,7 +41,7 @@ class ScanPlan:
     pieces_per_block: int
     threads: int = WARPGROUP
     looks_back: LookBack | None = None
-    of_totals: "ScanPlan | None" = None
+    totals_plan: "ScanPlan | None" = None
 
     @property
     def length(self) -> int:
@@ -77,11 +77,11 @@ class ScanPlan:
 
     @property
     def passes(self) -> int:
-        return 2 + self.of_totals.passes if self.of_totals else 1
+        return 2 + self.totals_plan.passes if self.totals_plan else 1
 
     @property
     def description(self) -> str:
-        passes = f"{self.passes} passes" if self.of_totals else "one pass"
+        passes = f"{self.passes} passes" if self.totals_plan else "one pass"
         return f"{self.kernel.value}, {passes}{' with look-back' if self.looks_back else ''}"
 
 
@@ -108,8 +108,8 @@ def _registers_per_item(call: BlockScan) -> int:
 def _with_totals(plan: ScanPlan, registers: int, tuning: GpuTuning) -> ScanPlan:
     if plan.tiles == 1:
         return plan
-    of_totals = _choose_kernel(plan.totals_shape, registers, tuning)
-    return dataclasses.replace(plan, of_totals=_with_totals(of_totals, registers, tuning))
+    totals_plan = _choose_kernel(plan.totals_shape, registers, tuning)
+    return dataclasses.replace(plan, totals_plan=_with_totals(totals_plan, registers, tuning))
 
 
 def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:

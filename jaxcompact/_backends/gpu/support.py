@@ -84,7 +84,9 @@ def _rounding_hazard(operator: Operator) -> Hazard | None:
     widened = [dtype for dtype in operator.dtypes_used if at_least_float32(dtype) != dtype]
     if widened and (reason := why_not_widened(operator)):
         return Hazard(f"the kernels hold {widened[0]} as float32, and {reason}")
-    reason = why_xla_may_differ(operator, [operator.results[k] for k in operator.handed_on])
+    reason = why_xla_may_differ(
+        operator, [operator.results[k] for k in operator.pass_through_leaves]
+    )
     return Hazard(reason) if reason else None
 
 

@@ -97,7 +97,7 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
         row_tiles=ends.shape[-1],
         tile_words=call.tile // WORD,
         count_bytes=ends.dtype.itemsize,
-        mask_step=0 if shares_mask else 1,
+        mask_stride=0 if shares_mask else 1,
     )
     return launch(grid, works, tuning)
 
@@ -116,5 +116,5 @@ def _move_column(
         buffers=KernelBuffers[Any](words, ends, column.values, fill, result),
         width=width,
         source_length=0 if is_indices else column.rows(len(batch)),
-        fill_step=0 if shares_fill else 1,
+        fill_stride=0 if shares_fill else 1,
     )

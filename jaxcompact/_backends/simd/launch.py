@@ -23,7 +23,7 @@ class Work(NamedTuple):
     buffers: KernelBuffers[Any]
     width: int = 0
     source_length: int = 0
-    fill_step: int = 0
+    fill_stride: int = 0
 
 
 def nbytes(x: Any) -> int:
@@ -58,7 +58,7 @@ def launch(grid: Grid[int], works: Sequence[Work], tuning: SimdTuning) -> list[A
         huge = size if size >= tuning.least_huge_page_bytes else 0
         indices = KernelBuffers(*map(next_index, work.buffers))
         kernel = KERNELS.index(work.kernel)
-        return Part(kernel, work.width, work.source_length, work.fill_step, huge, indices)
+        return Part(kernel, work.width, work.source_length, work.fill_stride, huge, indices)
 
     whole_grid = grid._replace(parts=len(works))
     records = np.array(jax.tree.leaves([whole_grid, *map(part, works)]), np.int64)

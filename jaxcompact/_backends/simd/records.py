@@ -27,7 +27,7 @@ class Grid(NamedTuple, Generic[Number]):
     row_tiles: Any = 0
     tile_words: Any = 0
     count_bytes: Any = 0
-    mask_step: Any = 1  # 1, or 0 if all rows share one mask
+    mask_stride: Any = 1  # 1, or 0 if all rows share one mask
 
 
 class KernelBuffers(NamedTuple, Generic[Number]):
@@ -49,7 +49,7 @@ class Part(NamedTuple, Generic[Number]):
     kernel: Number  # the kernel's index in the catalogue, which the handler replaces by its address
     width: Number  # the bytes of an element
     source_length: Number  # the elements in a row of the source
-    fill_step: Number  # 1, or 0 if all rows share one fill
+    fill_stride: Number  # 1, or 0 if all rows share one fill
     huge_page_bytes: Number  # the result's size if it is to be on huge pages, or else 0
     buffers: KernelBuffers[Number]
 

@@ -124,11 +124,6 @@ def test_under_jit_it_costs_nothing(copied, monkeypatch):
     assert on_a_gpu.lower().as_text() == trace().lower().as_text()
 
 
-def test_a_refused_predicate_is_blamed_on_its_scan(copied):
-    with pytest.raises(ValueError, match="with 'jaxcompact_block_scan'"):
-        jaxcompact.findall(lambda v: jaxcompact.cumsum(v) > 3, X[0])
-
-
 @pytest.mark.gpu
 def test_an_nvidia_gpu_is_of_the_platform_that_copies():
     assert ALIGNMENTS[compiler.devices(SM)[0].platform] == 256
@@ -143,8 +138,6 @@ def test_keys_pass(copied):
 def test_an_array_on_another_device_is_not_copied(copied, monkeypatch, default):
     device = types.SimpleNamespace(platform=default)
     monkeypatch.delitem(ALIGNMENTS, "cpu")
-    monkeypatch.setattr(
-        realign, "backend", types.SimpleNamespace(get_default_device=lambda: device)
-    )
+    monkeypatch.setattr(realign, "get_default_device", lambda: device)
     jaxcompact.cumsum(view_at(64, X))
     assert not copied

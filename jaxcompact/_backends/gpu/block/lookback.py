@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, shuffle_element, warp_scan
 from jaxcompact._backends.gpu.hardware import WARP
-from jaxcompact._backends.gpu.thread.integers import wide
+from jaxcompact._backends.gpu.thread.integers import to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import (
     as_scalar,
     ballot,
@@ -142,7 +142,9 @@ class Chain:
     def _cells(self, at: TileOfSlice, node: Array) -> list[Pointer]:
         """Pointers to the node's cells, one for each 32-bit word of its total."""
         trees = self.trees
-        place = (wide(at.row) * trees.nodes + wide(node)) * trees.columns + wide(at.column)
+        place = (to_int64(at.row) * trees.nodes + to_int64(node)) * trees.columns + to_int64(
+            at.column
+        )
         first = self.state + 2 * (1 + place)
         return [first + 2 * word * trees.cells_per_word for word in range(trees.words)]
 

@@ -69,7 +69,7 @@ class Block:
         before, total = self._scan_warps(combine, warp_total, totals)
         return [prepend(combine, before, element, self.warp > 0) for element in scanned], total
 
-    def scan_before(
+    def exclusive_scan(
         self, combine: Combine, element: Element, totals: Sequence[Pointer]
     ) -> tuple[Element, Element]:
         """Like `scan` with one element per thread, but exclusive. Thread 0's prefix is junk."""
@@ -96,15 +96,15 @@ class Block:
     def in_first_warp(self, run: Callable[[], None]) -> None:
         pl.when(as_scalar(self.warp) == 0)(run)
 
-    def in_first_warp_holding(
-        self, run: Callable[[], None], held: Sequence[Element], room: Pointer
+    def in_first_warp_with_spill(
+        self, run: Callable[[], None], held: Sequence[Element], scratch: Pointer
     ) -> list[Element]:
         """Returns `held`. Warp 0 spills it to `room` to free registers, and calls `run`."""
         leaves, tree = jax.tree.flatten(list(held))
 
         def park_and_run(*leaves: Array) -> list[Array]:
             words = [word for leaf in leaves for word in to_words(leaf)]
-            cells = [room + k * WARP for k in range(len(words))]
+            cells = [scratch + k * WARP for k in range(len(words))]
             for cell, word in zip(cells, words, strict=True):
                 cell.store(self.lane, word)
             run()

@@ -17,7 +17,7 @@ from jaxcompact._backends.gpu.block.warp import warp_scan
 from jaxcompact._backends.gpu.compaction.flags import FlagReader, per_row
 from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock
 from jaxcompact._backends.gpu.compaction.tile_count import tile_count
-from jaxcompact._backends.gpu.compaction.tiles import RowRanks, Share, Tiling, add, rank_words
+from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, add, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
 from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP, registers_for
 from jaxcompact._backends.gpu.thread.pointer import Pointer
@@ -124,33 +124,33 @@ def _launch(
         offset: Pointer,
         **scratch: Pointer,
     ) -> None:
-        share, (outs, total_out) = tiling.share(block), outputs
+        extent, (outs, total_out) = tiling.extent(block), outputs
         if reader:
-            words = reader.load_words(block, tiling, share, inputs.mask, scratch.pop("bits"))
+            words = reader.load_words(block, tiling, extent, inputs.mask, scratch.pop("bits"))
         else:
-            mine = inputs.mask[0] + share.first_word
-            words = [mine.load(place, place < share.words) for place in tiling.positions(block)]
+            mine = inputs.mask[0] + extent.first_word
+            words = [mine.load(place, place < extent.words) for place in tiling.positions(block)]
             if tiling.tiles > 1:
                 find = _sum_counts if plan.counting is Counting.SUMS_COUNTS else _load_offset
-                find(block, tiling, share, inputs.mask[1] + share.row * tiling.tiles, offset)
+                find(block, tiling, extent, inputs.mask[1] + extent.row * tiling.tiles, offset)
         word_ends, count = rank_words(block, words, totals)
         if plan.counting is Counting.LOOK_BACK:
-            at = TileOfSlice(share.row, share.tile)
+            at = TileOfSlice(extent.row, extent.tile)
             block.in_first_warp(lambda: block.look_back(add, [count.astype(dtype)], at, [offset]))
 
         def from_first_row(k: int) -> ColumnBuffers:
             source, length = inputs.values[k], 0
             if source is not None:
                 length = columns[k].rows(len(batch))
-                source += share.row * length
-            out = outs[k] + share.row * kernel.size
-            return ColumnBuffers(source, length, inputs.fills[k].at_row(share.row), out)
+                source += extent.row * length
+            out = outs[k] + extent.row * kernel.size
+            return ColumnBuffers(source, length, inputs.fills[k].at_row(extent.row), out)
 
         ranked = RankedBlock(
             block=block,
             tiling=tiling,
             tuning=plan.tuning,
-            share=share,
+            extent=extent,
             words=words,
             word_ends=word_ends,
             count=count,
@@ -186,17 +186,17 @@ def _to_buffer(x: Array) -> Array:
 
 
 def _load_offset(
-    block: Block, tiling: Tiling, share: Share, ends: Pointer, offset: Pointer
+    block: Block, tiling: Tiling, extent: BlockExtent, ends: Pointer, offset: Pointer
 ) -> None:
-    index, first = jnp.minimum(share.tile, tiling.tiles) - 1, block.thread == 0
+    index, first = jnp.minimum(extent.tile, tiling.tiles) - 1, block.thread == 0
     offset.store(0, ends.load(index, first & (index >= 0)), first)
 
 
 def _sum_counts(
-    block: Block, tiling: Tiling, share: Share, counts: Pointer, parts: Pointer
+    block: Block, tiling: Tiling, extent: BlockExtent, counts: Pointer, parts: Pointer
 ) -> None:
     """Each warp stores its partial sum of the earlier tiles' counts in `parts`."""
-    earlier = jnp.minimum(share.tile, tiling.tiles)
+    earlier = jnp.minimum(extent.tile, tiling.tiles)
     tiles = block.positions(ceil_div(tiling.tiles, block.threads))
     first, *others = (counts.load(tile, tile < earlier) for tile in tiles)
     (part,) = warp_scan(add, [sum(others, first)], block.lane)
@@ -204,9 +204,11 @@ def _sum_counts(
 
 
 def _store_total(ranked: RankedBlock, totals: Pointer) -> None:
-    block, tiling, share = ranked.block, ranked.tiling, ranked.share
+    block, tiling, extent = ranked.block, ranked.tiling, ranked.extent
     if tiling.groups_rows:
-        ranked.ranks.store_counts(tiling.positions(block), share, totals)
+        ranked.ranks.store_counts(tiling.positions(block), extent, totals)
     else:
         total = ranked.offset().astype(totals.dtype) + ranked.count.astype(totals.dtype)
-        (totals + share.row).store(0, total, (block.thread == 0) & (share.tile == tiling.tiles - 1))
+        (totals + extent.row).store(
+            0, total, (block.thread == 0) & (extent.tile == tiling.tiles - 1)
+        )

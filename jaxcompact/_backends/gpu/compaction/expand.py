@@ -11,7 +11,7 @@ from jaxcompact._backends.calls import Expand
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
 from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
-from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.masks import WORD
@@ -46,9 +46,9 @@ def _expand(ranked: RankedBlock, shared_words: Pointer) -> None:
         return Source(before - ranked.ranks.start(row, where), selected, row)
 
     if tiling.groups_rows:
-        ranked.write(wide(0), ranked.share.rows * size, locate_in_rows, may_run_out=True)
+        ranked.write(to_int64(0), ranked.extent.rows * size, locate_in_rows, may_run_out=True)
     else:
-        first = wide(ranked.share.tile) * tiling.tile
+        first = to_int64(ranked.extent.tile) * tiling.tile
         locate = lambda k, where: Source(*rank(k, where))
-        count = narrow(size - first, tiling.tile)
+        count = clamp_to_int32(size - first, tiling.tile)
         ranked.write(first, count, locate, ranked.offset(), may_run_out=True)

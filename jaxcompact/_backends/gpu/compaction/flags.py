@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.compaction.tiles import Share, Tiling
+from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, Tiling
 from jaxcompact._backends.gpu.hardware import VECTOR_BYTES
-from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import (
     ballot,
     barrier,
@@ -51,23 +51,28 @@ class FlagReader:
         return {"bits": (tiling.tile // _PART + _SPARE_PARTS, jnp.uint16)}
 
     def load_words(
-        self, block: Block, tiling: Tiling, share: Share, buffers: Sequence[Pointer], bits: Pointer
+        self,
+        block: Block,
+        tiling: Tiling,
+        extent: BlockExtent,
+        buffers: Sequence[Pointer],
+        bits: Pointer,
     ) -> list[Array]:
         """Returns the block's words at `tiling.positions`. Costs one barrier.
 
         A row may start anywhere. So the block packs the aligned vectors that cover its elements
         into a string of bits in shared memory, and each thread then extracts its words from it.
         """
-        length, skipped = self.flags.x.shape[-1], wide(share.tile) * tiling.tile
-        first = share.row * length + skipped
-        count = narrow(wide(share.rows) * length - skipped, tiling.tile)
+        length, skipped = self.flags.x.shape[-1], to_int64(extent.tile) * tiling.tile
+        first = extent.row * length + skipped
+        count = clamp_to_int32(to_int64(extent.rows) * length - skipped, tiling.tile)
         aligned = tiling.rows == 1 or tiling.rows_per_block * length % _PART == 0
         skew = jnp.int32(0) if aligned else (first & (_PART - 1)).astype(jnp.int32)
         most_flags = min(tiling.tile, tiling.rows_per_block * length)
         parts = ceil_div(most_flags, _PART) + (0 if aligned else 1)
         x, *scalars = buffers
-        test = self._test(scalars, share)
-        _pack_parts(block, x, first - wide(skew), skew + count, parts, test, bits, self.tuning)
+        test = self._test(scalars, extent)
+        _pack_parts(block, x, first - to_int64(skew), skew + count, parts, test, bits, self.tuning)
         barrier()
 
         words = []
@@ -77,17 +82,19 @@ class FlagReader:
             if tiling.groups_rows:
                 row, column = divide(position, tiling.row_words)
                 start, end = row * length + column * WORD, (row + 1) * length
-            width = select(position < share.words, jnp.minimum(end - start, WORD), 0)
+            width = select(position < extent.words, jnp.minimum(end - start, WORD), 0)
             whole_parts = aligned and not (tiling.groups_rows and length % _PART)
             words.append(_cut_word(bits, skew + start, width, whole_parts))
         return words
 
-    def _test(self, scalars: Sequence[Pointer], share: Share) -> Callable[[Array], Array] | None:
+    def _test(
+        self, scalars: Sequence[Pointer], extent: BlockExtent
+    ) -> Callable[[Array], Array] | None:
         """The predicate as a function of an element's bits, or None if the input is a mask."""
         test, dtype = self.flags.test, self.flags.x.dtype
         if test is None:
             return None
-        loaded = [load_leaf(scalar.at_row(share.row), 0) for scalar in scalars]
+        loaded = [load_leaf(scalar.at_row(extent.row), 0) for scalar in scalars]
         return lambda bits: holds(test, [widen_leaf(bits, dtype), *loaded])
 
 
@@ -110,7 +117,7 @@ def _pack_parts(
     size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize
     whole = size - size % _PART
     # The end of the buffer's last whole part. Any clamp beyond the block's flags would work.
-    ragged = narrow(whole - first, 2 * parts * _PART)
+    ragged = clamp_to_int32(whole - first, 2 * parts * _PART)
     loadable = jnp.minimum(count, ragged)
     rounds = ceil_div(parts * itemsize, block.threads)
     steps = ceil_div(rounds, tuning.most_vectors_per_step)

@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.compaction.tiles import RowRanks, Share, Tiling
+from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling
 from jaxcompact._backends.gpu.hardware import WARP, registers_for
-from jaxcompact._backends.gpu.thread.integers import narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, select
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import GpuTuning
@@ -41,7 +41,7 @@ class RankedBlock:
     block: Block
     tiling: Tiling
     tuning: GpuTuning
-    share: Share
+    extent: BlockExtent
     words: Sequence[Array]
     word_ends: Sequence[Array]
     count: Array  # the number of hits in the block
@@ -53,9 +53,9 @@ class RankedBlock:
     def offset(self) -> Array:
         """The number of hits in the row's earlier tiles."""
         if self.tiling.tiles == 1:
-            return wide(0)
+            return to_int64(0)
         first, *others = (part.load(0) for part in self.offset_parts)
-        return wide(as_scalar(sum(others, first)))
+        return to_int64(as_scalar(sum(others, first)))
 
     def write(
         self,
@@ -70,10 +70,10 @@ class RankedBlock:
         With `may_run_out`, a position past the end of a column's values yields the fill value.
         """
         # Each warp's store starts at a multiple of 32 elements, so it covers whole sectors.
-        skew = ((self.share.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
+        skew = ((self.extent.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
 
         def sweep(columns: Sequence[ColumnBuffers]) -> None:
-            movers = [_mover(column, wide(origin), count, may_run_out) for column in columns]
+            movers = [_mover(column, to_int64(origin), count, may_run_out) for column in columns]
 
             def step(slots: list[Array]) -> None:
                 wanted = [(slot >= 0) & (slot < count) for slot in slots]
@@ -103,7 +103,7 @@ def _mover(
     """Returns a function that fetches this column's value for a `Source`."""
     # The fill value is loaded once, outside the loop.
     row_fill = column.fill.load(0, count > 0, pure=True)
-    remaining = narrow(column.length - origin, jnp.iinfo(jnp.int32).max)
+    remaining = clamp_to_int32(column.length - origin, jnp.iinfo(jnp.int32).max)
 
     def fetch(source: Source, where: Array) -> Array:
         position, real, row = source

@@ -13,7 +13,7 @@ from jaxcompact._backends.gpu.compaction.hits import Hits
 from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
 from jaxcompact._backends.gpu.compaction.short_rows import write_rows
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
-from jaxcompact._backends.gpu.thread.integers import narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.masks import WORD
@@ -48,19 +48,19 @@ def _scatter(ranked: RankedBlock, hits: Pointer) -> None:
 
 def _write_tile(ranked: RankedBlock, hits: Hits) -> None:
     tiling, offset = ranked.tiling, ranked.offset()
-    count, origin = as_scalar(ranked.count), wide(ranked.share.tile) * tiling.tile
-    kept = jnp.minimum(count, narrow(ranked.size - offset, tiling.tile))
+    count, origin = as_scalar(ranked.count), to_int64(ranked.extent.tile) * tiling.tile
+    kept = jnp.minimum(count, clamp_to_int32(ranked.size - offset, tiling.tile))
     ranked.write(offset, kept, lambda k, where: Source(hits.at(k, where), real=True), origin)
 
     # Each flag that is not set leaves one slot unused, counting down from the row's length. So a
     # tile knows its share of the padding without knowing the total.
-    length, unset = tiling.row_words * WORD, ranked.share.words * WORD - count
-    _pad(ranked, length - (origin - offset) - wide(unset), unset)
+    length, unset = tiling.row_words * WORD, ranked.extent.words * WORD - count
+    _pad(ranked, length - (origin - offset) - to_int64(unset), unset)
     if ranked.size > length:
         slots = ceil_div(ranked.size - length, tiling.blocks_per_row)
-        _pad(ranked, length + wide(ranked.share.tile) * slots, jnp.int32(slots))
+        _pad(ranked, length + to_int64(ranked.extent.tile) * slots, jnp.int32(slots))
 
 
 def _pad(ranked: RankedBlock, first: Array, slots: Array) -> None:
-    count = jnp.minimum(slots, narrow(ranked.size - first, jnp.iinfo(jnp.int32).max))
+    count = jnp.minimum(slots, clamp_to_int32(ranked.size - first, jnp.iinfo(jnp.int32).max))
     ranked.write(first, count, lambda k, where: Source(k, real=False))

@@ -1,5 +1,7 @@
 """Scatter for a block of short rows. Their outputs are adjacent, so one sweep writes them all."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -7,12 +9,18 @@ from jaxcompact._backends.gpu.block.warp import select_element
 from jaxcompact._backends.gpu.compaction.hits import Hits
 from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock, Source
 from jaxcompact._backends.gpu.hardware import VECTOR_WORDS
-from jaxcompact._backends.gpu.thread.integers import divide, wide
+from jaxcompact._backends.gpu.thread.integers import divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.operators import Element
 from jaxcompact._core.lengths import log2
 
 _SECTOR_WORDS = 8  # Memory moves in sectors of 32 bytes.
+
+
+class _RowSpan(NamedTuple):
+    first_rank: Array  # of the vector's first slot
+    end: Array  # the rank after the row's last hit
+    fill: Array
 
 
 def write_rows(ranked: RankedBlock, hits: Hits) -> None:
@@ -24,7 +32,7 @@ def write_rows(ranked: RankedBlock, hits: Hits) -> None:
         _write_vectors(ranked, hits, column)
     else:
         locate = lambda slot, where: Source(*_locate(ranked, hits, slot, where))
-        ranked.write(wide(0), ranked.share.rows * ranked.size, locate)
+        ranked.write(to_int64(0), ranked.extent.rows * ranked.size, locate)
 
 
 def _locate(
@@ -39,9 +47,9 @@ def _locate(
 
 def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> None:
     size, ranks = ranked.size, ranked.ranks
-    slots, is_ragged = ranked.share.rows * size, size % VECTOR_WORDS != 0
+    slots, is_ragged = ranked.extent.rows * size, size % VECTOR_WORDS != 0
     # Vectors start at a sector boundary of the whole result. The slots before it are the head.
-    before = (ranked.share.row * size).astype(jnp.int32)
+    before = (ranked.extent.row * size).astype(jnp.int32)
     head = jnp.minimum(-before & (_SECTOR_WORDS - 1), slots)
     vectors = (slots - head) >> log2(VECTOR_WORDS)
     common_fill = column.fill.load(0)
@@ -52,12 +60,14 @@ def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> No
     def write_vector(numbers: list[Array]) -> None:
         slot = head + numbers[0] * VECTOR_WORDS
         row, k = divide(slot, size)
-        own: Element = ranks.start(row, True) + k, ranks.end(row, True), fill_of(row, True)
-        spans = [own] * VECTOR_WORDS  # A span is (the first slot's rank, the row's end, its fill).
+        own = _RowSpan(ranks.start(row, True) + k, ranks.end(row, True), fill_of(row, True))
+        spans: list[Element] = [own] * VECTOR_WORDS
         if is_ragged:  # The vector may cross into the next row, whose hits follow this row's.
             in_next = [k >= size - place for place in range(1, VECTOR_WORDS)]
             passes = in_next[-1]
-            later = own[1] + k - size, ranks.end(row + 1, passes), fill_of(row + 1, passes)
+            later = _RowSpan(
+                own.end + k - size, ranks.end(row + 1, passes), fill_of(row + 1, passes)
+            )
             spans[1:] = [select_element(is_later, later, own) for is_later in in_next]
         values = []
         for place, (rank, end, fill) in enumerate(spans):

@@ -35,10 +35,10 @@ def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Arr
         ranks: Pointer,
     ) -> None:
         words_out, counts = outputs
-        share, positions = tiling.share(block), tiling.positions(block)
-        words = reader.load_words(block, tiling, share, inputs, bits)
+        extent, positions = tiling.extent(block), tiling.positions(block)
+        words = reader.load_words(block, tiling, extent, inputs, bits)
         for position, word in zip(positions, words, strict=True):
-            (words_out + share.first_word).store(position, word, position < share.words)
+            (words_out + extent.first_word).store(position, word, position < extent.words)
         word_ends, total = rank_words(block, words, totals)
         if not tiling.groups_rows:
             counts.store(block.index, total.astype(counts.register_dtype), block.thread == 0)
@@ -46,7 +46,7 @@ def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Arr
         rows = RowRanks(ranks, tiling.row_words)
         rows.publish(block, word_ends)
         barrier()
-        rows.store_counts(positions, share, counts)
+        rows.store_counts(positions, extent, counts)
 
     return launch(
         body,

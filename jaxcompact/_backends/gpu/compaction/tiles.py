@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP
-from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.masks import WORD
@@ -18,7 +18,7 @@ from jaxcompact._core.lengths import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class BlockExtent:
     """One block's part: a tile of a long row, or several short rows."""
 
     row: Array  # the index of the first row, as int64
@@ -76,13 +76,13 @@ class Tiling:
     def blocks(self) -> int:
         return ceil_div(self.rows, self.rows_per_block) * self.blocks_per_row
 
-    def share(self, block: Block) -> Share:
+    def extent(self, block: Block) -> BlockExtent:
         group, tile = divide(block.index, self.blocks_per_row)
-        row = wide(group) * self.rows_per_block
-        rows = narrow(self.rows - row, self.rows_per_block)
-        skipped = wide(tile) * self.tile_words
-        words = narrow(wide(rows) * self.row_words - skipped, self.tile_words)
-        return Share(row, rows, tile, row * self.row_words + skipped, words)
+        row = to_int64(group) * self.rows_per_block
+        rows = clamp_to_int32(self.rows - row, self.rows_per_block)
+        skipped = to_int64(tile) * self.tile_words
+        words = clamp_to_int32(to_int64(rows) * self.row_words - skipped, self.tile_words)
+        return BlockExtent(row, rows, tile, row * self.row_words + skipped, words)
 
 
 def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
@@ -115,9 +115,9 @@ class RowRanks:
         """One past the rank of the row's last hit."""
         return self.ranks.load((row + 1) * self.row_words - 1, where)
 
-    def store_counts(self, rows: Sequence[Array], share: Share, counts: Pointer) -> None:
+    def store_counts(self, rows: Sequence[Array], extent: BlockExtent, counts: Pointer) -> None:
         """Stores the number of hits in each of these rows that the block has."""
         for row in rows:
-            exists = row < share.rows
+            exists = row < extent.rows
             count = self.end(row, exists) - self.start(row, exists)
-            (counts + share.row).store(row, count.astype(counts.dtype), exists)
+            (counts + extent.row).store(row, count.astype(counts.dtype), exists)

@@ -15,7 +15,7 @@ from jax import Array
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.grouping_plans import GroupPlan
 from jaxcompact._backends.gpu.hardware import WARP
-from jaxcompact._backends.gpu.thread.integers import divide, wide
+from jaxcompact._backends.gpu.thread.integers import divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import (
     as_scalar,
     ballot,
@@ -50,11 +50,11 @@ class Tile:
 
     def in_row(self, buffer: Pointer) -> Pointer:
         """Points at this tile's row, in a buffer with an entry for each key."""
-        return buffer + wide(self.row) * self.plan.length
+        return buffer + to_int64(self.row) * self.plan.length
 
     def in_counts(self, buffer: Pointer) -> Pointer:
         """Points at this tile's count of bucket 0. Later buckets are `tiles` entries apart."""
-        return buffer + (wide(self.row) * self.plan.counts_shape[1] + wide(self.number))
+        return buffer + (to_int64(self.row) * self.plan.counts_shape[1] + to_int64(self.number))
 
     def own_buckets(self) -> list[Array]:
         """The indices of each thread's buckets. Some may be past the last bucket."""

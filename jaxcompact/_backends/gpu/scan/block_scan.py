@@ -5,19 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import DTypeLike
 
 from jaxcompact._backends.calls import BlockScan
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import Trees
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.hardware import registers_for
-from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_lengths
+from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_arrays
 from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
-from jaxcompact._backends.gpu.thread.operators import in_registers, leaf_dtype
+from jaxcompact._backends.gpu.thread.operators import in_registers
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._operators.program import at_least_float32
 
@@ -42,11 +40,13 @@ def _scan(
     scan: Scan, leaves: Sequence[Array], inits: Sequence[Array], kept: Sequence[bool]
 ) -> list[Array]:
     carries: list[Array] = []
-    if of_totals := scan.plan.of_totals:
+    if totals_plan := scan.plan.totals_plan:
         every_leaf = [True for _ in leaves]
         totals = _run_pass(scan, leaves, inits, [], every_leaf, only_totals=True)
         # The totals are stored in the scan's own order, and already include any init.
-        carries = _scan(Scan(of_totals, scan.combine, of_totals.shape, 1), totals, [], every_leaf)
+        carries = _scan(
+            Scan(totals_plan, scan.combine, totals_plan.shape, 1), totals, [], every_leaf
+        )
     return _run_pass(scan, leaves, inits, carries, kept, only_totals=False)
 
 
@@ -66,8 +66,10 @@ def _run_pass(
         leaves, inits, carries = inputs
         outs, totals = ([], outputs) if only_totals else (outputs, [])
         buffers = ScanBuffers(leaves, inits, carries, outs, totals)
-        room = shared.pop("room", None)
-        run_kernel(block, scan, buffers, Shared(list(shared.values()), room) if room else None)
+        scratch = shared.pop("scratch", None)
+        run_kernel(
+            block, scan, buffers, Shared(list(shared.values()), scratch) if scratch else None
+        )
 
     def result_type(leaf: Array) -> jax.ShapeDtypeStruct:
         if only_totals:
@@ -75,10 +77,6 @@ def _run_pass(
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
 
     words = sum(registers_for(x.dtype) for x in leaves)
-    shared: dict[str, tuple[int, DTypeLike]] = {}
-    if lengths := shared_lengths(plan, words):
-        shared = {f"totals_{k}": (lengths[0], leaf_dtype(x.dtype)) for k, x in enumerate(leaves)}
-        shared["room"] = lengths[1], jnp.uint32
     results = launch(
         body,
         (list(leaves), list(inits), list(carries)),
@@ -86,7 +84,7 @@ def _run_pass(
         name="block_scan_totals" if only_totals else "block_scan",
         blocks=plan.blocks,
         threads=plan.threads,
-        shared=shared,
+        shared=shared_arrays(plan, leaves),
         trees=Trees(*plan.totals_shape, words, *plan.looks_back) if plan.looks_back else None,
     )
     return list(itertools.compress(results, kept))

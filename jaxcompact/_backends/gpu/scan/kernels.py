@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.transpose import Transposer, shared_words
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, striped_scan, warp_scan
-from jaxcompact._backends.gpu.hardware import WARP
-from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
+from jaxcompact._backends.gpu.hardware import WARP, registers_for
+from jaxcompact._backends.gpu.scan.slices import Piece, Prefix, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, select
@@ -21,22 +22,26 @@ from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 
 PieceAt = Callable[[Array | int], Piece]  # Returns the piece with this index within the block.
-Prefix = tuple[Element, Array]  # A total, and whether there is one.
 
 
 class Shared(NamedTuple):
     totals: Sequence[Pointer]  # for each leaf, the totals of the warps or runs, then the carries
-    room: Pointer  # scratch for the transpose, and for the registers that look-back's warp spills
+    scratch: Pointer  # for the transpose, and for the registers that look-back's warp spills
 
 
-def shared_lengths(plan: ScanPlan, words: int) -> tuple[int, int] | None:
-    """The lengths of each `Shared.totals` array and of `Shared.room`, for elements of `words`."""
-    held = WARP * (plan.items + 1) * words if plan.looks_back else 0
+def shared_arrays(plan: ScanPlan, leaves: Sequence[Array]) -> dict[str, tuple[int, DTypeLike]]:
+    """The length and dtype of each array in `Shared`, for the kernels that have any."""
+    words = sum(registers_for(x.dtype) for x in leaves)
+    scratch = WARP * (plan.items + 1) * words if plan.looks_back else 0
     if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
-        return plan.threads + plan.pieces_per_block, held
-    if plan.kernel is ScanKernel.BLOCK_PER_TILE:
-        return plan.threads // WARP + 1, max(shared_words(plan.threads, plan.items), held)
-    return None
+        totals = plan.threads + plan.pieces_per_block
+    elif plan.kernel is ScanKernel.BLOCK_PER_TILE:
+        totals = plan.threads // WARP + 1
+        scratch = max(shared_words(plan.threads, plan.items), scratch)
+    else:
+        return {}
+    of_leaves = {f"totals_{k}": (totals, leaf_dtype(x.dtype)) for k, x in enumerate(leaves)}
+    return {**of_leaves, "scratch": (scratch, jnp.uint32)}
 
 
 def run_kernel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared | None) -> None:
@@ -80,28 +85,29 @@ def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan) -> None:
 
 def _block_per_tile(block: Block, piece: Piece, scan: Scan, shared: Shared) -> None:
     """Scans a row, or a tile of a long row. Costs one barrier, and another with look-back."""
-    transposer = Transposer(block, scan.plan.items, shared.room)
+    transposer = Transposer(block, scan.plan.items, shared.scratch)
     run = list(itertools.accumulate(piece.load_run(transposer), scan.combine))
     carry = piece.carry()
-    before, total = block.scan_before(scan.combine, run[-1], shared.totals)
+    before, total = block.exclusive_scan(scan.combine, run[-1], shared.totals)
     if scan.plan.looks_back:
         carries = [pointer + block.warps for pointer in shared.totals]
         look_back = lambda: block.look_back(scan.combine, total, piece.at, carries)
-        before, *run = block.in_first_warp_holding(look_back, [before, *run], shared.room)
+        before, *run = block.in_first_warp_with_spill(look_back, [before, *run], shared.scratch)
         barrier()
-        carry = [pointer.load(0) for pointer in carries], spread(piece.tile) > 0
-    piece.store_run(transposer, _after(scan, carry, (before, block.thread > 0), run))
+        carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
+    piece.store_run(transposer, _apply_prefixes(scan, carry, Prefix(before, block.thread > 0), run))
     piece.store_total(total, block.thread == 0)
 
 
-def _after(
+def _apply_prefixes(
     scan: Scan, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
 ) -> list[Element]:
     """Prepends the totals of earlier tiles and of this tile's earlier runs to a scanned run."""
     before, has_before = in_tile
     if carry:
-        with_carry = prepend(scan.combine, carry[0], before, carry[1])
-        before, has_before = select_element(has_before, with_carry, carry[0]), has_before | carry[1]
+        with_carry = prepend(scan.combine, carry.total, before, carry.exists)
+        before = select_element(has_before, with_carry, carry.total)
+        has_before |= carry.exists
     return [prepend(scan.combine, before, element, has_before) for element in run]
 
 
@@ -142,12 +148,12 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
 
     store(block.thread, run[-1], True)
     barrier()
-    run = block.in_first_warp_holding(look_back, run, shared.room)
+    run = block.in_first_warp_with_spill(look_back, run, shared.scratch)
     barrier()
     has_carry = spread(at.tile) > 0
-    carry = load(block.threads + place, has_carry), has_carry
-    in_tile = load(block.thread - width, ~is_leader), ~is_leader
-    piece.store(*positions, _after(scan, carry, in_tile, run))
+    carry = Prefix(load(block.threads + place, has_carry), has_carry)
+    in_tile = Prefix(load(block.thread - width, ~is_leader), ~is_leader)
+    piece.store(*positions, _apply_prefixes(scan, carry, in_tile, run))
 
 
 def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan) -> None:

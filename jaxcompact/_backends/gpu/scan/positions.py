@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._backends.gpu.hardware import VECTOR_WORDS
-from jaxcompact._backends.gpu.thread.integers import wide
+from jaxcompact._backends.gpu.thread.integers import to_int64
 from jaxcompact._backends.gpu.thread.operators import load_leaf, store_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 
 
-class Line(NamedTuple):
+class StridedView(NamedTuple):
     """The addresses of a piece's positions in one buffer."""
 
     origin: Pointer  # at position 0
@@ -28,7 +28,9 @@ class Positions(NamedTuple):
     offsets: range
     left: Array  # The piece has this many positions from `first` on.
 
-    def load(self, line: Line, shift: int = 0, skips_first: Array | None = None) -> list[Array]:
+    def load(
+        self, line: StridedView, shift: int = 0, skips_first: Array | None = None
+    ) -> list[Array]:
         """Loads, for each position, the element `shift` positions earlier."""
         wanted = [offset < self.left for offset in self.offsets]
         if skips_first is not None:
@@ -36,11 +38,11 @@ class Positions(NamedTuple):
         places = self._places(line, -shift)
         return [load_leaf(*place, where) for place, where in zip(places, wanted, strict=True)]
 
-    def store(self, line: Line, values: Sequence[Array]) -> None:
+    def store(self, line: StridedView, values: Sequence[Array]) -> None:
         for offset, place, value in zip(self.offsets, self._places(line), values, strict=True):
             store_leaf(*place, value, offset < self.left)
 
-    def load_vectors(self, line: Line) -> list[Array]:
+    def load_vectors(self, line: StridedView) -> list[Array]:
         """Loads the 16-byte vector that starts at each position."""
         values = []
         for pointer, is_whole, is_ragged in self._vectors(line):
@@ -50,24 +52,24 @@ class Positions(NamedTuple):
             values += words[:: line.stride]
         return values
 
-    def store_vectors(self, line: Line, values: Sequence[Array]) -> None:
+    def store_vectors(self, line: StridedView, values: Sequence[Array]) -> None:
         for number, (pointer, is_whole, is_ragged) in enumerate(self._vectors(line)):
             words = values[number * VECTOR_WORDS :][:VECTOR_WORDS][:: line.stride]
             pointer.store_vector(0, words, is_whole)
             for k in range(line.ragged or 0):
                 pointer.store(k, words[k], is_ragged)
 
-    def _places(self, line: Line, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
+    def _places(self, line: StridedView, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
         """A pointer and index per position. Short rows save registers by sharing an index."""
         if len(self.offsets) == 1 and abs(line.stride) == 1:
             return [(line.origin, (self.first + shift) * line.stride)]
         return [(pointer, 0) for pointer in self._pointers(line, shift)]
 
-    def _pointers(self, line: Line, shift: int = 0) -> list[Pointer]:
-        start = line.origin + wide(self.first) * line.stride
+    def _pointers(self, line: StridedView, shift: int = 0) -> list[Pointer]:
+        start = line.origin + to_int64(self.first) * line.stride
         return [start + (offset + shift) * line.stride for offset in self.offsets]
 
-    def _vectors(self, line: Line) -> Iterator[tuple[Pointer, Array, Array]]:
+    def _vectors(self, line: StridedView) -> Iterator[tuple[Pointer, Array, Array]]:
         """Yields each vector's lowest address, whether it is whole, and whether it is partial."""
         lowest = self._pointers(line, VECTOR_WORDS - 1 if line.stride < 0 else 0)
         for offset, pointer in zip(self.offsets, lowest, strict=True):

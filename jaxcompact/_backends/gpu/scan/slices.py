@@ -12,9 +12,9 @@ from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.transpose import Transposer
 from jaxcompact._backends.gpu.block.warp import prepend, select_element
 from jaxcompact._backends.gpu.hardware import VECTOR_WORDS
-from jaxcompact._backends.gpu.scan.positions import Line, Positions
+from jaxcompact._backends.gpu.scan.positions import Positions, StridedView
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
-from jaxcompact._backends.gpu.thread.integers import divide, narrow, wide
+from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element, load_leaf, store_leaf
@@ -52,11 +52,16 @@ class _Place(NamedTuple):
     stride: int  # from one position to the next
     is_aligned: bool  # Positions come in contiguous fours, aligned to four elements.
 
-    def line(self, buffer: Pointer, length: int) -> Line:
+    def line(self, buffer: Pointer, length: int) -> StridedView:
         in_vectors = self.is_aligned and buffer.dtype.itemsize == 4
-        return Line(
+        return StridedView(
             buffer + self.origin, self.stride, length % VECTOR_WORDS if in_vectors else None
         )
+
+
+class Prefix(NamedTuple):
+    total: Element  # of what comes before
+    exists: Array  # false where nothing does
 
 
 class Piece:
@@ -69,8 +74,8 @@ class Piece:
         rest, column = divide(number, plan.inner)
         row, self.tile = divide(rest, plan.tiles)
         self.at = TileOfSlice(row, self.tile, column)
-        start = wide(self.tile) * plan.tile
-        self._count = narrow(plan.length - start, plan.tile)
+        start = to_int64(self.tile) * plan.tile
+        self._count = clamp_to_int32(plan.length - start, plan.tile)
         position = plan.length - 1 - start if scan.reverse else start
 
         @functools.cache
@@ -80,12 +85,12 @@ class Piece:
             own_column = own_index(column, scan.shape[axis + 1 :], shape[axis + 1 :], divide)
             length, inner = shape[axis], math.prod(shape[axis + 1 :])
             varies = length == plan.length
-            origin = (wide(own_row) * length + (position if varies else 0)) * inner
+            origin = (to_int64(own_row) * length + (position if varies else 0)) * inner
             stride = (-inner if scan.reverse else inner) if varies else 0
             from_the_start = math.prod(shape) == length and not scan.reverse
             is_aligned = abs(stride) == 1 and (from_the_start or length % VECTOR_WORDS == 0)
             return _Place(
-                own_row * inner + own_column, origin + wide(own_column), stride, is_aligned
+                own_row * inner + own_column, origin + to_int64(own_column), stride, is_aligned
             )
 
         places = [place_in(leaf.ref.shape) for leaf in buffers.leaves]
@@ -114,7 +119,7 @@ class Piece:
         leaves = [transposer.to_runs(*each) for each in loaded]
         return self._elements(leaves, transposer.block.thread * transposer.items)
 
-    def _load_leaf(self, line: Line, positions: Positions) -> list[Array]:
+    def _load_leaf(self, line: StridedView, positions: Positions) -> list[Array]:
         """An exclusive scan is the inclusive one of the elements moved up by one, after `init`."""
         if self.scan.exclusive:
             return positions.load(line, shift=1, skips_first=self._is_first(positions.first))
@@ -132,12 +137,12 @@ class Piece:
             return [select_element(is_first, init, first), *others]
         return [prepend(self.scan.combine, init, first, is_first), *others]
 
-    def carry(self) -> tuple[Element, Array] | None:
+    def carry(self) -> Prefix | None:
         """In a last pass, the total of the slice's earlier tiles, and whether there are any."""
         if not self.buffers.carries:
             return None
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.plan.inner
-        return [load_leaf(x, previous, where) for x in self.buffers.carries], where
+        return Prefix([load_leaf(x, previous, where) for x in self.buffers.carries], where)
 
     def store(self, first: Array, offsets: range, elements: Sequence[Element]) -> None:
         for line, values in self._kept(elements):
@@ -154,7 +159,7 @@ class Piece:
         for out, value in zip(self.buffers.totals, total, strict=False):
             store_leaf(out, self.number, value, self.exists & where)
 
-    def _kept(self, elements: Sequence[Element]) -> list[tuple[Line, Sequence[Array]]]:
+    def _kept(self, elements: Sequence[Element]) -> list[tuple[StridedView, Sequence[Array]]]:
         leaves = zip(self._outs, zip(*elements, strict=True), strict=False)
         return [(line, values) for line, values in leaves if line]
 
@@ -165,5 +170,5 @@ class Piece:
         return (self.tile == 0) & (position == 0)
 
 
-def _stripe_width(line: Line, transposer: Transposer) -> int:
+def _stripe_width(line: StridedView, transposer: Transposer) -> int:
     return 1 if line.ragged is None or transposer.items == 1 else VECTOR_WORDS

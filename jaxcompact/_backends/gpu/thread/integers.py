@@ -5,11 +5,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 
-def wide(x: ArrayLike) -> Array:
+def to_int64(x: ArrayLike) -> Array:
     return jnp.asarray(x, jnp.int64)
 
 
-def narrow(x: Array, most: int) -> Array:
+def clamp_to_int32(x: Array, most: int) -> Array:
     """`x` clipped to 0..most, as int32."""
     return jnp.minimum(jnp.maximum(x, 0), most).astype(jnp.int32)
 

@@ -25,7 +25,7 @@ class Elements:
         return self._part.buffers.result + row * (self._grid.row_units * self.width)
 
     def fill(self, row: Int) -> Int:
-        return self._part.buffers.fill + row * (self._part.fill_step * self.width)
+        return self._part.buffers.fill + row * (self._part.fill_stride * self.width)
 
     def fills(self, row: Int) -> Vector:
         assert self.lanes
