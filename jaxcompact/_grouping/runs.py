@@ -118,14 +118,15 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
 
 @jax.jit
 def _starts_a_run(leaves: list[Array]) -> Array:
-    changes = functools.reduce(jnp.logical_or, map(_differs_from_the_row_before, leaves))
-    return jnp.concatenate([jnp.ones_like(changes, shape=leaves[0][:1].shape[:1]), changes])
+    differ = (_rows_differ(keys[:-1], keys[1:]) for keys in leaves)
+    # True, but made from the keys, so that it has their sharding under vmap.
+    first = ~_rows_differ(leaves[0][:1], leaves[0][:1])
+    return jnp.concatenate([first, functools.reduce(jnp.logical_or, differ)])
 
 
-def _differs_from_the_row_before(keys: Array) -> Array:
-    before, after = keys[:-1], keys[1:]
+def _rows_differ(before: Array, after: Array) -> Array:
     both_nan = jnp.isnan(before) & jnp.isnan(after)
-    return (_differ(before, after) & ~both_nan).any(range(1, keys.ndim))
+    return (_differ(before, after) & ~both_nan).any(range(1, before.ndim))
 
 
 def _differ(left: Array, right: Array) -> Array:
