@@ -58,7 +58,7 @@ def untested_jax(monkeypatch):
 
     def forget():
         jax.clear_caches()
-        probe.check_loops.cache_clear()
+        probe.why_loops_are_slow.cache_clear()
         native.why_xla_cannot_tell.cache_clear()
 
     monkeypatch.setattr(jax_compat, "NEWEST_TESTED_JAX", (0, 1))
@@ -73,7 +73,7 @@ def no_native_loops(untested_jax, monkeypatch):
     """Makes the probe find that XLA interprets the loops."""
     monkeypatch.setattr(probe, "compiles_natively", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="XLA interprets loops"):
-        probe.check_loops()
+        probe.why_loops_are_slow()
 
 
 @pytest.fixture

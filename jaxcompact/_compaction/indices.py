@@ -240,7 +240,9 @@ def _find_indices(
     flat_fill: Array | int = 0
     if fills is not None:  # With several axes, -1 marks the padding until each gets its own fill.
         flat_fill = -1 if len(shape) > 1 else fills[0]
-    _, flat, count = scatter_selected(count_selected(mask), [], None, size, flat_fill, with_count)
+    _, flat, count = scatter_selected(
+        count_selected(mask), (), fills=None, size=size, index_fill=flat_fill, with_total=with_count
+    )
     assert flat is not None
     axes = _unravel(flat, shape)
     if fills is not None and len(shape) > 1:

@@ -72,7 +72,7 @@ def _backends_for(site: Site, options: Options) -> list[Backend]:
 
 
 def _check_site(site: Site, options: Options) -> list[Refusal]:
-    """Loops and kernels need static shapes, one platform, and each device's own arrays."""
+    """Why no tuned backend can serve this site. They need static shapes and one device's arrays."""
     if any(is_symbolic(length) for aval in site.types for length in aval.shape):
         return [Refusal("a shape is symbolic", "Export the function with static shapes.")]
     if len(site.platforms) > 1:

@@ -51,7 +51,7 @@ def transpose_linear_scan(cotangents: Sequence[Any], *operands: Any, **params: A
     if isinstance(cotangent, ad.Zero):
         return [None for _ in operands]
     call = unpack_scan(*_replacing(operands, linear, cotangent), **params)
-    to_leaf, to_init = (_transpose_sum if operator.is_sum else _transpose_steps)(call, params)
+    to_leaf, to_init = (_transpose_sum if operator.is_sum else _transpose_recurrence)(call, params)
     found = {linear: to_leaf, count + linear: to_init}
     return [found[k] if k in wanted else None for k in range(len(operands))]
 
@@ -68,7 +68,7 @@ def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Arra
     return to_leaf, to_init.astype(cotangent.dtype)
 
 
-def _transpose_steps(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
+def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Array]:
     """Scans in reverse, with position i using the decay and the reset flag of position i + 1."""
     (linear,), (axis, reverse, exclusive) = call.kept, call.direction
     back = Direction(axis, not reverse)

@@ -54,7 +54,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
     if not any(map(has_tangent, tangents)):
         outs = block_scan_p.bind(*primals, **params)
         return outs, list(map(no_tangent, outs))
-    if call.kept == (call.operator.linear_leaf,):
+    if call.kept == (call.operator.linear_leaf,):  # a sum, or the states of a recurrence
         return jvp_of_linear_scan(primals, tangents, **params)
     if _is_tiny(call):
         why = _TOO_SHORT

@@ -97,8 +97,8 @@ def inclusive_tangents(
         or (not is_scalar and len(tangents) > len(d_leaves))
     )
 
-    def with_stand_ins(operands: Sequence[Array]) -> list[Array]:
-        """What is computed at the first position gets dropped, so no derivative may pass there."""
+    def masking_the_first(operands: Sequence[Array]) -> list[Array]:
+        """Stops the derivatives at the first position, whose step is computed and then dropped."""
         cut = lambda k, x: (
             x if k in operator.pass_through_leaves else stop_gradient_where(first.flags, [x])[0]
         )
@@ -106,7 +106,7 @@ def inclusive_tangents(
         return [*lefts, *first.with_stand_ins(operands[count : 2 * count]), *operands[2 * count :]]
 
     def step_but_first(operands: Sequence[Array]) -> list[Array]:
-        own, combined = operands[count : 2 * count], step(with_stand_ins(operands))
+        own, combined = operands[count : 2 * count], step(masking_the_first(operands))
         return [
             x if k in operator.pass_through_leaves else where_flagged(first.flags, [x], [y])[0]
             for k, (x, y) in enumerate(zip(own, combined, strict=True))
@@ -115,18 +115,18 @@ def inclusive_tangents(
     def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         return step([*left, *right, *others])
 
-    operands = [*previous(results, direction), *operands]
+    arguments = [*previous(results, direction), *operands]  # y[i - 1], x[i], and the extra ones
     known = {count + k: tangent for k, tangent in tangents.items()}
     found: dict[int, Array] = {}
     for stage in _stages(operator):
         groups = [group for group in stage if is_varied(group[0])]
         if not groups:
             continue
-        drives = tangents_of(step_but_first, operands, known)
+        drives = tangents_of(step_but_first, arguments, known)
         recurrent = [g for g in groups if len(g) > 1 or g[0] in operator.left_leaves_read(g[0])]
         solved = {k: drives[k] for group in groups for k in group}
         if by_slopes:
-            slopes = _slopes(step, with_stand_ins(operands), [k for (k,) in recurrent], count)
+            slopes = _slopes(step, masking_the_first(arguments), [k for (k,) in recurrent], count)
             solved |= {
                 k: _solve(operator, slopes[k], drives[k], direction, options) for k in slopes
             }

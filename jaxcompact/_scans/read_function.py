@@ -40,7 +40,7 @@ class ScalarOperator(NamedTuple):
         return not self.constants and not self.has_own_derivative
 
     def keeps_its_derivative(self, sharded: bool) -> bool:
-        """The steps drop any custom derivative, and only an unsharded recurrence restores it."""
+        """Whether a scan of the scalar steps can honour the function's custom derivative."""
         if not self.has_own_derivative:
             return True
         # Slopes taken from results that are rounded to half floats would compound that error.

@@ -65,7 +65,7 @@ def _by_the_primitive(
 def _solve_recurrence(
     operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
 ) -> list[Array]:
-    """Scans the states and the products of `a` separately, since only the states are linear."""
+    """Scans the states apart from the products of `a`, which are dead code unless they are used."""
     if direction.exclusive:
         leaves, inits = shifted_in(leaves, inits, direction), []
         direction = direction._replace(exclusive=False)

@@ -16,7 +16,7 @@ import jax
 
 import jaxcompact
 from jaxcompact._backends.cpu.native import why_rules_may_differ
-from jaxcompact._backends.cpu.probe import check_loops
+from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.interface import Refusal
 from jaxcompact._backends.pallas import advice_on_pallas
 from jaxcompact._core.jax_compat import has_untested_pallas
@@ -82,7 +82,7 @@ def _unusual(choices: dict[str, list[Choice]]) -> list[str]:
     lines = []
     if jax.default_backend() != "cpu" and has_untested_pallas():
         lines.append(f"The kernels are not tested on JAX {jax.__version__}. {advice_on_pallas()}")
-    elif jax.default_backend() == "cpu" and why_rules_may_differ() and not check_loops():
+    elif jax.default_backend() == "cpu" and why_rules_may_differ() and not why_loops_are_slow():
         lines.append(f"{why_rules_may_differ()}, but XLA still compiles the loops.")
     names: dict[Refusal, dict[str, None]] = {}
     for name, own in choices.items():

@@ -129,7 +129,7 @@ def test_the_verdict_comes_first_and_the_paths_only_on_request(only_nonzero, mon
 
 def test_interpreted_loops_are_named(no_native_loops, only_nonzero):
     (line,) = command._unusual({check.name: command._choices(check) for check in command.checks()})
-    assert "nonzero" in line and command.check_loops().reason in line
+    assert "nonzero" in line and command.why_loops_are_slow().reason in line
 
 
 @pytest.mark.parametrize("newest, lines", [((0, 1), 1), (jax.__version_info__, 0)])

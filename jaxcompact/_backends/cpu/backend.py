@@ -14,7 +14,7 @@ from jaxcompact._backends.calls import (
 from jaxcompact._backends.cpu import repeat, scatter
 from jaxcompact._backends.cpu.block_scan import plan_scan
 from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
-from jaxcompact._backends.cpu.probe import check_loops
+from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.cpu.tile_count import tile_count
 from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
 from jaxcompact._backends.portable.backend import PortableBackend
@@ -40,10 +40,10 @@ class CpuBackend(Backend):
         rows, row_words = distinct_masks(call), call.counted.words.shape[-1]
         gathers = any(column.values is not None for column in call.columns)
         if scatter.suits_a_fusion(rows, row_words, gathers) or (
-            scatter.has_short_rows(row_words) and check_loops()
+            scatter.has_short_rows(row_words) and why_loops_are_slow()
         ):
             return searching_once(Plan(scatter.in_one_fusion, "one fusion"), call)
-        if refusal := check_loops():
+        if refusal := why_loops_are_slow():
             return refusal
         passes = scatter.choose_passes(rows, row_words, call.size)
         form = f"loop, {passes[0].description} per step"
@@ -59,11 +59,11 @@ class CpuBackend(Backend):
     def plan_group(self, call: Group) -> Plan[Group] | Refusal:
         if not beats_a_sort(call):
             return NextIsBest("there are more groups than keys")
-        return check_loops() or Plan(counting_sort, "counting sort")
+        return why_loops_are_slow() or Plan(counting_sort, "counting sort")
 
     def plan_repeat(self, call: Repeat) -> Plan[Repeat] | Refusal:
         if not WIDE_LOOPS:
             return NextIsBest("this JAX would interpret the loop")
         copies = repeat.choose_copies(call)
         run = functools.partial(repeat.in_loops, copies)
-        return check_loops() or Plan(run, f"loop, {copies} copies per step")
+        return why_loops_are_slow() or Plan(run, f"loop, {copies} copies per step")

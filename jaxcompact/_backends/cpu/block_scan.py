@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._backends.cpu.native import compiles_natively, why_rules_may_differ
-from jaxcompact._backends.cpu.probe import check_loops
+from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed, is_compensated
 from jaxcompact._backends.cpu.short_scan import OneFusion
@@ -88,7 +88,7 @@ def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
 
 
 def _scan_within_stretches(job: ScanJob) -> list[Array]:
-    """The totals are few, so vectorising them by more stretches isn't worth the compile time."""
+    """Runs a scan for `Stretches`. Cutting it again for vectors isn't worth the compile time."""
     return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
 
 
@@ -126,11 +126,13 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
             return Transposed(form) if isinstance(form, Loop) else form
     if best.elements_per_step(job) >= wide_loop.width:
         return best
-    if not check_loops() and (native := _first_native_loop(job, best)):
+    if not why_loops_are_slow() and (native := _first_native_loop(job, best)):
         return native
     if most_elements >= _WIDE_STEP or job.length <= LONGEST_STRETCH:
         return wide_loop
-    return Stretches(_scan_within_stretches, check_loops() or Refusal("XLA would interpret a loop"))
+    return Stretches(
+        _scan_within_stretches, why_loops_are_slow() or Refusal("XLA would interpret a loop")
+    )
 
 
 def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:

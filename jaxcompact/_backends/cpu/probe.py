@@ -24,7 +24,7 @@ _INDEX = np.dtype(np.int32)
 
 
 @functools.cache
-def check_loops() -> Refusal | None:
+def why_loops_are_slow() -> Refusal | None:
     """Returns why loops can't be relied on to be native, or None. A failure also warns, once."""
     cause = why_rules_may_differ()
     if cause is None:

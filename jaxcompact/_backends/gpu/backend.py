@@ -78,7 +78,7 @@ class GpuBackend(PallasBackend):
         return Plan(functools.partial(_expand, plan), plan.counting.value, plan.misses)
 
     def plan_total(self, call: Scatter) -> Plan[Scatter]:
-        if plan_move(call, self.tuning).counting is Counting.NONE:
+        if plan_move(call, self.tuning).counting is Counting.SEPARATE:
             return super().plan_total(call)
         return Plan(lambda call: [call.counted.total], "only the total, counted by XLA")
 

@@ -13,7 +13,7 @@ from jaxcompact._backends.masks import Flags
 class Counting(enum.Enum):
     """Where a kernel gets its tile's offset from. Each value is the form that `explain` prints."""
 
-    NONE = "kernel"  # The kernel is tile count, or reads tile count's and block scan's results.
+    SEPARATE = "kernel"  # Tile count and block scan run as kernels of their own.
     IN_BLOCK = "kernel that also counts"  # A row fits a block, so the offset is 0.
     SUMS_COUNTS = "count kernel, then a kernel that sums the counts itself"
     LOOK_BACK = "kernel that also counts, with look-back"
@@ -22,7 +22,7 @@ class Counting(enum.Enum):
 class CompactionPlan(NamedTuple):
     tuning: GpuTuning
     tile: int  # the number of flags that one block processes
-    counting: Counting = Counting.NONE
+    counting: Counting = Counting.SEPARATE
     why_mask_first: str | None = None  # why XLA must test the elements instead of the kernel
 
     @property

@@ -68,7 +68,7 @@ def test_if_xla_cannot_tell_it_warns_once(untested_jax, monkeypatch, name, fault
 
 def test_it_may_be_asked_inside_any_trace(untested_jax):
     with jax.transfer_guard("disallow"), jax.disable_jit(), jax.checking_leaks():
-        assert jax.eval_shape(probe.check_loops) is None
+        assert jax.eval_shape(probe.why_loops_are_slow) is None
 
 
 _UNDER_A_FLAG = """

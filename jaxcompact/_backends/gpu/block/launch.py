@@ -89,7 +89,7 @@ def launch(
 def _with_state(
     kernel: Callable[..., Any], state: Array, arrays: Sequence[Array], out_types: Sequence[Any]
 ) -> list[Array]:
-    """The kernel overwrites its state, so XLA makes new zeros for each call, also in a loop."""
+    """Runs `kernel` with a mutable state. XLA zeroes that anew for each call, also in a loop."""
 
     def run(refs: Any) -> None:
         state, outs = refs
@@ -102,7 +102,7 @@ def _with_state(
 
 
 def _in_own_buffers(arrays: Sequence[Array]) -> list[Array]:
-    """Mosaic GPU refuses a buffer that isn't aligned to 256 bytes.
+    """Gives each array a buffer of its own, since Mosaic GPU needs them aligned to 256 bytes.
 
     Without an optimisation barrier, XLA would pass a slice or an update's target as an offset into
     the larger array. Each array gets its own barrier, as XLA warns about one over several results.

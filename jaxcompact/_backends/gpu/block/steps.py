@@ -99,7 +99,7 @@ class Block:
     def in_first_warp_with_spill(
         self, run: Callable[[], None], held: Sequence[Element], scratch: Pointer
     ) -> list[Element]:
-        """Returns `held`. Warp 0 spills it to `room` to free registers, and calls `run`."""
+        """Calls `run` in warp 0, which spills `held` to `scratch` meanwhile. Returns `held`."""
         leaves, tree = jax.tree.flatten(list(held))
 
         def park_and_run(*leaves: Array) -> list[Array]:

@@ -51,7 +51,7 @@ def move_columns(
     if plan.counting is Counting.SUMS_COUNTS:
         assert counted.flags is not None
         mask = tile_count(plan, counted.flags, jnp.uint16)  # Each block reads many counts.
-    elif plan.counting is not Counting.NONE:
+    elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
         reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning)
         mask = reader.buffers
@@ -78,7 +78,7 @@ def move_columns(
 
 
 def _fits_a_register(column: Column, batch_axes: int) -> bool:
-    """Mosaic GPU has no complex buffers, and XLA packs dtypes of under 8 bits."""
+    """Whether a kernel can move the column. It can't address complex or sub-byte elements."""
     dtype = column.fill.dtype
     whole_bytes = dtype == jnp.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8
     return column.fill.ndim == batch_axes and dtype.kind != "c" and whole_bytes

@@ -1,4 +1,4 @@
-"""Launches the passes of a scan's plan."""
+"""Launches a scan's passes. `kernels.py` has the kernels, and `block/steps.py` their steps."""
 
 import itertools
 from collections.abc import Sequence
