@@ -12,7 +12,17 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers nee
 from benchmarks.harness import report
 from benchmarks.harness.peers import describe_machine, installed_peers, on_gpu
 from benchmarks.harness.race import OURS, race
-from benchmarks.suites import grouping, indices, scans, simd, simd_wide, training, values, wide
+from benchmarks.suites import (
+    grouping,
+    indices,
+    scans,
+    simd,
+    simd_scans,
+    simd_wide,
+    training,
+    values,
+    wide,
+)
 
 SUITES = {
     "indices": indices,
@@ -22,6 +32,7 @@ SUITES = {
     "grouping": grouping,
     "wide": wide,
     "simd": simd,
+    "simd-scans": simd_scans,
     "simd-wide": simd_wide,
 }
 

@@ -116,10 +116,13 @@ def surround(rng, job, batch, steps):
     """`batch` is the size of a vmap and `steps` the length of a loop, or 1 for none."""
     if rng.random() < 0.35:
         job = pick(rng, [after_a_concatenation, after_a_transpose, after_a_product])(job)
-    if rng.random() < 0.25:
-        job = pick(rng, [before_a_product, before_a_maximum])(job)
+    consumer = pick(rng, [before_a_product, before_a_maximum]) if rng.random() < 0.25 else None
+    if consumer:
+        job = consumer(job)
     if batch > 1:
         job = under_vmap(job, batch, draw_vmap_axes(rng, job))
-    if rng.random() < 0.35 and can_be_differentiated(job):
+    # Half floats tie for a maximum where the reference doesn't, which moves the gradient elsewhere.
+    ties = consumer is before_a_maximum and any(x.dtype == jnp.bfloat16 for x in job.arrays())
+    if rng.random() < 0.35 and not ties and can_be_differentiated(job):
         job = with_its_gradient(job)
     return in_a_loop(job, steps) if steps > 1 else job

@@ -30,19 +30,19 @@ RECURRENCES = {
 }
 
 
-def _shapes(settings):
+def shapes(settings):
     """With the default number of elements, (2^18,), (2048, 1024) and (16, 1024, 256)."""
     n = settings.scan_elements
     return [((n // 16,), 0), ((n // 2048, 1024), 0), ((16, n // 4096, 256), 1)]
 
 
-def _pair(shape, dtype):
+def draw_pair(shape, dtype):
     rng = np.random.default_rng(0)
     phase = np.exp(1j * rng.normal(size=shape)) if dtype == np.complex64 else 1
     return [(x * phase).astype(dtype) for x in (rng.uniform(0.5, 1, shape), rng.normal(size=shape))]
 
 
-def _with_gradient(recurrence, axis):
+def with_gradient(recurrence, axis):
     def loss(a, b):
         states = recurrence(a, b, axis)
         return (states * states.conj()).real.mean()
@@ -50,13 +50,13 @@ def _with_gradient(recurrence, axis):
     return jax.value_and_grad(loss, (0, 1))
 
 
-def _close(found, expected):
+def is_close(found, expected):
     return np.allclose(found, expected, 1e-2, 1e-4 * np.abs(expected).max())
 
 
 def _case(group, label, calls, *args):
     contenders = {name: jitted(call, *args) for name, call in calls.items()}
-    return Case(group, label, jax.device_get(contenders["jnp"].call()), contenders, _close)
+    return Case(group, label, jax.device_get(contenders["jnp"].call()), contenders, is_close)
 
 
 def _segmented_sum(a, b):
@@ -65,11 +65,11 @@ def _segmented_sum(a, b):
 
 def cases(settings, _peers):
     for dtype in np.float32, np.complex64:
-        for shape, axis in _shapes(settings):
-            calls = {name: _with_gradient(fn, axis) for name, fn in RECURRENCES.items()}
+        for shape, axis in shapes(settings):
+            calls = {name: with_gradient(fn, axis) for name, fn in RECURRENCES.items()}
             label = f"{np.dtype(dtype)} {shape}, axis {axis}"
-            yield _case("recurrence, with its gradient", label, calls, *_pair(shape, dtype))
-    for shape, axis in _shapes(settings):
+            yield _case("recurrence, with its gradient", label, calls, *draw_pair(shape, dtype))
+    for shape, axis in shapes(settings):
         yield from _other_scans(shape, axis)
     for length, side in (settings.scan_elements // 64, 3), (settings.scan_elements // 1024, 16):
         rotations = np.linalg.qr(np.random.default_rng(0).normal(size=(length, side, side)))[0]
@@ -81,7 +81,7 @@ def cases(settings, _peers):
 
 
 def _other_scans(shape, axis):
-    label, (decay, x) = f"{shape}, axis {axis}", _pair(shape, np.float32)
+    label, (decay, x) = f"{shape}, axis {axis}", draw_pair(shape, np.float32)
     by_tree = functools.partial(lax.associative_scan, axis=axis)
     calls = {
         OURS: functools.partial(jaxcompact.cumlogsumexp, axis=axis),
@@ -105,12 +105,12 @@ def figures(settings):
     found = {}
     for name in OURS, _WRITTEN:
         seconds, scratch = ({OURS: [], "jnp": []} for _ in range(2))
-        for shape, axis in _shapes(settings):
+        for shape, axis in shapes(settings):
             x = jax.ShapeDtypeStruct(shape, np.float32)
             for column, recurrence in (OURS, RECURRENCES[name]), ("jnp", RECURRENCES["jnp"]):
                 jax.clear_caches()
                 start = time.perf_counter()
-                compiled = jax.jit(_with_gradient(recurrence, axis)).lower(x, x).compile()
+                compiled = jax.jit(with_gradient(recurrence, axis)).lower(x, x).compile()
                 seconds[column].append(time.perf_counter() - start)
                 scratch[column].append(compiled.memory_analysis().temp_size_in_bytes / (4 * x.size))
         way = "linear_recurrence" if name == OURS else name

@@ -42,6 +42,16 @@ def test_the_vector_kernels_race_the_xla_path_numpy_and_polars(tmp_path):
     assert speedups["wide simd nonzero"].keys() == {"XLA path"}
 
 
+@pytest.mark.slow
+@pytest.mark.simd
+def test_their_scans_race_numba(tmp_path):
+    pytest.importorskip("numba")
+    small = ["--scan-elements", "65536", "--rounds", "1"]
+    python("-m", "benchmarks", *small, "--suites", "simd-scans", "--output", tmp_path)
+    speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
+    assert speedups["simd operators"].keys() == {"XLA path", "numba"}
+
+
 def test_benchmark_refuses_a_wrong_result():
     contenders = {"faulty": race.jitted(jnp.negative, np.ones(3, np.float32))}
     with pytest.raises(race.WrongResult, match="faulty gave a wrong result"):

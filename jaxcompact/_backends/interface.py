@@ -62,8 +62,8 @@ class Backend(abc.ABC):
     def is_enabled(self, backend_option: str, simd_option: bool) -> bool:
         return backend_option != "pallas"
 
-    def check_installed(self) -> None:
-        """Raises an error that names the extra, if the backend needs one that is missing."""
+    def turn_on(self, must_be_installed: bool) -> None:
+        """Prepares a backend that is opt-in. It may raise an error that names a missing extra."""
         return None
 
     def plan_on(

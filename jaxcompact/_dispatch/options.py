@@ -41,6 +41,8 @@ def _simd_by_default() -> bool:
     setting = os.environ.get("JAXCOMPACT_SIMD", "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"JAXCOMPACT_SIMD must be 1 (on) or 0 (off), got {setting!r}")
+    for backend in TUNED if setting == "1" else ():
+        backend.turn_on(must_be_installed=False)  # A program on a GPU never needs the extra.
     return setting == "1"
 
 
@@ -73,7 +75,7 @@ def options(
         algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in fewer launches
             where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs; it has been
             emulated, and not yet run on hardware.
-        simd: True lets the vector kernels serve compaction on a CPU, which needs the extra
+        simd: True lets the vector kernels serve a CPU's calls, which needs the extra
             "simd". False turns them off, and None leaves them as they are. They start off, unless
             `JAXCOMPACT_SIMD=1` is set when jaxcompact is imported. Only backend="auto" uses them.
 
@@ -88,7 +90,7 @@ def options(
         raise ValueError(f"options: simd must be one of (True, False, None), got {simd!r}")
     if simd:
         for each in TUNED:
-            each.check_installed()
+            each.turn_on(must_be_installed=True)
     return _using(backend, algorithm, simd)
 
 

@@ -1,5 +1,7 @@
 """The operator compiler, which turns a user's function into steps that any backend can run.
 
 `reader` traces the function into a `program.Program`, or for a scan an `operator.Operator`. A
-function of whole arrays gets an `outline` instead. `precision` says when wider floats are safe.
+function of whole arrays gets an `outline` instead, and `unrolling` turns that into scalar steps if
+the arrays are small. `precision` says which operators may use wider floats, and `rewrites` which
+ones XLA may round otherwise than a kernel would.
 """

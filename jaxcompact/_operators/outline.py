@@ -59,7 +59,10 @@ def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
             if eqn.primitive.name in inlined and not called.consts:
                 results = inline(called.jaxpr, operands)
             else:
-                results = [add(var, eqn.primitive, operands, **eqn.params) for var in eqn.outvars]
+                results = []
+                for k, var in enumerate(eqn.outvars):
+                    which = {"result": k} if eqn.primitive.multiple_results else {}
+                    results.append(add(var, eqn.primitive, operands, **eqn.params, **which))
             numbers.update(zip(eqn.outvars, results, strict=True))
         return list(map(number_of, jaxpr.outvars))
 

@@ -30,6 +30,8 @@ _WIDENING = CHEAP | COSTLY | {
     "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
 }
 # fmt: on
+# Along a longer axis, a plain float64 sum could be off by more than a part in 10^12.
+_LONGEST_PLAIN_SUM = 1 << 14
 _DOUBLE = {
     np.dtype(np.float32): np.dtype(np.float64),
     np.dtype(np.complex64): np.dtype(np.complex128),
@@ -154,3 +156,9 @@ def narrows(source: np.dtype, target: np.dtype) -> bool:
 
 def _is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def needs_compensation(operator: Operator, length: int) -> bool:
+    """Whether a serial sum must carry its rounding error along, for want of a wider dtype."""
+    is_double = operator.dtypes[0] in _DOUBLE.values()
+    return operator.is_sum and is_double and length > _LONGEST_PLAIN_SUM

@@ -11,7 +11,7 @@ from jaxcompact._backends.interface import not_scalar
 from jaxcompact._core.broadcasts import broadcast_alike, length_along
 from jaxcompact._core.directions import Direction, operand_pairs, shifted_in, start_from_init
 from jaxcompact._core.lengths import is_symbolic
-from jaxcompact._core.types import under_jit, vary_alike
+from jaxcompact._core.types import is_on_a_mesh, under_jit, vary_alike
 from jaxcompact._dispatch.choice import check_fallback_is_allowed, note_tree
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._operators.named_scans import NamedScan
@@ -44,6 +44,8 @@ def scan_unsharded(
         # checkify sees only JAX's own primitives, so apply the operator once more, as dead code.
         operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
+    if is_on_a_mesh(*leaves):
+        why += ", and its arrays are on a mesh"
     check_fallback_is_allowed(current_options.value, not_scalar(why))
     note_tree(block_scan_p.name, leaves[0], not_scalar(why))
     return scan_by_tree(operator.combine, leaves, [], inclusive)

@@ -8,7 +8,7 @@ from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck import timings
 from jaxcompact._selfcheck.operations import Check
 
-_TIMED = "nonzero", "nonzero, rows of 1,000", "compress"
+_TIMED = "nonzero", "nonzero, rows of 1,000", "compress", "cumsum"
 
 
 def try_vector_kernels(checks: Sequence[Check]) -> list[str]:

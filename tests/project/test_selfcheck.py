@@ -13,7 +13,7 @@ from devtools.processes import python
 from jaxcompact._backends.cpu import scatter as cpu_scatter
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.portable import backend as portable
-from jaxcompact._backends.simd import calls
+from jaxcompact._backends.simd import compaction
 from jaxcompact._core import jax_compat
 from jaxcompact._selfcheck import command, kernel_trial, timings
 from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
@@ -86,15 +86,15 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
         return [1 if "jaxcompact_simd" in path.as_text() else 3 for path in paths]
 
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
-    monkeypatch.setattr(timings, "timed_length", lambda: 2000)
+    monkeypatch.setattr(timings, "timed_length", lambda: 3000)
     verdict, *times, advice = try_vector_kernels(command.checks())
     assert "the 1 checks that they serve pass" in verdict and "JAXCOMPACT_SIMD=1" in advice
-    assert len(times) == 3 and all(" 3.0x " in line for line in times)
+    assert len(times) == 4 and all(" 3.0x " in line for line in times)
 
 
 @pytest.mark.simd
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
-    monkeypatch.setattr(calls, "scatter", off_by_one(calls.scatter))
+    monkeypatch.setattr(compaction, "scatter", off_by_one(compaction.scatter))
     problem, advice = try_vector_kernels(command.checks())
     assert "first at 8200" in problem and advice.startswith("Leave them off")
     with jaxcompact.options(simd=True):

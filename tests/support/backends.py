@@ -14,7 +14,19 @@ from tests.support.emulator.program import EmulatedProgram
 from tests.support.tpu.interpreter import InterpretedProgram
 
 # So that small inputs reach the vector kernels too, and cross the edges of their tasks.
-SMALL_TASKS = SimdTuning(few_elements=0, task_bytes=5000, least_shared_bytes=0)
+SMALL_TASKS = SimdTuning(
+    few_elements=0,
+    tiny_row=0,
+    few_scanned_elements=0,
+    tiny_axis=1,
+    short_axis=0,
+    least_side_by_side=0,
+    many_slices=0,
+    least_cut_length=64,
+    least_threaded_scalars=4096,
+    task_bytes=5000,
+    least_shared_bytes=0,
+)
 
 
 def has_gpu():

@@ -21,19 +21,20 @@ SIMD_CPUS = [
 ]
 
 
-def each_backend(gpu=DEFAULT):
-    """Values for `build`, given the GPU kernels' tier."""
+def each_backend(gpu=DEFAULT, simd=SLOW):
+    """Values for `build`, given the tiers of the GPU kernels and of the vector kernels."""
     return [
         pytest.param(backends.build_cpu, id="cpu", marks=pytest.mark.cpu),
         pytest.param(backends.build_portable, id="portable", marks=pytest.mark.portable),
         pytest.param(backends.build_gpu, id="gpu", marks=[pytest.mark.gpu, *gpu]),
+        pytest.param(backends.build_simd, id="simd-host", marks=[pytest.mark.simd, *simd]),
     ]
 
 
 def each_compacting_backend(gpu=DEFAULT, tpu=None):
-    """It adds those that have no scans. Without a tier the TPU is left out."""
-    builders = each_backend(gpu)
-    for cpu in SIMD_CPUS:
+    """It adds the vector kernels for other processors, and the TPU if that has a tier."""
+    builders = each_backend(gpu, simd=DEFAULT)
+    for cpu in SIMD_CPUS[1:]:
         build = functools.partial(backends.build_simd, cpu=cpu.values[0])
         builders.append(
             pytest.param(build, id=f"simd-{cpu.id}", marks=[pytest.mark.simd, *cpu.marks])

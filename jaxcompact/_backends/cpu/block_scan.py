@@ -13,12 +13,12 @@ from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._backends.cpu.native import compiles_natively, why_rules_may_differ
 from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.cpu.scan_job import ScanJob
-from jaxcompact._backends.cpu.serial_scan import Loop, Transposed, is_compensated
+from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
 from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import LONGEST_STRETCH, Stretches
 from jaxcompact._backends.interface import NextIsBest, Plan, Refusal, not_scalar
 from jaxcompact._core.jax_compat import WIDE_LOOPS
-from jaxcompact._operators.precision import why_it_may_stall, why_not_widened
+from jaxcompact._operators.precision import needs_compensation, why_it_may_stall, why_not_widened
 from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 
 ScanForm = Loop | Transposed | Stretches | OneFusion
@@ -139,7 +139,9 @@ def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
     """The first variant of `best` that is native. Asking XLA is slow, so tested loops skip it."""
     is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
     is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
-    is_tested = is_plain and (WIDE_LOOPS or is_small) and not is_compensated(job)
+    is_tested = (
+        is_plain and (WIDE_LOOPS or is_small) and not needs_compensation(job.operator, job.length)
+    )
     if is_tested and not why_rules_may_differ():
         return best
     loops = [best]

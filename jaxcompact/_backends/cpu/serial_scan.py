@@ -18,12 +18,9 @@ from jax import Array, lax
 from jaxcompact._backends.cpu.loops import count_up
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._operators.precision import in_double_precision
+from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
 Leaves = dict[int, Array]  # keyed by the leaf's index
-
-# Along a longer axis, a plain float64 sum could be off by more than a part in 10^12.
-_LONGEST_PLAIN_SUM = 1 << 14
 
 
 class Loop(NamedTuple):
@@ -74,7 +71,8 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     wide = job
     if job.is_scalar or job.could_stall:  # Matrix products are up to 2x slower in float64.
         wide = dataclasses.replace(job, operator=in_double_precision(job.operator, job.could_stall))
-    carry = _carry_for(wide, loop.stacks_carries)
+    is_compensated = needs_compensation(job.operator, length)
+    carry = _COMPENSATED_SUM if is_compensated else _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
     counter = np.uint32 if max(job.shape) < 2**31 else np.uint64
     position = lambda number: length - 1 - number if reverse else number
@@ -121,16 +119,7 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     return scan_tiles([k for k in sorted(tile) if tile[k] < job.shape[k]], {}, outs)
 
 
-def is_compensated(job: ScanJob) -> bool:
-    """Whether a sum also carries its rounding error, because there is no wider dtype."""
-    is_double = job.leaves[0].dtype in (np.float64, np.complex128)
-    return job.operator.is_sum and is_double and job.length > _LONGEST_PLAIN_SUM
-
-
 def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
-    if is_compensated(job):
-        return _COMPENSATED_SUM
-
     def extend(carried: Leaves, element: list[Array]) -> Leaves:
         # No kept result reads an uncarried leaf's left operand, so any value may stand in for it.
         results = job.combine([carried.get(k, x) for k, x in enumerate(element)], element)

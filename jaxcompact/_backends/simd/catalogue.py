@@ -1,11 +1,23 @@
-"""Lists the kernels. They receive all shapes at run time, so these few serve every call."""
+"""Describes the kernels. They receive all shapes at run time, so no shape is part of one."""
 
+import copyreg
 import enum
+import functools
+import hashlib
+import io
+import pickle
 from typing import NamedTuple
+
+import numpy as np
+
+from jaxcompact._core.jax_compat import core
+from jaxcompact._core.lengths import log2
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import Program
 
 VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector at a time.
 CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
-INDEX_WIDTHS = (4, 8)
+_STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
 
 
 class KernelKind(enum.Enum):
@@ -20,6 +32,7 @@ class Kernel(NamedTuple):
     kind: KernelKind
     width: int | None = None  # the element size in bytes, if the kernel is compiled for just one
     chunk: int | None = None  # or else a chunk's bytes, for elements of over one chunk, up to two
+    test: Program | None = None  # the predicate that tile count applies to each element
 
     @classmethod
     def moving(cls, kind: KernelKind, width: int) -> "Kernel":
@@ -28,22 +41,83 @@ class Kernel(NamedTuple):
             return cls(kind, width=width)
         return cls(kind, chunk=next((chunk for chunk in CHUNKS if width <= 2 * chunk), None))
 
+
+class Mover(NamedTuple):
+    """Copies a block of a scan's elements between an array and a kernel's own staging area."""
+
+    width: int
+    lanes: int
+    stages: bool  # whether it copies into the staging area, or else out of it
+
+
+class ElementType(NamedTuple):
+    dtype: np.dtype
+    components: int = 1  # Each of these adjacent scalars is a leaf of the operator.
+
     @property
-    def name(self) -> str:
-        size = self.width or (self.chunk and f"up_to_{2 * self.chunk}")
-        return f"{self.kind.value}_{size}" if size else self.kind.value
+    def width(self) -> int:
+        return self.dtype.itemsize * self.components
 
 
-def _for_any_width(kind: KernelKind) -> list[Kernel]:
-    by_vectors = [Kernel(kind, width=width) for width in VECTOR_WIDTHS]
-    return [*by_vectors, *(Kernel(kind, chunk=chunk) for chunk in CHUNKS), Kernel(kind)]
+class ScanPass(NamedTuple):
+    """Scans slices side by side, each from a carry of its own if it has one."""
+
+    operator: Operator
+    arrays: tuple[ElementType, ...]  # Their scalars are the operator's leaves, in order.
+    carried: tuple[int, ...]  # the leaves whose results are computed
+    stored: tuple[int, ...]  # the arrays whose results are stored; if none, each slice's totals are
+    exclusive: bool
+    # Each result is the carry combined with the scan of the slice alone, at twice the work.
+    applies_carry: bool
+    fuses_products: bool  # whether a product and a sum may be rounded only once
+
+    @property
+    def lanes(self) -> int:
+        """More lanes hide the latency of a step, as long as the carried leaves fit in registers."""
+        return 16 if len(self.carried) <= 4 else 8
+
+    def leaves_of(self, array: int) -> range:
+        first = sum(each.components for each in self.arrays[:array])
+        return range(first, first + self.arrays[array].components)
+
+    @property
+    def loaded(self) -> list[int]:
+        """The arrays that the carried leaves read."""
+        count, results = len(self.operator.results), self.operator.results
+        behind = self.operator.values_behind(results[leaf] for leaf in self.carried)
+        read = {*self.carried, *(k - count for k in behind if k in range(count, 2 * count))}
+        return [k for k in range(len(self.arrays)) if not read.isdisjoint(self.leaves_of(k))]
+
+    @property
+    def longest_block(self) -> int:
+        """The positions that fit in the staging areas."""
+        widths = sum(self.arrays[k].width for k in (*self.loaded, *self.stored))
+        return max(4, 1 << log2(max(_STAGING_BYTES // (self.lanes * widths), 1)))
+
+    @property
+    def most_vectors(self) -> int:
+        """The vectors of slices in one unit. The kernel has room for the carries of so many."""
+        return 2 * self.lanes + 1
 
 
-# A program names a kernel by its index here. An address would defeat JAX's compilation cache.
-KERNELS = (
-    Kernel(KernelKind.TILE_COUNT),
-    Kernel(KernelKind.SUM_COUNTS),
-    *(Kernel(KernelKind.INDICES, width) for width in INDEX_WIDTHS),
-    *_for_any_width(KernelKind.SCATTER),
-    *_for_any_width(KernelKind.EXPAND),
-)
+AnyKernel = Kernel | Mover | ScanPass
+
+
+@functools.lru_cache(maxsize=256)
+def describe(kernel: AnyKernel) -> bytes:
+    """A pickle from which any process can build the kernel. Equal kernels get equal bytes."""
+    pickler = pickle.Pickler(file := io.BytesIO(), protocol=5)
+    pickler.fast = True  # Otherwise the bytes would depend on which objects are identical.
+    without_caches = lambda p: (Program, (p.arguments, p.steps, p.results))
+    pickler.dispatch_table = copyreg.dispatch_table | {
+        Program: without_caches,
+        Operator: without_caches,
+        core.Primitive: lambda primitive: (core.Primitive, (primitive.name,)),
+    }
+    pickler.dump(kernel)
+    return file.getvalue()
+
+
+def id_of(description: bytes) -> int:
+    """A program names a kernel by this. An address would defeat JAX's compilation cache."""
+    return int.from_bytes(hashlib.blake2b(description, digest_size=7).digest())

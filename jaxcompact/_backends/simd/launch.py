@@ -1,29 +1,19 @@
 """Emits the FFI call that runs the kernels."""
 
-import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import pickle
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxcompact._backends.simd.catalogue import KERNELS, Kernel
-from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
+from jaxcompact._backends.simd.catalogue import AnyKernel, describe, id_of
+from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.lengths import ceil_div
-
-
-class Work(NamedTuple):
-    """A `Part`, before its kernel and its buffers are replaced by their indices."""
-
-    kernel: Kernel
-    # An array for each operand, a type for each result, and None where the kernel needs neither.
-    buffers: KernelBuffers[Any]
-    width: int = 0
-    source_length: int = 0
-    fill_stride: int = 0
 
 
 def nbytes(x: Any) -> int:
@@ -39,28 +29,50 @@ def task_units(rows: int, row_units: int, traffic: int, tuning: SimdTuning) -> i
     return ceil_div(rows * row_units, tasks)
 
 
-def launch(grid: Grid[int], works: Sequence[Work], tuning: SimdTuning) -> list[Array]:
-    """Emits one FFI call for all of `works`, and returns the results in their buffers' order."""
+class Launch:
+    """Collects the buffers and the parts of one FFI call."""
+
+    def __init__(self, tuning: SimdTuning) -> None:
+        self._tuning = tuning
+        self._operands: list[Array] = []
+        self._results: list[jax.ShapeDtypeStruct] = []
+        self._kernels: list[AnyKernel] = []
+        self._records: list[int] = []
+
+    def operand(self, x: Array) -> int:
+        """Returns the buffer's number, for a record."""
+        self._operands.append(x)
+        return len(self._operands) - 1
+
+    def result(self, shape: Sequence[int], dtype: DTypeLike) -> int:
+        self._results.append(jax.ShapeDtypeStruct(shape, dtype))
+        return -len(self._results)
+
+    @property
+    def traffic(self) -> int:
+        return sum(map(nbytes, [*self._operands, *self._results]))
+
+    def add_part(self, kernel: AnyKernel, *record: Any) -> None:
+        fields = jax.tree.leaves(record)
+        self._kernels.append(kernel)
+        self._records += [*PartHeader(id_of(describe(kernel)), len(fields)), *fields]
+
+    def run(self, units: int, task_units: int) -> list[Array]:
+        library = build(self._kernels, self._tuning)
+        least = self._tuning.least_huge_page_bytes
+        huge = [size if size >= least else 0 for size in map(nbytes, self._results)]
+        header = CallHeader(units, task_units, len(self._kernels))
+        # The descriptions travel with the program, so that another process can build its kernels.
+        kernels = pickle.dumps(list(dict.fromkeys(map(describe, self._kernels))), protocol=5)
+        records = np.array([*header, *self._records, *huge], np.int64)
+        call = jax.ffi.ffi_call(library.name, self._results)
+        return list(
+            call(*self._operands, kernels=np.frombuffer(kernels, np.uint8), records=records)
+        )
+
+
+def build(kernels: Iterable[AnyKernel], tuning: SimdTuning) -> Any:
     # Imported here, so that the package imports without llvmlite.
     from jaxcompact._backends.simd.runtime.library import library_with
 
-    library = library_with((work.kernel for work in works), tuning.cpu)
-    buffers = jax.tree.leaves([work.buffers for work in works])
-    is_result = lambda x: isinstance(x, jax.ShapeDtypeStruct)
-    operands = [x for x in buffers if not is_result(x)]
-    operand_indices, result_indices = itertools.count(), itertools.count(len(operands))
-
-    def next_index(x: Any) -> int:
-        return 0 if x is None else next(result_indices if is_result(x) else operand_indices)
-
-    def part(work: Work) -> Part[int]:
-        size = nbytes(work.buffers.result)
-        huge = size if size >= tuning.least_huge_page_bytes else 0
-        indices = KernelBuffers(*map(next_index, work.buffers))
-        kernel = KERNELS.index(work.kernel)
-        return Part(kernel, work.width, work.source_length, work.fill_stride, huge, indices)
-
-    whole_grid = grid._replace(parts=len(works))
-    records = np.array(jax.tree.leaves([whole_grid, *map(part, works)]), np.int64)
-    call = jax.ffi.ffi_call(library.name, list(filter(is_result, buffers)))
-    return list(call(*operands, records=records))
+    return library_with(kernels, tuning.cpu)

@@ -1,6 +1,8 @@
-"""What a call tells the kernels: a `Grid`, and then a `Part` for each column.
+"""What a call tells the kernels, as one array of int64.
 
-Every field is an int64. It is an int while the call is described, and an `Int` in a kernel.
+It has a `CallHeader`, then each part's `PartHeader` and record, and last, for each result, its
+bytes that are to be on huge pages. A record names operand k as buffer k, and result k as -1 - k.
+A field is an int while the call is described, and an `Int` in a kernel.
 """
 
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -8,19 +10,34 @@ from typing import Any, Generic, NamedTuple, TypeVar
 Number = TypeVar("Number")
 
 FIELD_BYTES = 8
+OUTER_AXES = 3  # the batch axes of a scan that a kernel walks, beside those within a unit
+
+
+class CallHeader(NamedTuple, Generic[Number]):
+    """A task is a range of units, and runs each part's kernel on that range.
+
+    Each unit has bytes of the results to itself, so no two tasks write to the same ones.
+    """
+
+    units: Number
+    task_units: Number
+    parts: Number
+
+
+class PartHeader(NamedTuple, Generic[Number]):
+    kernel: Number  # the kernel's id, which the handler replaces by its address
+    fields: Number  # of the record that follows
 
 
 class Grid(NamedTuple, Generic[Number]):
-    """The work, as rows of units that are numbered in row-major order. A task is a range of units.
+    """A compaction's record starts with this, and goes on with a `Part` and its `KernelBuffers`.
 
-    A unit is an entry of the result: a tile's count, a slot of scatter or a position of expand.
-    So no two tasks write to the same bytes.
+    A unit is an entry of the result, in row-major order: a tile's count, a slot of scatter or a
+    position of expand.
     """
 
     rows: Number
     row_units: Number
-    task_units: Number
-    parts: Any = 1
     # The packed masks:
     row_flags: Any = 0  # No flag at this index or beyond is set.
     row_words: Any = 0
@@ -30,30 +47,52 @@ class Grid(NamedTuple, Generic[Number]):
     mask_stride: Any = 1  # 1, or 0 if all rows share one mask
 
 
-class KernelBuffers(NamedTuple, Generic[Number]):
-    """A call names each buffer by its index among the operands and then the results.
+class Part(NamedTuple, Generic[Number]):
+    """The column that one kernel moves."""
 
-    The handler replaces that index by the buffer's address.
+    width: Any = 0  # the bytes of an element
+    source_length: Any = 0  # the elements in a row of the source
+    fill_stride: Any = 0  # 1, or 0 if all rows share one fill
+
+
+class KernelBuffers(NamedTuple, Generic[Number]):
+    """A kernel ignores the ones that it has no use for. Any `RowScalar`s of a predicate follow."""
+
+    source: Number
+    result: Number
+    words: Any = 0
+    ends: Any = 0
+    fill: Any = 0
+
+
+class RowScalar(NamedTuple, Generic[Number]):
+    buffer: Number
+    row_step: Number  # in bytes, or 0 if all rows share the scalar
+
+
+class ScanGrid(NamedTuple, Generic[Number]):
+    """A scan's record starts with this, and goes on with the `Steps` of each array.
+
+    The slices that go into a vector's lanes are the columns. A unit is a tile of columns, at one
+    index of the outer axes.
     """
 
-    words: Number
-    ends: Number
-    source: Number
-    fill: Number
-    result: Number
+    first_unit: Number
+    units: Number
+    length: Number  # the positions in a slice
+    block: Number  # the positions that one vector of slices advances before the next has its turn
+    columns: Number
+    tile: Number  # the columns in a tile, but for the last one, which has all that are left
+    tiles: Number
+    outer: tuple[Number, ...]
+    prefetches: Any = 0  # 1 if the arrays are too large for the L2 cache
 
 
-class Part(NamedTuple, Generic[Number]):
-    """One kernel's share of each task."""
+class Steps(NamedTuple, Generic[Number]):
+    """Where an array's elements lie: the bytes from one index to the next, along each axis."""
 
-    kernel: Number  # the kernel's index in the catalogue, which the handler replaces by its address
-    width: Number  # the bytes of an element
-    source_length: Number  # the elements in a row of the source
-    fill_stride: Number  # 1, or 0 if all rows share one fill
-    huge_page_bytes: Number  # the result's size if it is to be on huge pages, or else 0
-    buffers: KernelBuffers[Number]
-
-
-GRID_BYTES = FIELD_BYTES * len(Grid._fields)
-BUFFERS_OFFSET = FIELD_BYTES * Part._fields.index("buffers")
-PART_BYTES = BUFFERS_OFFSET + FIELD_BYTES * len(KernelBuffers._fields)
+    buffer: Number
+    offset: Number  # of the first element, in the scan's direction
+    position: Number
+    column: Number
+    outer: tuple[Number, ...]

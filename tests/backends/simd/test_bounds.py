@@ -3,20 +3,22 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
 from devtools.processes import ROOT
 from jaxcompact._backends.calls import BlockScan, Expand, Scatter, TileCount
 from jaxcompact._backends.masks import WORD, Column, Counted, Flags
-from jaxcompact._backends.simd import calls
-from jaxcompact._backends.simd.catalogue import KERNELS
+from jaxcompact._backends.simd import compaction
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.directions import Direction
 from jaxcompact._operators.operator import sum_of_counts
+from jaxcompact._operators.reader import read_predicate
 from tests.support.reference import compacted, expanded, rowwise
+from tests.support.simd.catalogue import KERNELS
 from tests.support.simd.guarded import running_guarded
-from tests.support.tiers import SIMD_CPUS, SWEEP
+from tests.support.tiers import SIMD_CPUS, SWEEP, quick_first
 
 pytestmark = pytest.mark.simd
 
@@ -46,9 +48,9 @@ def draw_case(rng, cpu):
 
 
 def count(tuning, flags, dtype):
-    words, counts = calls.tile_count(tuning, TileCount(Flags(flags), dtype, tile=TILE))
+    words, counts = compaction.tile_count(tuning, TileCount(Flags(flags), dtype, tile=TILE))
     scan = BlockScan(sum_of_counts(dtype), [counts], [], Direction(axis=1))
-    return Counted(words, *calls.sum_counts(tuning, scan))
+    return Counted(words, *compaction.sum_counts(tuning, scan))
 
 
 def draw_columns(rng, rows, length):
@@ -73,17 +75,17 @@ def check_case(rng, cpu):
 
     keep = lambda mask, x, fill: compacted(mask, x, size, fill)
     columns = draw_columns(rng, rows, length)
-    moved = calls.scatter(tuning, Scatter(counted, columns, size, tile=TILE))
+    moved = compaction.scatter(tuning, Scatter(counted, columns, size, tile=TILE))
     for found, column in zip(moved, columns, strict=True):
         check(found, keep, *column)
 
     fill = np.full(1, -7, dtype)
     of_flags = counted._replace(flags=Flags(flags) if rng.random() < 0.5 else None)
-    (found,) = calls.scatter(tuning, Scatter(of_flags, [Column(None, fill)], size, tile=TILE))
+    (found,) = compaction.scatter(tuning, Scatter(of_flags, [Column(None, fill)], size, tile=TILE))
     check(found, keep, np.indices(masks.shape, dtype)[1], fill)
 
     columns = draw_columns(rng, rows, size)
-    moved = calls.expand(tuning, Expand(counted, columns, length, tile=TILE))
+    moved = compaction.expand(tuning, Expand(counted, columns, length, tile=TILE))
     for found, column in zip(moved, columns, strict=True):
         check(found, expanded, *column)
 
@@ -97,6 +99,25 @@ def test_every_kernel_against_an_inaccessible_page(cpu, side, cases):
         for _ in range(cases):
             check_case(rng, cpu)
     assert ran == set(KERNELS)
+
+
+@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("dtype", quick_first(["int8", "int16", "float32", "float64"], ["float32"]))
+def test_predicates_against_an_inaccessible_page(side, dtype):
+    rng = np.random.default_rng(0)
+    with running_guarded(None, side), jax.enable_x64(True):
+        test, _ = read_predicate(
+            jax.make_jaxpr(lambda v: v < np.ones((), dtype))(np.ones(2, dtype))
+        )
+        for _ in range(20):
+            masks, _, tuning = draw_case(rng, None)
+            x = rng.integers(-99, 99, masks.shape).astype(dtype)
+            limits = x[: rng.choice([1, len(x)]), 0]
+            call = TileCount(Flags(x, (limits,), test), np.dtype("int32"), tile=TILE)
+            words, counts = compaction.tile_count(tuning, call)
+            expected = np.pad(x < limits[:, None], [(0, 0), (0, -x.shape[1] % WORD)])
+            assert (words == np.packbits(expected, 1, "little").view(np.uint32)).all()
+            assert (counts.sum(1) == expected.sum(1)).all()
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
@@ -116,9 +137,9 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
                 rng.integers(-limit, limit, ends.shape, dtype),
             )
             columns = [*draw_columns(rng, rows, length), Column(None, np.zeros(1, dtype))]
-            moved = calls.scatter(tuning, Scatter(junk, columns, size, tile=TILE))
+            moved = compaction.scatter(tuning, Scatter(junk, columns, size, tile=TILE))
             assert all(x.shape[:2] == (rows, size) for x in moved)
-            moved = calls.expand(
+            moved = compaction.expand(
                 tuning, Expand(junk, draw_columns(rng, rows, size), length, tile=TILE)
             )
             assert all(x.shape[:2] == masks.shape for x in moved)

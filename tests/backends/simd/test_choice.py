@@ -94,7 +94,7 @@ def test_without_llvmlite_the_error_names_the_extra(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "setting, output", [("1", "False 3 0 True"), ("0", "False 0 0 False"), ("yes", "must be 1")]
+    "setting, output", [("1", "True 3 0 True"), ("0", "False 0 0 False"), ("yes", "must be 1")]
 )
 def test_the_environment_variable(setting, output):
     code = """import sys, numpy as np
@@ -139,7 +139,15 @@ PATHS = {
         ("cpu", "XLA's gather"),
     ),
     "a small call": (keep(9), [MASK[:20], X[:20]], ("cpu", "loop, one hit per step")),
-    "a scan": (jaxcompact.cumsum, [MASK], ("cpu", "loop")),
+    "tiny rows": (jax.vmap(keep(3)), [MASK[:7000].reshape(-1, 7)] * 2, ("cpu", "one fusion")),
+    "a predicate": (lambda x: find(lambda v: v < 0, x), [X], SERVED),
+    "a long scan": (jaxcompact.cumsum, [MASK], ("simd", "kernel, in stretches")),
+    "a scan of rows": (
+        lambda x: jaxcompact.cumsum(x, 1),
+        [X[:8000].view(np.int32).reshape(-1, 32)],
+        SERVED,
+    ),
+    "a small scan": (jaxcompact.cumsum, [MASK[:99]], ("cpu", "loop")),
 }
 
 
@@ -177,3 +185,36 @@ print(jaxcompact.findall(np.arange(99_999) % 50_000 == 7, size=3))"""
     )
     first, second = run(), run()
     assert first == "[    7 50007     0]\n" and "hit" in second and second.endswith(first)
+
+
+_SAVE = """import pickle, sys, jax, numpy as np, jaxcompact
+from jax.experimental import serialize_executable
+def program(x):
+    latest = jaxcompact.associative_scan(lambda a, b: jax.numpy.where(b > 0.5, b, a), x)
+    return jaxcompact.findall(lambda v: v > 0.9, latest, size=99), jaxcompact.cumsum(x)
+x = np.random.default_rng(0).random(99_999, np.float32)
+compiled = jax.jit(program).lower(x).compile()
+assert compiled.as_text().count('target="jaxcompact_simd') >= 8
+saved = serialize_executable.serialize(compiled), x, jax.device_get(compiled(x))
+pickle.dump(saved, open(sys.argv[1], "wb"))"""
+_LOAD = """import contextlib, pickle, sys, jax, numpy as np, jaxcompact
+from jax.experimental import serialize_executable
+saved, x, expected = pickle.load(open(sys.argv[1], "rb"))
+with jaxcompact.options(simd=True) if sys.argv[2] == "options" else contextlib.nullcontext():
+    found = serialize_executable.deserialize_and_load(*saved)(x)
+print(all(map(np.array_equal, found, expected)))"""
+
+
+@pytest.mark.slow
+def test_a_saved_executable_loads_in_a_fresh_process(tmp_path):
+    run = functools.partial(python, "-c", JAX_PLATFORMS="cpu")
+    run(_SAVE, tmp_path / "saved", JAXCOMPACT_SIMD="1")
+    assert run(_LOAD, tmp_path / "saved", "variable", JAXCOMPACT_SIMD="1") == "True\n"
+    assert run(_LOAD, tmp_path / "saved", "options") == "True\n"
+
+
+def test_a_predicate_stores_no_mask():
+    x = jax.ShapeDtypeStruct((1_000_003,), np.float32)
+    with jaxcompact.options(simd=True):
+        compiled = jax.jit(lambda x: find(lambda v: abs(v) < 0.5, x)).lower(x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 0.15 * x.size

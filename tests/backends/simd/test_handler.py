@@ -88,7 +88,7 @@ def test_a_kernel_that_was_not_built_is_an_error():
     xla = FakeXla(None)
     assert xla.run(10, 4) == (ERROR, None)
     ((code, message),) = xla.messages
-    assert code == abi.FAILED_PRECONDITION and "options(simd=False)" in message
+    assert code == abi.FAILED_PRECONDITION and "could not build" in message
 
 
 def test_a_lack_of_memory_is_an_error():

@@ -2,12 +2,17 @@
 
 import re
 
+import numpy as np
 import pytest
 
-from jaxcompact._backends.simd.catalogue import KERNELS, Kernel, KernelKind
+from jaxcompact._backends.simd.catalogue import ElementType, Kernel, KernelKind, ScanPass
 from jaxcompact._backends.simd.kernels.define import define_kernel
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import define_handler
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.precision import in_double_precision
+from jaxcompact._operators.reader import named_operator
+from tests.support.simd.catalogue import KERNELS
 
 pytestmark = [pytest.mark.simd, pytest.mark.slow]
 
@@ -21,7 +26,7 @@ PERMUTES = {
 
 def assembly(kernel, cpu, triple):
     compiler = Compiler(cpu, triple)
-    return compiler.assembly(define_kernel(kernel, compiler.register_bytes))
+    return compiler.assembly(define_kernel(kernel, compiler.register_bytes, link=hash))
 
 
 @pytest.mark.parametrize("cpu, triple", PERMUTES)
@@ -41,5 +46,22 @@ def test_the_handler_compiles_for_aarch64():
 
 
 def test_the_ir_names_no_instruction_set():
-    text = "".join(str(define_kernel(kernel, 32)) for kernel in KERNELS)
+    text = "".join(str(define_kernel(kernel, 32, link=hash)) for kernel in KERNELS)
     assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy"}
+
+
+@pytest.mark.parametrize(
+    "cpu, triple, vector_add",
+    [
+        ("haswell", X86, r"\tvaddpd\t.*%ymm"),
+        ("x86-64-v2", X86, r"\taddpd\t"),
+        ("neoverse-n1", ARM, r"\tfadd\tv\d+\.2d"),
+    ],
+)
+def test_a_scan_computes_in_vectors_and_calls_no_library(cpu, triple, vector_add):
+    operator = in_double_precision(
+        named_operator(NamedScan.CUMLOGSUMEXP, np.dtype("float32")), True
+    )
+    scan = ScanPass(operator, (ElementType(np.dtype("float32")),), (0,), (0,), False, False, True)
+    code = assembly(scan, cpu, triple)
+    assert re.search(vector_add, code) and not re.search(r"\b(exp|log|log1p|fma)f?\b", code)

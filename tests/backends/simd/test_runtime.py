@@ -40,7 +40,7 @@ def test_new_shapes_compile_no_more_kernels(monkeypatch):
 
     run((1, 20_000), 9000)
     monkeypatch.delattr(Compiler, "load")
-    for shape, size in ((3, 30_001), 5), ((999, 7), 4), ((1, 500), 777):
+    for shape, size in ((3, 30_001), 5), ((999, 9), 4), ((1, 800), 999):
         run(shape, size)
 
 
@@ -51,6 +51,7 @@ def test_callers_in_many_threads():
         with jax.default_device(jax.devices("cpu")[seed]), forcing("simd"):
             for _ in range(50):
                 assert_same(jaxcompact.compress(mask, x, size=16_000), expected)
+                assert_same(jaxcompact.cumsum(x), x.cumsum(dtype=np.int32))  # in three passes
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8), timeout=120))
@@ -66,10 +67,11 @@ def check_devices_that_wait_for_each_other():
         step = lambda total, k: (total + jax.lax.psum(find(jnp.roll(masks[0], k)), "i"), None)
         return jax.lax.scan(step, jnp.zeros(9000, int), jnp.arange(20))[0]
 
-    find = functools.partial(jaxcompact.findall, size=9000)
+    find = lambda mask: jaxcompact.cummax(jaxcompact.findall(mask, size=9000))
+    # The indices rise, so their running maximum changes nothing.
     expected = sum(flat_indices(np.roll(masks, k, 1), 9000).sum(0, np.int32) for k in range(20))
     with forcing("simd"):
-        assert "simd" in backends_of(sums, shard(mesh, masks, "i"))
+        assert backends_of(sums, shard(mesh, masks, "i")) == {"simd"}
         for _ in range(5):
             assert_same(sums(shard(mesh, masks, "i")), expected)
 
@@ -108,9 +110,10 @@ def test_jobs_are_freed(tuning):
     """With 50 leaves a job takes 4 kB, so a leak would add 8 MB."""
     mallinfo = ctypes.CDLL(None).mallinfo
     mallinfo.restype = MallocInfo
-    args = jax.device_put((random_mask(300, 0.5), [np.ones(300, np.int8)] * 50))
+    args = jax.device_put((random_mask(800, 0.5), [np.ones(800, np.int8)] * 50))
     with using_simd(tuning):
         keep = jax.jit(functools.partial(jaxcompact.compact, size=200)).lower(*args).compile()
+    assert "jaxcompact_simd" in keep.as_text()
 
     def in_use_after(calls):
         for _ in range(calls):

@@ -5,10 +5,16 @@ import functools
 
 import numpy as np
 
-from jaxcompact._backends.simd.records import FIELD_BYTES, PART_BYTES, Grid
+from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.compiler import Compiler
-from jaxcompact._backends.simd.runtime.handler import HANDLER, KERNEL_TABLE, define_handler
+from jaxcompact._backends.simd.runtime.handler import (
+    ATTRIBUTES,
+    ENTRY_OF_LIST,
+    HANDLER,
+    KernelEntry,
+    define_handler,
+)
 
 ERROR, FUTURE = 0xE0, 0xF0  # They stand for addresses.
 _UNARY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
@@ -16,13 +22,13 @@ _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int6
 
 
 @functools.cache
-def _handler_and_table():
-    handler, table = Compiler().load(define_handler(), [HANDLER, KERNEL_TABLE])
-    return _UNARY(handler), ctypes.c_void_p.from_address(table)
+def _handler_and_entry():
+    handler, entry = Compiler().load(define_handler(), [HANDLER, ENTRY_OF_LIST])
+    return _UNARY(handler), KernelEntry.from_address(entry)
 
 
 def call_handler(frame):
-    return _handler_and_table()[0](ctypes.addressof(frame))
+    return _handler_and_entry()[0](ctypes.addressof(frame))
 
 
 class FakeXla:
@@ -32,8 +38,10 @@ class FakeXla:
         self.calls, self.helpers, self.messages = [], [], []
         self._threads, self._failing = threads, failing
         self._on_schedule = on_schedule or self.helpers.append
-        self._kernel = kernel and _KERNEL(lambda _grid, _part, start, stop: kernel(start, stop))
-        _handler_and_table()[1].value = ctypes.cast(self._kernel, ctypes.c_void_p).value
+        self._kernel = kernel and _KERNEL(
+            lambda _record, _buffers, start, stop: kernel(start, stop)
+        )
+        _handler_and_entry()[1].address = ctypes.cast(self._kernel, ctypes.c_void_p).value
         self._api, self._functions = abi.Api(), []
         for name, _ in abi.Api._fields_:
             if name.startswith("XLA_FFI_"):
@@ -43,15 +51,15 @@ class FakeXla:
 
     def run(self, units, task_units, claimed_fields=None):
         """Gives the handler's error and its future. The frame is wiped once it has returned."""
-        grid = Grid(1, units, task_units, 1, *[0] * (len(Grid._fields) - 4))
-        records = np.int64([*grid, *[0] * (PART_BYTES // FIELD_BYTES)])
+        records = np.int64([*CallHeader(units, task_units, parts=1), *PartHeader(0, fields=0)])
         attribute = abi.Array(size=claimed_fields or records.size, data=records.ctypes.data)
         buffer = abi.Buffer()
-        attributes, buffers = (ctypes.pointer(x) for x in (attribute, buffer))
+        attributes = (ctypes.c_void_p * len(ATTRIBUTES))(*[ctypes.addressof(attribute)] * 2)
+        buffers = ctypes.pointer(buffer)
         frame = abi.CallFrame(
             api=ctypes.addressof(self._api),
             args=abi.Args(size=1, args=ctypes.addressof(buffers)),
-            attrs=abi.Attrs(size=1, attrs=ctypes.addressof(attributes)),
+            attrs=abi.Attrs(size=len(ATTRIBUTES), attrs=ctypes.addressof(attributes)),
         )
         outcome = call_handler(frame), frame.future
         records[:] = -1

@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import mmap
+import pickle
 from unittest import mock
 
 import numpy as np
 
-from jaxcompact._backends.simd.catalogue import KERNELS
-from jaxcompact._backends.simd.records import BUFFERS_OFFSET, FIELD_BYTES, PART_BYTES, Grid, Part
+from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.runtime.library import library_with
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -40,14 +40,15 @@ def running_guarded(cpu, side):
     ran = set()
 
     def ffi_call(_name, result_types):
-        def call(*operands, records):
+        def call(*operands, kernels, records):
             junk = (np.full(t.size * t.dtype.itemsize, _UNWRITTEN, np.uint8) for t in result_types)
             results = [
                 guarded(x.view(t.dtype).reshape(t.shape), side, writable=True)
                 for x, t in zip(junk, result_types, strict=True)
             ]
-            buffers = [*(guarded(x, side, writable=False) for x in operands), *results]
-            ran.update(_run_tasks(library_with([], cpu), records, buffers))
+            inputs = [guarded(x, side, writable=False) for x in operands]
+            _run_tasks(library_with([], cpu), records, inputs, results)
+            ran.update(map(pickle.loads, pickle.loads(kernels.tobytes())))
             return [x.copy() for x in results]
 
         return call
@@ -56,16 +57,14 @@ def running_guarded(cpu, side):
         yield ran
 
 
-def _run_tasks(library, records, buffers):
+def _run_tasks(library, records, operands, results):
     """Last task first, so that one which writes beyond its own units spoils the result."""
-    grid, parts = np.split(records, [len(Grid._fields)])
-    rows, row_units, task_units, *_ = Grid(*grid.tolist())
-    for fields in parts.reshape(-1, PART_BYTES // FIELD_BYTES).tolist():
-        numbers, indices = np.split(fields, [BUFFERS_OFFSET // FIELD_BYTES])
-        part = Part(*numbers, buffers=None)
-        placed = np.int64([*numbers, *(buffers[k].ctypes.data for k in indices)])
-        kernel = library.kernel_table[part.kernel]
-        for start in reversed(range(0, rows * row_units, task_units)):
-            stop = min(start + task_units, rows * row_units)
-            _KERNEL(kernel)(grid.ctypes.data, placed.ctypes.data, start, stop)
-        yield KERNELS[part.kernel]
+    table = np.int64([x.ctypes.data for x in [*reversed(results), *operands]])
+    (units, task_units, parts), rest = np.split(records, [len(CallHeader._fields)])
+    for _ in range(parts):
+        (kernel, fields), rest = np.split(rest, [len(PartHeader._fields)])
+        record, rest = np.split(rest, [fields])
+        run = _KERNEL(library.addresses[kernel])
+        for start in reversed(range(0, units, task_units)):
+            stop = min(start + task_units, units)
+            run(record.ctypes.data, table[len(results) :].ctypes.data, start, stop)

@@ -16,7 +16,6 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.hardware import registers_for
-from jaxcompact._backends.gpu.rewrites import is_flag
 from jaxcompact._backends.gpu.thread.intrinsics import (
     narrow_float,
     rounded,
@@ -29,6 +28,7 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import why_not_widened
 from jaxcompact._operators.program import Program, Step, at_least_float32
+from jaxcompact._operators.rewrites import side_with_flag
 
 # One element of a scan: an integer register for each leaf.
 Element = Sequence[Array]
@@ -158,18 +158,10 @@ def _run(
         return inputs[0] ^ 1
     if not jnp.issubdtype(dtype, jnp.floating):
         return _wrap(_REAL[name](*inputs), dtype)
-    if name == "mul" and (side := _side_with_flag(program, step)) is not None:
+    if name == "mul" and (side := side_with_flag(program, step)) is not None:
         # As in XLA, false times infinity is 0. Segmented sums rely on that.
         return select(inputs[side] == 0, inputs[side], inputs[1 - side])
     return exact.get(name, _REAL[name])(*inputs)
-
-
-def _side_with_flag(program: Program, step: Step) -> int | None:
-    for side, number in enumerate(step.inputs):
-        producer = program.numbered_steps.get(number)
-        if producer and is_flag(program, producer):
-            return side
-    return None
 
 
 def _extreme(beats: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:

@@ -22,6 +22,9 @@ class Condition:
     def __and__(self, other: "Condition") -> "Condition":
         return Condition(builder().and_(self.value, other.value))
 
+    def __or__(self, other: "Condition") -> "Condition":
+        return Condition(builder().or_(self.value, other.value))
+
     def __invert__(self) -> "Condition":
         return Condition(builder().not_(self.value))
 

@@ -35,6 +35,17 @@ def copy(to: Int, source: Int, size: IntLike) -> None:
     builder().call(memcpy, [*pointers, value_of(size), is_volatile])
 
 
+def prefetch(address: Int, size: int) -> None:
+    """Asks for `size` bytes in the L2 cache. An invalid address is ignored."""
+    int32, line = ir.IntType(32), BYTE.as_pointer()
+    signature = ir.FunctionType(ir.VoidType(), [line, int32, int32, int32])
+    intrinsic = builder().module.declare_intrinsic("llvm.prefetch", [line], signature)
+    for_reading, in_level_2, is_data = int32(0), int32(2), int32(1)
+    for offset in range(0, size, _CACHE_LINE):
+        arguments = pointer(address + offset, BYTE), for_reading, in_level_2, is_data
+        builder().call(intrinsic, arguments)
+
+
 def atomic_add(address: Int, amount: IntLike) -> Int:
     """Returns the new value. Stores that other threads made before their adds are then visible."""
     before = builder().atomic_rmw("add", pointer(address, INT64), value_of(amount), "acq_rel")
@@ -56,4 +67,11 @@ def zeros_on_stack(size: int) -> Int:
     kind = ir.ArrayType(INT64, -(-size // 8))
     cell = on_stack(kind)
     builder().store(kind(None), cell)
+    return Int(builder().ptrtoint(cell, INT64))
+
+
+def room_on_stack(size: int) -> Int:
+    """The address of `size` uninitialised bytes, which start at a cache line."""
+    cell = on_stack(ir.ArrayType(BYTE, size))
+    cell.align = _CACHE_LINE
     return Int(builder().ptrtoint(cell, INT64))

@@ -2,7 +2,7 @@
 
 from llvmlite import ir
 
-from jaxcompact._backends.simd.code.integers import INT64, Int, IntLike, builder
+from jaxcompact._backends.simd.code.integers import Int, IntLike, builder
 from jaxcompact._backends.simd.code.memory import narrowed, pointer
 
 _LANE_NUMBER = ir.IntType(32)
@@ -57,11 +57,6 @@ class Vector:
             element = builder().extract_element(self.value, source)
             taken = builder().insert_element(taken, element, lane)
         return Vector(taken)
-
-    def nonzero_lanes(self) -> Int:
-        """A bit mask of the lanes that are not 0."""
-        flags = builder().icmp_signed("!=", self.value, self.value.type(None))
-        return Int(builder().zext(builder().bitcast(flags, ir.IntType(self.lanes)), INT64))
 
     def where_below(self, limit: "Vector", if_below: "Vector", otherwise: "Vector") -> "Vector":
         """Selects by `self < limit`, compared as unsigned, so a negative lane is not below."""

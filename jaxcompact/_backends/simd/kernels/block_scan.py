@@ -1,20 +1,174 @@
-"""The kernel that adds up the tiles' counts."""
+"""The kernel that scans with any operator. Each lane of a vector scans one slice, in order.
 
-from jaxcompact._backends.simd.code.control import for_
-from jaxcompact._backends.simd.code.integers import Variable
-from jaxcompact._backends.simd.kernels.mask_rows import CountRow
-from jaxcompact._backends.simd.kernels.task import Task
+It advances by blocks of positions. Where an array has a vector's slices side by side, the kernel
+reads and writes it in place. Otherwise a mover copies each block through a staging area.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcompact._backends.simd.catalogue import Mover, ScanPass
+from jaxcompact._backends.simd.code.components import load_components, store_components
+from jaxcompact._backends.simd.code.control import for_, if_
+from jaxcompact._backends.simd.code.integers import Int, Variable, maximum, minimum, select
+from jaxcompact._backends.simd.code.memory import room_on_stack
+from jaxcompact._backends.simd.code.numbers import Numbers, Value, ValueVariable, in_every_lane
+from jaxcompact._backends.simd.code.steps import cast, choose, emit_steps
+from jaxcompact._backends.simd.kernels.record import RecordReader, room_for, write_record
+from jaxcompact._backends.simd.kernels.streams import Copying, ScanBlock, Stream
+from jaxcompact._backends.simd.records import ScanGrid
+
+_MOST_PREFETCHED = 8  # With more arrays than this the arithmetic, and not memory, bounds a scan.
 
 
-def sum_counts(task: Task) -> None:
-    """Writes the inclusive prefix sums of each row's counts. A unit of the task is a whole row."""
-    grid, part = task.grid, task.part
-    with for_(task.start, task.stop) as row:
-        counts, ends = (
-            CountRow(grid, part.buffers.source, row),
-            CountRow(grid, part.buffers.result, row),
-        )
-        total = Variable(0)
-        with for_(0, grid.row_tiles) as tile:
-            total += counts[tile]
-            ends[tile] = total
+class BlockScanKernel:
+    """The record has the `Steps` of the loaded arrays, and then of the stored ones or the totals.
+
+    Unless it stores totals, a carry for each carried leaf follows, and a flag that is true where a
+    slice has a carry.
+    """
+
+    def __init__(self, scan: ScanPass, record: RecordReader, link: Callable[[Mover], int]) -> None:
+        self._scan, self._grid = scan, record.read(ScanGrid)
+        stream = lambda width: Stream(record, width, scan.lanes, link)
+        self._dtypes = {leaf: scan.operator.arguments[leaf] for leaf in scan.carried}
+        of_each_leaf = lambda: {leaf: stream(d.itemsize) for leaf, d in self._dtypes.items()}
+        self._inputs = {k: stream(scan.arrays[k].width) for k in scan.loaded}
+        self._outputs = {k: stream(scan.arrays[k].width) for k in scan.stored}
+        self._totals = {} if scan.stored else of_each_leaf()
+        self._carries = of_each_leaf() if scan.stored else {}
+        self._has_carry = stream(1) if scan.stored else None
+
+        streams = [*self._inputs.values(), *self._outputs.values()]
+        self._staged = {
+            each: room_on_stack(scan.longest_block * each.row_bytes) for each in streams
+        }
+        # Between its blocks, each vector of a unit keeps its state and its carries in these.
+        rooms = lambda: {leaf: _Slots(scan, dtype) for leaf, dtype in self._dtypes.items()}
+        self._state_slots = rooms()
+        self._carry_slots = rooms() if scan.applies_carry else self._state_slots
+        self._flag_slots = _Slots(scan, np.dtype(bool))
+
+    def run(self, start: Int, stop: Int) -> None:
+        grid, lanes = self._grid, self._scan.lanes
+        own_stop = minimum(stop - grid.first_unit, grid.units)
+        with for_(maximum(start - grid.first_unit, 0), own_stop) as unit:
+            tile, *outer = _unravel(unit, [grid.tiles, *grid.outer])
+            first_column = tile * grid.tile
+            columns = select(tile == grid.tiles - 1, grid.columns - first_column, grid.tile)
+            valid_lanes = minimum(columns, lanes)
+            with for_(0, grid.length, grid.block) as position:
+                positions, vector = minimum(grid.length - position, grid.block), Variable(0)
+                with for_(0, columns, lanes) as wanted:
+                    # The last vector overlaps the one before it, so that all its lanes are valid.
+                    column = first_column + minimum(wanted, columns - valid_lanes)
+                    is_last = wanted + lanes >= columns
+                    goes_on = position + positions < grid.length
+                    block = ScanBlock(
+                        *(outer, column, position, positions, valid_lanes),
+                        next_column=select(is_last & goes_on, first_column, column + lanes),
+                        next_position=select(
+                            is_last, select(goes_on, position + positions, 0), position
+                        ),
+                    )
+                    self._scan_block(block, vector.now())
+                    vector += 1
+
+    def _scan_block(self, block: ScanBlock, vector: Int) -> None:
+        write_record(where := room_for(ScanBlock), block)
+        if self._has_carry:
+            with if_(block.position == 0):
+                for leaf, stream in self._carries.items():
+                    slot = self._carry_slots[leaf].address(vector)
+                    stream.move(where, slot, Copying.ALWAYS, stages=True)
+                slot = self._flag_slots.address(vector)
+                self._has_carry.move(where, slot, Copying.ALWAYS, stages=True)
+        for stream in self._inputs.values():
+            stream.move(where, self._staged[stream], Copying.UNLESS_IN_PLACE, stages=True)
+        for stream in self._outputs.values():
+            stream.move(where, self._staged[stream], Copying.NEVER, stages=False)
+        self._scan_positions(block, vector)
+        for stream in self._outputs.values():
+            stream.move(where, self._staged[stream], Copying.UNLESS_IN_PLACE, stages=False)
+        with if_(block.position + block.positions == self._grid.length):
+            for leaf, stream in self._totals.items():
+                slot = self._state_slots[leaf].address(vector)
+                stream.move(where, slot, Copying.ALWAYS, stages=False)
+
+    def _scan_positions(self, block: ScanBlock, vector: Int) -> None:
+        scan = self._scan
+        rows = {stream: stream.rows() for stream in self._staged}
+        state = {
+            leaf: ValueVariable(slots.load(vector)) for leaf, slots in self._state_slots.items()
+        }
+        has_carry: Any = self._flag_slots.load(vector)
+        has_state = in_every_lane(block.position > 0, scan.lanes)
+        starts_from_carry = bool(scan.stored) and not scan.applies_carry
+        started = ValueVariable(has_state | has_carry if starts_from_carry else has_state)
+
+        def store_results(position: Int) -> None:
+            results = {leaf: each.now() for leaf, each in state.items()}
+            if scan.applies_carry:
+                carry = {leaf: slots.load(vector) for leaf, slots in self._carry_slots.items()}
+                results = self._combine(has_carry, carry, results)
+                results = {k: choose(started.now(), results[k], carry[k]) for k in results}
+            for k, stream in self._outputs.items():
+                values = [cast(results[leaf], scan.arrays[k].dtype) for leaf in scan.leaves_of(k)]
+                store_components(rows[stream].at(position), values)
+
+        with for_(0, block.positions) as position:
+            # The movers read and write in bursts. Without this, memory would be idle in between.
+            with if_(self._grid.prefetches != 0):
+                for stream in list(rows)[:_MOST_PREFETCHED]:
+                    stream.prefetch_share(rows[stream], position)
+            element = {}
+            for k, stream in self._inputs.items():
+                values = load_components(rows[stream].at(position), *scan.arrays[k], scan.lanes)
+                for leaf, x in zip(scan.leaves_of(k), values, strict=True):
+                    element[leaf] = cast(x, scan.operator.arguments[leaf])
+            if scan.exclusive:
+                store_results(position)
+            before = {leaf: each.now() for leaf, each in state.items()}
+            for leaf, value in self._combine(started.now(), before, element).items():
+                state[leaf].set(value)
+            started.set(Numbers.full(True, bool, scan.lanes))
+            if not scan.exclusive:
+                store_results(position)
+        for leaf, slots in self._state_slots.items():
+            store_components(slots.address(vector), [state[leaf].now()])
+
+    def _combine(
+        self, has_left: Numbers, left: Mapping[int, Value], right: Mapping[int, Value]
+    ) -> dict[int, Value]:
+        """The carried leaves' results. A lane without a left argument keeps the right one."""
+        scan, count = self._scan, len(self._scan.operator.results)
+        arguments = {**left, **{count + leaf: x for leaf, x in right.items()}}
+        results = emit_steps(scan.operator, arguments, scan.carried, scan.fuses_products)
+        pairs = zip(scan.carried, results, strict=True)
+        return {leaf: choose(has_left, x, right[leaf]) for leaf, x in pairs}
+
+
+class _Slots:
+    """Room for one value of each vector in a unit."""
+
+    def __init__(self, scan: ScanPass, dtype: np.dtype) -> None:
+        self._dtype, self._lanes = dtype, scan.lanes
+        self._first = room_on_stack(scan.most_vectors * scan.lanes * dtype.itemsize)
+
+    def address(self, vector: Int) -> Int:
+        return self._first + vector * (self._lanes * self._dtype.itemsize)
+
+    def load(self, vector: Int) -> Value:
+        return load_components(self.address(vector), self._dtype, 1, self._lanes)[0]
+
+
+def _unravel(index: Int, lengths: Sequence[Int]) -> list[Int]:
+    """The first of the indices varies fastest."""
+    indices = []
+    for length in lengths:
+        rest = index // length
+        indices.append(index - rest * length)
+        index = rest
+    return indices

@@ -1,32 +1,63 @@
-"""Emits the IR function of one of the catalogue's kernels."""
+"""Emits the IR function of any kernel in the catalogue."""
+
+from collections.abc import Callable
 
 from llvmlite import ir
 
-from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
+from jaxcompact._backends.simd.catalogue import AnyKernel, Kernel, KernelKind, Mover, ScanPass
 from jaxcompact._backends.simd.code.control import function
-from jaxcompact._backends.simd.kernels.block_scan import sum_counts
+from jaxcompact._backends.simd.code.integers import Int
+from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
 from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.expand import expand
+from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues
-from jaxcompact._backends.simd.kernels.task import Task, load_grid, load_part
-from jaxcompact._backends.simd.kernels.tile_count import tile_count
+from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
+from jaxcompact._backends.simd.kernels.sum_counts import sum_counts
+from jaxcompact._backends.simd.kernels.task import Task
+from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, tile_count
+from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
+
+ENTRY = "kernel"
 
 
-def define_kernel(kernel: Kernel, register_bytes: int) -> ir.Module:
-    """The function receives the addresses of a grid and a part, and the range of units to write."""
+def define_kernel(
+    kernel: AnyKernel, register_bytes: int, link: Callable[[Mover], int]
+) -> ir.Module:
+    """`link` returns the address of a mover that the kernel calls.
+
+    Any other kernel receives the addresses of its record and of the buffers' table, and the range
+    of units to write.
+    """
     module = ir.Module()
-    with function(module, kernel.name, arguments=4) as (grid, part, start, stop):
-        task = Task(load_grid(grid), load_part(part), start, stop)
-        elements = Elements(task, kernel, register_bytes)
-        match kernel.kind:
-            case KernelKind.TILE_COUNT:
-                tile_count(task)
-            case KernelKind.SUM_COUNTS:
-                sum_counts(task)
-            case KernelKind.INDICES:
-                ScatterIndices(task, elements).run()
-            case KernelKind.SCATTER:
-                ScatterValues(task, elements).run()
-            case KernelKind.EXPAND:
-                expand(task, elements)
+    if isinstance(kernel, Mover):
+        with function(module, ENTRY, arguments=len(MoverArguments._fields)) as arguments:
+            run_mover(kernel, MoverArguments(*arguments), register_bytes)
+        return module
+    with function(module, ENTRY, arguments=4) as (address, buffers, start, stop):
+        record = RecordReader(address, buffers)
+        if isinstance(kernel, ScanPass):
+            BlockScanKernel(kernel, record, link).run(start, stop)
+        else:
+            _compact(kernel, record, start, stop, register_bytes)
     return module
+
+
+def _compact(
+    kernel: Kernel, record: RecordReader, start: Int, stop: Int, register_bytes: int
+) -> None:
+    grid, part = record.read(Grid), record.read(Part)
+    buffers = KernelBuffers(*map(record.address_of, record.read(KernelBuffers)))
+    task = Task(grid, part, buffers, start, stop)
+    elements = Elements(task, kernel, register_bytes)
+    match kernel.kind:
+        case KernelKind.TILE_COUNT:
+            tile_count(task, FlagPacker(task, kernel.test, record))
+        case KernelKind.SUM_COUNTS:
+            sum_counts(task)
+        case KernelKind.INDICES:
+            ScatterIndices(task, elements).run()
+        case KernelKind.SCATTER:
+            ScatterValues(task, elements).run()
+        case KernelKind.EXPAND:
+            expand(task, elements)

@@ -11,21 +11,22 @@ from jaxcompact._backends.simd.kernels.task import Task
 
 class Elements:
     def __init__(self, task: Task, kernel: Kernel, register_bytes: int) -> None:
-        self._grid, self._part, self._chunk = task.grid, task.part, kernel.chunk
+        self._grid, self._part, self._buffers = task.grid, task.part, task.buffers
+        self._chunk = kernel.chunk
         self.width: IntLike = kernel.width or task.part.width
         self.lanes = Lanes(kernel.width, register_bytes) if kernel.width else None
         # Stores must stay below the address `task_end`, and loads below `source_end`.
-        self.task_end = task.part.buffers.result + task.stop * self.width
+        self.task_end = task.buffers.result + task.stop * self.width
         self.source_end = self.source(task.grid.rows)
 
     def source(self, row: Int) -> Int:
-        return self._part.buffers.source + row * (self._part.source_length * self.width)
+        return self._buffers.source + row * (self._part.source_length * self.width)
 
     def result(self, row: Int) -> Int:
-        return self._part.buffers.result + row * (self._grid.row_units * self.width)
+        return self._buffers.result + row * (self._grid.row_units * self.width)
 
     def fill(self, row: Int) -> Int:
-        return self._part.buffers.fill + row * (self._part.fill_stride * self.width)
+        return self._buffers.fill + row * (self._part.fill_stride * self.width)
 
     def fills(self, row: Int) -> Vector:
         assert self.lanes

@@ -58,8 +58,8 @@ class MaskRow:
 
     def __init__(self, task: Task, row: Int) -> None:
         self._grid = grid = task.grid
-        self.words = WordRow(grid, task.part.buffers.words, row * grid.mask_stride)
-        self.ends = CountRow(grid, task.part.buffers.ends, row * grid.mask_stride)
+        self.words = WordRow(grid, task.buffers.words, row * grid.mask_stride)
+        self.ends = CountRow(grid, task.buffers.ends, row * grid.mask_stride)
 
     def total(self) -> Int:
         return self.ends[self._grid.row_tiles - 1]

@@ -1,4 +1,4 @@
-"""A kernel's arguments: the grid, its part, and the range of units to write."""
+"""A compaction kernel's record, and the range of units that it is to write."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,21 +6,7 @@ from typing import NamedTuple
 
 from jaxcompact._backends.simd.code.control import while_
 from jaxcompact._backends.simd.code.integers import Int, Variable, minimum
-from jaxcompact._backends.simd.code.memory import load
-from jaxcompact._backends.simd.records import BUFFERS_OFFSET, FIELD_BYTES, Grid, KernelBuffers, Part
-
-
-def _load_fields(address: Int, count: int) -> list[Int]:
-    return [load(address + FIELD_BYTES * k) for k in range(count)]
-
-
-def load_grid(address: Int) -> Grid[Int]:
-    return Grid(*_load_fields(address, len(Grid._fields)))
-
-
-def load_part(address: Int) -> Part[Int]:
-    buffers = KernelBuffers(*_load_fields(address + BUFFERS_OFFSET, len(KernelBuffers._fields)))
-    return Part._make([*_load_fields(address, len(Part._fields) - 1), buffers])
+from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 
 
 class Span(NamedTuple):
@@ -34,6 +20,7 @@ class Span(NamedTuple):
 class Task(NamedTuple):
     grid: Grid[Int]
     part: Part[Int]
+    buffers: KernelBuffers[Int]  # their addresses
     # The task's range of units, numbered in row-major order:
     start: Int
     stop: Int

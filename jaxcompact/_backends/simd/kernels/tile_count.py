@@ -1,9 +1,13 @@
 """The kernel that packs flags into words, and counts them tile by tile."""
 
+import numpy as np
+
 from jaxcompact._backends.masks import WORD
-from jaxcompact._backends.simd.code.control import for_, if_, if_else
+from jaxcompact._backends.simd.code.components import load_components, load_scalar
+from jaxcompact._backends.simd.code.control import for_, if_
 from jaxcompact._backends.simd.code.integers import (
     Int,
+    IntLike,
     Variable,
     as_int,
     low_bits,
@@ -11,62 +15,79 @@ from jaxcompact._backends.simd.code.integers import (
     minimum,
     popcount,
 )
-from jaxcompact._backends.simd.code.memory import load
-from jaxcompact._backends.simd.code.vectors import Vector
+from jaxcompact._backends.simd.code.memory import copy, zeros_on_stack
+from jaxcompact._backends.simd.code.numbers import as_bits_of_an_int, parts_of
+from jaxcompact._backends.simd.code.steps import emit_steps
 from jaxcompact._backends.simd.kernels.mask_rows import CountRow, WordRow
+from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.task import Task
+from jaxcompact._backends.simd.records import RowScalar
+from jaxcompact._operators.program import Program
 
 
-def tile_count(task: Task) -> None:
-    """The source buffer holds a byte for each flag, and the result buffer receives the counts."""
-    grid, part = task.grid, task.part
-    task = _count_rows_of_one_word(task)
-    whole_words, source_end = (
-        grid.row_flags // WORD,
-        part.buffers.source + grid.rows * grid.row_flags,
-    )
+class FlagPacker:
+    """Packs the flags of a word's elements. Without a predicate, those are bytes."""
+
+    def __init__(self, task: Task, test: Program | None, record: RecordReader) -> None:
+        self._test, self._dtypes = test, test.arguments if test else [np.dtype(bool)]
+        scalars = [record.read(RowScalar) for _ in self._dtypes[1:]]
+        self._scalars = [(record.address_of(each.buffer), each.row_step) for each in scalars]
+        self._width, self._row_flags = self._dtypes[0].itemsize, task.grid.row_flags
+        self._source = task.buffers.source
+        self._source_end = self._address(task.grid.rows, 0)
+
+    def pack(self, row: Int, word: IntLike) -> Int:
+        """The buffer must have a whole word's elements from there on."""
+        return self._pack_at(self._address(row, word), row)
+
+    def pack_last(self, row: Int) -> Int:
+        """The part of a word that ends a row. At the buffer's end, it packs a padded copy."""
+        start = self._address(row, self._row_flags // WORD)
+        length, address = self._row_flags & (WORD - 1), Variable(start)
+        with if_(start + WORD * self._width > self._source_end):
+            address.set(zeros_on_stack(WORD * self._width))
+            copy(address, start, length * self._width)
+        return low_bits(self._pack_at(address, row), length)
+
+    def _address(self, row: Int, word: IntLike) -> Int:
+        return self._source + (row * self._row_flags + word * WORD) * self._width
+
+    def _pack_at(self, address: Int, row: Int) -> Int:
+        values = load_components(address, self._dtypes[0], 1, WORD)
+        for (first, row_step), dtype in zip(self._scalars, self._dtypes[1:], strict=True):
+            values.append(load_scalar(first + row * row_step, dtype, WORD))
+        (flags,) = emit_steps(self._test, dict(enumerate(values)), [0]) if self._test else values
+        return as_bits_of_an_int(parts_of(flags)[0])
+
+
+def tile_count(task: Task, packer: FlagPacker) -> None:
+    """The source buffer holds the elements, and the result buffer receives the counts."""
+    grid, buffers = task.grid, task.buffers
+    task, whole_words = _count_rows_of_one_word(task, packer), grid.row_flags // WORD
     with task.each_span() as span:
-        flags = part.buffers.source + span.row * grid.row_flags
-        words, counts = (
-            WordRow(grid, part.buffers.words, span.row),
-            CountRow(grid, part.buffers.result, span.row),
-        )
+        words = WordRow(grid, buffers.words, span.row)
+        counts = CountRow(grid, buffers.result, span.row)
         with for_(span.start, span.stop) as tile:
             hits, tile_stop = Variable(0), (tile + 1) * grid.tile_words
             with for_(tile * grid.tile_words, minimum(tile_stop, whole_words)) as word:
-                words[word] = bits = _pack(flags + word * WORD)
+                words[word] = bits = packer.pack(span.row, word)
                 hits += popcount(bits)
             with if_(whole_words < minimum(tile_stop, grid.row_words)):
-                rest, length = flags + whole_words * WORD, grid.row_flags & (WORD - 1)
-                words[whole_words] = bits = _pack_fewer(rest, length, source_end)
+                words[whole_words] = bits = packer.pack_last(span.row)
                 hits += popcount(bits)
             counts[tile] = hits
 
 
-def _count_rows_of_one_word(task: Task) -> Task:
+def _count_rows_of_one_word(task: Task, packer: FlagPacker) -> Task:
     """Counts rows of up to one word with less setup per row, and returns the rest of the task."""
     grid = task.grid._replace(row_words=as_int(1), row_tiles=as_int(1))
-    part, start = task.part, Variable(task.start)
+    start = Variable(task.start)
     with if_(grid.row_flags <= WORD):
         rows_in_a_load = as_int(WORD) // grid.row_flags
         stop = minimum(task.stop, grid.rows - rows_in_a_load)
         with for_(task.start, stop) as row:
-            bits = low_bits(_pack(part.buffers.source + row * grid.row_flags), grid.row_flags)
-            WordRow(grid, part.buffers.words, row)[0] = bits
-            CountRow(grid, part.buffers.result, row)[0] = popcount(bits)
+            bits = low_bits(packer.pack(row, 0), grid.row_flags)
+            WordRow(grid, task.buffers.words, row)[0] = bits
+            CountRow(grid, task.buffers.result, row)[0] = popcount(bits)
         start.set(maximum(task.start, stop))
     return task._replace(start=start.now())
-
-
-def _pack(flags: Int) -> Int:
-    return Vector.load(flags, WORD, 1).nonzero_lanes()
-
-
-def _pack_fewer(flags: Int, length: Int, buffer_end: Int) -> Int:
-    bits = Variable(0)
-    with if_else(flags + WORD <= buffer_end) as (has_room, at_the_end):
-        with has_room:
-            bits.set(low_bits(_pack(flags), length))
-        with at_the_end, for_(0, length) as k:
-            bits.set(bits | (minimum(load(flags + k, 1), 1) << k))
-    return bits.now()

@@ -20,10 +20,13 @@ class Compiler:
         # A virtual machine may lack some features that the processor's name implies.
         self._features = "" if cpu else llvm.get_host_cpu_features().flatten()
         if cpu is None:
-            has_avx2 = "+avx2" in self._features.split(",")
+            features = self._features.split(",")
+            self.register_bytes = (
+                64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+            )
         else:
             has_avx2 = self._target.name == "x86-64" and cpu not in _WITHOUT_AVX2
-        self.register_bytes = 32 if has_avx2 else 16
+            self.register_bytes = 32 if has_avx2 else 16
 
     def load(self, module: ir.Module, names: Sequence[str]) -> list[int]:
         """Compiles `module` into this process, and returns the addresses of the symbols `names`."""

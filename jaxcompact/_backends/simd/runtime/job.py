@@ -21,9 +21,9 @@ from jaxcompact._backends.simd.code.control import (
     while_,
 )
 from jaxcompact._backends.simd.code.integers import Int, Variable, minimum
-from jaxcompact._backends.simd.code.memory import atomic_add
-from jaxcompact._backends.simd.kernels.task import load_grid, load_part
-from jaxcompact._backends.simd.records import GRID_BYTES, PART_BYTES
+from jaxcompact._backends.simd.code.memory import atomic_add, load
+from jaxcompact._backends.simd.kernels.record import RecordReader
+from jaxcompact._backends.simd.records import FIELD_BYTES, CallHeader, PartHeader
 from jaxcompact._backends.simd.runtime.xla_api import Struct, Xla
 
 
@@ -36,6 +36,7 @@ class _Header(ctypes.Structure):
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
+        ("buffers", ctypes.c_void_p),  # the first operand's entry in the table of addresses
     )
 
 
@@ -43,21 +44,28 @@ HEADER_BYTES = ctypes.sizeof(_Header)
 
 
 class Job(Struct):
-    """A header, and then the call's grid and parts. It outlives XLA's call frame."""
+    """A header, the call's records, and a table of its buffers. It outlives XLA's call frame."""
 
     def __init__(self, address: Int) -> None:
         super().__init__(_Header, address)
-        self.grid_address = address + HEADER_BYTES
+        self.records = address + HEADER_BYTES
+
+    def call_header(self) -> CallHeader[Int]:
+        return RecordReader(self.records, self["buffers"]).read(CallHeader)
 
     @contextlib.contextmanager
-    def each_part(self) -> Iterator[Int]:
-        """Loops over the parts, and yields each one's address."""
-        with for_(0, load_grid(self.grid_address).parts) as k:
-            yield self.grid_address + GRID_BYTES + k * PART_BYTES
+    def each_part(self) -> Iterator[tuple[Int, Int]]:
+        """Loops over the parts. It yields the addresses of the `kernel` field and of the record."""
+        part = Variable(self.records + FIELD_BYTES * len(CallHeader._fields))
+        with for_(0, self.call_header().parts):
+            header = RecordReader(part.now(), self["buffers"]).read(PartHeader)
+            record = part + FIELD_BYTES * len(header)
+            yield part + FIELD_BYTES * PartHeader._fields.index("kernel"), record
+            part.set(record + header.fields * FIELD_BYTES)
 
     def tasks(self) -> Int:
-        grid = load_grid(self.grid_address)
-        return (grid.rows * grid.row_units + grid.task_units - 1) // grid.task_units
+        header = self.call_header()
+        return (header.units + header.task_units - 1) // header.task_units
 
     def add(self, counter: str, amount: int) -> Int:
         return atomic_add(self.address_of(counter), amount)
@@ -74,13 +82,13 @@ class Job(Struct):
         return future
 
     def take_tasks(self) -> None:
-        grid, tasks = load_grid(self.grid_address), self.tasks()
+        header, tasks = self.call_header(), self.tasks()
         task = Variable(self.add("tasks_taken", 1) - 1)
         with while_(lambda: task < tasks):
-            start = task * grid.task_units
-            stop = minimum(start + grid.task_units, grid.rows * grid.row_units)
-            with self.each_part() as part:
-                call_at(load_part(part).kernel, self.grid_address, part, start, stop)
+            start = task * header.task_units
+            stop = minimum(start + header.task_units, header.units)
+            with self.each_part() as (kernel, record):
+                call_at(load(kernel), record, self["buffers"], start, stop)
             self._finish_one()
             task.set(self.add("tasks_taken", 1) - 1)
 

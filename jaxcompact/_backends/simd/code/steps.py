@@ -1,0 +1,161 @@
+"""Emits an operator's or a predicate's steps on vectors, with the meaning that XLA gives them.
+
+`support` lists the steps that this file can emit.
+"""
+
+import functools
+import math
+import operator as python
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcompact._backends.simd.code import functions
+from jaxcompact._backends.simd.code.integers import builder
+from jaxcompact._backends.simd.code.numbers import Complex, Numbers, Value, each_part, parts_of
+from jaxcompact._operators.program import Program, Step
+from jaxcompact._operators.rewrites import side_with_flag
+
+
+def emit_steps(
+    program: Program,
+    arguments: Mapping[int, Value],
+    results: Iterable[int],
+    fuses_products: bool = False,
+) -> list[Value]:
+    """These results of the program. It emits only the steps behind them."""
+    wanted = [program.results[k] for k in results]
+    values, lanes = dict(arguments), parts_of(next(iter(arguments.values())))[0].lanes
+    instructions = builder().block.instructions
+    first = len(instructions)
+    for number in sorted(program.values_behind(wanted) & program.numbered_steps.keys()):
+        step = program.numbered_steps[number]
+        inputs = [values[k] for k in step.inputs]
+        values[number] = _emit(program, step, inputs) if inputs else _constant(step.value, lanes)
+    for instruction in instructions[first:] if fuses_products else ():
+        if instruction.opname in ("fadd", "fsub", "fmul"):
+            instruction.flags = ["contract"]
+    return [values[k] for k in wanted]
+
+
+def cast(x: Value, dtype: np.dtype) -> Value:
+    """As in JAX, a cast to a real dtype or to bool drops an imaginary part."""
+    if dtype.kind != "c":
+        return parts_of(x)[0].astype(dtype)
+    real, *imag = (part.astype(np.finfo(dtype).dtype) for part in parts_of(x))
+    return Complex(real, imag[0] if imag else real.like(0))
+
+
+def choose(condition: Numbers, if_true: Value, if_false: Value) -> Value:
+    return each_part(condition.where, if_true, if_false)
+
+
+def _constant(value: np.ndarray, lanes: int) -> Value:
+    if value.dtype.kind == "c":
+        return Complex(*(Numbers.full(x, x.dtype, lanes) for x in (value.real, value.imag)))
+    return Numbers.full(value, value.dtype, lanes)
+
+
+def _emit(program: Program, step: Step, inputs: list[Any]) -> Value:
+    name = step.name
+    if name == "convert_element_type":
+        return cast(inputs[0], step.dtype)
+    if name == "select_n":
+        return choose(inputs[0], inputs[-1], inputs[1])
+    if name in ("square", "integer_pow"):
+        return _power(inputs[0], dict(step.params).get("y", 2), step.dtype)
+    if isinstance(inputs[0], Complex):
+        return _COMPLEX[name](*inputs)
+    if name == "mul" and (side := side_with_flag(program, step)) is not None:
+        # As in XLA, false times infinity is 0. Segmented sums rely on that.
+        return inputs[side].equals(0).where(0, inputs[1 - side])
+    if name in _RELATIONS:
+        return inputs[0].compare(_RELATIONS[name], inputs[1])
+    return _REAL[name](*inputs)
+
+
+def _power(x: Any, exponent: int, dtype: np.dtype) -> Any:
+    """By squaring, in the order of JAX's own lowering."""
+    times = _COMPLEX["mul"] if dtype.kind == "c" else python.mul
+    one = _constant(np.ones((), dtype), parts_of(x)[0].lanes)
+    factors = []
+    for bit in range(abs(exponent).bit_length()):
+        x = times(x, x) if bit else x
+        factors += [x] if abs(exponent) >> bit & 1 else []
+    product = functools.reduce(times, factors or [one])
+    return one / product if exponent < 0 else product
+
+
+def _extreme(a: Numbers, b: Numbers, is_maximum: bool) -> Numbers:
+    """NaN propagates, and -0.0 is less than 0.0."""
+    a_wins = a > b if is_maximum else a < b
+    if not a.is_float:
+        return a_wins.where(a, b)
+    wins_a_tie = b.bits() < 0 if is_maximum else a.bits() < 0
+    winner = (a_wins | ~a.equals(a) | (a.equals(b) & wins_a_tie)).where(a, b)
+    # XLA's threads compare a subnormal number as 0, so it must also come out as 0.
+    zero = (winner.bits() & winner.like(-0.0).bits()).view(a.dtype)
+    return winner.equals(0).where(zero, winner)
+
+
+def _sign(x: Numbers) -> Numbers:
+    positive = (x > 0).where(1, x)
+    return positive if x.dtype.kind == "u" else (x < 0).where(-1, positive)
+
+
+def _divide(a: Numbers, b: Numbers, is_remainder: bool = False) -> Numbers:
+    """XLA defines a division of integers by 0, and of the least one by -1. LLVM doesn't."""
+    if a.is_float:
+        return a / b
+    is_signed, all_ones = a.dtype.kind == "i", ~a.like(0)
+    negates = b.equals(all_ones) & is_signed
+    instruction = ("s" if is_signed else "u") + ("rem" if is_remainder else "div")
+    result = a.apply(instruction, (b.equals(0) | negates).where(1, b))
+    if is_remainder:
+        return b.equals(0).where(a, result)
+    return b.equals(0).where(all_ones, negates.where(-a, result))
+
+
+def _shift(instruction: str, x: Numbers, distance: Numbers) -> Numbers:
+    """XLA defines a shift by the width or more, and LLVM doesn't."""
+    width = 8 * x.dtype.itemsize
+    is_within = distance.bits("uint") < width
+    shifted = x.apply(instruction, is_within.where(distance, width - 1))
+    return shifted if instruction == "ashr" else is_within.where(shifted, 0)
+
+
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_REAL: dict[str, Callable[..., Value]] = {
+    **{name: getattr(python, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
+    **{name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{name: python.methodcaller("intrinsic", name) for name in ("floor", "ceil", "sqrt")},
+    "and": python.and_,
+    "or": python.or_,
+    "not": python.invert,
+    "max": functools.partial(_extreme, is_maximum=True),
+    "min": functools.partial(_extreme, is_maximum=False),
+    "clamp": lambda low, x, high: _extreme(_extreme(x, low, True), high, False),
+    "sign": _sign,
+    "div": _divide,
+    "rem": functools.partial(_divide, is_remainder=True),
+    "shift_left": functools.partial(_shift, "shl"),
+    "shift_right_logical": functools.partial(_shift, "lshr"),
+    "shift_right_arithmetic": functools.partial(_shift, "ashr"),
+    "is_finite": lambda x: abs(x) < np.inf,
+    "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
+    "exp2": lambda x: functions.exp(x * math.log(2)),
+    "logistic": lambda x: x.like(1) / (functions.exp(-x) + 1),
+    "complex": Complex,
+}
+_COMPLEX: dict[str, Callable[..., Value]] = {
+    **{name: functools.partial(each_part, getattr(python, name)) for name in ("add", "sub", "neg")},
+    "mul": lambda a, b: Complex(
+        a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real
+    ),
+    "eq": lambda a, b: a.real.equals(b.real) & a.imag.equals(b.imag),
+    "ne": lambda a, b: ~(a.real.equals(b.real) & a.imag.equals(b.imag)),
+    "conj": lambda x: Complex(x.real, -x.imag),
+    "real": lambda x: x.real,
+    "imag": lambda x: x.imag,
+}

@@ -1,0 +1,59 @@
+"""Which operators and predicates the kernels compute as the contract demands."""
+
+import numpy as np
+
+from jaxcompact._backends.interface import Refusal
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import why_not_widened
+from jaxcompact._operators.program import Program
+from jaxcompact._operators.rewrites import why_xla_may_differ
+
+_EVERY_DTYPE = "add sub mul neg eq ne select_n convert_element_type square integer_pow "
+_ORDERED = _EVERY_DTYPE + "lt le gt ge max min clamp abs sign div "
+_INTEGER = _ORDERED + "rem and or xor not shift_left shift_right_logical shift_right_arithmetic"
+_FLOAT = "is_finite floor ceil sqrt rsqrt exp exp2 expm1 log log1p logistic tanh complex"
+# The steps that code/steps.py can emit, by the dtype of their operands.
+_STEPS = {
+    np.dtype(dtype): frozenset(steps.split())
+    for dtypes, steps in {
+        "bool": "eq ne lt le gt ge max min and or xor not select_n convert_element_type",
+        "int8 int16 int32 int64 uint8 uint16 uint32 uint64": _INTEGER,
+        "float32 float64": _ORDERED + _FLOAT,
+        "complex64 complex128": _EVERY_DTYPE + "conj real imag",
+    }.items()
+    for dtype in dtypes.split()
+}
+
+
+def check_predicate(test: Program) -> Refusal | None:
+    reason = _why_unknown(test) or why_xla_may_differ(test, range(1, len(test.arguments)), True)
+    return (
+        Refusal(reason, "XLA stores a mask first. Simple comparisons need none.")
+        if reason
+        else None
+    )
+
+
+def check_operator(operator: Operator) -> Refusal | None:
+    """`operator` has its half floats widened already, if that is allowed."""
+    if operator.has_half_floats:
+        return Refusal(f"the kernels hold half floats as float32, and {why_not_widened(operator)}")
+    reason = _why_unknown(operator)
+    if not reason and not operator.named:
+        constants = [operator.results[leaf] for leaf in operator.pass_through_leaves]
+        reason = why_xla_may_differ(operator, constants, fuses_products=True)
+    return Refusal(reason, "XLA's loops serve it.") if reason else None
+
+
+def _why_unknown(program: Program) -> str | None:
+    if unknown := set(program.dtypes_used) - _STEPS.keys():
+        return f"the vector kernels have no arithmetic on {min(map(str, unknown))}"
+    for step in program.steps:
+        operands = program.operand_dtypes(step)
+        if not step.primitive:
+            continue
+        has_many_cases = step.name == "select_n" and operands[0] != np.bool_
+        is_a_quotient = dict(step.params).get("y", 0) < 0 and step.dtype.kind == "c"
+        if step.name not in _STEPS[operands[-1]] or has_many_cases or is_a_quotient:
+            return f"the vector kernels have no '{step.name}' on {operands[-1]}"
+    return None

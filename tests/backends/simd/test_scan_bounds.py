@@ -1,0 +1,96 @@
+"""The scan kernels give NumPy's result, stay inside their buffers, and write only their units."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcompact._backends.calls import ArrayScan, BlockScan
+from jaxcompact._backends.simd.backend import SimdBackend
+from jaxcompact._core.directions import Direction
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.reader import named_operator
+from tests.support.backends import SMALL_TASKS
+from tests.support.reference import assert_same
+from tests.support.scan_reference import compose, odd_maps, serial_scan
+from tests.support.simd.guarded import running_guarded
+from tests.support.tiers import SIMD_CPUS, SLOW, SWEEP
+
+pytestmark = pytest.mark.simd
+
+
+def draw_shape(rng):
+    """Lengths on both sides of a square, a vector, a tile, a block and a cut."""
+    while True:
+        lengths = [1, 2, 3, 5, 8, 15, 16, 17, 33, 70, 130, 600, 1100]
+        shape = tuple(map(int, rng.choice(lengths, rng.integers(1, 5))))
+        axis = int(rng.integers(len(shape)))
+        if shape[axis] > 1 and math.prod(shape) <= 40_000:
+            return shape, axis
+
+
+def run(call, rng, cpu):
+    """Plans the call with random limits, and runs it on NumPy arrays."""
+    tuning = dataclasses.replace(
+        SMALL_TASKS,
+        cpu=cpu,
+        least_threaded_scalars=int(rng.choice([1, 1 << 30])),
+        task_bytes=int(rng.choice([1, 1 << 30])),
+        least_prefetched_bytes=0,
+    )
+    return [np.asarray(x) for x in SimdBackend(tuning).plan(call).run(call)]
+
+
+def check_scalars(rng, cpu, dtype):
+    shape, axis = draw_shape(rng)
+    a, b = odd_maps(shape, dtype, seed=rng.integers(99))
+    a = a[tuple(slice(1 if rng.random() < 0.3 else None) for _ in shape)]
+    reverse, has_init = rng.random(2) < 0.5
+    init = (np.ones_like(b.take(0, axis)), odd_maps(b.take(0, axis).shape, dtype)[1])
+    inits = [np.ones_like(a.take([0], axis)), np.expand_dims(init[1], axis)] if has_init else []
+    operator = named_operator(NamedScan.RECURRENCE, np.dtype(dtype))
+    (found,) = run(BlockScan(operator, [a, b], inits, Direction(axis, reverse), (1,)), rng, cpu)
+    maps = np.broadcast_to(a, shape), b
+    with np.errstate(over="ignore"):
+        expected = serial_scan(
+            compose, maps, axis, reverse=reverse, init=init if has_init else None
+        )
+    assert_same(found, expected[1])
+
+
+def check_matrices(rng, cpu, side):
+    shape, axis = draw_shape(rng)
+    shape = tuple(min(length, 130 if k == axis else 17) for k, length in enumerate(shape))
+    x = np.triu(rng.integers(-9, 9, (*shape, side, side), np.int32), 1) + np.eye(
+        side, dtype=np.int32
+    )
+    step = jax.make_jaxpr(lambda a, b: [a @ b])(*[x.take([0], axis)] * 2).jaxpr
+    direction = Direction(axis, bool(rng.random() < 0.5))
+    (found,) = run(ArrayScan(step, [], [x], direction, (0,), ""), rng, cpu)
+    assert_same(found, serial_scan(np.matmul, x, axis, reverse=direction.reverse))
+
+
+KINDS = {
+    "int32": functools.partial(check_scalars, dtype=np.int32),
+    "int8": functools.partial(check_scalars, dtype=np.int8),
+    "int16": functools.partial(check_scalars, dtype=np.int16),
+    "int64": functools.partial(check_scalars, dtype=np.int64),
+    "2 x 2": functools.partial(check_matrices, side=2),
+    "3 x 3": functools.partial(check_matrices, side=3),
+}
+
+
+@pytest.mark.parametrize("cases", [12, pytest.param(200, marks=SWEEP)])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(k, marks=() if k == "int32" else SLOW) for k in KINDS]
+)
+@pytest.mark.parametrize("cpu", SIMD_CPUS)
+def test_scans_against_an_inaccessible_page(cpu, kind, cases):
+    rng = np.random.default_rng([cases, list(KINDS).index(kind), len(cpu or "")])
+    for side in "start", "end":
+        with running_guarded(cpu, side), jax.enable_x64(True):
+            for _ in range(cases // 2):
+                KINDS[kind](rng, cpu)
