@@ -36,6 +36,7 @@ def test_indices_padding_and_count(build, case):
 
 @pytest.mark.parametrize("case", ["long unaligned rows", "short unaligned rows", "mostly padding"])
 @with_the_tpu
+@pytest.mark.slow
 def test_int64_indices(build, case):
     shape, size = SHAPES_AND_SIZES[case]
     with jax.enable_x64(True):
@@ -70,6 +71,7 @@ def test_empty_inputs_and_results(build, shape, size):
 
 @on_compacting_backends(gpu=SLOW, tpu=SWEEP)
 @pytest.mark.parametrize("fill", [None, -1, (7, -8, 9)], ids=str)
+@pytest.mark.slow
 def test_coordinates(build, fill):
     mask, size = random_mask((11, 7, 130), 0.3), 3200
     both = lambda mask: (
@@ -82,6 +84,7 @@ def test_coordinates(build, fill):
 
 
 @with_the_tpu
+@pytest.mark.slow
 def test_predicate_with_a_traced_threshold(build):
     x = np.random.default_rng(0).normal(size=(3, 2731)).astype(np.float32)
     find = lambda x, limit: jaxcompact.findall(lambda v: jnp.abs(v) < limit, x, size=TILE + 1)

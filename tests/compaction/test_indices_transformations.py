@@ -13,7 +13,7 @@ from jaxcompact._backends.masks import TILE
 from jaxcompact._core.jax_compat import pe
 from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
-from tests.support.tiers import SLOW, on_compacting_backends
+from tests.support.tiers import SLOW, on_compacting_backends, quick_first
 
 pytestmark = pytest.mark.usefixtures("checking_leaks")
 ROWS, LENGTH, SIZE = 3, TILE + 811, TILE
@@ -59,7 +59,7 @@ TRANSFORMED = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMED)
+@pytest.mark.parametrize("name", quick_first(TRANSFORMED, ["vmap over axis 1", "scan"]))
 @on_compacting_backends(gpu=SLOW)
 def test_batching_and_control_flow(build, name):
     fn, expected = TRANSFORMED[name]
@@ -89,6 +89,7 @@ def test_gradient_of_surrounding_code(build, name):
     assert_same(build(GRADIENTS[name], VALUES)(VALUES), 2 * np.maximum(VALUES, 0))
 
 
+@pytest.mark.slow
 def test_eager_vmap_and_grad(live_backend):
     assert_same(nested(MASKS, FILLS), TRANSFORMED["nested vmap"][1])
     assert_same(jax.grad(loss)(VALUES[0]), 2 * np.maximum(VALUES[0], 0))

@@ -9,7 +9,7 @@ import pytest
 
 import jaxcompact
 from tests.support.reference import assert_same, pad_to
-from tests.support.tiers import SLOW, on_compacting_backends
+from tests.support.tiers import SLOW, on_compacting_backends, quick_first
 
 X = np.random.default_rng(0).integers(0, 9, (6, 6)).astype(np.int32)
 TABLE = np.arange(9) % 3 == 0
@@ -76,7 +76,7 @@ OF_VALUES = {
 }
 
 
-@pytest.mark.parametrize("size", [None, 3, 40])
+@pytest.mark.parametrize("size", quick_first([None, 3, 40], [3]))
 @pytest.mark.parametrize("name", OF_VALUES)
 def test_compact_takes_a_predicate_of_its_values(name, size):
     predicate, values = OF_VALUES[name]

@@ -22,6 +22,7 @@ MASK = np.array([True, False, True])
 
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
 @pytest.mark.parametrize("condition", [[1, 0, 1], [0, 2.5], [0, 1, 1] + [0] * 60, []], ids=len)
+@pytest.mark.slow
 def test_compress_matches_numpy(condition, axis):
     assert_same(
         jaxcompact.compress(np.float32(condition), A, axis), np.compress(condition, A, axis)
@@ -74,6 +75,7 @@ def test_exact_size_keeps_every_bit_and_dtype():
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+@pytest.mark.slow
 def test_keys_keep_their_implementation(impl):
     keys = jax.random.split(jax.random.key(0, impl=impl), 3)
     for kept in jaxcompact.compact(MASK, keys).values, jaxcompact.compress(MASK, keys):
@@ -231,6 +233,7 @@ def test_the_gradient_by_a_far_shorter_condition():
 
 
 @pytest.mark.parametrize("size", [None, 1, 9])
+@pytest.mark.slow
 def test_compress_and_extract_return_their_count(live_backend, size):
     longer = np.append(MASK, size is not None)  # What lies beyond the axis doesn't count.
     for keep, args, count in (

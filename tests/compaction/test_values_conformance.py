@@ -54,6 +54,7 @@ def test_every_dtype(build, names, x64):
 
 
 @with_the_tpu
+@pytest.mark.slow
 def test_dtypes_of_four_bits(build):
     leaves = [(jnp.int4, ()), (jnp.float4_e2m1fn, ())]
     check_round_trip(build, (1, 101), 67, leaves, [random_mask((1, 101), 0.6)])
@@ -82,6 +83,7 @@ def test_empty_inputs_and_results(build, shape, size, row):
 
 
 @with_the_tpu
+@pytest.mark.slow
 def test_more_leaves_than_one_launch_takes(build):
     mask, values = random_mask(50, 0.5), list(random_bits((18, 50), "float32"))
     run = build(lambda mask, values: jaxcompact.compact(mask, values, size=30).values, mask, values)
@@ -89,6 +91,7 @@ def test_more_leaves_than_one_launch_takes(build):
 
 
 @with_the_tpu
+@pytest.mark.slow
 def test_leaves_with_different_numbers_of_rows(build):
     mask = random_mask(TILE + 811, 0.5)
     rows = [random_bits(shape, "float32") for shape in ((1,), (4200,), (2 * TILE,), (7, 2))]
@@ -97,6 +100,7 @@ def test_leaves_with_different_numbers_of_rows(build):
 
 
 @with_the_tpu
+@pytest.mark.slow
 def test_prng_keys(build):
     mask, data = random_mask((9, 11), 0.5), random_bits((9, 11, 2), "uint32")
 

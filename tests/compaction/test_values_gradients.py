@@ -77,6 +77,7 @@ def test_nan_cotangents_stay_where_they_belong(live_backend):
 
 @pytest.mark.parametrize("shape, size", [((3, TILE + 811), TILE), ((37, 1001), 600)], ids=str)
 @on_compacting_backends(gpu=SLOW)
+@pytest.mark.slow
 def test_backward_passes_on_every_backend(build, shape, size):
     masks = random_mask(shape, np.linspace(0.1, 0.99, shape[0])[:, None])
     long, short = (RNG.integers(-9, 9, (shape[0], n)).astype(np.float32) for n in (shape[1], size))

@@ -171,6 +171,7 @@ def test_a_leaf_sharded_along_a_later_axis_of_the_mask_is_named():
         jaxcompact.compact(MASKS.T, {"x": x.T}, size=3)
 
 
+@pytest.mark.slow
 def test_export_with_symbolic_shapes():
     b, n = export.symbolic_shape("b, n")
     shapes = (b, n), (b, n), (b,)

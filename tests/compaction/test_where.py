@@ -16,6 +16,7 @@ MASK = random_mask((9, 11), 0.5)
     "keywords",
     [{}, {"size": 7}, {"size": 99, "fill_value": -1}, {"size": 99, "fill_value": (1, 2)}],
 )
+@pytest.mark.slow
 def test_a_condition_alone(keywords):
     with jax.numpy_dtype_promotion("standard"):
         expected = jnp.where(MASK, **keywords)

@@ -144,6 +144,7 @@ def gradient_of_means(module, fn, weights):
 
 
 @pytest.mark.parametrize("name", MEANS)
+@pytest.mark.slow
 def test_no_element_is_combined_with_itself(name):
     gradient = functools.partial(gradient_of_means, jaxcompact, MEANS[name])
     assert complaint(gradient, WEIGHTS) is None

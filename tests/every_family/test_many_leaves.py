@@ -26,6 +26,7 @@ def python_calls(call, leaves):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_four_times_the_leaves_take_four_times_the_work(name):
     _warming_up, few, many = (python_calls(CALLS[name], leaves) for leaves in (20, 100, 400))
     assert many < 4.4 * few

@@ -116,6 +116,7 @@ def test_random_shapes(build, seed):
 
 @each_shape
 @on_compacting_backends(gpu=SLOW, tpu=SLOW)
+@pytest.mark.slow
 def test_runs(build, shape):
     size = shape[1] // 3 + 2
     find = jax.vmap(functools.partial(jaxcompact.run_lengths, size=size, fill_value=-1))

@@ -13,6 +13,7 @@ from tests.support.choices import primitives_of
 from tests.support.grouping_reference import repeated
 from tests.support.meshes import make_mesh, shard, spec
 from tests.support.reference import assert_same, random_bits, rowwise
+from tests.support.tiers import quick_first
 
 A = np.arange(24, dtype=np.int16).reshape(2, 3, 4)
 THREE = np.int32([2, 0, 3])
@@ -37,7 +38,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("total", [None, 0, 4, 40])
+@pytest.mark.parametrize("total", quick_first([None, 0, 4, 40], [4]))
 @pytest.mark.parametrize("case", CALLS)
 def test_the_same_as_jnp(case, total):
     a, repeats, axis = CALLS[case]
@@ -131,6 +132,7 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
 
 
 @pytest.mark.parametrize("mean", [1, 4, 40])
+@pytest.mark.slow
 def test_runs_of_any_length_whatever_the_mean(live_backend, mean):
     counts = np.random.default_rng(0).geometric(1 / (mean + 1), (3, 500)).astype(np.int32) - 1
     repeat = functools.partial(jaxcompact.repeat, total_repeat_length=500 * mean)

@@ -32,6 +32,7 @@ def test_runs_of_rows():
 
 
 @pytest.mark.parametrize("size", [None, 5, 1000])
+@pytest.mark.slow
 def test_runs_of_several_columns(live_backend, size):
     high, low = KEYS // 4, np.float32([0, np.nan, 1, 2])[np.stack([KEYS % 2, KEYS % 4 // 2], 1)]
     keys = {"high": high, "low": low, "none": np.zeros((len(KEYS), 0), bool)}

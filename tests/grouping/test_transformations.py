@@ -68,6 +68,7 @@ KEY_AXES = [(0, None), (None, 0), (0, 0), (None, None)]
 
 
 @pytest.mark.parametrize("key_axes", quick_first(KEY_AXES, KEY_AXES[:1]), ids=str)
+@pytest.mark.slow
 def test_nested_vmap(key_axes):
     outer, inner = key_axes
     keys, x = data(2, 3)

@@ -61,6 +61,7 @@ def refusing(_):
 @pytest.mark.parametrize(
     "fault, line", [(off_by_one, "first at 8200"), (refusing, "ERROR RuntimeError: no such")]
 )
+@pytest.mark.slow
 def test_a_fault_fails_with_the_options_that_avoid_it(
     only_nonzero, monkeypatch, capsys, fault, line
 ):
@@ -71,6 +72,7 @@ def test_a_fault_fails_with_the_options_that_avoid_it(
     assert line in output and 'with jaxcompact.options(backend="xla"):' in output
 
 
+@pytest.mark.slow
 def test_a_fault_that_no_option_avoids(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(cpu_scatter, "in_loops", off_by_one(cpu_scatter.in_loops))
     assert command.main([]) == 1
@@ -81,6 +83,7 @@ def test_a_fault_that_no_option_avoids(only_nonzero, monkeypatch, capsys):
 
 
 @pytest.mark.simd
+@pytest.mark.slow
 def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeypatch):
     def milliseconds(paths, _):
         return [1 if "jaxcompact_simd" in path.as_text() else 3 for path in paths]
@@ -108,6 +111,7 @@ def test_without_llvmlite_it_names_the_extra(monkeypatch):
     assert 'extra "simd"' in try_vector_kernels([])[0]
 
 
+@pytest.mark.slow
 def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(command, "timing_table", list)
     assert command.main([]) == 0
@@ -164,6 +168,7 @@ def test_each_race_is_between_calls_that_agree():
         ("cpu", None, (0, 11, 2), False),
     ],
 )
+@pytest.mark.slow
 def test_the_kernels_are_tried_only_where_they_are_opt_in(
     only_nonzero, monkeypatch, capsys, platform, capability, version, tried
 ):
@@ -195,6 +200,7 @@ def test_a_trial_that_goes_wrong_advises_against_the_kernels(monkeypatch, child,
 
 
 @pytest.mark.parametrize("times, advice", [([3, 1], "Opt in"), ([1, 1], "Do not opt in")])
+@pytest.mark.slow
 def test_kernels_that_are_right_are_advised_if_they_are_faster(monkeypatch, capsys, times, advice):
     asked_for = []
 

@@ -85,6 +85,7 @@ NOT_SCALAR = {
 
 
 @pytest.mark.parametrize("name", NOT_SCALAR)
+@pytest.mark.slow
 def test_operators_that_are_no_function_of_scalars(name):
     fn, elems, init, reason = NOT_SCALAR[name]
     for mode in {}, {"reverse": True, "exclusive": True, "init": init}:

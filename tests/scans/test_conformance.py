@@ -17,7 +17,7 @@ from tests.support.scan_reference import (
     segmented_sum,
     serial_scan,
 )
-from tests.support.tiers import SLOW, on_backends
+from tests.support.tiers import SLOW, on_backends, quick_first
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -51,7 +51,10 @@ def check_maps(build, shape, axis, dtype=np.int32, init=False, **mode):
     assert_same(build(scan, maps, start)(maps, start), expected)
 
 
-@pytest.mark.parametrize("case", SHAPES_AND_AXES)
+@pytest.mark.parametrize(
+    "case",
+    quick_first(SHAPES_AND_AXES, ["tiny rows", "a warp per row", "long rows", "a middle axis"]),
+)
 @pytest.mark.parametrize(
     "mode",
     [
@@ -100,6 +103,7 @@ def test_nan_propagates_through_max_and_min(build, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@on_backends(gpu=SLOW)
 def test_half_floats_accumulate_in_float32(build, dtype):
     x = np.random.default_rng(0).integers(0, 4, 9001).astype(jnp.dtype(dtype))
     found = build(jaxcompact.cumsum, x)(x)

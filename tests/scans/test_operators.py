@@ -16,7 +16,7 @@ from tests.support.cpu_executables import compile_on_cpu
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, serial_scan, three_leaves
-from tests.support.tiers import quick_first
+from tests.support.tiers import SLOW, on_backends, quick_first
 
 T, D = 70, 9
 RNG = np.random.default_rng(0)
@@ -110,6 +110,7 @@ def assert_close(found, expected):
 
 
 @pytest.mark.parametrize("case", quick_first(CASES, ["a decay for each position"]))
+@on_backends(gpu=SLOW)
 def test_values_and_gradients(build, case):
     fn, *args = CASES[case]
     ours, theirs = (functools.partial(with_gradient, fn, module) for module in (jaxcompact, lax))

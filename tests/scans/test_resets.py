@@ -12,7 +12,7 @@ import jaxcompact
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, random_mask
 from tests.support.scan_reference import compose, odd_maps, serial_scan
-from tests.support.tiers import quick_first
+from tests.support.tiers import SLOW, on_backends, quick_first
 
 NAMES = ["cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp"]
 MODES = {"plain": {}, "reverse, exclusive": {"reverse": True, "exclusive": True}}
@@ -35,6 +35,7 @@ def by_segment(scan, elems, resets, reverse=False):
     ],
     ids=str,
 )
+@on_backends(gpu=SLOW)
 def test_an_operator_that_does_not_commute(build, shape, mode):
     maps, resets = odd_maps(shape), random_mask(shape[0], 9 / shape[0])
     resets[[0, 1, -1]] = True

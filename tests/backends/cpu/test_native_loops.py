@@ -106,7 +106,7 @@ def specs(shape, dtypes, x64):
 
 
 @both_index_widths
-@pytest.mark.parametrize("name", quick_first(OPERATORS, ["recurrence", "segmented sum"]))
+@pytest.mark.parametrize("name", quick_first(OPERATORS, ["recurrence"]))
 def test_associative_scans(name, x64):
     fn, dtypes = OPERATORS[name]
     for shape, reverse in zip(SCANNED, itertools.cycle([x64, not x64])):

@@ -91,7 +91,7 @@ def check_case(rng, cpu):
 
 
 @pytest.mark.parametrize("cases", [60, pytest.param(2000, marks=SWEEP)])
-@pytest.mark.parametrize("side", ["start", "end"])
+@pytest.mark.parametrize("side", quick_first(["start", "end"], ["end"]))
 @pytest.mark.parametrize("cpu", SIMD_CPUS)
 def test_every_kernel_against_an_inaccessible_page(cpu, side, cases):
     rng = np.random.default_rng(cases + len(side))
@@ -122,6 +122,7 @@ def test_predicates_against_an_inaccessible_page(side, dtype):
 
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize("cpu", SIMD_CPUS)
+@pytest.mark.slow
 def test_words_and_ends_of_junk_do_no_harm(cpu, side):
     """A branch that `vmap` has made unconditional may be run on residuals that nothing wrote."""
     rng = np.random.default_rng(0)

@@ -19,6 +19,7 @@ from tests.support.reference import (
     random_bits,
     random_mask,
 )
+from tests.support.tiers import quick_first
 
 pytestmark = pytest.mark.simd
 
@@ -151,7 +152,9 @@ PATHS = {
 }
 
 
-@pytest.mark.parametrize("case", PATHS)
+@pytest.mark.parametrize(
+    "case", quick_first(PATHS, ["values", "a predicate", "a long scan", "a small call"])
+)
 def test_explain_tells_what_runs_and_the_bits_are_the_same(case):
     fn, args, path = PATHS[case]
     expected = jax.jit(fn)(*args)
