@@ -89,7 +89,7 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
         return [1 if "jaxcompact_simd" in path.as_text() else 3 for path in paths]
 
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
-    monkeypatch.setattr(timings, "timed_length", lambda: 3000)
+    monkeypatch.setattr(timings, "timed_length", lambda: 9000)
     verdict, *times, advice = try_vector_kernels(command.checks())
     assert "the 1 checks that they serve pass" in verdict and "JAXCOMPACT_SIMD=1" in advice
     assert len(times) == 4 and all(" 3.0x " in line for line in times)

@@ -17,6 +17,7 @@ from tests.support.tpu.interpreter import InterpretedProgram
 SMALL_TASKS = SimdTuning(
     few_elements=0,
     tiny_row=0,
+    widest_expanded_bytes=1 << 30,
     few_scanned_elements=0,
     tiny_axis=1,
     short_axis=0,

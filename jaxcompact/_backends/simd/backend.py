@@ -140,7 +140,11 @@ class SimdBackend(Backend):
     def plan_expand(self, call: Expand) -> Plan[Expand] | Refusal:
         if self._is_small(call):
             return _TOO_SMALL
-        if self._suits_a_gather(call):
+        fills = (column.fill for column in call.columns)
+        widest = max(
+            math.prod(x.shape[len(call.counted.batch) :]) * x.dtype.itemsize for x in fills
+        )
+        if self._suits_a_gather(call) or widest > self.tuning.widest_expanded_bytes:
             return NextIsBest("XLA's gather moves these values faster")
         return Plan(functools.partial(compaction.expand, self.tuning), "kernel")
 

@@ -16,9 +16,11 @@ class SimdTuning:
     flags_per_gathered_slot: int = 32
     # On rows of up to this many flags that share a mask, the gather wins: it needs only one search.
     few_shared_flags: int = 32
+    # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.
+    widest_expanded_bytes: int = 32
 
     # A smaller scan stays with XLA, whose loop starts sooner.
-    few_scanned_elements: int = 2048
+    few_scanned_elements: int = 8192
     # Along an axis of up to this length XLA fuses a scan with the work around it.
     tiny_axis: int = 3
     # With one carried leaf, XLA's single fusion wins up to this length of a last axis, and up to

@@ -137,7 +137,7 @@ def _states(x):
 @pytest.mark.parametrize(
     "scan, on_xla, on_kernels",
     [
-        (jaxcompact.cumsum, (2048,), (2049,)),
+        (jaxcompact.cumsum, (8192,), (8193,)),
         (functools.partial(jaxcompact.cumsum, axis=0), (9999, 7), (9999, 8)),
         (functools.partial(jaxcompact.cumsum, axis=1), (9999, 16), (9999, 17)),
         (_states, (9999, 3, 3), (9999, 2, 2)),
