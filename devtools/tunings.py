@@ -14,6 +14,7 @@ SWEEP = {
     "columns_per_sweep": ("values and indices, 0.5", (1, 2)),
     "tile": ("mask, auto, 0.5", (4096, 8192, 16384)),
     "lookback_tile": ("mask, lookback, 0.5", (4096, 8192, 16384)),
+    "lookback_staged_tile": ("compact by a predicate, lookback, 0.5", (0, 4096, 8192)),
     "longest_pause_ns": ("scan, lookback, float32", (0, 256, 1024)),
     "scan_panel_radix": ("scan, lookback, outer axis", (2, 4, 8)),
 }

@@ -1,13 +1,14 @@
-"""Everything that only a GPU can show, in one command that takes under 10 minutes and no network.
+"""Everything that only a GPU can show, in three runs of under 10 minutes each, with no network.
 
-It first checks each default path and races CUB at the greatest length. Other shapes, the test
-suite, compute-sanitizer, look-back and tile sizes follow. On a CPU it runs the same stages with the
-paths that exist there.
+Run 1 checks each default path, races CUB at the greatest length, and stresses and times look-back.
+Run 2 has the groupings, the test suite and compute-sanitizer, and run 3 other shapes and tunings.
+On a CPU they go through the same stages with the paths that exist there.
 """
 
 import argparse
 import concurrent.futures
 import json
+import math
 import pathlib
 import sys
 import time
@@ -25,15 +26,22 @@ _VERDICTS = {True: "passed", False: "FAILED", None: "not run"}
 def parse_arguments(arguments):
     parser = argparse.ArgumentParser("python -m benchmarks.hardware", description=__doc__)
     add = parser.add_argument
+    add("--run", type=int, choices=sorted({s.run for s in STAGES.values()}), default=1)
     add("--lengths", nargs="+", type=int, default=[64_000_000, 4_000_000, 16_000_000, 1_000_000])
     add("--repeats", type=int, default=2000, help="of each look-back call")
     add("--rounds", type=int, default=5)
-    add("--stages", nargs="+", choices=STAGES, default=list(STAGES))
+    add("--stages", nargs="+", choices=STAGES, help="these, in place of a run's own")
+    add("--processes", type=int, help="the most workers at once; a small GPU needs few")
     add("--only", default="", help="a regular expression for the jobs' names")
     add("--tests", default="", help="a pytest -k expression, to run less of the suite")
-    add("--seconds", type=float, default=560, help="the limit for the whole command")
+    add("--seconds", type=float, help="the limit; by default the stages' own, added up")
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
-    return parser.parse_args(arguments)
+    settings = parser.parse_args(arguments)
+    settings.report = "hardware.json" if settings.stages else f"hardware-{settings.run}.json"
+    settings.stages = settings.stages or [k for k, s in STAGES.items() if s.run == settings.run]
+    if settings.seconds is None:
+        settings.seconds = sum(STAGES[name].seconds for name in settings.stages)
+    return settings
 
 
 def main(arguments=None):
@@ -49,7 +57,7 @@ def main(arguments=None):
         else:
             summary["checks" if "check" in entry else "results"].append(entry)
         summary["speedups"] = report.all_speedups(summary["results"])
-        (settings.output / "hardware.json").write_text(json.dumps(summary, indent=1))
+        (settings.output / settings.report).write_text(json.dumps(summary, indent=1))
         print(f"[{time.monotonic() - start:.0f} s] {_one_line(entry)}", file=sys.stderr)
 
     stages = {name: STAGES[name] for name in settings.stages}
@@ -66,6 +74,7 @@ def main(arguments=None):
             share += stage.seconds / total
             command = [sys.executable, "-m", "benchmarks.hardware.worker", name]
             command.append(json.dumps(vars(settings), default=str))
+            stage = stage._replace(processes=min(stage.processes, settings.processes or math.inf))
             run_stage(name, stage, command, start + share * settings.seconds, record)
     print(render(summary))
     return int(any(check["passed"] is False for check in summary["checks"]))

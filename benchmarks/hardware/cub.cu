@@ -3,6 +3,9 @@
 // As in CUB, a call whose scratch is null only says how much it needs. Results and the count stay on
 // the device. Each function returns a cudaError_t.
 
+#include <cub/device/device_partition.cuh>
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_run_length_encode.cuh>
 #include <cub/device/device_scan.cuh>
 #include <cub/device/device_select.cuh>
 #include <thrust/iterator/counting_iterator.h>
@@ -12,9 +15,12 @@ struct Call {
   size_t scratch_bytes;
   const void* inputs[2];
   void* out;
+  int* keys_out;
+  const int* numbers;  // 0, 1, 2 and so on, for a sort to carry along
   int* count;
   int length;
   float limit;
+  int key_bits;
 };
 
 struct Below {
@@ -58,6 +64,27 @@ int values_below(Call* call) {
   return cub::DeviceSelect::If(call->scratch, call->scratch_bytes, input<float>(call, 0),
                                static_cast<float*>(call->out), call->count, call->length,
                                Below{call->limit});
+}
+
+// The selected indices come first, and the others follow in reverse order.
+int partition_indices(Call* call) {
+  return cub::DevicePartition::Flagged(call->scratch, call->scratch_bytes,
+                                       thrust::counting_iterator<int>(0), input<bool>(call, 0),
+                                       static_cast<int*>(call->out), call->count, call->length);
+}
+
+int sort_pairs(Call* call) {
+  return cub::DeviceRadixSort::SortPairs(call->scratch, call->scratch_bytes,
+                                         input<unsigned>(call, 0),
+                                         reinterpret_cast<unsigned*>(call->keys_out), call->numbers,
+                                         static_cast<int*>(call->out), call->length, 0,
+                                         call->key_bits);
+}
+
+int run_lengths(Call* call) {
+  return cub::DeviceRunLengthEncode::Encode(call->scratch, call->scratch_bytes, input<int>(call, 0),
+                                            call->keys_out, static_cast<int*>(call->out),
+                                            call->count, call->length);
 }
 
 int sum_int32(Call* call) { return inclusive_sum<int>(call); }

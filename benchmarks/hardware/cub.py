@@ -4,6 +4,7 @@
 """
 
 import ctypes
+import functools
 import pathlib
 import shutil
 import subprocess
@@ -27,9 +28,12 @@ class _Call(ctypes.Structure):
         ("scratch_bytes", ctypes.c_size_t),
         ("inputs", ctypes.c_void_p * 2),
         ("out", ctypes.c_void_p),
+        ("keys_out", ctypes.c_void_p),
+        ("numbers", ctypes.c_void_p),
         ("count", ctypes.c_void_p),
         ("length", ctypes.c_int),
         ("limit", ctypes.c_float),
+        ("key_bits", ctypes.c_int),
     )
 
 
@@ -64,12 +68,14 @@ def contender(path, workload):
         if error:
             raise RuntimeError(library.describe_error(error).decode())
 
-    call = _Call(length=length, limit=workload.limit)
+    call = _Call(length=length, limit=workload.limit, key_bits=workload.key_bits)
     check(function(ctypes.byref(call)))
-    # CUB writes to these behind JAX's back. A scan leaves the count as it is.
+    # CUB writes to these behind JAX's back. A scan or a sort leaves the count as it is.
     buffers = {
         "scratch": jnp.zeros(max(call.scratch_bytes, 1), np.uint8),
         "out": jnp.zeros(length, workload.expected.dtype),
+        "keys_out": jnp.zeros(length, np.int32),
+        "numbers": jnp.arange(length if workload.key_bits else 1, dtype=np.int32),
         "count": jnp.full(1, length, np.int32),
     }
     for name, buffer in jax.block_until_ready(buffers).items():
@@ -83,7 +89,15 @@ def contender(path, workload):
         check(library.wait_for_device())
         return buffers
 
-    return Contender(run, lambda found: np.asarray(found["out"])[: np.asarray(found["count"])[0]])
+    return Contender(run, functools.partial(as_our_result, workload.in_cub))
+
+
+def as_our_result(function, buffers):
+    """The copies matter: JAX would keep the array that it fetched first, and show it again."""
+    out, (count,) = (np.asarray(jnp.copy(buffers[name])) for name in ("out", "count"))
+    if function == "partition_indices":
+        return np.concatenate([out[count:][::-1], out[:count]])
+    return out[:count]
 
 
 if __name__ == "__main__":

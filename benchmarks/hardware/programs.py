@@ -40,7 +40,7 @@ def _log(settings, name):
 
 
 def _pytest(settings, name, expression, files, processes):
-    markers = f"not (sweep or tpu or {'cpu' if on_gpu() else 'gpu'})"
+    markers = f"{'gpu' if on_gpu() else 'portable'} and not sweep"
     command = [sys.executable, "-m", "pytest", "-v", "-p", "no:benchmark", "-m", markers]
     command += ["-k", expression, "--tb=short", "-r", "N", *files]
     if importlib.util.find_spec("xdist"):

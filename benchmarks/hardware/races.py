@@ -9,9 +9,11 @@ import numpy as np
 
 from benchmarks.hardware import cub, workloads
 from benchmarks.hardware.checks import failure
+from benchmarks.hardware.turns import turn
 from benchmarks.harness import race
 from benchmarks.harness.peers import on_gpu
 from benchmarks.harness.race import OURS, Case, Contender, jitted
+from benchmarks.harness.report import CLOCKS
 from devtools.tunings import SWEEP, tuned
 from jaxcompact._dispatch.options import Options
 
@@ -38,6 +40,7 @@ _OTHER_SHAPES = [
     (workloads.expand, 0.5),
     (workloads.compress_gradient, 0.5),
     (workloads.cumsum_gradient, "float32"),
+    (workloads.matrix_products, 3),
     (workloads.cumsum_along, (-1, 32), 1),
     (workloads.cumsum_along, (16, -1, 1024), 1),
 ]
@@ -57,6 +60,7 @@ _WITH_LOOKBACK = [
 _STEERED = {
     "mask, auto, 0.5": (workloads.mask, 0.5),
     "mask, lookback, 0.5": (workloads.mask, 0.5),
+    "compact by a predicate, lookback, 0.5": (workloads.values_below, 0.5),
     "rows of 1,000, 0.5": (workloads.rows, 1000),
     "values and indices, 0.5": (workloads.values_and_indices, 0.5),
     "scan, auto": (workloads.cumsum, "float32"),
@@ -149,20 +153,40 @@ def _race_tunings(settings, knob):
 
 
 def timed(case, builders, rounds):
-    """Enters in `case` each contender that builds and is right, and times those."""
+    """Enters in `case` each contender that builds and is right, and times those.
+
+    Each is checked again afterwards, since XLA runs only a program's later calls as a CUDA graph.
+    """
     subject = f"{case.group}, {case.label}"
-    for name, build in builders.items():
-        try:
-            case.contenders[name] = build()
-            race.check(case, name)
-        except Exception as error:
-            case.contenders.pop(name, None)
-            yield failure(f"{subject}: {name}", error)
+
+    def drop_those_that_fail(step, names, when=""):
+        for name in list(names):
+            try:
+                step(name)
+            except Exception as error:
+                case.contenders.pop(name, None)
+                yield failure(f"{subject}: {name}{when}", error)
+
+    def enter(name):
+        case.contenders[name] = builders[name]()
+        race.check(case, name)
+
+    with turn(alone=False):
+        yield from drop_those_that_fail(enter, builders)
     if OURS not in case.contenders:
         return
-    result = race.wall_times(case, rounds)
-    try:
-        result |= race.device_times(case, rounds) if on_gpu() else {}
-    except Exception as error:
-        yield failure(f"{subject}: the GPU's clock", error)
-    yield result
+    with turn(alone=True):
+        result = race.wall_times(case, rounds)
+        try:
+            result |= race.device_times(case, rounds) if on_gpu() else {}
+        except Exception as error:
+            yield failure(f"{subject}: the GPU's clock", error)
+    with turn(alone=False):
+        check = functools.partial(race.check, case)
+        yield from drop_those_that_fail(check, case.contenders, ", in its last call")
+    result["wall_ms"].pop("CUB", None)  # Our wall clock includes JAX's dispatch, and CUB's doesn't.
+    for times in (result[clock] for clock in CLOCKS if clock in result):
+        for name in times.keys() - case.contenders.keys():
+            del times[name]
+    if OURS in case.contenders:
+        yield result

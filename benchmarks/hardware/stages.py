@@ -12,22 +12,26 @@ from benchmarks.hardware import checks, programs, races, stress
 
 class Stage(NamedTuple):
     jobs: Callable  # of the settings; it gives a dict of jobs by name
-    seconds: float  # its share of the default limit
-    times: bool = False  # Then it has the GPU to itself, and running out of time is no failure.
-    processes: int = 1  # Compiling takes longer than running, so checks share the cores.
-    job_seconds: float = 45  # A job that takes longer is taken to hang.
+    run: int  # the run of the command that it belongs to
+    seconds: float  # its share of that run's default limit
+    times: bool = False  # Then running out of time is no failure.
+    processes: int = 1  # Preparing and compiling take longer than running, so they share the cores.
+    job_seconds: float = 60  # A job that takes longer is taken to hang.
 
 
+_RACERS = 6  # Each holds a few GB on the GPU.
+
+# Together the runs leave room in half an hour for starting a machine.
 STAGES = {
-    "defaults": Stage(checks.jobs, 90, processes=8),
-    "headline": Stage(races.headline, 90, times=True),
-    "views": Stage(stress.view_jobs, 35, processes=4),
-    "shapes": Stage(races.other_shapes, 60, times=True),
-    "grouping": Stage(races.groupings, 30, times=True),
-    "suite": Stage(programs.suite_jobs, 80, processes=2, job_seconds=600),
-    "sanitizer": Stage(programs.sanitizer_jobs, 45, processes=2, job_seconds=600),
-    "repeats": Stage(stress.repeat_jobs, 25, processes=4),
-    "lookback": Stage(races.lookback, 35, times=True),
-    "lengths": Stage(races.other_lengths, 30, times=True),
-    "tiles": Stage(races.tunings, 40, times=True),
+    "defaults": Stage(checks.jobs, 1, 110, processes=8),
+    "headline": Stage(races.headline, 1, 180, times=True, processes=_RACERS),
+    "repeats": Stage(stress.repeat_jobs, 1, 80, processes=7),
+    "lookback": Stage(races.lookback, 1, 140, times=True, processes=_RACERS),
+    "grouping": Stage(races.groupings, 2, 90, times=True, processes=_RACERS),
+    "views": Stage(stress.view_jobs, 2, 50, processes=4),
+    "suite": Stage(programs.suite_jobs, 2, 240, processes=2, job_seconds=600),
+    "sanitizer": Stage(programs.sanitizer_jobs, 2, 130, processes=2, job_seconds=600),
+    "shapes": Stage(races.other_shapes, 3, 150, times=True, processes=_RACERS),
+    "tiles": Stage(races.tunings, 3, 150, times=True, processes=_RACERS),
+    "lengths": Stage(races.other_lengths, 3, 120, times=True, processes=_RACERS),
 }

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import math
 import os
 import pathlib
 import queue
@@ -58,6 +59,10 @@ def _run_worker(command, deadline, job_seconds, record):
             if "starting" in entry:
                 last, running = entry["number"], entry["starting"]
                 limit = min(deadline, time.monotonic() + job_seconds)
+            elif "waiting" in entry:
+                limit = min(
+                    deadline, math.inf if entry["waiting"] else time.monotonic() + job_seconds
+                )
             elif "finished" in entry:
                 running = None
             else:

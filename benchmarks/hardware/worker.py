@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from benchmarks.hardware.checks import failure
 from benchmarks.hardware.stages import STAGES
+from benchmarks.hardware.turns import turn
 
 
 def run_jobs(jobs, first, step):
@@ -29,7 +30,8 @@ def run_jobs(jobs, first, step):
             traceback.print_exc()
             _say(failure(name, error))
         _say({"finished": name})
-        (jnp.ones(1) + 1).block_until_ready()
+        with turn(alone=False):
+            (jnp.ones(1) + 1).block_until_ready()
 
 
 def _say(entry):

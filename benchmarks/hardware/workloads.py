@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     with_jnp: Callable
     in_cub: str | None = None  # the function in cub.cu that does the same
     limit: float = 0  # which that takes, if it tests the elements itself
+    key_bits: int = 0  # which it takes if it sorts
 
 
 @functools.lru_cache(maxsize=1)
@@ -65,7 +66,7 @@ def values(n, share):
 def values_below(n, share):
     x = _uniform(n)
     kept = x[x < share]
-    ours = lambda x: jaxcompact.compress(x < share, x, size=kept.size)
+    ours = lambda x: jaxcompact.compact(lambda v: v < share, x, size=kept.size).values
     with_jnp = lambda x: _gather(x < share, x, kept.size)
     return Workload((x,), kept, ours, with_jnp, "values_below", share)
 
@@ -99,6 +100,14 @@ def recurrence(n, dtype):
     with_lax = lambda *pair: jax.lax.associative_scan(compose, pair)[1]
     states = signs * (signs * drive).cumsum()
     return Workload((decay, drive), states, jaxcompact.linear_recurrence, with_lax)
+
+
+def matrix_products(n, side):
+    """Each matrix rolls the rows by some steps, so a product rolls them by the sum."""
+    steps = (side * _uniform(n)[: n // side**2]).astype(np.int32)
+    rolls = np.stack([np.roll(np.eye(side, dtype=np.float32), k, 0) for k in range(side)])
+    calls = (functools.partial(m.associative_scan, jnp.matmul) for m in (jaxcompact, jax.lax))
+    return Workload((rolls[steps],), rolls[steps.cumsum() % side], *calls)
 
 
 def padded(n, share):
@@ -156,13 +165,15 @@ def cumsum_gradient(n, dtype):
 def group_by(n, num_groups):
     keys = (num_groups * _uniform(n)).astype(np.uint8)  # which NumPy sorts quickly
     ours = lambda keys: jaxcompact.group_by(keys, num_groups=num_groups).indices
-    return Workload((np.int32(keys),), np.int32(keys.argsort(stable=True)), ours, jnp.argsort)
+    order, bits = np.int32(keys.argsort(stable=True)), (num_groups - 1).bit_length()
+    return Workload((np.int32(keys),), order, ours, jnp.argsort, "sort_pairs", key_bits=bits)
 
 
 def partition(n, share):
     flags = _uniform(n) < share
     ours = lambda flags: jaxcompact.group_by(flags, num_groups=2).indices
-    return Workload((flags,), np.concatenate([_hits(~flags), _hits(flags)]), ours, jnp.argsort)
+    order = np.concatenate([_hits(~flags), _hits(flags)])
+    return Workload((flags,), order, ours, jnp.argsort, "partition_indices")
 
 
 def run_lengths(n, share):
@@ -171,7 +182,7 @@ def run_lengths(n, share):
     lengths = np.int32(np.bincount(keys - keys[0]))
     ours = lambda keys: jaxcompact.run_lengths(keys, size=lengths.size).lengths
     with_jnp = lambda keys: jnp.unique(keys, size=lengths.size, return_counts=True)[1]
-    return Workload((keys,), lengths, ours, with_jnp)
+    return Workload((keys,), lengths, ours, with_jnp, "run_lengths")
 
 
 def repeat(n, mean_count):

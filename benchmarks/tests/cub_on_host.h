@@ -49,6 +49,42 @@ struct DeviceSelect {
   }
 };
 
+struct DevicePartition {
+  template <typename In>
+  static int Flagged(void* scratch, size_t& bytes, In in, const bool* flags, int* out, int* count,
+                     int length) {
+    return with_scratch(scratch, bytes, length, [&] {
+      *count = 0;
+      for (int k = 0, last = length; k < length; ++k) out[flags[k] ? (*count)++ : --last] = in[k];
+    });
+  }
+};
+
+struct DeviceRadixSort {
+  static int SortPairs(void* scratch, size_t& bytes, const unsigned* keys, unsigned* keys_out,
+                       const int* values, int* out, int length, int first_bit, int end_bit) {
+    return with_scratch(scratch, bytes, length, [&] {
+      unsigned digits = 1u << (end_bit - first_bit);
+      for (unsigned digit = 0, at = 0; digit < digits; ++digit)
+        for (int k = 0; k < length; ++k)
+          if ((keys[k] >> first_bit) % digits == digit) keys_out[at] = keys[k], out[at++] = values[k];
+    });
+  }
+};
+
+struct DeviceRunLengthEncode {
+  static int Encode(void* scratch, size_t& bytes, const int* in, int* keys_out, int* lengths,
+                    int* count, int length) {
+    return with_scratch(scratch, bytes, length, [&] {
+      *count = 0;
+      for (int k = 0; k < length; ++k) {
+        if (!k || in[k] != in[k - 1]) keys_out[*count] = in[k], lengths[(*count)++] = 0;
+        ++lengths[*count - 1];
+      }
+    });
+  }
+};
+
 struct DeviceScan {
   template <typename T>
   static int InclusiveSum(void* scratch, size_t& bytes, const T* in, T* out, int length) {

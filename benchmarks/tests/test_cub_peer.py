@@ -35,8 +35,11 @@ def library(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("make, argument", races.ONE_OF_EACH)
-def test_each_workload_of_the_headline_gets_numpys_result(library, make, argument):
+GROUPINGS = (workloads.group_by, 64), (workloads.partition, 0.5), (workloads.run_lengths, 0.1)
+
+
+@pytest.mark.parametrize("make, argument", [*races.ONE_OF_EACH, *GROUPINGS])
+def test_each_workload_with_a_peer_gets_numpys_result(library, make, argument):
     workload = make(9001, argument)
     contender = cub.contender(library, workload)
     np.testing.assert_array_equal(contender.fetch(contender.call()), workload.expected, strict=True)
@@ -44,10 +47,13 @@ def test_each_workload_of_the_headline_gets_numpys_result(library, make, argumen
 
 def test_cub_joins_the_race_on_a_gpu(library, monkeypatch):
     monkeypatch.setattr(races, "on_gpu", lambda: True)
-    monkeypatch.setattr(race, "device_times", lambda *_: {})
+    monkeypatch.setattr(
+        race, "device_times", lambda case, _: {"kernel_ms": dict.fromkeys(case.contenders, 1)}
+    )
     settings = type("Settings", (), {"lengths": [9001], "rounds": 1, "output": library.parent})
     (result,) = next(iter(races.headline(settings).values()))()
-    assert list(result["wall_ms"]) == [race.OURS, "jnp", "CUB", "copy"]
+    assert list(result["kernel_ms"]) == [race.OURS, "jnp", "CUB", "copy"]
+    assert "CUB" not in result["wall_ms"]
 
 
 def test_an_error_code_is_raised(library):

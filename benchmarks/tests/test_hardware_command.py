@@ -1,18 +1,23 @@
 """The hardware command's logic, on whatever device is here."""
 
+import concurrent.futures
+import itertools
 import json
 import sys
 import time
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import jaxcompact
 from benchmarks.hardware import __main__ as command
 from benchmarks.hardware import checks, programs, races, stress, supervisor, worker
 from benchmarks.hardware.stages import STAGES, Stage
+from benchmarks.hardware.turns import turn
 from benchmarks.harness import race
 from devtools.device_checks import gradients, in_loops, on_slices
 from devtools.processes import put_on_path, python
@@ -25,22 +30,24 @@ SETTINGS = types.SimpleNamespace(lengths=[20_000], rounds=1, output="nowhere")
 @pytest.mark.slow
 def test_it_checks_times_and_writes_json(tmp_path):
     small = ["--lengths", "20000", "9000", "--repeats", "1", "--rounds", "1", "--output", tmp_path]
-    small += ["--only", r"machine|cumsum of|^mask.*0\.5|^rows|suite|bool.*numpy|scan, \(1|_tile$"]
-    table = python("-m", "benchmarks.hardware", *small, "--tests", "portable and test_prng_keys")
+    small += ["--stages", "defaults", "headline", "repeats", "lookback", "views", "suite", "tiles"]
+    small += ["--only", r"machine|cumsum of|^mask.*0\.5|suite|bool.*numpy|scan, \(1|back_tile$"]
+    table = python("-m", "benchmarks.hardware", *small, "--tests", "test_prng_keys")
     summary = json.loads((tmp_path / "hardware.json").read_text())
     assert "1 passed" in table and "FAILED" not in table and summary["machine"]["jax"]
     passed = [check["check"] for check in summary["checks"] if check["passed"]]
     assert passed[0].startswith("cumsum of") and any("DLPack" in name for name in passed)
     speedups = summary["speedups"]["wall_ms"]
-    assert {"mask", "rows", f"mask, with {races.single_pass()}", "lookback_tile"} == speedups.keys()
+    assert {"mask", f"mask, with {races.single_pass()}", "lookback_tile"} == speedups.keys()
     assert {"jnp", "copy"} <= speedups["mask"].keys()
 
 
-def test_the_default_paths_and_the_headline_end_within_three_minutes():
-    (first, defaults), (second, headline), *_ = STAGES.items()
-    assert (first, second) == ("defaults", "headline")
-    assert sum(stage.seconds for stage in STAGES.values()) == command.parse_arguments([]).seconds
-    assert defaults.seconds + headline.seconds <= 180
+def test_three_runs_fit_half_an_hour_and_the_first_decides_the_defaults():
+    runs = [command.parse_arguments(["--run", number]) for number in "123"]
+    assert runs[0].stages == ["defaults", "headline", "repeats", "lookback"]
+    assert [stage for run in runs for stage in run.stages] == list(STAGES)
+    assert max(run.seconds for run in runs) < 570 and sum(run.seconds for run in runs) <= 24 * 60
+    assert len({run.report for run in runs}) == 3
 
 
 @pytest.mark.slow
@@ -78,7 +85,7 @@ for number in range(3)[int(sys.argv[1]) :: int(sys.argv[2])]:
 
 def verdicts(code, seconds=60, **stage):
     entries, program = [], [sys.executable, "-c", code]
-    stage = Stage(None, seconds, **stage)
+    stage = Stage(None, 1, seconds, **stage)
     supervisor.run_stage("stage", stage, program, time.monotonic() + seconds, entries.append)
     return sorted((entry["check"], entry["passed"]) for entry in entries)
 
@@ -89,6 +96,26 @@ def verdicts(code, seconds=60, **stage):
 def test_a_crash_or_a_hang_loses_one_job(fault, processes):
     found = verdicts(FAULTY_WORKER % fault, job_seconds=2, processes=processes)
     assert found == [("job 0", True), ("job 1", False), ("job 2", True)]
+
+
+@pytest.mark.slow
+def test_waiting_for_a_turn_is_no_hang():
+    waits = "say(waiting=True); time.sleep(3); say(waiting=False)"
+    assert all(passed for _, passed in verdicts(FAULTY_WORKER % waits, job_seconds=2))
+
+
+def test_workers_prepare_together_and_are_timed_alone():
+    def has_a_turn(alone):
+        with turn(alone):
+            return True
+
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        for first, second in (False, False), (False, True), (True, False):
+            with turn(first):
+                waiting = other.submit(has_a_turn, second)
+                concurrent.futures.wait([waiting], timeout=0.1 if first or second else 60)
+                assert waiting.done() == (not first and not second)
+            assert waiting.result(timeout=60)
 
 
 def test_a_worker_that_stops_between_jobs_loses_none():
@@ -135,6 +162,28 @@ def test_a_peer_that_is_wrong_or_raises_loses_only_its_own_time():
 def test_a_wrong_result_of_ours_is_not_timed():
     (wrong,) = entered(jaxcompact=jnp.abs, peer=jnp.negative)
     assert wrong["passed"] is False
+
+
+def entered_with_a_peer(name, results):
+    """The peer returns `results` in turn, and then the last of them again and again."""
+    remaining = itertools.chain(results, itertools.repeat(results[-1]))
+    builders = {
+        race.OURS: lambda: race.jitted(jnp.negative, np.ones(())),
+        name: lambda: race.Contender(lambda: next(remaining), fetch=np.asarray),
+    }
+    return list(races.timed(race.Case("group", "label", -1, {}), builders, rounds=1))
+
+
+def test_a_contender_whose_later_calls_are_wrong_loses_its_time():
+    wrong, result = entered_with_a_peer("peer", [-1, 0])
+    assert wrong["passed"] is False and "last call" in wrong["check"]
+    assert list(result["wall_ms"]) == [race.OURS]
+
+
+def test_a_check_fails_if_only_its_later_calls_are_wrong():
+    results = itertools.chain([np.float32(1)], itertools.repeat(np.float32(0)))
+    run = lambda x: io_callback(lambda: next(results), jax.ShapeDtypeStruct((), np.float32))
+    assert "MISMATCH" in Check("name", run, (np.ones(3),), 1).problem()
 
 
 def test_the_wall_clock_outlasts_a_failure_of_the_gpus(monkeypatch):
@@ -197,7 +246,9 @@ def test_only_an_unaligned_view_may_be_refused(monkeypatch):
 
 @pytest.mark.slow
 def test_a_failing_test_is_named_at_once_and_logged(tmp_path):
-    (tmp_path / "test_it.py").write_text("def test_sum(): assert 1 + 1 == 3")
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\n@pytest.mark.portable\n@pytest.mark.gpu\ndef test_sum(): assert 1 + 1 == 3"
+    )
     settings = types.SimpleNamespace(output=tmp_path)
     named, verdict = programs._pytest(settings, "suite", "", [tmp_path / "test_it.py"], 1)
     assert "test_sum" in named["detail"] and named["passed"] is verdict["passed"] is False

@@ -106,6 +106,8 @@ class ColumnCall(Call):
     copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
     # The caller transposes the values and the results. XLA fuses that into a gather, not a kernel.
     is_transposed: bool = False
+    # If `counted` has flags, a column's values are the very array that those test.
+    moves_tested: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,6 +133,11 @@ class Group(Call):
 
     def only_wanted(self, **results: Array) -> list[Array]:
         return [results[name] for name in self.wanted]
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition(Group):
+    """A `Group` by booleans, into at least one group."""
 
 
 @dataclasses.dataclass(frozen=True)

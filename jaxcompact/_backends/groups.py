@@ -9,7 +9,7 @@ offsets:   each group's first row, and then the first row of the keys that are i
 from typing import Literal
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 GroupResult = Literal["indices", "positions", "counts", "offsets"]
@@ -30,3 +30,9 @@ def buckets_of(keys: Array, num_groups: int, dtype: DTypeLike) -> Array:
 def offsets_from(group_ends: Array) -> Array:
     """The groups' offsets, given the inclusive prefix sums of their counts along the last axis."""
     return jnp.pad(group_ends, [(0, 0)] * (group_ends.ndim - 1) + [(1, 0)])
+
+
+def partition_offsets(falses: Array, length: int, num_groups: int) -> Array:
+    """The groups' offsets for boolean keys, given the number of false ones in each row."""
+    group = lax.broadcasted_iota(falses.dtype, (*falses.shape, num_groups + 1), falses.ndim)
+    return jnp.where(group == 0, 0, jnp.where(group == 1, falses[..., None], length))

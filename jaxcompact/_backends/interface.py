@@ -13,6 +13,7 @@ from jaxcompact._backends.calls import (
     Call,
     Expand,
     Group,
+    Partition,
     Repeat,
     Scatter,
     TileCount,
@@ -80,6 +81,8 @@ class Backend(abc.ABC):
                 return self.plan_block_scan(call)
             case ArrayScan():
                 return self.plan_array_scan(call)
+            case Partition():
+                return self.plan_partition(call)
             case Group():
                 return self.plan_group(call)
             case Repeat():
@@ -100,6 +103,9 @@ class Backend(abc.ABC):
 
     def plan_group(self, call: Group) -> Plan[Group] | Refusal:
         return NextIsBest(f"the {self.name} backend has no counting sort")
+
+    def plan_partition(self, call: Partition) -> Plan[Partition] | Refusal:
+        return NextIsBest(f"the {self.name} backend has no partition of its own")
 
     def plan_repeat(self, call: Repeat) -> Plan[Repeat] | Refusal:
         return NextIsBest(f"the {self.name} backend has no repeat of its own")

@@ -32,6 +32,8 @@ class Flags:
     x: Array
     scalars: tuple[Array, ...] = ()
     test: Program | None = dataclasses.field(default=None, metadata={"static": True})
+    # Whether `x` is also the only array of values that is moved by these flags.
+    is_moved: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def as_bytes(self) -> Array:
         if self.test is None:

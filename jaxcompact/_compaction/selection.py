@@ -78,7 +78,8 @@ def count_selected(
     shards = find_shards(mask, values, axis)
     if not isinstance(mask, Flags):
         mask = _nonzero_elements(mask if length is None else _resized(mask, length))
-    flags = Flags(jnp.ravel(mask.x), tuple(x.reshape(()) for x in mask.scalars), mask.test)
+    scalars = tuple(x.reshape(()) for x in mask.scalars)
+    flags = dataclasses.replace(mask, x=jnp.ravel(mask.x), scalars=scalars)
     if shards:
         return ShardedSelection.of(flags, shards)
     counted = count_separately(flags) if separately else count_flags(flags)

@@ -1,5 +1,6 @@
 """`compact` and its inverse `expand`, which move whole pytrees by a mask."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -99,7 +100,8 @@ def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
         raise TypeError("compact: a predicate needs values. Call compact(predicate, values).")
     labelled, tree = check_leaves("compact", "values", values)
     arrays = tree.unflatten([leaf for _, leaf in labelled])
-    return apply_predicate("compact", mask, arrays, counted_now=counted_now)
+    flags = apply_predicate("compact", mask, arrays, counted_now=counted_now)
+    return dataclasses.replace(flags, is_moved=True) if isinstance(flags, Flags) else flags
 
 
 @functools.partial(jax.jit, static_argnames=("size", "mask_axes"))

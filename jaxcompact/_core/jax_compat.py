@@ -39,6 +39,11 @@ def get_default_device() -> Any:
     return backend.get_default_device()
 
 
+def started_platforms() -> list[str]:
+    """The platforms of which this process has devices, such as "cuda"."""
+    return list(backend.backends())
+
+
 def under_compile_time_eval() -> bool:
     return getattr(jax.config, "eager_constant_folding", False)
 

@@ -43,7 +43,7 @@ def choose_plan(
     """The first plan that a tuned backend has for the primitive `name`, or else the portable one.
 
     A `decomposition` into other primitives replaces the portable plan. Those primitives choose
-    their own backends, and check the options themselves.
+    their own backends, check the options, and appear in `explain` in its place.
     """
     refusals: list[Refusal] = []
     if not any(0 in aval.shape for aval in site.types):  # An empty array leaves nothing to tune.
@@ -56,7 +56,9 @@ def choose_plan(
             refusals.append(answer)
         if decomposition is None:
             check_fallback_is_allowed(options, refusals[-1])
-    plan = decomposition or FALLBACK.plan(call)
+    if decomposition:
+        return decomposition
+    plan = FALLBACK.plan(call)
     assert isinstance(plan, Plan)
     record(name, site.types, FALLBACK.name, plan.form, refusals)
     return plan

@@ -1,7 +1,7 @@
 """The primitive that stably sorts each row's indices by small integer keys. Not differentiable."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,13 @@ def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Nar
     return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
 
 
-group_p = PlannedPrimitive("group", _abstract_eval, Group)
-batch_on_leading_axes(group_p)
-drop_unused_results(group_p, _narrow)
+def define_grouping_primitive(
+    step: str, call: type[Group], decompose: Callable[..., list[Array]] | None = None
+) -> PlannedPrimitive:
+    primitive = PlannedPrimitive(step, _abstract_eval, call, decompose)
+    batch_on_leading_axes(primitive)
+    drop_unused_results(primitive, _narrow)
+    return primitive
+
+
+group_p = define_grouping_primitive("group", Group)

@@ -29,6 +29,7 @@ def scatter(
     Only the last column may be a column of row indices, which has no values.
     """
     params = {"size": size, "copied_axes": (), "is_transposed": is_transposed}
+    params["moves_tested"] = counted.flags is not None and counted.flags.is_moved
     return bind_columns(scatter_p, counted, columns, with_total, **params)
 
 

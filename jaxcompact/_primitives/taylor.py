@@ -17,6 +17,7 @@ from jaxcompact._primitives.column_rules import bind_columns
 from jaxcompact._primitives.exact import exact_p
 from jaxcompact._primitives.group import group_p
 from jaxcompact._primitives.merge import merge_p
+from jaxcompact._primitives.partition import partition_p
 from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.realign import realign_p
 from jaxcompact._primitives.repeat import repeat_p
@@ -82,6 +83,7 @@ def _zero_terms(x: Array, like: Series) -> list[Array]:
 _RULES: dict[core.Primitive, Any] = {
     tile_count_p: functools.partial(_constant, tile_count_p),
     group_p: functools.partial(_constant, group_p),
+    partition_p: functools.partial(_constant, partition_p),
     repeat_p: functools.partial(_constant, repeat_p),
     exact_p: _exact,
     block_scan_p: _block_scan,

@@ -9,7 +9,6 @@ import itertools
 import platform
 import re
 import sys
-import textwrap
 from collections.abc import Sequence
 
 import jax
@@ -17,13 +16,12 @@ import jax
 import jaxcompact
 from jaxcompact._backends.cpu.native import why_rules_may_differ
 from jaxcompact._backends.cpu.probe import why_loops_are_slow
+from jaxcompact._backends.first_use import advice_on_pallas
 from jaxcompact._backends.interface import Refusal
-from jaxcompact._backends.pallas import advice_on_pallas
 from jaxcompact._core.jax_compat import has_untested_pallas
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._dispatch.report import Choice
 from jaxcompact._explain import choices_of, format_choices
-from jaxcompact._selfcheck.kernel_trial import kernels_are_opt_in, try_kernels
 from jaxcompact._selfcheck.operations import Check, checks
 from jaxcompact._selfcheck.timings import timing_table
 from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
@@ -49,9 +47,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _section("Unusual", _unusual(choices))
     if not failed and jax.default_backend() == "cpu":
         _section("The vector kernels", try_vector_kernels(everything))
-    if not failed and kernels_are_opt_in():
-        _section("The kernels, which are opt-in on this GPU", ["Trying them in another process..."])
-        print(textwrap.indent("\n".join(try_kernels()), "  "))
     if verbose or failed:
         _section("Versions and devices", [*_versions(), *_devices()])
         distinct = dict.fromkeys(itertools.chain(*choices.values()))

@@ -11,6 +11,7 @@ import jaxcompact
 from jaxcompact._backends.masks import TILE
 
 _LONG_ROW, _LONG_ROWS, _SHORT_ROWS = (5 * TILE + 1013,), (3, 2 * TILE + 811), (37, 1001)
+_CALLS = 3
 
 
 class Check(NamedTuple):
@@ -22,11 +23,14 @@ class Check(NamedTuple):
 
     def problem(self) -> str | None:
         """What is wrong with the result on the default device, or None."""
-        try:
-            results = jax.device_get(jax.jit(self.run)(*self.arguments))
+        jitted = jax.jit(self.run)
+        try:  # On a GPU, XLA runs only a program's later calls as a CUDA graph.
+            calls = [jax.device_get(jitted(*self.arguments)) for _ in range(_CALLS)]
         except Exception as error:  # On untested hardware, this is what the report is for.
             return f"ERROR {type(error).__name__}: {str(error)[:300]}"
-        for got, wanted in zip(*map(jax.tree.leaves, (results, self.expected)), strict=True):
+        for got, wanted in zip(
+            *map(jax.tree.leaves, (calls, [self.expected] * _CALLS)), strict=True
+        ):
             if got.shape != np.shape(wanted):
                 return f"MISMATCH: shape {got.shape}, not {np.shape(wanted)}"
             wrong = np.flatnonzero(~np.isclose(got, wanted, self.tolerance, self.tolerance))
@@ -119,6 +123,12 @@ def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
     )
     source = np.maximum.accumulate(np.arange(marks.size) * (marks != 0))
     yield Check("associative_scan", latest, (marks,), marks[source])
+    # Each matrix turns the plane by some quarters, so a product turns it by their sum.
+    quarter, turns = np.array([[0, -1], [1, 0]], np.float32), rng.integers(0, 4, 3001)
+    rotations = np.stack([np.linalg.matrix_power(quarter, k) for k in range(4)])
+    products = functools.partial(jaxcompact.associative_scan, jax.numpy.matmul)
+    expected = rotations[turns.cumsum() % 4]
+    yield Check("associative_scan (matrices)", products, (rotations[turns],), expected)
     yield from _recurrence_checks(rng)
 
 

@@ -1,8 +1,7 @@
-"""Long runs, threads, donation, very large inputs, and a JAX that has moved on."""
+"""Long runs, threads, donation and very large inputs."""
 
 import concurrent.futures
 import gc
-import importlib
 import sys
 import threading
 
@@ -12,15 +11,10 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.pallas import check_kernels_build
-from jaxcompact._core import jax_compat
 from tests.support import backends
 from tests.support.choices import backends_of
 from tests.support.compilations import counting_compilations
-from tests.support.emulator import compiler
-from tests.support.emulator.program import SM, EmulatedProgram
 from tests.support.reference import assert_same, flat_indices, random_mask
-from tests.support.tpu.interpreter import InterpretedProgram
 
 pytestmark = pytest.mark.slow
 
@@ -92,57 +86,3 @@ def test_a_mask_of_more_elements_than_int32_can_number():
     hits = np.concatenate([[5], mask.size - 200_000 + np.flatnonzero(mask[-200_000:])])
     with jax.enable_x64(True):
         assert_same(jaxcompact.findall(mask), hits)
-
-
-@pytest.fixture
-def untried_kernels():
-    check_kernels_build.cache_clear()
-    yield
-    check_kernels_build.cache_clear()
-
-
-def lose_the_module(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jaxcompact._backends.gpu.compaction.tile_count", None)
-
-
-def lose_a_function(monkeypatch):
-    monkeypatch.delattr("jax.experimental.pallas.mosaic_gpu.inline_mgpu")
-
-
-def break_the_lowering_of_a_newer_jax(monkeypatch):
-    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
-    monkeypatch.setattr("jaxcompact._backends.gpu.thread.intrinsics.nvvm", None)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("always")
-@pytest.mark.parametrize(
-    "move", [lose_the_module, lose_a_function, break_the_lowering_of_a_newer_jax]
-)
-def test_a_moved_pallas_leaves_the_portable_path_and_one_warning(
-    emulate, untried_kernels, monkeypatch, move
-):
-    importlib.import_module("jaxcompact._backends.gpu.compaction.scatter")
-    move(monkeypatch)
-    mask = random_mask(20_000 + len(move.__name__), 0.5)
-    both = lambda mask: (jaxcompact.findall(mask, size=99), jaxcompact.cummax(mask))
-    with pytest.warns(RuntimeWarning, match="portable path") as warned:
-        program = EmulatedProgram(both, mask)
-    assert len(warned) == 1 and not program.compiled.kernels
-    assert_same(program(mask), (flat_indices(mask, 99), np.maximum.accumulate(mask)))
-    with pytest.raises(ValueError, match="can't be built with the Pallas of JAX"):
-        emulate(both, mask)
-
-
-def test_a_moved_pallas_on_a_tpu(untried_kernels, monkeypatch):
-    monkeypatch.delattr("jax.experimental.pallas.tpu.PrefetchScalarGridSpec")
-    with pytest.warns(RuntimeWarning, match="PrefetchScalarGridSpec"):
-        assert_same(InterpretedProgram(jaxcompact.findall)(np.array([0, 1])), np.int32([1]))
-
-
-@pytest.mark.gpu
-def test_a_newer_jax_whose_pallas_works_keeps_the_kernels(emulate, untried_kernels, monkeypatch):
-    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
-    with compiler.target(SM) as device:
-        mask = compiler.placed_on(device, np.zeros(9, bool))
-        assert backends_of(jaxcompact.findall, mask) == {"gpu"}

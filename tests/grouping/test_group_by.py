@@ -103,9 +103,10 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
 
 def test_a_partition_counts_its_mask_once_and_does_not_sort():
     partition = functools.partial(jaxcompact.group_by, num_groups=2)
-    program = str(jax.make_jaxpr(partition)(random_mask(999, 0.5)))
-    steps = "jaxcompact_tile_count", "jaxcompact_scatter", "jaxcompact_group", "sort["
-    assert [program.count(step) for step in steps] == [1, 1, 0, 0]
+    with jax.default_device(jax.devices("cpu")[0]):
+        choices = choices_of(lambda mask: partition(mask).indices, random_mask(999, 0.5))
+    steps = [choice.primitive.removeprefix("jaxcompact_") for choice in choices]
+    assert steps == ["tile_count", "block_scan", "scatter"]
 
 
 @pytest.mark.cpu

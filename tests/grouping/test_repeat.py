@@ -127,7 +127,7 @@ def test_a_batch_of_empty_results_in_half_floats():
 
 def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     call = functools.partial(jaxcompact.repeat, axis=1, total_repeat_length=5)
-    assert primitives_of(call, A, THREE) == {"repeat", "block_scan"}
+    assert primitives_of(call, A, THREE) == {"block_scan"}
     assert_same(call(A, THREE), A.repeat(THREE, 1))
 
 

@@ -74,15 +74,3 @@ def test_an_imported_jax_asks_for_a_restart(cell, monkeypatch):
     monkeypatch.delitem(sys.modules, "jaxcompact")
     with pytest.raises(RuntimeError, match="Restart the session"):
         cell.install("")
-
-
-@pytest.mark.parametrize("capability, runs", [("7.5", True), ("9.0", False)])
-def test_the_last_cell_runs_the_self_check_on_a_t4(cell, capsys, tmp_path, capability, runs):
-    # The child finds this in its working folder, in place of the package.
-    code = "import os; print('preallocating:', os.environ['XLA_PYTHON_CLIENT_PREALLOCATE'])"
-    (tmp_path / "jaxcompact.py").write_text(code)
-    device = types.SimpleNamespace(compute_capability=capability)
-    cell.jax = types.SimpleNamespace(devices=lambda: [device])
-    notebook = json.loads((ROOT / "examples/quickstart.ipynb").read_text())
-    exec("".join(notebook["cells"][-1]["source"]), vars(cell))
-    assert ("preallocating: false" in capsys.readouterr().out) == runs

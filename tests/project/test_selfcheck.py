@@ -1,8 +1,6 @@
 """`python -m jaxcompact` passes a sound device, and fails one with a planted fault."""
 
-import json
 import sys
-import types
 
 import jax
 import numpy as np
@@ -11,11 +9,10 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._backends.cpu import scatter as cpu_scatter
-from jaxcompact._backends.gpu import support
 from jaxcompact._backends.portable import backend as portable
 from jaxcompact._backends.simd import compaction
 from jaxcompact._core import jax_compat
-from jaxcompact._selfcheck import command, kernel_trial, timings
+from jaxcompact._selfcheck import command, timings
 from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
 from tests.support.backends import forcing
 
@@ -157,63 +154,3 @@ def test_each_race_is_between_calls_that_agree():
     for ours, theirs, arguments in timings.races(2000).values():
         found, expected = (jax.jit(call)(*arguments) for call in (ours, theirs))
         np.testing.assert_allclose(found, expected, 1e-4, 1e-30)
-
-
-@pytest.mark.parametrize(
-    "platform, capability, version, tried",
-    [
-        ("gpu", "7.5", (0, 11, 2), True),
-        ("gpu", "7.5", (0, 10, 2), False),
-        ("gpu", "9.0", (0, 11, 2), False),
-        ("cpu", None, (0, 11, 2), False),
-    ],
-)
-@pytest.mark.slow
-def test_the_kernels_are_tried_only_where_they_are_opt_in(
-    only_nonzero, monkeypatch, capsys, platform, capability, version, tried
-):
-    device = types.SimpleNamespace(compute_capability=capability)
-    pretended = types.SimpleNamespace(default_backend=lambda: platform, devices=lambda: [device])
-    monkeypatch.setattr(kernel_trial, "jax", pretended)
-    monkeypatch.setattr(support, "has_old_mosaic_gpu", lambda: version < (0, 11, 2))
-    monkeypatch.setattr(support, "get_default_device", lambda: device)
-    monkeypatch.setattr(command, "timing_table", list)
-    monkeypatch.setattr(command, "try_kernels", lambda: ["the advice"])
-    assert command.main([]) == 0
-    assert ("the advice" in capsys.readouterr().out) == tried
-
-
-@pytest.mark.parametrize(
-    "child, seconds, words",
-    [
-        ("import sys; sys.exit('no such instruction')", 60, "no such instruction"),
-        ("import time; time.sleep(99)", 0.1, "did not finish"),
-        pytest.param(kernel_trial._CHILD, 300, "nonzero: ERROR ValueError", marks=pytest.mark.slow),
-    ],
-)
-def test_a_trial_that_goes_wrong_advises_against_the_kernels(monkeypatch, child, seconds, words):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")  # There the real child is refused the kernels.
-    monkeypatch.setattr(kernel_trial, "_CHILD", child)
-    monkeypatch.setattr(kernel_trial, "_MOST_SECONDS", seconds)
-    *findings, advice = kernel_trial.try_kernels()
-    assert words in "".join(findings) and advice.startswith("Do not opt in")
-
-
-@pytest.mark.parametrize("times, advice", [([3, 1], "Opt in"), ([1, 1], "Do not opt in")])
-@pytest.mark.slow
-def test_kernels_that_are_right_are_advised_if_they_are_faster(monkeypatch, capsys, times, advice):
-    asked_for = []
-
-    def options(backend):  # The portable path stands in for the kernels.
-        asked_for.append(backend)
-        return forcing("portable")
-
-    first = command.checks()[:1]
-    monkeypatch.setattr(kernel_trial, "checks", lambda: first)
-    monkeypatch.setattr(jaxcompact, "options", options)
-    monkeypatch.setattr(timings, "milliseconds", lambda *_: times)
-    monkeypatch.setattr(timings, "timed_length", lambda: 2000)
-    kernel_trial.print_outcome()
-    *findings, last = kernel_trial._advise(**json.loads(capsys.readouterr().out))
-    assert last.startswith(advice) and findings[1].endswith(f"{times[0]:.1f}x")
-    assert asked_for == ["pallas"] * 8  # for the checks, and then for each race

@@ -16,6 +16,7 @@ from devtools.tables import table
 from devtools.tunings import SWEEP, tuned
 from jaxcompact._dispatch.options import Options, current_options
 from tests.support import variants
+from tests.support.emulator import sass
 from tests.support.emulator.program import EmulatedProgram
 
 LENGTH, SCAN_LENGTH = 1 << 20, 1 << 18
@@ -66,6 +67,17 @@ def grouping(num_groups):
     return Workload(lambda keys: jaxcompact.group_by(keys, num_groups=num_groups).indices, (keys,))
 
 
+def partition():
+    mask = _uniform(LENGTH // 2) < 0.5
+    return Workload(lambda mask: jaxcompact.group_by(mask, num_groups=2).indices, (mask,))
+
+
+def tested_values(algorithm):
+    x = _uniform(LENGTH // 2)
+    keep = functools.partial(jaxcompact.compact, lambda v: v < 0.5, size=int((x < 0.5).sum()))
+    return Workload(lambda x: keep(x).values, (x,), algorithm)
+
+
 WORKLOADS = {
     **{
         f"{name}, {algorithm}, {selectivity}": functools.partial(make, selectivity, algorithm)
@@ -78,6 +90,8 @@ WORKLOADS = {
         for selectivity in (0.1, 0.5, 0.9)
     },
     "values and indices, 0.5": functools.partial(values_and_indices, 0.5),
+    "compact by a predicate, auto, 0.5": functools.partial(tested_values, "auto"),
+    "compact by a predicate, lookback, 0.5": functools.partial(tested_values, "lookback"),
     "expand, 0.5": functools.partial(expansion, 0.5),
     "rows of 1,000, 0.5": functools.partial(indices, 0.5, shape=(512, 1000)),
     "rows of 32, 0.5": functools.partial(indices, 0.5, shape=(8192, 32)),
@@ -90,6 +104,7 @@ WORKLOADS = {
     "scan, rows of 1,024": functools.partial(scan, (64, 1024)),
     "scan, middle axis": functools.partial(scan, (16, 64, 64)),
     **{f"group_by, {n} groups": functools.partial(grouping, n) for n in (4, 64, 256)},
+    "partition, 0.5": partition,
 }
 
 
@@ -116,6 +131,8 @@ def measure(name, options=None):
             "spilled bytes": kernel.spill_bytes,
             "shared bytes": kernel.shared_bytes,
             "occupancy": occupancy(kernel),
+            "loaded": counts["load_bytes"] / minimum,
+            "loads in flight": sass.loads_in_flight(sass.machine_code(kernel)),
             "barriers": kernel.ptx.count("bar.sync"),
             "bank conflicts per request": counts["bank_conflicts"]
             / (counts["shared_requests"] or 1),

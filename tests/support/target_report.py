@@ -15,6 +15,7 @@ import jaxcompact
 from tests.support.choices import backends_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
+from tests.support.first_use import checking_in_the_emulator
 from tests.support.grouping_reference import grouped, random_keys
 from tests.support.reference import flat_indices, random_mask
 from tests.support.scan_reference import compose, odd_maps, serial_scan
@@ -74,8 +75,10 @@ def scratch_bytes(sm, nonzero, n=1 << 24):
 def report(sm):
     with compiler.target(sm) as device:
         mask = compiler.placed_on(device, np.zeros(9003, bool))
-        result = {"auto": sorted(backends_of(jaxcompact.findall, mask))}
-    if "portable" in result["auto"]:
+        result = {"unchecked": sorted(backends_of(jaxcompact.findall, mask))}
+        with checking_in_the_emulator(sm):
+            result["auto"] = sorted(backends_of(jaxcompact.findall, mask))
+    if "portable" in result["unchecked"]:
         result["scratch"] = {m.__name__: scratch_bytes(sm, m.nonzero) for m in (jaxcompact, jnp)}
     try:
         with jaxcompact.options(backend="pallas"):

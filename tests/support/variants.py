@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import jaxcompact
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
+from tests.support.scan_reference import affine_maps
 
 # The algorithm and the shape for each form. Most lengths are odd, which takes more code.
 _MASKS = {
@@ -32,6 +33,10 @@ _SCANS = {
     "look-back": ("lookback", (3, 100_003)),
     "look-back in vectors": ("lookback", (3, 1 << 17)),
     "outer axis, look-back": ("lookback", (3, 9999, 64)),
+}
+_SCANS_OF_ARRAYS = {
+    "a block per row": ("auto", (99, 1021)),
+    **{form: _SCANS[form] for form in ("long row", "outer axis", "look-back")},
 }
 
 
@@ -55,12 +60,24 @@ def _between(x):
     return jaxcompact.findall(lambda v: (v > 0.1) & (v * v < 0.5), x, size=_size(x))
 
 
+def _values_between(x):
+    return jaxcompact.compact(lambda v: (v > 0.1) & (v * v < 0.5), x, size=_size(x))
+
+
 def _recurrence(*pair):
     return jaxcompact.associative_scan(lambda f, g: (f[0] * g[0], g[0] * f[1] + g[1]), pair)
 
 
 def _sums(*leaves):
     return jaxcompact.associative_scan(lambda f, g: tuple(map(jnp.add, f, g)), leaves)
+
+
+def _products(x):
+    return jaxcompact.associative_scan(jnp.matmul, x)
+
+
+def _affine_states(*pair):
+    return jaxcompact.associative_scan(affine_maps, pair)[1]
 
 
 def _group_by(num_groups):
@@ -73,6 +90,7 @@ _COMPACTIONS = {
     "predicate": (_between, ["float32"]),
     "64-bit predicate": (_between, ["float64"]),
     "values": (_values, ["bool", "float32"]),
+    "compact by a predicate": (_values_between, ["float32"]),
     "8-bit values": (_values, ["bool", "int8"]),
     "values and indices": (_values_and_indices, ["bool", "float32"]),
     "64-bit values and indices": (_values_and_indices, ["bool", "float64"]),
@@ -95,7 +113,15 @@ _OPERATORS = {
     "complex recurrence": (_recurrence, ["complex64"] * 2),
     "8 sums": (_sums, ["int32"] * 8),
 }
+# These have the shape of one element in place of a dtype, which is float32.
+SMALL_ARRAYS = {
+    "2 x 2 with a vector": (_affine_states, [(2, 2), (2,)]),
+    "3 x 3": (_products, [(3, 3)]),
+    "3 x 3 with a vector": (_affine_states, [(3, 3), (3,)]),
+}
 _GROUPINGS = {
+    "partition": (_group_by(2), ["bool"]),
+    "group_by, 7 groups": (_group_by(7), ["int32"]),
     "group_by, 31 groups": (_group_by(31), ["int32"]),
     "group_by, 127 groups": (_group_by(127), ["int32"]),
     "64-bit group_by, 256 groups": (_group_by(256), ["int64"]),
@@ -103,7 +129,12 @@ _GROUPINGS = {
 
 VARIANTS = {
     (call, form): (*calls[call], *forms[form])
-    for calls, forms in ((_COMPACTIONS, _MASKS), (_OPERATORS, _SCANS), (_GROUPINGS, _KEYS))
+    for calls, forms in (
+        (_COMPACTIONS, _MASKS),
+        (_OPERATORS, _SCANS),
+        (SMALL_ARRAYS, _SCANS_OF_ARRAYS),
+        (_GROUPINGS, _KEYS),
+    )
     for call in calls
     for form in forms
 }
@@ -114,6 +145,7 @@ def kernels(call, form):
     if call in _OPERATORS and form.endswith("per row"):  # Rows of larger elements must be shorter.
         words = sum(max(1, jnp.dtype(dtype).itemsize // 4) for dtype in dtypes)
         shape = shape[0], shape[1] // words
-    args = [jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)) for dtype in dtypes]
+    types = [(each, "float32") if call in SMALL_ARRAYS else ((), each) for each in dtypes]
+    args = [jax.ShapeDtypeStruct((*shape, *element), jnp.dtype(d)) for element, d in types]
     with jax.enable_x64("64-bit" in call), jaxcompact.options("pallas", algorithm):
         return compiler.compile_for(SM, jax.vmap(fn), *args).kernels

@@ -13,7 +13,15 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.calls import BlockScan, Expand, Group, Scatter, TileCount
+from jaxcompact._backends.calls import (
+    ArrayScan,
+    BlockScan,
+    Expand,
+    Group,
+    Partition,
+    Scatter,
+    TileCount,
+)
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.gpu.compaction_plans import (
     CompactionPlan,
@@ -22,11 +30,13 @@ from jaxcompact._backends.gpu.compaction_plans import (
     plan_count,
     plan_move,
 )
-from jaxcompact._backends.gpu.grouping_plans import GroupPlan, plan_group
+from jaxcompact._backends.gpu.grouping_plans import GroupPlan, check_keys, plan_group
 from jaxcompact._backends.gpu.hardware import ALIGNMENT
 from jaxcompact._backends.gpu.scan_plans import ScanPlan, plan_scan
+from jaxcompact._backends.gpu.small_arrays import as_arrays, as_block_scan, block_scan_types
 from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._backends.interface import Backend, Plan, Refusal
+from jaxcompact._backends.interface import Backend, Plan, Refusal, not_scalar
+from jaxcompact._backends.masks import Counted, Flags
 from jaxcompact._backends.pallas import PallasBackend
 from jaxcompact._backends.portable import tile_count as portable
 from jaxcompact._backends.portable.block_scan import sum_counts
@@ -34,6 +44,7 @@ from jaxcompact._core.directions import Direction
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.reader import named_operator
+from jaxcompact._operators.unrolling import unroll
 
 # A folded step builds no kernel. Its portable code has no readers, so XLA drops it as dead code.
 _FOLDED = "folded into the scatter or expand"
@@ -69,6 +80,16 @@ class GpuBackend(PallasBackend):
         plan = plan_scan(call, self.tuning)
         return Plan(functools.partial(_block_scan, plan), plan.description)
 
+    def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan] | Refusal:
+        unrolled = unroll(call.step, call.direction.axis)
+        if isinstance(unrolled, str):
+            return not_scalar(f"{call.why_not_scalar}, and it can't be unrolled, as {unrolled}")
+        scan = self.plan_block_scan(block_scan_types(unrolled, call))
+        if isinstance(scan, Refusal):
+            return scan
+        run = lambda call: as_arrays(unrolled, call, scan.run(as_block_scan(unrolled, call)))
+        return Plan(run, scan.form)
+
     def plan_scatter(self, call: Scatter) -> Plan[Scatter]:
         plan = plan_move(call, self.tuning)
         return Plan(functools.partial(_scatter, plan), plan.counting.value, plan.misses)
@@ -94,6 +115,24 @@ class GpuBackend(PallasBackend):
             return scan
         add_up = lambda counts: scan.run(dataclasses.replace(of_counts, leaves=[counts]))[0]
         return Plan(functools.partial(_group, plan, add_up), "counting sort")
+
+    def plan_partition(self, call: Partition) -> Plan[Partition] | Refusal:
+        if refusal := check_keys(call, self.tuning):
+            return refusal
+        *batch, length = call.keys.shape
+        counts: Any = jax.ShapeDtypeStruct((*batch, ceil_div(length, call.tile)), call.dtype)
+        cumsum = named_operator(NamedScan.CUMSUM, call.dtype)
+        of_counts = BlockScan(cumsum, [counts], [], Direction(len(batch)), algorithm=call.algorithm)
+        scan, plan = self.plan_block_scan(of_counts), CompactionPlan(self.tuning, call.tile)
+        if isinstance(scan, Refusal):
+            return scan
+
+        def run(call: Partition) -> list[Array]:
+            words, counts = _tile_count(plan, TileCount(Flags(call.keys), call.dtype))
+            (ends,) = scan.run(dataclasses.replace(of_counts, leaves=[counts]))
+            return _partition(plan, Counted(words, ends), call)
+
+        return Plan(run, "tile count, block scan and a partition")
 
 
 def _tile_count(plan: CompactionPlan, call: TileCount) -> list[Array]:
@@ -124,3 +163,9 @@ def _group(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list
     from jaxcompact._backends.gpu.grouping.sort import counting_sort
 
     return counting_sort(plan, scan, call)
+
+
+def _partition(plan: CompactionPlan, counted: Counted, call: Partition) -> list[Array]:
+    from jaxcompact._backends.gpu.compaction.partition import partition
+
+    return partition(plan, counted, call)

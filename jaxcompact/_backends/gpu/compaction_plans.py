@@ -24,6 +24,7 @@ class CompactionPlan(NamedTuple):
     tile: int  # the number of flags that one block processes
     counting: Counting = Counting.SEPARATE
     why_mask_first: str | None = None  # why XLA must test the elements instead of the kernel
+    stages_values: bool = False  # whether the tested values stay in shared memory, to be moved
 
     @property
     def misses(self) -> list[Refusal]:
@@ -51,9 +52,15 @@ def plan_move(call: ColumnCall, tuning: GpuTuning) -> CompactionPlan:
     if flags is None or not folds_the_count(call, tiles, tuning):
         return CompactionPlan(tuning, call.tile)
     looks_back = call.algorithm == "lookback" and tiles > 1
+    obstacle = predicate_obstacle(flags)
+    # Wider elements would take so much shared memory that few blocks could run at once.
+    can_stage = looks_back and not obstacle and flags.x.dtype.itemsize <= 4
+    has_values = call.moves_tested and any(c.values is not None for c in call.columns)
+    if can_stage and has_values and tuning.lookback_staged_tile:
+        return CompactionPlan(tuning, tuning.lookback_staged_tile, Counting.LOOK_BACK, None, True)
     tile = tuning.lookback_tile if looks_back else call.tile
     if flags.x.shape[-1] <= tile:
         counting = Counting.IN_BLOCK
     else:
         counting = Counting.LOOK_BACK if looks_back else Counting.SUMS_COUNTS
-    return CompactionPlan(tuning, tile, counting, predicate_obstacle(flags))
+    return CompactionPlan(tuning, tile, counting, obstacle)

@@ -45,15 +45,22 @@ class GroupPlan:
         return self.rows, self.buckets * self.tiles
 
 
+def check_keys(call: Group, tuning: GpuTuning) -> Refusal | None:
+    *batch, length = call.keys.shape
+    if length > _MOST_KEYS:
+        return Refusal(f"the kernels sort up to {_MOST_KEYS} keys")
+    if length < tuning.group_threads and math.prod(batch) > tuning.most_short_group_rows:
+        return Refusal("the kernels take a block for each row, which these rows would not fill")
+    return None
+
+
 def plan_group(call: Group, tuning: GpuTuning) -> GroupPlan | Refusal:
     *batch, length = call.keys.shape
     if call.num_groups > tuning.most_groups:
         return Refusal(f"the kernels count up to {tuning.most_groups} groups")
-    if length > _MOST_KEYS:
-        return Refusal(f"the kernels sort up to {_MOST_KEYS} keys")
+    if refusal := check_keys(call, tuning):
+        return refusal
     threads = tuning.group_threads
     step = next(keys for most, keys in tuning.group_keys_per_step if call.num_groups <= most)
-    if length < threads and math.prod(batch) > tuning.most_short_group_rows:
-        return Refusal("the kernels take a block for each row, which these rows would not fill")
     items = min(tuning.group_keys_per_thread, round_up(ceil_div(length, threads), step))
     return GroupPlan(math.prod(batch), length, call.num_groups, threads, items, step)

@@ -116,7 +116,11 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
     _, length, inner = shape
     most_items = max(1, tuning.scan_registers_per_thread // registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
-        items, (shortest, longest) = min(most_items, length), tuning.scan_serial_tiles
+        shortest, longest = tuning.scan_serial_tiles
+        # In a tiled scan, ptxas keeps only 6 of 8 loads in flight. One leaf has room for more.
+        if registers == 1 and length > shortest:
+            most_items = tuning.scan_registers_per_run
+        items = min(most_items, length)
         tile = min(max(math.prod(shape) // tuning.scan_threads_wanted, shortest), longest, length)
         return ScanPlan(shape, ScanKernel.THREAD_PER_SLICE, round_up(tile, items), items, WARPGROUP)
     warps = WARPGROUP // WARP

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxcompact._backends.first_use import device_to_check
 from jaxcompact._backends.gpu.hardware import registers_for
 from jaxcompact._backends.interface import Hazard, Refusal
 from jaxcompact._backends.masks import Flags
-from jaxcompact._core.jax_compat import get_default_device, has_old_mosaic_gpu
+from jaxcompact._core.jax_compat import get_default_device, has_old_mosaic_gpu, has_untested_pallas
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import why_not_widened
 from jaxcompact._operators.program import Program, Step, at_least_float32
@@ -19,7 +20,7 @@ from jaxcompact._operators.rewrites import why_xla_may_differ
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
 # A thread has 255 registers, and holds several elements and an operator's values at once.
-_MOST_ELEMENT_REGISTERS = 8
+_MOST_ELEMENT_REGISTERS = 12  # a 3 x 3 matrix and a vector
 _MOST_STEPS = 64
 _MOST_SLICES = 1 << 27  # Pieces, which are the tiles of all slices, are indexed with int32.
 _LEAST_ROW_WITH_SCALARS = 512  # A row with its own predicate scalars needs a block to itself.
@@ -43,7 +44,7 @@ _STEPS = {
 
 
 def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
-    """Why the kernels can't be used on these devices, or None. `insisted` opts in to the T4."""
+    """Why the kernels can't be used on these devices, or None. `insisted` is backend="pallas"."""
     # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
     found = {getattr(d, "compute_capability", None) for d in (*devices, get_default_device())}
     capability = found.pop()
@@ -56,9 +57,10 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
     old_jax = has_old_mosaic_gpu()
     if major < 9 and old_jax:  # Compiling would abort the process.
         return Refusal(f"Mosaic GPU needs sm_90 before JAX 0.11.2, and {gpu}", "Upgrade JAX.")
-    if major < 8 and not insisted:
-        advice = "Run python -m jaxcompact, which says whether to opt in with backend='pallas'."
-        return Refusal(f"JAX documents Mosaic GPU from sm_80 on, and {gpu}", advice)
+    if major < 8 and not insisted and (has_untested_pallas() or not device_to_check("cuda")):
+        reason = f"JAX documents Mosaic GPU from sm_80 on, and {gpu}"
+        advice = "It gets the kernels on a tested JAX in one process, or with backend='pallas'."
+        return Refusal(reason, advice)
     # Lowering is shared between devices, so any of them may come to run the program.
     last = max(getattr(device, "local_hardware_id", None) or 0 for device in devices)
     if last >= _DEVICE_SLOTS:

@@ -18,6 +18,8 @@ class GpuTuning:
     slots_per_block: int = 16384
     # The flags in a block's tile under look-back. It need not match tile count's tile.
     lookback_tile: int = 8192
+    # Its tile where it keeps the tested values in shared memory, and 0 to read them twice instead.
+    lookback_staged_tile: int = 4096
     # The cap on look-back's polling backoff, which is an untimed guess. With 0, polls never pause.
     longest_pause_ns: int = 256
     # Up to this many tiles, a block sums earlier counts itself (8 loads a thread), saving a launch.
@@ -48,5 +50,5 @@ class GpuTuning:
     group_threads: int = 256
     group_keys_per_thread: int = 16
     # Pairs of (most groups, keys that a thread has enough registers to process at once).
-    group_keys_per_step: tuple[tuple[int, int], ...] = ((127, 2), (most_groups, 1))
+    group_keys_per_step: tuple[tuple[int, int], ...] = ((7, 4), (127, 2), (most_groups, 1))
     most_short_group_rows: int = 512  # About as many blocks as an H100 runs at once.

@@ -1,10 +1,12 @@
 """The cost report's figures, held as budgets."""
 
+import re
 import types
 
 import pytest
 
 from tests.support import costs, variants
+from tests.support.emulator import sass
 
 # For each call: launches, traffic over the minimum, and its kernels' instructions per element.
 BUDGETS = {
@@ -15,6 +17,8 @@ BUDGETS = {
     "values, auto": (2, 1.15, {0.1: 15, 0.5: 30, 0.9: 43}),
     "values, lookback": (2, 1.1, {0.1: 15, 0.5: 30, 0.9: 44}),
     "values and indices": (2, 1.1, {0.5: 32}),
+    "compact by a predicate, auto": (2, 1.8, {0.5: 35}),
+    "compact by a predicate, lookback": (2, 1.05, {0.5: 38}),
     "expand": (2, 1.2, {0.5: 33}),
     "rows of 1,000": (1, 1.05, {0.5: 30}),
     "rows of 32": (1, 1.05, {0.5: 33}),
@@ -29,17 +33,33 @@ BUDGETS = {
     "group_by, 4 groups": (3, 1.7, {None: 135}),
     "group_by, 64 groups": (3, 1.9, {None: 220}),
     "group_by, 256 groups": (5, 2.5, {None: 340}),
+    "partition": (4, 1.1, {0.5: 45}),
 }
 BY_NAME = {
     f"{name}, {selectivity}" if selectivity else name: (launches, traffic, instructions)
     for name, (launches, traffic, by_selectivity) in BUDGETS.items()
     for selectivity, instructions in by_selectivity.items()
 }
+# The registers and the occupancy of the variants that need more than the others.
+LARGER = {
+    # Each lane of the first warp holds and polls several totals of 32 bytes.
+    ("8 sums", "outer axis, look-back"): (80, 0.375),
+    # Its tile of values in shared memory leaves room for only 7 blocks.
+    ("compact by a predicate", "look-back"): (72, 7 / 16),
+    # A thread holds three elements of 12 words.
+    ("3 x 3 with a vector", "long row"): (72, 0.25),
+    ("3 x 3 with a vector", "look-back"): (72, 0.25),
+}
 
 
-def most_shared_bytes(call):
+def stages_values(*names):
+    """Whether the kernel keeps a tile of values in shared memory, to read them only once."""
+    return bool(re.match(r"compact by a predicate, look-?back", ", ".join(names)))
+
+
+def most_shared_bytes(*names):
     """A counting sort holds its tile twice."""
-    return 1024 * (44 if "group_by" in call else 22)
+    return 1024 * (44 if "group_by" in names[0] else 30 if stages_values(*names) else 22)
 
 
 def speed(name):
@@ -63,7 +83,10 @@ def test_a_call_keeps_to_its_budget(emulate, name):
     assert sum(kernel["instructions per element"] for kernel in kernels) <= instructions
     for kernel in kernels:
         assert kernel["spilled bytes"] == 0 and kernel["registers"] <= 64
-        assert kernel["occupancy"] >= 0.5
+        assert kernel["occupancy"] >= (7 / 16 if stages_values(name) else 0.5)
+        if kernel["loaded"] >= 0.2:  # It streams, so it must hide the latency of memory.
+            # Beside a column of indices, 8 loads of values would take 96 registers.
+            assert kernel["loads in flight"] >= (4 if name.startswith("values and") else 8)
         assert kernel["shared bytes"] <= most_shared_bytes(name)
         if name.startswith(("scan, auto", "scan, lookback", "scan, rows of 1,024")):  # in tiles
             assert kernel["shuffles per element"] <= 2
@@ -76,11 +99,11 @@ def test_a_call_keeps_to_its_budget(emulate, name):
 def test_a_variant_keeps_to_its_budget(emulate, call, form):
     """64 registers let a multiprocessor hold half of its threads, which hides memory's latency."""
     figures = costs.footprint(call, form)
-    # Each lane of this variant's first warp holds and polls several totals of 32 bytes.
-    is_the_widest = (call, form) == ("8 sums", "outer axis, look-back")
-    registers, occupancy = (80, 0.375) if is_the_widest else (64, 0.5)
+    registers, occupancy = LARGER.get((call, form), (64, 0.5))
     assert figures["registers"] <= registers and figures["occupancy"] >= occupancy
-    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(call)
+    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(
+        call, form
+    )
 
 
 @pytest.mark.gpu
@@ -103,3 +126,9 @@ def test_the_report_follows_the_tile_size(emulate):
 def test_occupancy(threads, registers, shared_bytes, share):
     kernel = types.SimpleNamespace(threads=threads, registers=registers, shared_bytes=shared_bytes)
     assert costs.occupancy(kernel) == share
+
+
+def test_a_load_is_in_flight_until_its_result_is_read():
+    first, second = "@P0 LDG.E R2, desc[UR4][R8.64]", "LDG.E.128 R4, desc[UR4][R8.64+0x80]"
+    assert sass.loads_in_flight([first, second, "IADD3 R0, R2, R5, RZ"]) == 5
+    assert sass.loads_in_flight([first, "STS [R1], R2", second]) == 4

@@ -166,6 +166,35 @@ def test_a_predicate_reads_its_input_once_and_stores_no_mask(emulate):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "shape, dtype",
+    [((1, 3 * TILE + 5), "float32"), ((3, TILE + 811), "float16"), ((2, TILE + 9), "int8")],
+    ids=str,
+)
+def test_with_lookback_compact_reads_the_values_that_it_tests_once(emulate, shape, dtype):
+    x = random_bits(shape, dtype)
+    keep = jax.vmap(lambda x: jaxcompact.compact(lambda v: v < 0, x, size=shape[1] // 2))
+    program = emulate(keep, x, algorithm="lookback")
+    kept = program(x)
+    for row, values, indices in zip(x, kept.values, kept.indices, strict=True):
+        with np.errstate(invalid="ignore"):
+            assert_same(indices, flat_indices(row < 0, shape[1] // 2, shape[1]))
+        assert_same(values, np.append(row, row.dtype.type(0))[indices])
+    assert program.launched == ["jaxcompact_count_and_scatter"]
+    assert program.traffic["load_bytes"] < 1.2 * x.nbytes
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_tangents_of_tested_values_are_not_taken_for_them(emulate):
+    x, tangent = np.random.default_rng(0).random((2, TILE + 811), np.float32)
+    keep = lambda x: jaxcompact.compact(lambda v: v < 0.5, x, size=999).values
+    program = emulate(lambda x, t: jax.jvp(keep, (x,), (t,)), x, tangent, algorithm="lookback")
+    assert_same(program(x, tangent), (x[x < 0.5][:999], tangent[x < 0.5][:999]))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", quick_first([(1, TILE), SHORT_ROWS, (3, 5000)], [SHORT_ROWS]))
 def test_rows_that_fit_a_block_take_one_launch(emulate, shape):
     x = np.random.default_rng(0).random(shape, np.float32)

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._backends.masks import TILE
 from jaxcompact._explain import choices_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.grouping_reference import grouped, random_keys, repeated
-from tests.support.reference import assert_same
+from tests.support.reference import assert_same, random_mask, varied_masks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 KEYS = random_keys(20_003, 64)
@@ -57,3 +58,27 @@ def test_lookback_scans_the_histograms(emulate):
     program = emulate(group, keys, algorithm="lookback")
     assert_same(program(keys), grouped(keys, None, 256))
     assert len(program.launched) == 3
+
+
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("shape", [(1, 3 * TILE + 37), (3, TILE + 1), (5, 301)], ids=str)
+def test_a_partition_counts_its_mask_once(emulate, shape, x64):
+    group = jax.vmap(functools.partial(jaxcompact.group_by, num_groups=2))
+    with jax.enable_x64(x64):
+        program = emulate(group, np.zeros(shape, bool))
+        for masks in varied_masks(shape):
+            found = program(masks)
+            order = masks.argsort(stable=True)
+            np.testing.assert_array_equal(found.indices, order)
+            np.testing.assert_array_equal(found.positions, order.argsort())
+            np.testing.assert_array_equal(found.counts[:, 1], masks.sum(1))
+    kernels = ["tile_count", "partition_indices", "partition_positions"]
+    kernels += ["block_scan"] * (shape[1] > TILE)
+    assert sorted(program.launched) == sorted(f"jaxcompact_{name}" for name in kernels)
+
+
+def test_a_partition_of_many_short_rows_is_a_compaction(emulate):
+    masks = random_mask((600, 20), 0.5)
+    program = emulate(jax.vmap(lambda mask: jaxcompact.group_by(mask, num_groups=2).indices), masks)
+    assert_same(program(masks), np.int32(masks.argsort(stable=True)))
+    assert program.launched == ["jaxcompact_count_and_scatter"]

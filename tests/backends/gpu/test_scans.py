@@ -68,7 +68,7 @@ def test_tiles_in_vectors_and_not(emulate, shape, reverse, exclusive):
         (jnp.arctan2, "float32", 1, "can't lower the operator's 'atan2' on float32"),
         (lambda a, b: a + b.astype(int).astype(b.dtype), "float32", 1, "'convert_element_type'"),
         (jnp.maximum, "float8_e5m2", 1, "no arithmetic on float8_e5m2"),
-        (jnp.add, "int32", 9, "too large for a thread's registers"),
+        (jnp.add, "int32", 13, "too large for a thread's registers"),
     ],
 )
 def test_an_operator_without_a_kernel_takes_the_portable_path(emulate, fn, dtype, leaves, reason):

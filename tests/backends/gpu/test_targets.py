@@ -9,6 +9,8 @@ import pytest
 
 from devtools.processes import python
 from jaxcompact._backends.gpu import support
+from jaxcompact._core import jax_compat
+from jaxcompact._core.jax_compat import has_untested_pallas
 from jaxcompact._selfcheck.operations import checks
 
 OLD_JAX = jax.__version_info__ < (0, 11, 2)
@@ -38,9 +40,10 @@ def test_kernels_are_the_default_and_never_spill(sm):
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_the_t4_takes_the_portable_path_unless_told_otherwise():
+def test_the_t4_takes_the_kernels_once_they_have_passed_their_check():
     report = report_for(75)
-    assert report["auto"] == ["portable"]
+    assert report["unchecked"] == ["portable"]
+    assert report["auto"] == ["portable" if OLD_JAX or has_untested_pallas() else "gpu"]
     if OLD_JAX:
         assert "needs sm_90 before JAX 0.11.2" in report["refused"]
     else:
@@ -49,7 +52,7 @@ def test_the_t4_takes_the_portable_path_unless_told_otherwise():
         assert report["scratch"]["jaxcompact"] <= report["scratch"]["jax.numpy"] / 4
 
 
-TRIAL_ON_A_T4 = """
+CHECKS_ON_A_T4 = """
 import jax, numpy as np, jaxcompact
 from jaxcompact._selfcheck.operations import checks
 from tests.support.emulator.program import EmulatedProgram
@@ -65,8 +68,8 @@ for _, run, arguments, expected, tolerance in checks():
 @pytest.mark.gpu
 @pytest.mark.sweep
 @pytest.mark.skipif(OLD_JAX, reason="Mosaic GPU needs sm_90")
-def test_the_kernels_serve_every_check_of_the_trial_on_a_t4():
-    assert python("-c", TRIAL_ON_A_T4, JAX_PLATFORMS="cpu").split() == ["right"] * len(checks())
+def test_the_kernels_serve_the_whole_self_check_on_a_t4():
+    assert python("-c", CHECKS_ON_A_T4, JAX_PLATFORMS="cpu").split() == ["right"] * len(checks())
 
 
 @pytest.mark.parametrize(
@@ -82,6 +85,17 @@ def test_devices_that_kernels_cannot_be_forced_onto(monkeypatch, default, others
     device = lambda capability: types.SimpleNamespace(compute_capability=capability)
     monkeypatch.setattr(support, "get_default_device", lambda: device(default))
     assert reason in support.check_devices(list(map(device, others)), insisted=True).reason
+
+
+def test_on_an_untested_jax_a_t4_gets_the_kernels_only_on_request(monkeypatch):
+    t4 = types.SimpleNamespace(compute_capability="7.5")
+    monkeypatch.setattr(support, "get_default_device", lambda: t4)
+    monkeypatch.setattr(support, "device_to_check", lambda _: t4)
+    monkeypatch.setattr(jax, "__version_info__", jax_compat.NEWEST_TESTED_WITH_PALLAS)
+    assert support.check_devices([t4], insisted=False) is None
+    monkeypatch.setattr(jax, "__version_info__", (9, 9, 9))
+    assert "sm_75" in support.check_devices([t4], insisted=False).reason
+    assert support.check_devices([t4], insisted=True) is None
 
 
 def test_old_jax_without_absl_gets_no_kernels(monkeypatch):

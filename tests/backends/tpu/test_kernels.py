@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from jaxcompact._backends import first_use
 from jaxcompact._backends.calls import Scatter
 from jaxcompact._backends.interface import Plan
 from jaxcompact._backends.masks import Column, Counted
-from jaxcompact._backends.pallas import check_kernels_build
 from jaxcompact._backends.tpu import long_rows
 from jaxcompact._backends.tpu.backend import TpuBackend
 from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_STEP, TILE
@@ -99,7 +99,7 @@ def test_what_takes_the_portable_path(fn, x64):
 @pytest.mark.parametrize("length", [100, STEP])
 def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
     monkeypatch.setattr(TpuBackend, "check_devices", lambda *_: None)  # There is no chip.
-    check_kernels_build.cache_clear()
+    first_use._verdict.cache_clear()
     mesh, specs = make_mesh(4), {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
     find = jax.shard_map(lambda mask: jaxcompact.findall(mask, size=8), mesh=mesh, **specs)
     traced = jax.jit(find).trace(shard(mesh, np.ones(4 * length, bool), "i"))

@@ -29,3 +29,29 @@ def loop_around(code, opcode):
     loops = (code[code.index(jump[1]) : at + 1] for at, jump in jumps if jump)
     loop = min((loop for loop in loops if any(opcode in line for line in loop)), key=len)
     return [line for line in loop if not line.startswith(".L_")]
+
+
+def _registers(operand, count=1):
+    """Those from each register that the operand names on. Uniform registers don't count."""
+    return {int(first) + k for first in re.findall(r"(?<!U)R(\d+)", operand) for k in range(count)}
+
+
+def loads_in_flight(code):
+    """The most global loads that a thread issues before it needs one's result.
+
+    A load of several words counts once for each.
+    """
+    most, pending = 0, set()
+    for line in code:
+        opcode, _, operands = re.sub(r"^@\S+ ", "", line).partition(" ")
+        words = 4 if ".128" in opcode else 2 if ".64" in opcode else 1
+        target, *sources = operands.split(", ")
+        read = _registers(" ".join(sources), words if opcode.startswith("ST") else 1)
+        if opcode.startswith("ST"):  # Its first operand is an address, and no target.
+            read |= _registers(target)
+        if read & pending:
+            pending = set()
+        if opcode.startswith("LDG"):
+            pending |= _registers(target, words)
+            most = max(most, len(pending))
+    return most

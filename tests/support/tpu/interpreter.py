@@ -19,12 +19,22 @@ from jaxcompact._dispatch.report import recording_choices
 from jaxcompact._primitives.array_scan import array_scan_p
 from jaxcompact._primitives.block_scan import block_scan_p
 from jaxcompact._primitives.group import group_p
+from jaxcompact._primitives.partition import partition_p
 from jaxcompact._primitives.repeat import repeat_p
 from jaxcompact._primitives.scatter import expand_p, scatter_p
 from jaxcompact._primitives.tile_count import tile_count_p
 
 CHIP = types.SimpleNamespace(device_kind="TPU v5 lite")
-_PRIMITIVES = tile_count_p, block_scan_p, array_scan_p, scatter_p, expand_p, group_p, repeat_p
+_PRIMITIVES = (
+    tile_count_p,
+    block_scan_p,
+    array_scan_p,
+    scatter_p,
+    expand_p,
+    group_p,
+    partition_p,
+    repeat_p,
+)
 _CHECKS = pltpu.InterpretParams(
     detect_races=True,
     out_of_bounds_reads="raise",

@@ -53,7 +53,7 @@ def move_columns(
         mask = tile_count(plan, counted.flags, jnp.uint16)  # Each block reads many counts.
     elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
-        reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning)
+        reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning, plan.stages_values)
         mask = reader.buffers
     direct = [column for column in columns if _fits_a_register(column, batch_axes)]
     gathers = len(direct) < len(columns)
@@ -125,8 +125,9 @@ def _launch(
         **scratch: Pointer,
     ) -> None:
         extent, (outs, total_out) = tiling.extent(block), outputs
-        if reader:
-            words = reader.load_words(block, tiling, extent, inputs.mask, scratch.pop("bits"))
+        bits, staged = scratch.pop("bits", None), scratch.pop("staged", None)
+        if reader and bits:
+            words = reader.load_words(block, tiling, extent, inputs.mask, bits, staged)
         else:
             mine = inputs.mask[0] + extent.first_word
             words = [mine.load(place, place < extent.words) for place in tiling.positions(block)]
@@ -143,6 +144,7 @@ def _launch(
             if source is not None:
                 length = columns[k].rows(len(batch))
                 source += extent.row * length
+                source = reader.staged_row(tiling, extent, staged) if reader and staged else source
             out = outs[k] + extent.row * kernel.size
             return ColumnBuffers(source, length, inputs.fills[k].at_row(extent.row), out)
 

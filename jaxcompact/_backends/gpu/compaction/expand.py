@@ -4,6 +4,8 @@ The block stores its words and their ranks in shared memory. Each thread then fi
 own positions, so both the loads and the stores coalesce.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -27,9 +29,11 @@ def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
     return move_columns(kernel, plan, call.counted, call.columns)
 
 
-def _expand(ranked: RankedBlock, shared_words: Pointer) -> None:
-    tiling, size = ranked.tiling, ranked.size
-    for position, word in zip(tiling.positions(ranked.block), ranked.words, strict=True):
+def publish_words(
+    ranked: RankedBlock, shared_words: Pointer
+) -> Callable[[Array, Array], tuple[Array, Array]]:
+    """Returns a function with which any thread can rank any bit. Costs one barrier."""
+    for position, word in zip(ranked.tiling.positions(ranked.block), ranked.words, strict=True):
         shared_words.store(position, word)
     ranked.ranks.publish(ranked.block, ranked.word_ends)
     barrier()
@@ -39,6 +43,12 @@ def _expand(ranked: RankedBlock, shared_words: Pointer) -> None:
         word = bit >> log2(WORD)
         from_here = shared_words.load(word, where) >> (bit & (WORD - 1)).astype(jnp.uint32)
         return ranked.ranks.ranks.load(word, where) - popcount(from_here), (from_here & 1) != 0
+
+    return rank
+
+
+def _expand(ranked: RankedBlock, shared_words: Pointer) -> None:
+    tiling, size, rank = ranked.tiling, ranked.size, publish_words(ranked, shared_words)
 
     def locate_in_rows(slot: Array, where: Array) -> Source:
         row, k = divide(slot, size)

@@ -36,6 +36,7 @@ _SPARE_PARTS = 2  # An unaligned tile spans one more part, and its last word may
 class FlagReader:
     flags: Flags
     tuning: GpuTuning
+    stages: bool = False  # whether to keep the block's elements in shared memory
 
     @property
     def buffers(self) -> list[Array]:
@@ -48,7 +49,26 @@ class FlagReader:
         return 1 if any(scalar.size > 1 for scalar in self.flags.scalars) else self.flags.x.size
 
     def shared(self, tiling: Tiling) -> dict[str, tuple[int, DTypeLike]]:
-        return {"bits": (tiling.tile // _PART + _SPARE_PARTS, jnp.uint16)}
+        arrays: dict[str, tuple[int, DTypeLike]]
+        arrays = {"bits": (tiling.tile // _PART + _SPARE_PARTS, jnp.uint16)}
+        if self.stages:
+            room = tiling.tile + (0 if self._is_aligned(tiling) else _PART)
+            arrays["staged"] = room, f"int{8 * self.flags.x.dtype.itemsize}"
+        return arrays
+
+    def staged_row(self, tiling: Tiling, extent: BlockExtent, staged: Pointer) -> Pointer:
+        """Where the row would start in shared memory. Only the block's own tile is there."""
+        skipped = to_int64(extent.tile) * tiling.tile
+        return staged + (to_int64(self._skew(tiling, extent)) - skipped)
+
+    def _is_aligned(self, tiling: Tiling) -> bool:
+        return tiling.rows == 1 or tiling.rows_per_block * self.flags.x.shape[-1] % _PART == 0
+
+    def _skew(self, tiling: Tiling, extent: BlockExtent) -> Array:
+        """The elements between the start of an aligned part and the block's first element."""
+        if self._is_aligned(tiling):
+            return jnp.int32(0)
+        return ((extent.row * self.flags.x.shape[-1]) & (_PART - 1)).astype(jnp.int32)
 
     def load_words(
         self,
@@ -57,6 +77,7 @@ class FlagReader:
         extent: BlockExtent,
         buffers: Sequence[Pointer],
         bits: Pointer,
+        staged: Pointer | None = None,
     ) -> list[Array]:
         """Returns the block's words at `tiling.positions`. Costs one barrier.
 
@@ -66,13 +87,13 @@ class FlagReader:
         length, skipped = self.flags.x.shape[-1], to_int64(extent.tile) * tiling.tile
         first = extent.row * length + skipped
         count = clamp_to_int32(to_int64(extent.rows) * length - skipped, tiling.tile)
-        aligned = tiling.rows == 1 or tiling.rows_per_block * length % _PART == 0
-        skew = jnp.int32(0) if aligned else (first & (_PART - 1)).astype(jnp.int32)
+        aligned, skew = self._is_aligned(tiling), self._skew(tiling, extent)
         most_flags = min(tiling.tile, tiling.rows_per_block * length)
         parts = ceil_div(most_flags, _PART) + (0 if aligned else 1)
         x, *scalars = buffers
         test = self._test(scalars, extent)
-        _pack_parts(block, x, first - to_int64(skew), skew + count, parts, test, bits, self.tuning)
+        start = first - to_int64(skew)
+        _pack_parts(block, x, start, skew + count, parts, test, bits, staged, self.tuning)
         barrier()
 
         words = []
@@ -111,6 +132,7 @@ def _pack_parts(
     parts: int,
     test: Callable[[Array], Array] | None,
     bits: Pointer,
+    staged: Pointer | None,
     tuning: GpuTuning,
 ) -> None:
     """Packs the `count` flags from index `first` on into `bits`, filling at most `parts` parts."""
@@ -131,6 +153,8 @@ def _pack_parts(
         pairs = list(zip(indices, wanted, strict=True))
         vectors = [(x + first).load_vector(index * per_vector, where) for index, where in pairs]
         for (index, where), vector in zip(pairs, vectors, strict=True):
+            if staged:
+                staged.store_vector(index * per_vector, vector, where)
             part = _pack_bytes(vector) if test is None else _pack_tested(vector, itemsize, test)
             part <<= (place * per_vector).astype(jnp.uint32)
             for level in range(log2(itemsize)):
@@ -141,6 +165,8 @@ def _pack_parts(
     if whole < size:  # A vector at the buffer's ragged end would reach past it.
         mine = (block.thread < size - whole) & (ragged < count)
         element = (x + whole).load(block.thread, mine)
+        if staged:
+            staged.store(ragged + block.thread, element, mine)
         tail = ballot(element != 0 if test is None else test(element))
         bits.store(ragged >> log2(_PART), tail, mine & (block.thread == 0))
 

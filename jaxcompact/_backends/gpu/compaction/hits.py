@@ -27,12 +27,14 @@ class Hits:
         positions = tiling.positions(ranked.block)
         for position, word, end in zip(positions, ranked.words, ranked.word_ends, strict=True):
             in_row = divide(position, tiling.row_words)[1] if tiling.groups_rows else position
-            self._list_word(word, in_row * WORD, end)
+            self.list_word(word, in_row * WORD, end)
 
     def at(self, rank: Array, where: Array) -> Array:
         return self.shared.load(_cell(rank), where)
 
-    def _list_word(self, word: Array, first: Array, end: Array) -> None:
+    def list_word(self, word: Array, first: Array, end: Array) -> None:
+        """Lists the word's set bits, counted from `first`, at the ranks just before `end`."""
+
         def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
             word, rank = spread(state[0]), state[1] - 1
             bit = highest_bit(word)

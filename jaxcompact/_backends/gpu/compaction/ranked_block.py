@@ -78,8 +78,9 @@ class RankedBlock:
             def step(slots: list[Array]) -> None:
                 wanted = [(slot >= 0) & (slot < count) for slot in slots]
                 sources = list(map(locate, slots, wanted))
-                for column, fetch in zip(columns, movers, strict=True):
-                    values = list(map(fetch, sources, wanted))
+                # All loads go first, so that they are in flight together.
+                fetched = [list(map(fetch, sources, wanted)) for fetch in movers]
+                for column, values in zip(columns, fetched, strict=True):
                     for slot, value, where in zip(slots, values, wanted, strict=True):
                         (column.out + first).store(slot, value, where)
 

@@ -37,8 +37,11 @@ OnKey = Callable[[Array, Array, Array], None]
 class Tile:
     """One block's keys. Each warp owns a contiguous range of them."""
 
-    def __init__(self, plan: GroupPlan, block: Block, keys: Pointer, warp_counts: Pointer) -> None:
-        self.plan, self.block, self._warp_counts = plan, block, warp_counts
+    def __init__(
+        self, plan: GroupPlan, block: Block, keys: Pointer, warp_counts: Pointer, ranked: Pointer
+    ) -> None:
+        """`ranked` holds each key's bucket, until an `OnKey` replaces that."""
+        self.plan, self.block, self._warp_counts, self._ranked = plan, block, warp_counts, ranked
         self.row, self.number = divide(block.index, plan.tiles)
         self.first = self.number * plan.tile
         self.length = jnp.minimum(plan.length - self.first, plan.tile)
@@ -46,7 +49,8 @@ class Tile:
 
     @staticmethod
     def shared(plan: GroupPlan) -> dict[str, Any]:
-        return {"warp_counts": (plan.threads // WARP * plan.buckets, jnp.int32)}
+        warp_counts = plan.threads // WARP * plan.buckets
+        return {"warp_counts": (warp_counts, jnp.int32), "ranked": (plan.tile, jnp.int32)}
 
     def in_row(self, buffer: Pointer) -> Pointer:
         """Points at this tile's row, in a buffer with an entry for each key."""
@@ -81,12 +85,13 @@ class Tile:
     def _count_in_warp(self, on_key: OnKey | None) -> list[Array]:
         plan, lane = self.plan, self.block.lane
         first = self.block.positions(plan.items)[0]
+        self._stage_buckets(first)
 
         def step(number: Array, carried: list[Array]) -> list[Array]:
             counts = list(map(spread, carried))
             start = first + number * (plan.items_per_step * WARP)
             positions = [start + k * WARP for k in range(plan.items_per_step)]
-            buckets = list(map(self._load_bucket, positions))  # All loads are in flight at once.
+            buckets = list(map(self._ranked.load, positions))
             for position, bucket in zip(positions, buckets, strict=True):
                 votes = _Votes(bucket, position < self.length, plan.num_groups.bit_length())
                 if on_key:
@@ -97,9 +102,19 @@ class Tile:
         zeros = [as_scalar(lane * 0)] * ceil_div(plan.buckets, WARP)
         return list(map(spread, rolled_loop(plan.items // plan.items_per_step, step, zeros)))
 
-    def _load_bucket(self, position: Array) -> Array:
+    def _stage_buckets(self, first: Array) -> None:
+        """Each thread loads all of its keys at once, and keeps their buckets in shared memory.
+
+        In the loop that counts them, ptxas would put each load after the use of the one before.
+        """
+        offsets, left = range(0, self.plan.items * WARP, WARP), self.length - first
+        own_keys, own_buckets = self._keys + first, self._ranked + first
+        keys = [(own_keys + offset).load(0, offset < left) for offset in offsets]
+        for offset, key in zip(offsets, keys, strict=True):
+            (own_buckets + offset).store(0, self._bucket_of(key))
+
+    def _bucket_of(self, key: Array) -> Array:
         """Keys are compared as unsigned, so one comparison also finds the negative ones."""
-        key = self._keys.load(position, position < self.length)
         key = key.astype(f"uint{8 * key.dtype.itemsize}")
         has_group = key <= last_key(self._keys.dtype, self.plan.num_groups)
         return select(has_group, key.astype(jnp.int32), jnp.int32(self.plan.num_groups))

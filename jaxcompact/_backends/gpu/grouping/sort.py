@@ -40,8 +40,8 @@ def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) 
 
 
 def _count(plan: GroupPlan, keys: Array) -> Array:
-    def body(block: Block, keys: Pointer, counts: Pointer, *, warp_counts: Pointer) -> None:
-        tile = Tile(plan, block, keys, warp_counts)
+    def body(block: Block, keys: Pointer, counts: Pointer, **shared: Pointer) -> None:
+        tile = Tile(plan, block, keys, **shared)
         for bucket, by_warp in zip(tile.own_buckets(), tile.histogram(), strict=True):
             total = sum(by_warp[1:], by_warp[0])
             tile.in_counts(counts).store(bucket * plan.tiles, total, bucket < plan.buckets)
@@ -64,12 +64,12 @@ def _scatter(
         block: Block, inputs: Sequence[Pointer], outputs: dict[str, Pointer], **shared: Pointer
     ) -> None:
         keys, ends = inputs
-        _TileSorter(Tile(plan, block, keys, shared["warp_counts"]), outputs, **shared).run(ends)
+        tile = Tile(plan, block, keys, shared["warp_counts"], shared["ranked"])
+        _TileSorter(tile, outputs, **shared).run(ends)
 
     shared = {
         "totals": (plan.threads // WARP, jnp.int32),
         "shifts": (plan.buckets, jnp.int32),
-        "ranked": (plan.tile, jnp.int32),
         "in_order": (plan.tile, jnp.int32),
     }
     return launch(

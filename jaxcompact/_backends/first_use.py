@@ -1,0 +1,112 @@
+"""Checks a backend's kernels on the user's own device, before a process first relies on them.
+
+A fixed program decides, so an error in a user's own call is never mistaken for a fault of the
+kernels. It can't contain a crash or a hang.
+"""
+
+import dataclasses
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.calls import BlockScan, Call, Scatter, TileCount
+from jaxcompact._backends.interface import Backend, Plan, Refusal
+from jaxcompact._backends.masks import TILE, Column, Counted, Flags
+from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import (
+    NEWEST_TESTED_WITH_PALLAS,
+    has_untested_pallas,
+    in_fresh_thread,
+    started_platforms,
+)
+from jaxcompact._operators.operator import sum_of_counts
+
+# By algorithm: the three separate steps across several tiles, and the kernel that fuses them.
+_LENGTHS = {"scan_scatter": 3 * TILE + 1, "auto": TILE - 1}
+_INDEX, _PADDING = np.dtype(np.int32), -1
+_checking = threading.Lock()
+
+Masks = dict[str, Any]
+
+
+class WrongAnswer(Exception):
+    pass
+
+
+def advice_on_pallas() -> str:
+    tested = ".".join(map(str, NEWEST_TESTED_WITH_PALLAS))
+    return f"Upgrade jaxcompact, or install jax<={tested}."
+
+
+def device_to_check(platform: str) -> Any | None:
+    """None if there is none, or if other processes could come to another verdict than this one."""
+    if platform not in started_platforms() or jax.process_count(platform) > 1:
+        return None
+    return jax.local_devices(backend=platform)[0]
+
+
+def why_kernels_fail(backend_type: type[Backend]) -> Refusal | None:
+    """Runs the check, unless it has run. A failure also warns, once."""
+    with _checking:
+        return _verdict(backend_type)
+
+
+@functools.cache
+def _verdict(backend_type: type[Backend]) -> Refusal | None:
+    try:
+        in_fresh_thread(lambda: _check(backend_type()))
+    except Exception as error:
+        first_line, _, _ = str(error).partition("\n")
+        cause = f"{type(error).__name__}: {first_line}"
+        reason = f"the kernels failed their first check, with JAX {jax.__version__} ({cause})"
+        advice = advice_on_pallas() if has_untested_pallas() else "A newer driver may help."
+        message = f"jaxcompact: {reason}. Using the slower portable path. {advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return Refusal(reason, advice)
+    return None
+
+
+@jax.disable_jit(False)
+def _check(backend: Backend) -> None:
+    """Without a device it only builds the program, which comes out the same in every process."""
+    program = functools.partial(_find_indices, backend)
+    masks = {name: np.random.default_rng(0).random(n) < 0.5 for name, n in _LENGTHS.items()}
+    device = device_to_check(backend.platform)
+    if device is None:
+        traced = jax.jit(program).trace(masks)
+        if has_untested_pallas():
+            traced.lower(lowering_platforms=(backend.platform,))
+        return
+    with jax.transfer_guard("allow"):
+        on_device = jax.device_put(masks, device)
+        found = jax.device_get(_compile(program, on_device)(on_device))
+    for algorithm, mask in masks.items():
+        hits = np.flatnonzero(mask)
+        expected = np.pad(hits, (0, mask.size - hits.size), constant_values=_PADDING)
+        if wrong := np.count_nonzero(found[algorithm] != expected):
+            raise WrongAnswer(f"{wrong} of {mask.size} indices are wrong")
+
+
+def _compile(program: Callable[[Masks], Masks], masks: Masks) -> Callable[[Masks], Masks]:
+    return jax.jit(program).trace(masks).lower().compile()
+
+
+def _find_indices(backend: Backend, masks: Masks) -> Masks:
+    def find(algorithm: str, mask: Array) -> Array:
+        def run(call: Call) -> list[Array]:
+            plan = backend.plan(dataclasses.replace(call, algorithm=algorithm))
+            assert isinstance(plan, Plan), plan
+            return plan.run(call)
+
+        words, counts = run(TileCount(Flags(mask), _INDEX))
+        (ends,) = run(BlockScan(sum_of_counts(_INDEX), [counts], [], Direction(axis=0)))
+        indices = Column(None, jax.lax.full((), _PADDING, _INDEX))
+        return run(Scatter(Counted(words, ends, Flags(mask)), [indices], mask.size))[0]
+
+    return {algorithm: find(algorithm, mask) for algorithm, mask in masks.items()}

@@ -1,0 +1,179 @@
+"""Kernels that can't be built, or that go wrong on the device, cost speed and not the program."""
+
+import concurrent.futures
+import contextlib
+import importlib
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcompact
+from devtools.processes import python
+from jaxcompact._backends import first_use
+from jaxcompact._backends.portable.backend import PortableBackend
+from jaxcompact._core import jax_compat
+from tests.support.choices import backends_of
+from tests.support.emulator import compiler
+from tests.support.emulator.program import SM, EmulatedProgram
+from tests.support.first_use import checking_in_the_emulator, unchecked
+from tests.support.reference import assert_same, flat_indices, random_mask
+from tests.support.tiers import quick_first
+from tests.support.tpu.interpreter import InterpretedProgram
+
+pytestmark = pytest.mark.filterwarnings("always")
+MASK = random_mask(20_000, 0.5)
+KERNELS = ["block_scan", "count_and_scatter", "scatter", "tile_count"]
+
+
+@pytest.fixture
+def untried_kernels():
+    with unchecked():
+        yield
+
+
+def find(mask):
+    return jaxcompact.findall(mask, size=99)
+
+
+def planted(kernel_name, old, new):
+    def edit(kernel):
+        is_chosen = kernel.name == f"jaxcompact_{kernel_name}"
+        return kernel.ptx.replace(old, new) if is_chosen else kernel.ptx
+
+    return edit
+
+
+def refusing_to_load(_):
+    raise RuntimeError("CUDA_ERROR_UNSUPPORTED_PTX_VERSION\nand a second line")
+
+
+FAULTS = {
+    "a driver that is too old": (refusing_to_load, "UNSUPPORTED_PTX_VERSION)"),
+    "wrong flags": (planted("tile_count", "2139062143", "2139062142"), "indices are wrong"),
+    "a wrong scan": (planted("block_scan", "shfl.sync.up", "shfl.sync.idx"), "first check"),
+    "a wrong scatter": (planted("scatter", "bar.sync", "// bar.sync"), "first check"),
+    "a wrong fused kernel": (
+        planted("count_and_scatter", "2139062143", "2139062142"),
+        "indices are wrong",
+    ),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", quick_first(FAULTS, ["wrong flags"]))
+def test_a_fault_leaves_the_portable_path_and_one_warning(emulate, fault):
+    edit, cause = FAULTS[fault]
+    jax.clear_caches()
+    with checking_in_the_emulator(edit=edit), pytest.warns(RuntimeWarning) as warned:
+        program = EmulatedProgram(lambda mask: (find(mask), jaxcompact.cummax(mask)), MASK)
+        with pytest.raises(ValueError, match="failed their first check"):
+            emulate(find, MASK)
+    assert len(warned) == 1 and cause in str(warned[0].message) and not program.compiled.kernels
+    assert_same(program(MASK), (flat_indices(MASK, 99), np.maximum.accumulate(MASK)))
+
+
+def in_shard_map(mask):
+    mesh = jax.sharding.Mesh(compiler.devices(SM), ("i",))
+    return jax.shard_map(find, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))(mask)
+
+
+SURROUNDINGS = {
+    "jit": (jax.jit(find), contextlib.nullcontext),
+    "shard_map": (in_shard_map, contextlib.nullcontext),
+    "a transfer guard": (find, lambda: jax.transfer_guard("disallow_explicit")),
+    "x64": (find, lambda: jax.enable_x64(True)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SURROUNDINGS)
+def test_sound_kernels_are_checked_once_wherever_the_first_call_is(emulate, name):
+    call, context = SURROUNDINGS[name]
+    with checking_in_the_emulator() as programs, compiler.target(SM) as device, context():
+        for _ in range(2):
+            assert backends_of(call, compiler.placed_on(device, MASK)) == {"gpu"}
+    (program,) = programs
+    assert sorted(program.launched) == [f"jaxcompact_{kernel}" for kernel in KERNELS]
+
+
+class OnTheCpu(PortableBackend):
+    """With this, the check compiles and runs for real."""
+
+    platform = "cpu"
+
+
+class OffByOne(OnTheCpu):
+    def plan_scatter(self, call):
+        plan = super().plan_scatter(call)
+        return type(plan)(lambda call: [x + 1 for x in plan.run(call)], plan.form)
+
+
+def test_callers_in_many_threads_get_one_verdict(untried_kernels):
+    with pytest.warns(RuntimeWarning) as warned, concurrent.futures.ThreadPoolExecutor(4) as pool:
+        verdicts = set(pool.map(first_use.why_kernels_fail, [OffByOne] * 4))
+    assert len(warned) == len(verdicts) == 1 and "indices are wrong" in verdicts.pop().reason
+
+
+@pytest.mark.slow
+def test_settings_for_the_whole_process_do_not_fail_it():
+    code = f"""import runpy
+tests = runpy.run_path({__file__!r})
+print(tests["first_use"].why_kernels_fail(tests["OnTheCpu"]))"""
+    strict = {"JAX_TRANSFER_GUARD": "disallow_explicit", "JAX_NUMPY_DTYPE_PROMOTION": "strict"}
+    modes = {"JAX_DISABLE_JIT": "1", "JAX_ENABLE_X64": "1", "JAX_DEBUG_NANS": "1"}
+    assert python("-c", code, JAX_PLATFORMS="cpu", **strict, **modes) == "None\n"
+
+
+def test_it_runs_nothing_across_processes_or_without_a_device(untried_kernels, monkeypatch):
+    assert first_use.device_to_check("rocm") is None
+    monkeypatch.setattr(jax, "process_count", lambda _: 2)
+    assert first_use.why_kernels_fail(OffByOne) is None
+
+
+def lose_the_module(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jaxcompact._backends.gpu.compaction.tile_count", None)
+
+
+def lose_a_function(monkeypatch):
+    monkeypatch.delattr("jax.experimental.pallas.mosaic_gpu.inline_mgpu")
+
+
+def break_the_lowering_of_a_newer_jax(monkeypatch):
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
+    monkeypatch.setattr("jaxcompact._backends.gpu.thread.intrinsics.nvvm", None)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "move", [lose_the_module, lose_a_function, break_the_lowering_of_a_newer_jax]
+)
+def test_a_moved_pallas_leaves_the_portable_path_and_one_warning(
+    emulate, untried_kernels, monkeypatch, move
+):
+    importlib.import_module("jaxcompact._backends.gpu.compaction.scatter")
+    move(monkeypatch)
+    mask = random_mask(20_000 + len(move.__name__), 0.5)
+    both = lambda mask: (jaxcompact.findall(mask, size=99), jaxcompact.cummax(mask))
+    with pytest.warns(RuntimeWarning, match="portable path") as warned:
+        program = EmulatedProgram(both, mask)
+    assert len(warned) == 1 and not program.compiled.kernels
+    assert_same(program(mask), (flat_indices(mask, 99), np.maximum.accumulate(mask)))
+    with pytest.raises(ValueError, match="failed their first check"):
+        emulate(both, mask)
+
+
+def test_a_moved_pallas_on_a_tpu(untried_kernels, monkeypatch):
+    monkeypatch.delattr("jax.experimental.pallas.tpu.PrefetchScalarGridSpec")
+    with pytest.warns(RuntimeWarning, match="PrefetchScalarGridSpec"):
+        assert_same(InterpretedProgram(jaxcompact.findall)(np.array([0, 1])), np.int32([1]))
+
+
+@pytest.mark.gpu
+def test_a_newer_jax_whose_pallas_works_keeps_the_kernels(emulate, untried_kernels, monkeypatch):
+    monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", (0, 1))
+    with compiler.target(SM) as device:
+        mask = compiler.placed_on(device, np.zeros(9, bool))
+        assert backends_of(jaxcompact.findall, mask) == {"gpu"}
