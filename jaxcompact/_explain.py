@@ -13,8 +13,9 @@ from jaxcompact._dispatch.report import Choice, recording_choices
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """A table of the path that each jaxcompact primitive in `fn` takes on these arguments.
 
-    `fn` is traced and lowered under the current `options`, but neither compiled nor run. The CPU
-    backend may compile a scan's loop on its own, to see whether it is native.
+    `fn` is traced and lowered under the current `options`, but neither compiled nor run. A
+    backend may compile small programs of its own: a CPU to see whether a loop is native, and a GPU
+    or a TPU for the first check of its kernels.
 
     Args:
         fn: any function that `jax.jit` accepts. Its jaxcompact calls may leave out `size`.

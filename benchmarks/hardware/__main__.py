@@ -1,7 +1,7 @@
 """Everything that only a GPU can show, in three runs of under 10 minutes each, with no network.
 
 Run 1 checks each default path, races CUB at the greatest length, and stresses and times look-back.
-Run 2 has the groupings, the test suite and compute-sanitizer, and run 3 other shapes and tunings.
+Run 2 has the test suite, the groupings and compute-sanitizer, and run 3 tunings and other shapes.
 On a CPU they go through the same stages with the paths that exist there.
 """
 
@@ -63,11 +63,11 @@ def main(arguments=None):
     stages = {name: STAGES[name] for name in settings.stages}
     total, share = sum(stage.seconds for stage in stages.values()), 0
     with concurrent.futures.ThreadPoolExecutor(1) as background:
-        # nvcc runs beside the first checks, and may take no longer than they may.
+        # nvcc runs beside a run's first stages, for no longer than the default checks may take.
         limit = min(STAGES["defaults"].seconds, settings.seconds)
         building = background.submit(cub.build_check, settings.output, limit)
         for name, stage in stages.items():
-            if stage.times and building:
+            if stage.races_cub and building:
                 record(building.result())
                 building = None
             # What a stage leaves of its time goes to the next.

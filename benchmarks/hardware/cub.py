@@ -89,7 +89,11 @@ def contender(path, workload):
         check(library.wait_for_device())
         return buffers
 
-    return Contender(run, functools.partial(as_our_result, workload.in_cub))
+    def erase():
+        buffers["out"] = jnp.ones_like(buffers["out"]).block_until_ready()
+        call.out = buffers["out"].unsafe_buffer_pointer()
+
+    return Contender(run, functools.partial(as_our_result, workload.in_cub), erase=erase)
 
 
 def as_our_result(function, buffers):

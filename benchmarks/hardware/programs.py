@@ -22,8 +22,8 @@ _CONFORMANCE = [
     "tests/backends/gpu/test_lookback.py",
 ]
 _MOST_TEST_PROCESSES = 12
-# Between them these launch each kind of kernel. More would take minutes under the sanitizer.
-_SANITIZED = ("compress", "expand", "findall (vmap)", "cumsum", "group_by")
+# These launch each default kernel. More would take minutes under the sanitizer.
+_SANITIZED = ("compress", "expand", "findall (vmap)", "cumsum", "group_by", "group_by (booleans)")
 
 
 def suite_jobs(settings):

@@ -171,6 +171,10 @@ def timed(case, builders, rounds):
         case.contenders[name] = builders[name]()
         race.check(case, name)
 
+    def check_again(name):
+        case.contenders[name].erase()
+        race.check(case, name)
+
     with turn(alone=False):
         yield from drop_those_that_fail(enter, builders)
     if OURS not in case.contenders:
@@ -181,9 +185,8 @@ def timed(case, builders, rounds):
             result |= race.device_times(case, rounds) if on_gpu() else {}
         except Exception as error:
             yield failure(f"{subject}: the GPU's clock", error)
-    with turn(alone=False):
-        check = functools.partial(race.check, case)
-        yield from drop_those_that_fail(check, case.contenders, ", in its last call")
+        # In the same turn, since waiting for another could lose the result to the stage's deadline.
+        yield from drop_those_that_fail(check_again, case.contenders, ", in its last call")
     result["wall_ms"].pop("CUB", None)  # Our wall clock includes JAX's dispatch, and CUB's doesn't.
     for times in (result[clock] for clock in CLOCKS if clock in result):
         for name in times.keys() - case.contenders.keys():

@@ -15,6 +15,7 @@ class Stage(NamedTuple):
     run: int  # the run of the command that it belongs to
     seconds: float  # its share of that run's default limit
     times: bool = False  # Then running out of time is no failure.
+    races_cub: bool = False  # Then it waits for nvcc, so a run starts with another stage.
     processes: int = 1  # Preparing and compiling take longer than running, so they share the cores.
     job_seconds: float = 60  # A job that takes longer is taken to hang.
 
@@ -24,14 +25,14 @@ _RACERS = 6  # Each holds a few GB on the GPU.
 # Together the runs leave room in half an hour for starting a machine.
 STAGES = {
     "defaults": Stage(checks.jobs, 1, 110, processes=8),
-    "headline": Stage(races.headline, 1, 180, times=True, processes=_RACERS),
-    "repeats": Stage(stress.repeat_jobs, 1, 80, processes=7),
-    "lookback": Stage(races.lookback, 1, 140, times=True, processes=_RACERS),
-    "grouping": Stage(races.groupings, 2, 90, times=True, processes=_RACERS),
+    "headline": Stage(races.headline, 1, 180, times=True, races_cub=True, processes=_RACERS),
+    "repeats": Stage(stress.repeat_jobs, 1, 80, processes=9),
+    "lookback": Stage(races.lookback, 1, 140, times=True, races_cub=True, processes=_RACERS),
     "views": Stage(stress.view_jobs, 2, 50, processes=4),
     "suite": Stage(programs.suite_jobs, 2, 240, processes=2, job_seconds=600),
-    "sanitizer": Stage(programs.sanitizer_jobs, 2, 130, processes=2, job_seconds=600),
-    "shapes": Stage(races.other_shapes, 3, 150, times=True, processes=_RACERS),
+    "grouping": Stage(races.groupings, 2, 110, times=True, races_cub=True, processes=_RACERS),
+    "sanitizer": Stage(programs.sanitizer_jobs, 2, 110, processes=2, job_seconds=600),
     "tiles": Stage(races.tunings, 3, 150, times=True, processes=_RACERS),
-    "lengths": Stage(races.other_lengths, 3, 120, times=True, processes=_RACERS),
+    "shapes": Stage(races.other_shapes, 3, 150, times=True, processes=_RACERS),
+    "lengths": Stage(races.other_lengths, 3, 120, times=True, races_cub=True, processes=_RACERS),
 }

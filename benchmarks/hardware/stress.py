@@ -14,6 +14,7 @@ from benchmarks.harness.peers import PEERS, on_gpu
 _PER_CALL = 50
 _REPEATED = {
     "indices and values": lambda x: jaxcompact.compact(x < 0, x, size=x.size // 2 + 99),
+    "by a predicate": lambda x: jaxcompact.compact(lambda v: v < 0, x, size=x.size // 2).values,
     "scan": jaxcompact.cumsum,
     # Sums of these small integers are exact, so they equal the three steps' too.
     "floats along an outer axis": lambda x: jaxcompact.cumsum(

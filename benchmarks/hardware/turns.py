@@ -3,6 +3,11 @@
 import contextlib
 import fcntl
 import json
+import os
+import pathlib
+import tempfile
+
+_LOCK = pathlib.Path(tempfile.gettempdir()) / f"jaxcompact-hardware-{os.getuid()}.lock"
 
 
 @contextlib.contextmanager
@@ -12,7 +17,7 @@ def turn(alone):
     It tells the supervisor, which would otherwise take the wait for a hang. A worker that dies
     gives up its turn, as its files are closed.
     """
-    with open(__file__) as lock:
+    with _LOCK.open("a+") as lock:
         print(json.dumps({"waiting": True}), flush=True)
         fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
         print(json.dumps({"waiting": False}), flush=True)

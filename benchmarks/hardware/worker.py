@@ -9,6 +9,7 @@ import re
 import sys
 import traceback
 import types
+import warnings
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Others need memory too.
 
@@ -39,6 +40,8 @@ def _say(entry):
 
 
 def main(stage, given, first, step):
+    # After a failed first check the portable backend would be timed under our name.
+    warnings.filterwarnings("error", "jaxcompact: the kernels failed their first check")
     settings = types.SimpleNamespace(**json.loads(given))
     jobs = STAGES[stage].jobs(settings).items()
     run_jobs({k: job for k, job in jobs if re.search(settings.only, k)}, int(first), int(step))

@@ -31,6 +31,8 @@ class Contender:
     fetch: Callable | None  # brings the result to the host to be checked; None for a yardstick
     on_device: bool = True
     compile_s: float | None = None  # tracing and lowering included
+    # Overwrites the memory of earlier results, in which a call that wrote nothing would look right.
+    erase: Callable[[], Any] = lambda: None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,9 @@ def jitted(fn, *args, options=None):
     compiled = jax.jit(call).lower(*next(inputs)).compile()
     seconds = time.perf_counter() - start
     run = lambda: jax.block_until_ready(compiled(*next(inputs)))
-    return Contender(run, jax.device_get, True, seconds)
+    # JAX's allocator gives a new array the memory of the last one of that size.
+    junk = lambda: jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), compiled.out_info)
+    return Contender(run, jax.device_get, True, seconds, lambda: jax.block_until_ready(junk()))
 
 
 def from_peer(peer, fn, *args, fetch=lambda x: x):

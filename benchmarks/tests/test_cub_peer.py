@@ -56,6 +56,15 @@ def test_cub_joins_the_race_on_a_gpu(library, monkeypatch):
     assert "CUB" not in result["wall_ms"]
 
 
+def test_an_earlier_result_can_be_erased(library):
+    workload = workloads.mask(9001, 0.5)
+    contender = cub.contender(library, workload)
+    buffers = contender.call()
+    contender.erase()
+    assert not np.array_equal(contender.fetch(buffers), workload.expected)
+    assert np.array_equal(contender.fetch(contender.call()), workload.expected)
+
+
 def test_an_error_code_is_raised(library):
     with pytest.raises(RuntimeError, match="invalid argument"):
         cub.contender(library, workloads.mask(0, 0.5)).call()

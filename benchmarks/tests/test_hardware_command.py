@@ -48,6 +48,7 @@ def test_three_runs_fit_half_an_hour_and_the_first_decides_the_defaults():
     assert [stage for run in runs for stage in run.stages] == list(STAGES)
     assert max(run.seconds for run in runs) < 570 and sum(run.seconds for run in runs) <= 24 * 60
     assert len({run.report for run in runs}) == 3
+    assert not any(STAGES[run.stages[0]].races_cub for run in runs)  # It would wait for nvcc.
 
 
 @pytest.mark.slow
@@ -178,6 +179,14 @@ def test_a_contender_whose_later_calls_are_wrong_loses_its_time():
     wrong, result = entered_with_a_peer("peer", [-1, 0])
     assert wrong["passed"] is False and "last call" in wrong["check"]
     assert list(result["wall_ms"]) == [race.OURS]
+
+
+def test_a_contender_that_stops_writing_loses_its_time():
+    memory = [-1]
+    stale = race.Contender(lambda: memory[0], np.asarray, erase=lambda: memory.insert(0, 0))
+    builders = {race.OURS: lambda: stale}
+    (wrong,) = races.timed(race.Case("group", "label", -1, {}), builders, rounds=1)
+    assert wrong["passed"] is False and "last call" in wrong["check"]
 
 
 def test_a_check_fails_if_only_its_later_calls_are_wrong():

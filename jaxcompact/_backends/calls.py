@@ -106,7 +106,7 @@ class ColumnCall(Call):
     copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
     # The caller transposes the values and the results. XLA fuses that into a gather, not a kernel.
     is_transposed: bool = False
-    # If `counted` has flags, a column's values are the very array that those test.
+    # The values that move are the array that the predicate tests, so one read can serve both.
     moves_tested: bool = False
 
 

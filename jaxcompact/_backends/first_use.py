@@ -1,7 +1,7 @@
 """Checks a backend's kernels on the user's own device, before a process first relies on them.
 
 A fixed program decides, so an error in a user's own call is never mistaken for a fault of the
-kernels. It can't contain a crash or a hang.
+kernels. It can't survive a crash or a hang.
 """
 
 import dataclasses
@@ -21,6 +21,7 @@ from jaxcompact._backends.masks import TILE, Column, Counted, Flags
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import (
     NEWEST_TESTED_WITH_PALLAS,
+    get_default_device,
     has_untested_pallas,
     in_fresh_thread,
     started_platforms,
@@ -48,7 +49,8 @@ def device_to_check(platform: str) -> Any | None:
     """None if there is none, or if other processes could come to another verdict than this one."""
     if platform not in started_platforms() or jax.process_count(platform) > 1:
         return None
-    return jax.local_devices(backend=platform)[0]
+    devices, default = jax.local_devices(backend=platform), get_default_device()
+    return default if default in devices else devices[0]  # The others may be other people's.
 
 
 def why_kernels_fail(backend_type: type[Backend]) -> Refusal | None:
@@ -59,9 +61,12 @@ def why_kernels_fail(backend_type: type[Backend]) -> Refusal | None:
 
 @functools.cache
 def _verdict(backend_type: type[Backend]) -> Refusal | None:
+    device = device_to_check(backend_type.platform)  # The default device is set for each thread.
     try:
-        in_fresh_thread(lambda: _check(backend_type()))
+        in_fresh_thread(lambda: _check(backend_type(), device))
     except Exception as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise  # Memory that has run out says nothing of the kernels, so no verdict is kept.
         first_line, _, _ = str(error).partition("\n")
         cause = f"{type(error).__name__}: {first_line}"
         reason = f"the kernels failed their first check, with JAX {jax.__version__} ({cause})"
@@ -73,17 +78,16 @@ def _verdict(backend_type: type[Backend]) -> Refusal | None:
 
 
 @jax.disable_jit(False)
-def _check(backend: Backend) -> None:
+def _check(backend: Backend, device: Any | None) -> None:
     """Without a device it only builds the program, which comes out the same in every process."""
     program = functools.partial(_find_indices, backend)
     masks = {name: np.random.default_rng(0).random(n) < 0.5 for name, n in _LENGTHS.items()}
-    device = device_to_check(backend.platform)
     if device is None:
         traced = jax.jit(program).trace(masks)
         if has_untested_pallas():
             traced.lower(lowering_platforms=(backend.platform,))
         return
-    with jax.transfer_guard("allow"):
+    with jax.transfer_guard("allow"), jax.default_device(device):  # Mosaic GPU lowers for that.
         on_device = jax.device_put(masks, device)
         found = jax.device_get(_compile(program, on_device)(on_device))
     for algorithm, mask in masks.items():

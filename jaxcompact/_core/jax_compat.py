@@ -5,6 +5,7 @@ Only Pallas and `jet` are imported elsewhere, since a change in them must not br
 """
 
 import concurrent.futures
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -75,5 +76,14 @@ def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
 
 def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
     """JAX's settings are per thread, so a new one is free of the caller's trace, mesh and modes."""
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
+    outcome: concurrent.futures.Future[Returned] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    # An executor refuses work once the main thread has ended, though other threads may go on.
+    threading.Thread(target=run).start()
+    return outcome.result()

@@ -1,4 +1,4 @@
-"""Chooses the plan for one call of a primitive, before anything is compiled."""
+"""Chooses the plan for one call of a primitive, while JAX lowers it."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

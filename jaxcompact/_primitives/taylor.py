@@ -60,7 +60,7 @@ def _move(
 ) -> tuple[Any, Series]:
     """Each term moves as the values do. Row numbers and the total are constants."""
     outs = primitive.bind(*primals, layout=layout, **params)
-    counted = Operands.from_list(layout, primals).counted
+    counted = Operands.from_list(layout, primals).counted_separately(params["options"]).counted
     orders = (Operands.from_list(layout, terms) for terms in zip(*series, strict=True))
     moved = [
         bind_columns(primitive, counted, terms.columns, terms.with_total, **params)

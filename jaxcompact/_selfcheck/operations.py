@@ -24,8 +24,10 @@ class Check(NamedTuple):
     def problem(self) -> str | None:
         """What is wrong with the result on the default device, or None."""
         jitted = jax.jit(self.run)
-        try:  # On a GPU, XLA runs only a program's later calls as a CUDA graph.
-            calls = [jax.device_get(jitted(*self.arguments)) for _ in range(_CALLS)]
+        # On a GPU, XLA runs only a program's later calls as a CUDA graph. All results stay on the
+        # device until the last, so that no call inherits memory with the right answer in it.
+        try:
+            calls = jax.device_get([jitted(*self.arguments) for _ in range(_CALLS)])
         except Exception as error:  # On untested hardware, this is what the report is for.
             return f"ERROR {type(error).__name__}: {str(error)[:300]}"
         for got, wanted in zip(

@@ -117,6 +117,29 @@ def test_callers_in_many_threads_get_one_verdict(untried_kernels):
     assert len(warned) == len(verdicts) == 1 and "indices are wrong" in verdicts.pop().reason
 
 
+def test_it_runs_on_the_callers_default_device(untried_kernels, monkeypatch):
+    seen, last = [], jax.devices("cpu")[-1]
+
+    def compile_and_note(program, masks):
+        seen.extend([jax_compat.get_default_device(), masks["auto"].device])
+        return jax.jit(program)
+
+    monkeypatch.setattr(first_use, "_compile", compile_and_note)
+    with jax.default_device(last):
+        assert first_use.why_kernels_fail(OnTheCpu) is None
+    assert seen == [last, last] and last != jax.devices("cpu")[0]
+
+
+def test_memory_that_runs_out_leaves_no_verdict(untried_kernels, monkeypatch):
+    def run_out(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with monkeypatch.context() as patch, pytest.raises(jax.errors.JaxRuntimeError):
+        patch.setattr(first_use, "_compile", run_out)
+        first_use.why_kernels_fail(OnTheCpu)
+    assert first_use.why_kernels_fail(OnTheCpu) is None
+
+
 @pytest.mark.slow
 def test_settings_for_the_whole_process_do_not_fail_it():
     code = f"""import runpy

@@ -117,7 +117,8 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
     most_items = max(1, tuning.scan_registers_per_thread // registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
         shortest, longest = tuning.scan_serial_tiles
-        # In a tiled scan, ptxas keeps only 6 of 8 loads in flight. One leaf has room for more.
+        # ptxas overlaps only 6 of a thread's 8 loads here. A scan of one leaf has the registers for
+        # more items, which brings that back to 8.
         if registers == 1 and length > shortest:
             most_items = tuning.scan_registers_per_run
         items = min(most_items, length)

@@ -59,7 +59,7 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
         return Refusal(f"Mosaic GPU needs sm_90 before JAX 0.11.2, and {gpu}", "Upgrade JAX.")
     if major < 8 and not insisted and (has_untested_pallas() or not device_to_check("cuda")):
         reason = f"JAX documents Mosaic GPU from sm_80 on, and {gpu}"
-        advice = "It gets the kernels on a tested JAX in one process, or with backend='pallas'."
+        advice = "Use a tested JAX in a single process, or ask for backend='pallas'."
         return Refusal(reason, advice)
     # Lowering is shared between devices, so any of them may come to run the program.
     last = max(getattr(device, "local_hardware_id", None) or 0 for device in devices)
@@ -74,7 +74,8 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
 def check_scan(operator: Operator, shape: tuple[int, ...], axis: int) -> Refusal | None:
     """Why the kernels can't run this scan, or None."""
     if sum(map(registers_for, operator.dtypes)) > _MOST_ELEMENT_REGISTERS:
-        return Refusal("an element is too large for a thread's registers", "Scan fewer leaves.")
+        advice = f"The kernels hold {_MOST_ELEMENT_REGISTERS} words of 32 bits, over all leaves."
+        return Refusal("an element is too large for a thread's registers", advice)
     if shape[axis] > 1 and math.prod(shape) // shape[axis] > _MOST_SLICES:
         return Refusal(f"the kernels number at most {_MOST_SLICES} slices")
     if reason := _program_obstacle(operator, "operator"):

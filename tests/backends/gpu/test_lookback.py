@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import jet
 
 import jaxcompact
 from jaxcompact._backends.gpu.backend import GpuBackend
@@ -109,6 +110,15 @@ def test_a_gradient():
     mask, x = random_mask(2 * TILE + 5, 0.5), np.ones(2 * TILE + 5, np.float32)
     gradient = jax.grad(lambda mask, x: (jaxcompact.compress(mask, x, size=x.size) ** 2).sum(), 1)
     assert_same(build_lookback(gradient, mask, x)(mask, x), 2 * x * mask)
+
+
+@pytest.mark.slow
+def test_taylor_terms_move_by_the_predicate_on_the_values():
+    x, terms = np.random.default_rng(0).standard_normal((2, 2 * TILE + 5), np.float32)
+    keep = lambda x: jaxcompact.compact(lambda v: v < 0, x, size=99).values
+    expand = lambda x, terms: jet.jet2(keep, (x,), ((terms,),))
+    values, (moved,) = build_lookback(expand, x, terms)(x, terms)
+    assert_same((values, moved), (x[x < 0][:99], terms[x < 0][:99]))
 
 
 # Their tiles make trees of two levels, and of three.

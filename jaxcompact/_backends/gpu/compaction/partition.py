@@ -45,7 +45,7 @@ def _extent(ranked: RankedBlock) -> tuple[Array, Array, Array]:
 
 
 def _write_indices(ranked: RankedBlock, hits: Pointer) -> None:
-    """The list has the tile's true keys, and then its false ones, the spare bits of a word last."""
+    """Lists the tile's true keys, then its false ones. Bits past the row's end are listed last."""
     listed, trues = Hits(hits), as_scalar(ranked.count)
     listed.fill(ranked)
     positions = ranked.tiling.positions(ranked.block)
@@ -61,7 +61,7 @@ def _write_indices(ranked: RankedBlock, hits: Pointer) -> None:
 def _write_positions(ranked: RankedBlock, shared_words: Pointer) -> None:
     rank = publish_words(ranked, shared_words)
     (first, keys, falses), offset = _extent(ranked), ranked.offset()
-    first_true, first_false = ((x).astype(jnp.int32) for x in (falses + offset, first - offset))
+    first_true, first_false = (x.astype(jnp.int32) for x in (falses + offset, first - offset))
 
     def locate(k: Array, where: Array) -> Source:
         trues_before, is_true = rank(k, where)
