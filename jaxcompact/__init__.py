@@ -10,6 +10,7 @@ from jaxcompact._explain import explain
 from jaxcompact._grouping.group_by import Grouped, group_by
 from jaxcompact._grouping.repeat import repeat
 from jaxcompact._grouping.runs import Runs, run_lengths
+from jaxcompact._grouping.segment_reduce import segment_reduce
 from jaxcompact._released import keep_pickles_loading as _keep_pickles_loading
 from jaxcompact._scans.associative import associative_scan
 from jaxcompact._scans.cumulative import (
@@ -51,6 +52,7 @@ __all__ = [
     "options",
     "repeat",
     "run_lengths",
+    "segment_reduce",
     "where",
 ]
 

@@ -149,3 +149,22 @@ class Repeat(Call):
 
     counts: Array
     total: int
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentReduce(Call):
+    """Returns each leaf with one position for each segment of `axis`. The leaves have one shape.
+
+    The offsets' batch is the first axes of the leaves, and any others before `axis` share them.
+    They must still be clamped to the axis, and raised to their running maximum.
+    """
+
+    operator: Operator
+    leaves: Sequence[Array]
+    inits: Sequence[Array]  # one position of each leaf
+    offsets: Array
+    axis: int
+
+    @property
+    def length(self) -> int:
+        return self.leaves[0].shape[self.axis]

@@ -16,6 +16,7 @@ from jaxcompact._backends.calls import (
     Partition,
     Repeat,
     Scatter,
+    SegmentReduce,
     TileCount,
 )
 
@@ -87,6 +88,8 @@ class Backend(abc.ABC):
                 return self.plan_group(call)
             case Repeat():
                 return self.plan_repeat(call)
+            case SegmentReduce():
+                return self.plan_segment_reduce(call)
             case Scatter(columns=[]):
                 return self.plan_total(call)
             case Scatter():
@@ -109,6 +112,9 @@ class Backend(abc.ABC):
 
     def plan_repeat(self, call: Repeat) -> Plan[Repeat] | Refusal:
         return NextIsBest(f"the {self.name} backend has no repeat of its own")
+
+    def plan_segment_reduce(self, call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
+        return NextIsBest(f"the {self.name} backend has no reduction of its own")
 
     @abc.abstractmethod
     def plan_tile_count(self, call: TileCount) -> Plan[TileCount] | Refusal: ...

@@ -39,13 +39,15 @@ def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]
                 )
 
 
-def check_not_sharded(name: str, label: str, x: Array, axes: Sequence[int]) -> None:
+def check_not_sharded(
+    name: str, label: str, x: Array, axes: Sequence[int], subject: str = "the axes of the keys"
+) -> None:
     """Refuses sharding along `axes`, for functions that may pair any two elements along them."""
     spec = spec_of(jax.typeof(x))
     if any(spec[axis] for axis in axes):
         whole = PartitionSpec(*(None if k in axes else names for k, names in enumerate(spec)))
         raise ValueError(
-            f"{name}: the axes of the keys can't be sharded, but {label} is {jax.typeof(x)}. Pass "
+            f"{name}: {subject} can't be sharded, but {label} is {jax.typeof(x)}. Pass "
             f"jax.reshard({label}, jax.{whole}), or use shard_map or vmap for each shard apart."
         )
 

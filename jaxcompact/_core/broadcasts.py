@@ -40,6 +40,10 @@ def via_float32(copy: Callable[[Array], Array], x: Array) -> Array:
     return copy(x.astype(jnp.float32)).astype(x.dtype) if is_narrow_float(x) else copy(x)
 
 
+def broadcast_via_float32(x: Array, like: Array) -> Array:
+    return via_float32(lambda x: broadcast_alike(x, like)[0], x)
+
+
 def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
     """jnp.where, also for PRNG keys and for arrays that lack the others' sharding."""
     return lax.select(*broadcast_alike(condition, if_true, if_false))

@@ -123,3 +123,12 @@ def under_jit() -> bool:
 def index_dtype() -> np.dtype:
     """int64 under jax_enable_x64, else int32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.int64))
+
+
+def clamp_to_index(x: Array, most: int) -> Array:
+    """Any integers, clamped to `[0, most]`, in the index dtype."""
+    # This avoids min and max, since jet's rules for those fail on integers.
+    x = jnp.where(x > jnp.zeros_like(x), x, jnp.zeros_like(x))
+    unsigned = jnp.dtype(f"uint{8 * index_dtype().itemsize}")
+    x, limit = x.astype(unsigned), jnp.asarray(most, unsigned)
+    return jnp.where(x > limit, limit, x).astype(index_dtype())

@@ -13,9 +13,9 @@ from jaxcompact._checks.arrays import check_integers, check_static_count
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
 from jaxcompact._compaction.compacted import Result, Values, result_pytree
-from jaxcompact._grouping.take import take
 from jaxcompact._primitives.group import group
 from jaxcompact._primitives.partition import can_partition, partition
+from jaxcompact._primitives.take import take
 
 
 @result_pytree

@@ -22,9 +22,9 @@ from jaxcompact._core.jax_compat import core
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import index_dtype
-from jaxcompact._grouping.take import take
 from jaxcompact._primitives.exact import copy_exactly
-from jaxcompact._primitives.repeat import repeat_indices
+from jaxcompact._primitives.repeat import limited_counts
+from jaxcompact._primitives.segment_reduce import repeat_slices
 
 
 def repeat(
@@ -151,4 +151,4 @@ def _repeat(a: Array, counts: Array, axis: int | None, total: int) -> Array:
     if a.shape[along] == 0:  # There is nothing to pad with, so jnp ignores the total.
         return a
     counts = jnp.broadcast_to(_whole_axis(counts, None)[0], (a.shape[along],))
-    return take(a, repeat_indices(counts, total), along, indices_are_sorted=True)
+    return repeat_slices(a, limited_counts(counts, total), total, along)

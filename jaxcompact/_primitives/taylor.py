@@ -23,6 +23,12 @@ from jaxcompact._primitives.realign import realign_p
 from jaxcompact._primitives.repeat import repeat_p
 from jaxcompact._primitives.scan_derivatives import differentiable_scan
 from jaxcompact._primitives.scatter import expand_p, scatter_p
+from jaxcompact._primitives.segment_reduce import (
+    differentiable_reduction,
+    repeat_slices_p,
+    segment_reduce_p,
+)
+from jaxcompact._primitives.segment_scan import segment_starts_p
 from jaxcompact._primitives.tile_count import tile_count_p
 
 Series = Sequence[Sequence[Array]]  # for each operand or result, its terms in order
@@ -36,6 +42,8 @@ def _constant(
 
 
 def _block_scan(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
+    if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
+        return _constant(block_scan_p, primals, series, **params)
     if params["operator"].is_sum:
         return jet.linear_prop(block_scan_p, primals, series, **params)
     if params["operator"].named is NamedScan.CUMLOGSUMEXP:
@@ -72,6 +80,24 @@ def _move(
     ]
 
 
+def _linear(
+    primitive: core.Primitive, primals: Sequence[Array], series: Series, **params: Any
+) -> tuple[Any, Series]:
+    """For a primitive with one result, which is linear in all but its last operand."""
+    orders = zip(*series[:-1], strict=True)
+    terms = [primitive.bind(*order, primals[-1], **params)[0] for order in orders]
+    return primitive.bind(*primals, **params), [terms]
+
+
+def _segment_reduce(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
+    if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
+        return _constant(segment_reduce_p, primals, series, **params)
+    if params["operator"].is_sum:
+        return _linear(segment_reduce_p, primals, series, **params)
+    reduce = lambda *arrays: differentiable_reduction(*arrays, primals[-1], **params)
+    return jet.jet2(reduce, primals[:-1], series[:-1])
+
+
 def _exact(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Array, Any]:
     return exact_p.bind(*primals, **params), series[0]
 
@@ -85,6 +111,9 @@ _RULES: dict[core.Primitive, Any] = {
     group_p: functools.partial(_constant, group_p),
     partition_p: functools.partial(_constant, partition_p),
     repeat_p: functools.partial(_constant, repeat_p),
+    segment_starts_p: functools.partial(_constant, segment_starts_p),
+    repeat_slices_p: functools.partial(_linear, repeat_slices_p),
+    segment_reduce_p: _segment_reduce,
     exact_p: _exact,
     block_scan_p: _block_scan,
     array_scan_p: _array_scan,

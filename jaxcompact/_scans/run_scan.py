@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
-    broadcast_alike,
+    broadcast_via_float32,
     sharded_like,
     via_float32,
     with_rank,
@@ -91,15 +91,11 @@ def _scan_segments(
     flags = None if resets is None else flags_for(resets, leaves, setup.direction.axis)
     if flags is None or not inits:
         return _scan_all_leaves(setup, leaves, inits, flags)
-    starts = list(map(_at_every_position, inits, leaves))
+    starts = list(map(broadcast_via_float32, inits, leaves))
     if not isinstance(setup.function, NamedScan):  # A named scan's init is its identity.
         leaves = where_flagged(flags, setup.function(starts, leaves), leaves)
     results = _scan_all_leaves(setup, leaves, inits, flags)
     return where_flagged(flags, starts, results) if setup.direction.exclusive else results
-
-
-def _at_every_position(init: Array, leaf: Array) -> Array:
-    return via_float32(lambda init: broadcast_alike(init, leaf)[0], init)
 
 
 def _scan_all_leaves(

@@ -93,12 +93,17 @@ def _show_to_checkify(
     if scan := operator.scan_in_jax:  # A scan of length 1 shows checkify the NaNs, and adds none.
         if jnp.issubdtype(results[0].dtype, jnp.inexact):
             scan(results[0][None], axis=0)
-    elif operator.names <= CHEAP:  # Run the operator on the results' NaNs, and on 1 elsewhere.
-        nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
-        operator.by_steps(nans, nans)
+    elif operator.names <= CHEAP:
+        show_nans_to_checkify(operator, results)
     elif length_along(results, direction.axis) != 0:  # Results can hide a division by zero.
         widen, count = half_float_widening(operator), len(results)
         combine = operator.widened(widen).by_steps
         operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))
         leaves = start_from_init(combine, operands[:count], operands[count:], direction)
         combine(*operand_pairs(results, leaves, direction))
+
+
+def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
+    """Runs an operator that doesn't divide on the results' NaNs, and on 1 elsewhere."""
+    nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
+    operator.by_steps(nans, nans)

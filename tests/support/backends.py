@@ -25,6 +25,7 @@ SMALL_TASKS = SimdTuning(
     many_slices=0,
     least_cut_length=64,
     least_threaded_scalars=4096,
+    segment_tile_bytes=1000,
     task_bytes=5000,
     least_shared_bytes=0,
 )

@@ -69,3 +69,42 @@ def repeated(a, counts, total):
     """Along the first axis. It is cut to `total`, or padded with the last slice."""
     ends = np.maximum(counts, 0).cumsum(dtype=np.int64)
     return a[np.minimum(np.searchsorted(ends, np.arange(total), "right"), len(a) - 1)]
+
+
+def varied_offsets(length, segments):
+    """Even, random, skewed, one long among empty ones, with rows outside, all empty, and junk."""
+    rng = np.random.default_rng([length, segments])
+    draw = lambda low, high: np.sort(rng.integers(low, high + 1, segments + 1, np.int32))
+    yield np.int32(np.linspace(0, length, segments + 1))
+    yield draw(0, length)
+    weights = np.insert(rng.pareto(0.7, segments).cumsum(), 0, 0)
+    yield np.int32(length * (weights / weights[-1]))
+    yield length * draw(0, 1)
+    yield draw(length // 3, 2 * length // 3)
+    yield draw(length, length)
+    yield draw(-length // 4, 5 * length // 4) + rng.integers(-9, 9, segments + 1, np.int32)
+
+
+def reduced(fn, values, offsets, init):
+    """Pairs neighbours until one row is left. Bad offsets are treated as traced ones are."""
+    each, length = jax.tree.map, len(jax.tree.leaves(values)[0])
+    bounds = np.maximum.accumulate(np.clip(offsets.astype(np.int64), 0, length))
+    counts, inside = np.diff(bounds) + 1, slice(bounds[0], bounds[-1])
+
+    def with_init(x, start):
+        starts = np.broadcast_to(np.asarray(start, x.dtype), (len(counts), *x.shape[1:]))
+        return np.insert(x[inside], bounds[:-1] - bounds[0], starts, axis=0)
+
+    rows = each(with_init, values, init)
+    while counts.max(initial=1) > 1:
+        ranks = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+        lefts = np.flatnonzero(ranks % 2 == 0)
+        is_paired = (ranks + 1 < counts.repeat(counts))[lefts]
+        sides = (each(lambda x, k=lefts[is_paired] + side: x[k], rows) for side in (0, 1))
+        with np.errstate(all="ignore"):
+            combined = jax.device_get(fn(*sides))
+        rows = each(lambda x, k=lefts: x[k], rows)
+        for x, y in zip(*map(jax.tree.leaves, (rows, combined)), strict=True):
+            x[is_paired] = y
+        counts = (counts + 1) // 2
+    return rows

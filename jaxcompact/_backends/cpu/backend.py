@@ -9,12 +9,14 @@ from jaxcompact._backends.calls import (
     Group,
     Repeat,
     Scatter,
+    SegmentReduce,
     TileCount,
 )
 from jaxcompact._backends.cpu import repeat, scatter
 from jaxcompact._backends.cpu.block_scan import plan_scan
 from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
 from jaxcompact._backends.cpu.probe import why_loops_are_slow
+from jaxcompact._backends.cpu.segment_reduce import plan_segment_reduce
 from jaxcompact._backends.cpu.tile_count import tile_count
 from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
 from jaxcompact._backends.portable.backend import PortableBackend
@@ -67,3 +69,6 @@ class CpuBackend(Backend):
         copies = repeat.choose_copies(call)
         run = functools.partial(repeat.in_loops, copies)
         return why_loops_are_slow() or Plan(run, f"loop, {copies} copies per step")
+
+    def plan_segment_reduce(self, call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
+        return plan_segment_reduce(call)

@@ -16,9 +16,15 @@ from jaxcompact._backends.calls import (
     ColumnCall,
     Expand,
     Scatter,
+    SegmentReduce,
     TileCount,
 )
 from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
+from jaxcompact._backends.segments import (
+    check_a_loop_is_accurate,
+    run_on_segments,
+    widened_operator,
+)
 from jaxcompact._backends.shared_masks import searching_once
 from jaxcompact._backends.simd import compaction
 from jaxcompact._backends.simd.scan_choice import check_scan_shapes
@@ -27,6 +33,7 @@ from jaxcompact._backends.simd.scan_passes import (
     choose_cut,
     run_scan_passes,
 )
+from jaxcompact._backends.simd.segment_passes import choose_lanes, run_segment_passes
 from jaxcompact._backends.simd.support import check_operator, check_predicate
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.jax_compat import is_newer_than_tested
@@ -127,6 +134,18 @@ class SimdBackend(Backend):
         is_cut = choose_cut(scan, tuning).pieces > 1
         run = lambda call: run_scan_passes(described(call), tuning)
         return Plan(run, "kernel, in stretches" if is_cut else "kernel")
+
+    def plan_segment_reduce(self, call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
+        shape, operator = call.leaves[0].shape, widened_operator(call)
+        if math.prod(shape) <= self.tuning.few_scanned_elements:
+            return _TOO_SMALL
+        if refusal := check_a_loop_is_accurate(call) or check_operator(operator):
+            return refusal
+        lanes = choose_lanes(math.prod(shape[call.axis + 1 :]))
+        if lanes is None:
+            return NextIsBest("so few columns would not fill a vector")
+        reduce = functools.partial(run_segment_passes, operator, lanes, self.tuning)
+        return Plan(functools.partial(run_on_segments, reduce), "kernel")
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter] | Refusal:
         if self._is_small(call):

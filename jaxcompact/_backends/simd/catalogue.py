@@ -100,7 +100,17 @@ class ScanPass(NamedTuple):
         return 2 * self.lanes + 1
 
 
-AnyKernel = Kernel | Mover | ScanPass
+class SegmentPass(NamedTuple):
+    """Reduces the segments of a matrix's rows, or else the whole tiles that lie within one."""
+
+    operator: Program  # in the leaves' dtypes, for a few rows
+    wide: Program  # the same for a running total, which must not stall
+    offset_dtype: np.dtype
+    lanes: int  # the columns in a vector; with just 1, a vector holds rows or segments instead
+    of_tiles: bool
+
+
+AnyKernel = Kernel | Mover | ScanPass | SegmentPass
 
 
 @functools.lru_cache(maxsize=256)

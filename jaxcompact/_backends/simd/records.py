@@ -96,3 +96,24 @@ class Steps(NamedTuple, Generic[Number]):
     position: Number
     column: Number
     outer: tuple[Number, ...]
+
+
+class SegmentGrid(NamedTuple, Generic[Number]):
+    """The record of a reduction of segments. The `SegmentBuffers` of each leaf follow."""
+
+    matrix_units: Number  # the units in each matrix of the batch
+    rows: Number
+    columns: Number
+    segments: Number
+    tile: Number  # the rows in a tile
+    tiles: Number
+    offsets: Number  # their buffer
+
+
+class SegmentBuffers(NamedTuple, Generic[Number]):
+    """The pass over the tiles writes the totals, and has no use for the last two."""
+
+    leaf: Number
+    totals: Number
+    init: Any = 0
+    result: Any = 0

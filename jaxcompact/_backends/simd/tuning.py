@@ -41,6 +41,9 @@ class SimdTuning:
     # A scan that moves less is in the L2 cache, where prefetching only costs instructions.
     least_prefetched_bytes: int = 2 << 20
 
+    # A reduction reads a tile of rows once for each vector of columns, so it must stay in a cache.
+    segment_tile_bytes: int = 1 << 16
+
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
     # A smaller call is one task. On two cores, waking a thread for it cost more than it saved.

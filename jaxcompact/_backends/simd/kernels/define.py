@@ -4,7 +4,14 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
-from jaxcompact._backends.simd.catalogue import AnyKernel, Kernel, KernelKind, Mover, ScanPass
+from jaxcompact._backends.simd.catalogue import (
+    AnyKernel,
+    Kernel,
+    KernelKind,
+    Mover,
+    ScanPass,
+    SegmentPass,
+)
 from jaxcompact._backends.simd.code.control import function
 from jaxcompact._backends.simd.code.integers import Int
 from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
@@ -12,6 +19,7 @@ from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.expand import expand
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues
+from jaxcompact._backends.simd.kernels.segment_reduce import SegmentKernel
 from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
 from jaxcompact._backends.simd.kernels.sum_counts import sum_counts
 from jaxcompact._backends.simd.kernels.task import Task
@@ -38,6 +46,8 @@ def define_kernel(
         record = RecordReader(address, buffers)
         if isinstance(kernel, ScanPass):
             BlockScanKernel(kernel, record, link).run(start, stop)
+        elif isinstance(kernel, SegmentPass):
+            SegmentKernel(kernel, record).run(start, stop)
         else:
             _compact(kernel, record, start, stop, register_bytes)
     return module

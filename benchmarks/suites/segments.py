@@ -1,0 +1,59 @@
+"""Sums of segments, beside jax.ops.segment_sum with its ids ready and NumPy's reduceat."""
+
+import functools
+import importlib.util
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxcompact
+from benchmarks.harness.peers import on_gpu
+from benchmarks.harness.race import OURS, Case, Contender, jitted
+from jaxcompact._dispatch.options import Options
+
+KINDS = "even", "short", "skewed"
+_ELEMENTS, _COLUMNS = 1 << 20, 48
+
+
+def draw_offsets(rng, kind, rows, segments=None):
+    """By default segments have 256 rows if even, and on average 4 if short and 64 if skewed."""
+    segments = segments or max(rows // {"even": 256, "short": 4, "skewed": 64}[kind], 1)
+    if kind == "even":
+        lengths = np.ones(segments)
+    elif kind == "short":
+        lengths = rng.exponential(size=segments)
+    else:  # By Zipf's law, so that the longest has about a fifth of all rows.
+        lengths = rng.permutation(np.arange(1, segments + 1) ** -1.2)
+    return np.int32(np.insert(np.rint(rows * lengths.cumsum() / lengths.sum()), 0, 0))
+
+
+def sum_segments(x, offsets):
+    return jaxcompact.segment_reduce(jnp.add, x, offsets, init=0)
+
+
+def cases(_settings, _peers):
+    for shape, kind in itertools.product([(_ELEMENTS,), (_ELEMENTS // _COLUMNS, _COLUMNS)], KINDS):
+        rng = np.random.default_rng(0)
+        x, offsets = np.float32(rng.integers(-9, 10, shape)), draw_offsets(rng, kind, shape[0])
+        lengths = np.diff(offsets)
+        ids = np.repeat(np.arange(lengths.size, dtype=np.int32), lengths)
+        by_ids = functools.partial(
+            jax.ops.segment_sum, num_segments=lengths.size, indices_are_sorted=True
+        )
+        theirs = jitted(by_ids, x, ids)
+        # reduceat has no empty segments, so it is spared those, and its result is not checked.
+        by_numpy = functools.partial(np.add.reduceat, x, offsets[:-1][lengths > 0])
+        peers = {"segment_sum": theirs, "reduceat": Contender(by_numpy, None, on_device=False)}
+        label, expected = f"{list(shape)}, {kind}", jax.device_get(theirs.call())
+        groups = {"segment_reduce": Options()}
+        if importlib.util.find_spec("llvmlite") and not on_gpu():
+            groups["segment_reduce, simd"] = Options(simd=True)
+        for group, options in groups.items():
+            ours = jitted(sum_segments, x, offsets, options=options)
+            yield Case(group, label, expected, {OURS: ours, **peers})
+
+
+def figures(settings):
+    return {}

@@ -1,0 +1,133 @@
+"""Reduces short segments in one fusion, and each of the others in a serial loop.
+
+A loop pays for a mispredicted branch at each segment's end. The fusion has no branch and runs on
+every core, but takes as long for an empty segment as for the longest that it serves.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._backends.calls import SegmentReduce
+from jaxcompact._backends.cpu.loops import count_up, for_each_row, read
+from jaxcompact._backends.cpu.native import compiles_natively, why_rules_may_differ
+from jaxcompact._backends.cpu.probe import why_loops_are_slow
+from jaxcompact._backends.interface import NextIsBest, Plan, Refusal
+from jaxcompact._backends.segments import (
+    Segments,
+    check_a_loop_is_accurate,
+    run_on_segments,
+    types_of_segments,
+    widened_operator,
+)
+from jaxcompact._core.jax_compat import WIDE_LOOPS
+from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.resets import where_flagged
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import in_double_precision
+
+_NARROW_TILES = 16, 8, 4  # the numbers of columns to try where XLA compiles only small loop bodies
+# Of segments with random ends, 19 in 20 are no longer than this many times their mean length.
+_COVERING_FACTOR = 3
+_LONGEST_FUSED = 12
+_LONGEST_FUSED_MEAN = 8  # With longer segments the fusion costs more than it spares the loop.
+
+
+class Reduction(NamedTuple):
+    operator: Operator
+    fused_length: int  # The fusion serves the segments of up to this many rows.
+    tile: int  # the columns that a loop reduces at once
+
+    def run(self, segments: Segments) -> list[Array]:
+        results = jax.vmap(self._reduce_short_segments)(segments)
+        if self.fused_length >= segments.leaves[0].shape[1]:
+            return results
+        return self._reduce_long_segments(segments, results)
+
+    def _reduce_short_segments(self, matrix: Segments) -> list[Array]:
+        """For one matrix of the batch. The results of longer segments are incomplete."""
+        starts, stops = matrix.offsets[:-1], matrix.offsets[1:]
+        results = [jnp.broadcast_to(x, (len(starts), x.shape[1])) for x in matrix.inits]
+        # With unsigned indices, XLA's gathers take two thirds of the time.
+        firsts, last = starts.astype(f"uint{8 * starts.dtype.itemsize}"), len(matrix.leaves[0]) - 1
+        for number in range(self.fused_length):
+            rows = jnp.minimum(firsts + number, last)
+            elements = [
+                x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+                for x in matrix.leaves
+            ]
+            combined = self.operator.by_steps(results, elements)
+            results = where_flagged(number < stops - starts, combined, results)
+        return results
+
+    def _reduce_long_segments(self, segments: Segments, outs: list[Array]) -> list[Array]:
+        batch, length, columns = segments.leaves[0].shape
+        wide = in_double_precision(self.operator, is_long=True)
+        # Unsigned counters spare each access a sign extension and half of its clamp.
+        counter = (
+            np.uint32 if max(batch, length, columns, segments.per_matrix) < 2**31 else np.uint64
+        )
+
+        def read_tile(arrays: Sequence[Array], *corner: Any) -> list[Array]:
+            """XLA clamps a tile that passes the end, so two tiles may store the same results."""
+            tiles = (lax.dynamic_slice(x, corner, (1, 1, self.tile)) for x in arrays)
+            return [x.astype(dtype) for x, dtype in zip(tiles, wide.dtypes, strict=True)]
+
+        def visit_segment(matrix: Array, column: Any, number: Array, outs: list[Array]) -> Any:
+            start, stop = (
+                read(segments.offsets, matrix, number + k).astype(counter) for k in (0, 1)
+            )
+
+            def add_row(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+                row, totals = state
+                return row + 1, wide.by_steps(
+                    totals, read_tile(segments.leaves, matrix, row, column)
+                )
+
+            def reduce_and_store(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+                first = state[0], read_tile(segments.inits, matrix, counter(0), column)
+                end, totals = lax.while_loop(lambda state: state[0] < stop, add_row, first)
+                return end, [
+                    lax.dynamic_update_slice(out, total.astype(out.dtype), (matrix, number, column))
+                    for out, total in zip(state[1], totals, strict=True)
+                ]
+
+            # This loop runs once or never. Unlike lax.cond, it updates the results in place.
+            is_long = lambda state: stop - state[0] > self.fused_length
+            return lax.while_loop(is_long, reduce_and_store, (start, outs))[1]
+
+        tiles = ceil_div(columns, self.tile)
+
+        def visit_tile(number: Array, outs: list[Array]) -> list[Array]:
+            visit = functools.partial(visit_segment, number // tiles, number % tiles * self.tile)
+            return count_up(segments.per_matrix, counter, visit, outs)
+
+        return for_each_row(batch * tiles, counter, visit_tile, outs)
+
+
+def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
+    if refusal := check_a_loop_is_accurate(call) or why_loops_are_slow():
+        return refusal
+    types = types_of_segments(call)
+    columns = types.leaves[0].shape[2]
+    fused = _choose_fused_length(call.length, types.per_matrix)
+    tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
+    is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not why_rules_may_differ()
+    for tile in tiles:
+        reduction = Reduction(widened_operator(call), fused, tile)
+        if is_tested or compiles_natively(reduction.run, types):
+            form = f"one fusion for up to {fused} rows, and a loop" if fused else "loop"
+            return Plan(functools.partial(run_on_segments, reduction.run), form)
+    return NextIsBest("XLA would interpret the loop")
+
+
+def _choose_fused_length(length: int, segments: int) -> int:
+    mean = length / segments
+    covering = min(math.ceil(_COVERING_FACTOR * mean), _LONGEST_FUSED, length)
+    return covering if mean <= _LONGEST_FUSED_MEAN else 0

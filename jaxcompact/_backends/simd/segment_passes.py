@@ -1,0 +1,61 @@
+"""Launches the two passes of a reduction of segments.
+
+The rows are cut into tiles. The first pass reduces each tile that lies within one segment. The
+second reduces each segment from those totals and from its other rows, which are under two tiles.
+So each row is read once, and threads share the work evenly, however long some segments are. The
+tiles depend on the shape alone, so the results don't depend on the number of threads.
+"""
+
+from jax import Array
+
+from jaxcompact._backends.segments import Segments
+from jaxcompact._backends.simd.catalogue import SegmentPass
+from jaxcompact._backends.simd.launch import Launch, task_units
+from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
+from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._core.lengths import ceil_div
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.precision import in_double_precision
+
+_LANES = 16, 8, 1
+_LEAST_TILE = 16  # With fewer rows, the totals would add much to the traffic.
+
+
+def choose_lanes(columns: int) -> int | None:
+    """None if there are several columns, but too few for a vector."""
+    lanes = next(n for n in _LANES if n <= columns)
+    return None if lanes == 1 and columns > 1 else lanes
+
+
+def run_segment_passes(
+    operator: Operator, lanes: int, tuning: SimdTuning, segments: Segments
+) -> list[Array]:
+    (batch, rows, columns), offsets = segments.leaves[0].shape, segments.offsets
+    wide = in_double_precision(operator, is_long=True)
+    row_bytes = columns * sum(dtype.itemsize for dtype in operator.dtypes)
+    tile = max(tuning.segment_tile_bytes // row_bytes, _LEAST_TILE)
+    tiles = ceil_div(rows, tile)
+
+    def run(
+        launch: Launch, of_tiles: bool, units: int, buffers: list[SegmentBuffers[int]]
+    ) -> list[Array]:
+        sizes = units, rows, columns, segments.per_matrix, tile, tiles
+        grid = SegmentGrid(*sizes, launch.operand(offsets))
+        launch.add_part(SegmentPass(operator, wide, offsets.dtype, lanes, of_tiles), grid, buffers)
+        # Setting up a segment costs about as much as setting up a compaction's row.
+        setups = 0 if of_tiles else batch * segments.per_matrix
+        cost = launch.traffic + setups * tuning.row_cost_bytes
+        return launch.run(batch * units, task_units(batch, units, cost, tuning))
+
+    first = Launch(tuning)
+    buffers = [
+        SegmentBuffers(first.operand(x), first.result((batch, tiles, columns), dtype))
+        for x, dtype in zip(segments.leaves, wide.dtypes, strict=True)
+    ]
+    totals = run(first, True, tiles, buffers)
+    second, shape = Launch(tuning), (batch, segments.per_matrix, columns)
+    buffers = []
+    for x, total, init in zip(segments.leaves, totals, segments.inits, strict=True):
+        operands = second.operand(x), second.operand(total), second.operand(init)
+        buffers.append(SegmentBuffers(*operands, second.result(shape, x.dtype)))
+    return run(second, False, ceil_div(rows + segments.per_matrix, tile), buffers)

@@ -1,0 +1,191 @@
+"""Reduces each segment of a pytree's rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcompact._checks.arrays import check_array, check_indexable
+from jaxcompact._checks.shardings import check_not_sharded
+from jaxcompact._compaction.known import computing_known, is_known, read_count
+from jaxcompact._core.broadcasts import broadcast_via_float32, with_rank
+from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.trace_cache import call_jitted
+from jaxcompact._core.types import clamp_to_index, index_dtype, is_on_a_mesh, under_jit
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.program import CHEAP
+from jaxcompact._primitives.segment_reduce import reduce_segments
+from jaxcompact._primitives.segment_scan import is_outside, reduce_by_scan, valid_offsets
+from jaxcompact._primitives.take import take
+from jaxcompact._scans.associative import associative_scan
+from jaxcompact._scans.elements import Elements, check_elements
+from jaxcompact._scans.read_function import ScalarOperator, read_function
+from jaxcompact._scans.unsharded import show_nans_to_checkify
+
+Tree = TypeVar("Tree")
+_NAME = "segment_reduce"
+
+
+def segment_reduce(
+    fn: Callable[[Tree, Tree], Tree], values: Tree, offsets: ArrayLike, *, init: Any
+) -> Tree:
+    """Combines the rows of each segment by an associative `fn`, in order.
+
+    Half floats accumulate in float32, and the same input gives the same bits on every run.
+
+    Args:
+        fn: as in `associative_scan`. It need not commute.
+        values: a pytree of arrays with one length along their first axis. Rows outside all
+            segments are ignored, even if they hold NaN, and their gradient is zero.
+        offsets: integers, one more than there are segments. Segment k is the rows from
+            `offsets[k]` up to `offsets[k + 1]`. Offsets that decrease or lie outside `[0, length]`
+            are an error if they can be read. If they are traced, they are clamped, and raised to
+            their running maximum.
+        init: the result of an empty segment, which is also combined once, on the left, with every
+            other. It is a scalar or a pytree prefix of `values`, each part broadcasting to a row.
+
+    Example:
+        >>> sales, offsets = jnp.array([3, 1, 4, 1, 5]), jnp.array([0, 2, 2, 5])
+        >>> print(jaxcompact.segment_reduce(jnp.add, sales, offsets, init=0))
+        [ 4  0 10]
+    """
+    elements = check_elements(_NAME, "values", fn, values, axis=0)
+    if init is None:
+        raise ValueError(
+            f"{_NAME}: init must be the result of an empty segment, such as 0 for a sum"
+        )
+    leaves, inits = elements.leaves, elements.check_init(init)
+    length = leaves[0].shape[0]
+    check_indexable(_NAME, f"values has {length} rows", length)
+    offsets = _check_offsets(offsets, length)
+    for label, x in [("offsets", offsets), *elements.labelled]:
+        check_not_sharded(_NAME, label, x, [0], subject="the axis of the segments")
+
+    read = read_function(elements.combine, leaves, inits, axis=0)
+    if length == 0 or offsets.shape[0] == 1:
+        results = _only_inits(inits, offsets)
+    elif isinstance(read, ScalarOperator) and _suits_the_primitive(read, leaves):
+        results = _by_the_primitive(read.operator, leaves, inits, offsets)
+    elif is_on_a_mesh(*leaves, offsets) and not under_jit():  # Only jit can shard added arrays.
+        results = call_jitted(functools.partial(_by_a_scan, elements), leaves, inits, offsets)
+    else:
+        with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
+            results = _by_a_scan(elements, leaves, inits, offsets)
+    return elements.tree.unflatten(results)
+
+
+def _check_offsets(offsets: Any, length: int) -> Array:
+    offsets = check_array(_NAME, "offsets", offsets)
+    if not jnp.issubdtype(offsets.dtype, jnp.integer):
+        raise TypeError(
+            f"{_NAME}: offsets must hold integers, got {offsets.dtype}. Convert it with "
+            "astype(int)."
+        )
+    if offsets.ndim != 1 or offsets.size == 0:
+        raise ValueError(
+            f"{_NAME}: offsets must have one axis, and one entry more than there are segments, got "
+            f"shape {offsets.shape}. Use jax.vmap for a batch."
+        )
+    if is_known(offsets) and not is_symbolic(length):
+        with computing_known(offsets):
+            # NumPy checks its own arrays, since JAX would wrap their 64-bit integers.
+            are_valid = _are_valid if isinstance(offsets, np.ndarray) else _are_valid_on_device
+            if not read_count(_NAME, are_valid(offsets, length)):
+                raise ValueError(_describe_bad_offset(jax.device_get(offsets), length))
+    return offsets
+
+
+def _are_valid(offsets: Array, length: int) -> Array:
+    highest = offsets.dtype.type(min(length, jnp.iinfo(offsets.dtype).max))
+    return (offsets[0] >= 0) & (offsets[-1] <= highest) & (offsets[:-1] <= offsets[1:]).all()
+
+
+_are_valid_on_device = jax.jit(_are_valid, static_argnames="length")
+
+
+def _describe_bad_offset(offsets: np.ndarray, length: int) -> str:
+    listed = offsets.tolist()
+    k = next(k for k, x in enumerate(listed) if not (listed[k - 1] if k else 0) <= x <= length)
+    found = f"offsets[{k}] is {listed[k]}"
+    if not 0 <= listed[k] <= length:
+        return f"{_NAME}: offsets must lie in [0, {length}], the rows of values, but {found}"
+    return (
+        f"{_NAME}: offsets must not decrease, but {found}, after {listed[k - 1]}. To get offsets "
+        "from lengths, use cumulative_sum(lengths, include_initial=True), and from ids, group_by."
+    )
+
+
+@jax.jit
+def _only_inits(inits: Sequence[Array], offsets: Array) -> list[Array]:
+    return [broadcast_via_float32(init, with_rank(offsets[1:], init.ndim)) for init in inits]
+
+
+def _as_indices(offsets: Array, length: int) -> Array:
+    """Another dtype is clamped first, so that no offset wraps around."""
+    return offsets if offsets.dtype == index_dtype() else clamp_to_index(offsets, length)
+
+
+def _independent_groups(operator: Operator) -> list[list[int]]:
+    """The leaves, in groups that don't read each other."""
+    groups: list[set[int]] = []
+    for leaf in range(len(operator.dtypes)):
+        read = set(operator.leaves_read([leaf]))
+        tied = [group for group in groups if group & read]
+        groups = [*(group for group in groups if not group & read), read.union(*tied)]
+    return list(map(sorted, groups))
+
+
+def _suits_the_primitive(read: ScalarOperator, leaves: Sequence[Array]) -> bool:
+    """A costly step, such as a division, is faster in a scan, which also shows it to checkify."""
+    if not read.is_plain or not read.operator.names <= CHEAP:
+        return False
+    groups = _independent_groups(read.operator)
+    return all(len({leaves[k].shape for k in group}) == 1 for group in groups)
+
+
+@functools.partial(jax.jit, static_argnames="operator")
+def _by_the_primitive(
+    operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+) -> list[Array]:
+    offsets = _as_indices(offsets, leaves[0].shape[0])
+    results: dict[int, Array] = {}
+    for group in _independent_groups(operator):
+        own = operator.restricted_to(group)
+        own_leaves, own_inits = ([xs[k] for k in group] for xs in (leaves, inits))
+        reduced = reduce_segments(own, own_leaves, own_inits, offsets)
+        show_nans_to_checkify(own, lax.stop_gradient(reduced))
+        results.update(zip(group, reduced, strict=True))
+    return [results[k] for k in range(len(leaves))]
+
+
+def _by_a_scan(
+    elements: Elements, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+) -> list[Array]:
+    def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
+        values = elements.tree.unflatten(leaves)
+        return jax.tree.leaves(associative_scan(elements.fn, values, resets=resets))
+
+    leaves, offsets = _without_outside_rows(leaves, inits, offsets)
+    return reduce_by_scan(scan, elements.combine, leaves, inits, offsets)
+
+
+@jax.jit
+def _without_outside_rows(
+    leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+) -> tuple[list[Array], Array]:
+    """Returns the leaves with a stand-in for each row outside all segments, and valid offsets.
+
+    A NaN in such a row would reach checkify, and the gradient of what the function closes over.
+    """
+    length = leaves[0].shape[0]
+    offsets = valid_offsets(_as_indices(offsets, length), length)
+    has_rows = offsets[:1] < offsets[-1:]
+    first = jnp.where(has_rows, offsets[:1], jnp.zeros_like(offsets[:1]))
+    stand_ins = where_flagged(has_rows, [take(x, first) for x in leaves], inits)
+    return where_flagged(is_outside(offsets, length), lax.stop_gradient(stand_ins), leaves), offsets

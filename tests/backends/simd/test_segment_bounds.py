@@ -1,0 +1,57 @@
+"""The kernel that reduces segments stays inside its buffers, and writes only its own units."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcompact._backends.calls import SegmentReduce
+from jaxcompact._backends.simd.backend import SimdBackend
+from jaxcompact._operators.reader import operator_from
+from tests.support.backends import SMALL_TASKS
+from tests.support.grouping_reference import reduced, varied_offsets
+from tests.support.reference import assert_same, assert_same_bits, rowwise
+from tests.support.scan_reference import compose, odd_maps
+from tests.support.simd.guarded import running_guarded
+from tests.support.tiers import SIMD_CPUS
+
+pytestmark = [pytest.mark.simd, pytest.mark.slow]
+
+
+def run(call, **tuning):
+    backend = SimdBackend(dataclasses.replace(SMALL_TASKS, **tuning))
+    return tuple(map(np.asarray, backend.plan(call).run(call)))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])
+@pytest.mark.parametrize("cpu", SIMD_CPUS)
+def test_against_an_inaccessible_page(cpu, dtype):
+    rng = np.random.default_rng(0)
+    shapes = [(1, 1, 1), (17, 9, 1), (1000, 400, 1), (3001, 20, 1), (130, 9, 9), (300, 70, 33)]
+    for rows, segments, columns in shapes:
+        offsets = np.stack(list(varied_offsets(rows, segments)))[:-1].astype(
+            dtype if dtype == np.int64 else np.int32
+        )
+        maps = odd_maps((len(offsets), rows, columns), dtype)
+        inits = odd_maps((len(offsets), 1, columns), dtype, seed=1)
+        expected = rowwise(
+            lambda a, b, offsets, *init: reduced(compose, (a, b), offsets, init),
+            *maps,
+            offsets,
+            *inits,
+        )
+        for side in "start", "end":
+            with running_guarded(cpu, side), jax.enable_x64(True):
+                operator = operator_from(lambda *pair: list(compose(*pair)), [np.dtype(dtype)] * 2)
+                call = SegmentReduce(operator, maps, inits, offsets, axis=1)
+                found = run(call, cpu=cpu, task_bytes=int(rng.choice([1, 1 << 30])))
+            assert_same(found, expected)
+
+
+def test_the_bits_do_not_depend_on_the_tasks():
+    x = np.random.default_rng(0).standard_normal((1, 20_011), np.float32)
+    operator = operator_from(lambda a, b: [a[0] + b[0]], [x.dtype])
+    for offsets in varied_offsets(x.size, 900):
+        call = SegmentReduce(operator, [x], [x[:, :1]], offsets[None], axis=1)
+        assert_same_bits(run(call, task_bytes=1), run(call, task_bytes=1 << 30))
