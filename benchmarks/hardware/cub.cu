@@ -7,6 +7,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_run_length_encode.cuh>
 #include <cub/device/device_scan.cuh>
+#include <cub/device/device_segmented_reduce.cuh>
 #include <cub/device/device_select.cuh>
 #include <thrust/iterator/counting_iterator.h>
 
@@ -21,6 +22,7 @@ struct Call {
   int length;
   float limit;
   int key_bits;
+  int segments;
 };
 
 struct Below {
@@ -85,6 +87,13 @@ int run_lengths(Call* call) {
   return cub::DeviceRunLengthEncode::Encode(call->scratch, call->scratch_bytes, input<int>(call, 0),
                                             call->keys_out, static_cast<int*>(call->out),
                                             call->count, call->length);
+}
+
+int segmented_sum(Call* call) {
+  const int* offsets = input<int>(call, 1);
+  return cub::DeviceSegmentedReduce::Sum(call->scratch, call->scratch_bytes, input<float>(call, 0),
+                                         static_cast<float*>(call->out), call->segments, offsets,
+                                         offsets + 1);
 }
 
 int sum_int32(Call* call) { return inclusive_sum<int>(call); }

@@ -34,6 +34,7 @@ class _Call(ctypes.Structure):
         ("length", ctypes.c_int),
         ("limit", ctypes.c_float),
         ("key_bits", ctypes.c_int),
+        ("segments", ctypes.c_int),
     )
 
 
@@ -69,14 +70,16 @@ def contender(path, workload):
             raise RuntimeError(library.describe_error(error).decode())
 
     call = _Call(length=length, limit=workload.limit, key_bits=workload.key_bits)
+    call.segments = workload.expected.size
     check(function(ctypes.byref(call)))
-    # CUB writes to these behind JAX's back. A scan or a sort leaves the count as it is.
+    # CUB writes to these behind JAX's back. A sum or a sort leaves the count as it is.
+    keeps_count = "sum" in workload.in_cub or "sort" in workload.in_cub
     buffers = {
         "scratch": jnp.zeros(max(call.scratch_bytes, 1), np.uint8),
         "out": jnp.zeros(length, workload.expected.dtype),
         "keys_out": jnp.zeros(length, np.int32),
         "numbers": jnp.arange(length if workload.key_bits else 1, dtype=np.int32),
-        "count": jnp.full(1, length, np.int32),
+        "count": jnp.full(1, workload.expected.size if keeps_count else -1, np.int32),
     }
     for name, buffer in jax.block_until_ready(buffers).items():
         setattr(call, name, buffer.unsafe_buffer_pointer())

@@ -18,6 +18,7 @@ _CONFORMANCE = [
     "tests/compaction/test_values_conformance.py",
     "tests/scans/test_conformance.py",
     "tests/grouping/test_conformance.py",
+    "tests/grouping/test_segment_conformance.py",
     "tests/backends/gpu/test_fused_kernels.py",
     "tests/backends/gpu/test_lookback.py",
 ]

@@ -48,6 +48,9 @@ _GROUPINGS = [
     (workloads.group_by, 64),
     (workloads.partition, 0.5),
     (workloads.run_lengths, 0.1),
+    (workloads.segment_sums, "even"),
+    (workloads.segment_sums, "short"),
+    (workloads.segment_sums, "skewed"),
     (workloads.repeat, 4),
     (workloads.group_by, 256),
 ]

@@ -10,6 +10,7 @@ import numpy as np
 
 import jaxcompact
 from benchmarks.suites.scans import compose
+from benchmarks.suites.segments import draw_offsets, sum_segments
 
 
 class Workload(NamedTuple):
@@ -191,3 +192,14 @@ def repeat(n, mean_count):
     total = int(counts.sum())
     calls = (functools.partial(m.repeat, total_repeat_length=total) for m in (jaxcompact, jnp))
     return Workload((x, counts), x.repeat(counts), *calls)
+
+
+def segment_sums(n, kind):
+    x, offsets = _steps(n, "float32"), draw_offsets(np.random.default_rng(n), kind, n)
+    count, sums = offsets.size - 1, np.diff(np.insert(x.cumsum(), 0, 0)[offsets])
+
+    def with_jnp(x, offsets):
+        ids = jnp.repeat(jnp.arange(count), jnp.diff(offsets), total_repeat_length=n)
+        return jax.ops.segment_sum(x, ids, count, indices_are_sorted=True)
+
+    return Workload((x, offsets), sums, sum_segments, with_jnp, "segmented_sum")

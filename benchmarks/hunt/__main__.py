@@ -14,6 +14,7 @@ from benchmarks.harness.race import OURS
 from benchmarks.hunt.compactions import draw_compaction
 from benchmarks.hunt.jobs import log_uniform
 from benchmarks.hunt.known_cliffs import known_cliffs
+from benchmarks.hunt.reductions import draw_reduction
 from benchmarks.hunt.scans import SERIAL, draw_scan
 from benchmarks.hunt.surroundings import surround
 from jaxcompact._dispatch.options import Options
@@ -53,7 +54,8 @@ def draw(seed, number, most_elements):
     elements = log_uniform(rng, min(1000, most_elements), most_elements)
     batch = log_uniform(rng, 2, elements // 8) if rng.random() < 0.3 else 1
     steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
-    family = draw_scan if rng.random() < 0.65 else draw_compaction
+    share = rng.random()
+    family = draw_reduction if share < 0.07 else draw_scan if share < 0.65 else draw_compaction
     return surround(rng, family(rng, max(elements // batch // steps, 4)), batch, steps)
 
 

@@ -85,6 +85,18 @@ struct DeviceRunLengthEncode {
   }
 };
 
+struct DeviceSegmentedReduce {
+  static int Sum(void* scratch, size_t& bytes, const float* in, float* out, int segments,
+                 const int* starts, const int* stops) {
+    return with_scratch(scratch, bytes, segments, [&] {
+      for (int segment = 0; segment < segments; ++segment) {
+        out[segment] = 0;
+        for (int k = starts[segment]; k < stops[segment]; ++k) out[segment] += in[k];
+      }
+    });
+  }
+};
+
 struct DeviceScan {
   template <typename T>
   static int InclusiveSum(void* scratch, size_t& bytes, const T* in, T* out, int length) {

@@ -35,7 +35,12 @@ def library(tmp_path_factory):
     return path
 
 
-GROUPINGS = (workloads.group_by, 64), (workloads.partition, 0.5), (workloads.run_lengths, 0.1)
+GROUPINGS = [
+    (workloads.group_by, 64),
+    (workloads.partition, 0.5),
+    (workloads.run_lengths, 0.1),
+    (workloads.segment_sums, "short"),
+]
 
 
 @pytest.mark.parametrize("make, argument", [*races.ONE_OF_EACH, *GROUPINGS])

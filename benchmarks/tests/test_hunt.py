@@ -40,6 +40,13 @@ def test_every_value_is_right(cases, flags, capsys):
 
 
 @pytest.mark.slow
+def test_reductions_are_right(monkeypatch):
+    for family in "draw_scan", "draw_compaction":
+        monkeypatch.setattr(hunt, family, hunt.draw_reduction)
+    assert hunt.main([*SMALL, "--cases", "3"]) == 0
+
+
+@pytest.mark.slow
 def test_a_wrong_value_fails_the_command(monkeypatch, capsys):
     job = hunt.draw(0, 0, 3000)
     right = job.spellings[OURS]

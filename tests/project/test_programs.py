@@ -18,6 +18,7 @@ from devtools.processes import ROOT, python
         ("primes", "664,579 primes below 10,000,000; the last is 9,999,991"),
         ("neighbour_list", "regrowing to"),
         ("dense_to_sparse", "of 4,000,000 weights kept"),
+        ("breadth_first_search", "frontiers matched SciPy"),
         ("min_gru", "The loss fell from"),
         ("advantages", "Advantages of 65,536 steps"),
         ("particle_filter", "matched the Kalman filter"),
@@ -62,6 +63,7 @@ def test_docstring_examples(name):
         "docs/sharding.md",
         "docs/simd.md",
         "docs/grouping.md",
+        "docs/recipes.md",
     ],
 )
 def test_manual_examples(page):

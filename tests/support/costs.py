@@ -72,6 +72,13 @@ def partition():
     return Workload(lambda mask: jaxcompact.group_by(mask, num_groups=2).indices, (mask,))
 
 
+def segment_sums(algorithm, mean_length):
+    x, rng = _uniform(SCAN_LENGTH), np.random.default_rng(0)
+    offsets = np.sort(rng.integers(0, x.size, x.size // mean_length + 1, np.int32))
+    add_up = functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0)
+    return Workload(add_up, (x, offsets), algorithm)
+
+
 def tested_values(algorithm):
     x = _uniform(LENGTH // 2)
     keep = functools.partial(jaxcompact.compact, lambda v: v < 0.5, size=int((x < 0.5).sum()))
@@ -105,6 +112,8 @@ WORKLOADS = {
     "scan, middle axis": functools.partial(scan, (16, 64, 64)),
     **{f"group_by, {n} groups": functools.partial(grouping, n) for n in (4, 64, 256)},
     "partition, 0.5": partition,
+    "segment_reduce, auto": functools.partial(segment_sums, "auto", 256),
+    "segment_reduce, lookback": functools.partial(segment_sums, "lookback", 256),
 }
 
 

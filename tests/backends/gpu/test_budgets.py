@@ -34,6 +34,8 @@ BUDGETS = {
     "group_by, 64 groups": (3, 1.9, {None: 220}),
     "group_by, 256 groups": (5, 2.5, {None: 340}),
     "partition": (4, 1.1, {0.5: 45}),
+    "segment_reduce, auto": (8, 3.6, {None: 80}),
+    "segment_reduce, lookback": (7, 2.35, {None: 54}),
 }
 BY_NAME = {
     f"{name}, {selectivity}" if selectivity else name: (launches, traffic, instructions)

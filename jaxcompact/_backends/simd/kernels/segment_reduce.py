@@ -48,6 +48,7 @@ from jaxcompact._operators.program import Program
 _TREES = 64, 16  # the rows in a tree, for as long as so many are left
 _GROUP = 8  # the short segments in a vector
 _SHORT = 2 * _GROUP  # the most rows in a short segment
+_COMMUTING = frozenset({"add", "mul", "max", "min", "and", "or", "xor"})
 
 
 class _Matrices(NamedTuple):
@@ -237,8 +238,16 @@ def _by_tree(operator: Program, nodes: list[Value], lanes: int) -> list[Value]:
     """Combines the lanes of each leaf, in order, into one."""
     if lanes == 1:
         return nodes
-    left, right = ([_lanes_of(x, range(side, lanes, 2)) for x in nodes] for side in (0, 1))
+    sides = range(0, lanes, 2), range(1, lanes, 2)
+    if _commutes(operator):  # Then whole registers may meet, with no shuffle.
+        sides = range(lanes // 2), range(lanes // 2, lanes)
+    left, right = ([_lanes_of(x, side) for x in nodes] for side in sides)
     return _by_tree(operator, _combine(operator, left, right), lanes // 2)
+
+
+def _commutes(operator: Program) -> bool:
+    steps = [(step.name in _COMMUTING, sorted(step.inputs)) for step in operator.steps]
+    return steps == [(True, [0, 1])]
 
 
 def _lanes_of(x: Value, lanes: range) -> Value:

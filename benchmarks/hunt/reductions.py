@@ -1,0 +1,69 @@
+"""Draws a reduction of segments, and spells it with jaxcompact, with jax.ops and with scans."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxcompact
+from benchmarks.harness.race import OURS
+from benchmarks.hunt.jobs import Job, log_uniform, pick
+from benchmarks.hunt.scans import KINDS, SERIAL
+from benchmarks.suites import segments
+
+_IN_JAX_OPS = {"cumsum": jax.ops.segment_sum, "cummax": jax.ops.segment_max}
+
+
+def draw_reduction(rng, elements):
+    name = pick(rng, ["cumsum", "cumsum", "cumsum", "cummax", "argmax", "pairs", "softmax"])
+    kind, spread = KINDS[name], pick(rng, segments.KINDS)
+    row = (log_uniform(rng, 2, 128),) if rng.random() < 0.4 else ()
+    rows, dtype = max(elements // max(row, default=1), 2), jnp.dtype(pick(rng, kind.dtypes))
+    count = max(rows // log_uniform(rng, 2, 3000), 1)
+    init = list(kind.identity)
+
+    def arrays():
+        ends = segments.draw_offsets(rng, spread, rows, count)[1:]
+        return [*kind.leaves(rng, (rows, *row), dtype), ends]
+
+    def ours(*leaves):
+        return jaxcompact.segment_reduce(
+            kind.combine, list(leaves[:-1]), _offsets(leaves[-1]), init=init
+        )
+
+    def by_ids(x, ends):
+        ids = jnp.repeat(jnp.arange(count), jnp.diff(_offsets(ends)), total_repeat_length=rows)
+        wide = x.astype(np.float32) if dtype == jnp.bfloat16 else x  # or else a sum would stall
+        found = _IN_JAX_OPS[name](wide, ids, count, indices_are_sorted=True).astype(dtype)
+        return [jnp.maximum(found, jnp.asarray(init[0], dtype)) if name == "cummax" else found]
+
+    spellings = {OURS: ours, SERIAL: functools.partial(_serially, kind)}
+    spellings |= {"jax.ops": by_ids} if name in _IN_JAX_OPS else {}
+    label = f"segment_reduce, as {name}, of {dtype}{[rows, *row]} in {count} {spread} segments"
+    return Job(label, spellings, arrays, SERIAL, rounds=True)
+
+
+def _offsets(ends):
+    return jnp.pad(ends, (1, 0))
+
+
+def _serially(kind, *arrays):
+    """A lax.scan that starts anew at each segment, and a gather of the segments' last results."""
+    *leaves, ends = arrays
+    wide = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in leaves]
+    init = [jnp.full_like(x[0], value) for x, value in zip(wide, kind.identity, strict=True)]
+
+    def step(carry, flagged):
+        is_start, row = flagged
+        left = [jnp.where(is_start, *cases) for cases in zip(init, carry, strict=True)]
+        return (list(kind.combine(left, row)),) * 2
+
+    is_start = jnp.zeros(len(leaves[0]), bool).at[ends].set(True, mode="drop")
+    _, results = lax.scan(step, init, (is_start, wide))
+    is_empty = jnp.diff(_offsets(ends)) == 0
+    return [
+        jnp.where(is_empty.reshape(-1, *[1] * start.ndim), start, y[ends - 1]).astype(x.dtype)
+        for x, y, start in zip(leaves, results, init, strict=True)
+    ]
