@@ -1,1 +1,1 @@
-"""The functions that are built from compactions and scans: group_by, run_lengths and repeat."""
+"""group_by, run_lengths, repeat and segment_reduce, which are built from compactions and scans."""

@@ -1,1 +1,1 @@
-"""group_by, run_lengths and repeat."""
+"""group_by, run_lengths, repeat and segment_reduce."""

@@ -209,3 +209,22 @@ def test_groupings(name, x64):
         with jax.enable_x64(x64):
             compiled = compile_on_cpu(jax.vmap(GROUPINGS[name]), specs(shape, "int32", x64))
         assert not interpreted_loops(compiled), shape
+
+
+REDUCTIONS = {
+    "sum": (jax.numpy.add, "float32"),
+    "complex product": (jax.numpy.multiply, "complex64"),
+    "maximum": (jax.numpy.maximum, "bfloat16"),
+    "many steps": (packed_maps, "int32"),
+}
+
+
+@both_index_widths
+@pytest.mark.parametrize("name", quick_first(REDUCTIONS, []))
+def test_segment_reductions(name, x64):
+    fn, dtype = REDUCTIONS[name]
+    reduce = jax.vmap(functools.partial(jaxcompact.segment_reduce, fn, init=0))
+    for shape, segments in ((1, 1_000_003), 300_000), ((9, 20_000, 48), 70), ((1, 999, 4099), 99):
+        with jax.enable_x64(x64):
+            offsets = Spec((shape[0], segments + 1), "int32")
+            assert not interpreted_loops(compile_on_cpu(reduce, Spec(shape, dtype), offsets)), shape
