@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
+from benchmarks.hunt.reductions import draw_offsets
 from benchmarks.suites.scans import compose
-from benchmarks.suites.segments import draw_offsets, sum_segments
+from benchmarks.suites.segments import sum_segments
 
 
 class Workload(NamedTuple):

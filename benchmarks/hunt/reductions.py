@@ -11,21 +11,33 @@ import jaxcompact
 from benchmarks.harness.race import OURS
 from benchmarks.hunt.jobs import Job, log_uniform, pick
 from benchmarks.hunt.scans import KINDS, SERIAL
-from benchmarks.suites import segments
 
+SPREADS = "even", "short", "skewed"
 _IN_JAX_OPS = {"cumsum": jax.ops.segment_sum, "cummax": jax.ops.segment_max}
+
+
+def draw_offsets(rng, spread, rows, segments=None):
+    """By default segments have 256 rows if even, and on average 4 if short and 64 if skewed."""
+    segments = segments or max(rows // {"even": 256, "short": 4, "skewed": 64}[spread], 1)
+    if spread == "even":
+        lengths = np.ones(segments)
+    elif spread == "short":
+        lengths = rng.exponential(size=segments)
+    else:  # By Zipf's law, so that the longest has about a fifth of all rows.
+        lengths = rng.permutation(np.arange(1, segments + 1) ** -1.2)
+    return np.int32(np.insert(np.rint(rows * lengths.cumsum() / lengths.sum()), 0, 0))
 
 
 def draw_reduction(rng, elements):
     name = pick(rng, ["cumsum", "cumsum", "cumsum", "cummax", "argmax", "pairs", "softmax"])
-    kind, spread = KINDS[name], pick(rng, segments.KINDS)
+    kind, spread = KINDS[name], pick(rng, SPREADS)
     row = (log_uniform(rng, 2, 128),) if rng.random() < 0.4 else ()
     rows, dtype = max(elements // max(row, default=1), 2), jnp.dtype(pick(rng, kind.dtypes))
     count = max(rows // log_uniform(rng, 2, 3000), 1)
     init = list(kind.identity)
 
     def arrays():
-        ends = segments.draw_offsets(rng, spread, rows, count)[1:]
+        ends = draw_offsets(rng, spread, rows, count)[1:]
         return [*kind.leaves(rng, (rows, *row), dtype), ends]
 
     def ours(*leaves):

@@ -11,22 +11,10 @@ import numpy as np
 import jaxcompact
 from benchmarks.harness.peers import on_gpu
 from benchmarks.harness.race import OURS, Case, Contender, jitted
+from benchmarks.hunt.reductions import SPREADS, draw_offsets
 from jaxcompact._dispatch.options import Options
 
-KINDS = "even", "short", "skewed"
 _ELEMENTS, _COLUMNS = 1 << 20, 48
-
-
-def draw_offsets(rng, kind, rows, segments=None):
-    """By default segments have 256 rows if even, and on average 4 if short and 64 if skewed."""
-    segments = segments or max(rows // {"even": 256, "short": 4, "skewed": 64}[kind], 1)
-    if kind == "even":
-        lengths = np.ones(segments)
-    elif kind == "short":
-        lengths = rng.exponential(size=segments)
-    else:  # By Zipf's law, so that the longest has about a fifth of all rows.
-        lengths = rng.permutation(np.arange(1, segments + 1) ** -1.2)
-    return np.int32(np.insert(np.rint(rows * lengths.cumsum() / lengths.sum()), 0, 0))
 
 
 def sum_segments(x, offsets):
@@ -34,7 +22,9 @@ def sum_segments(x, offsets):
 
 
 def cases(_settings, _peers):
-    for shape, kind in itertools.product([(_ELEMENTS,), (_ELEMENTS // _COLUMNS, _COLUMNS)], KINDS):
+    for shape, kind in itertools.product(
+        [(_ELEMENTS,), (_ELEMENTS // _COLUMNS, _COLUMNS)], SPREADS
+    ):
         rng = np.random.default_rng(0)
         x, offsets = np.float32(rng.integers(-9, 10, shape)), draw_offsets(rng, kind, shape[0])
         lengths = np.diff(offsets)

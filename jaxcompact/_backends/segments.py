@@ -31,8 +31,8 @@ def widened_operator(call: SegmentReduce) -> Operator:
     return call.operator.widened(half_float_widening(call.operator))
 
 
-def check_a_loop_is_accurate(call: SegmentReduce) -> Refusal | None:
-    """The scans have forms for these operators, and `explain` gives their reasons."""
+def check_dtypes_suit_a_loop(call: SegmentReduce) -> Refusal | None:
+    """XLA packs dtypes of under 8 bits, and a sum that can't be widened may stall in a loop."""
     operator = widened_operator(call)
     is_packed = any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d.kind != "b")
     if is_packed or operator.has_half_floats or why_it_may_stall(operator):

@@ -1,5 +1,6 @@
 """Builds and reads array types, keeping their shardings."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -132,3 +133,9 @@ def clamp_to_index(x: Array, most: int) -> Array:
     unsigned = jnp.dtype(f"uint{8 * index_dtype().itemsize}")
     x, limit = x.astype(unsigned), jnp.asarray(most, unsigned)
     return jnp.where(x > limit, limit, x).astype(index_dtype())
+
+
+def x64_if_needed(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
+    """A rule may run after the exit from the x64 context that its call was traced in."""
+    is_needed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
+    return jax.enable_x64(True) if is_needed else contextlib.nullcontext()

@@ -12,8 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import check_array, check_indexable
 from jaxcompact._checks.shardings import check_not_sharded
+from jaxcompact._checks.values import check_leaves
 from jaxcompact._compaction.known import computing_known, is_known, read_count
+from jaxcompact._core.bits import is_narrow_float
 from jaxcompact._core.broadcasts import broadcast_via_float32, with_rank
+from jaxcompact._core.directions import Direction
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.trace_cache import call_jitted
@@ -26,6 +29,7 @@ from jaxcompact._primitives.take import take
 from jaxcompact._scans.associative import associative_scan
 from jaxcompact._scans.elements import Elements, check_elements
 from jaxcompact._scans.read_function import ScalarOperator, read_function
+from jaxcompact._scans.run_scan import run_scan
 from jaxcompact._scans.unsharded import show_nans_to_checkify
 
 Tree = TypeVar("Tree")
@@ -37,7 +41,8 @@ def segment_reduce(
 ) -> Tree:
     """Combines the rows of each segment by an associative `fn`, in order.
 
-    Half floats accumulate in float32, and the same input gives the same bits on every run.
+    The same input gives the same bits on every run. As in the scans, a function of scalars
+    accumulates half floats in float32.
 
     Args:
         fn: as in `associative_scan`. It need not commute.
@@ -55,6 +60,7 @@ def segment_reduce(
         >>> print(jaxcompact.segment_reduce(jnp.add, sales, offsets, init=0))
         [ 4  0 10]
     """
+    check_leaves(_NAME, "values", values, leading=None)
     elements = check_elements(_NAME, "values", fn, values, axis=0)
     if init is None:
         raise ValueError(
@@ -72,7 +78,8 @@ def segment_reduce(
         results = _only_inits(inits, offsets)
     elif isinstance(read, ScalarOperator) and _suits_the_primitive(read, leaves):
         results = _by_the_primitive(read.operator, leaves, inits, offsets)
-    elif is_on_a_mesh(*leaves, offsets) and not under_jit():  # Only jit can shard added arrays.
+    elif is_on_a_mesh(*leaves, offsets) and not under_jit():
+        # Only under jit can the arrays that this adds, such as the resets, follow the mesh.
         results = call_jitted(functools.partial(_by_a_scan, elements), leaves, inits, offsets)
     else:
         with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
@@ -171,21 +178,29 @@ def _by_a_scan(
         values = elements.tree.unflatten(leaves)
         return jax.tree.leaves(associative_scan(elements.fn, values, resets=resets))
 
-    leaves, offsets = _without_outside_rows(leaves, inits, offsets)
+    def scan_from_inits(leaves: Sequence[Array], resets: Array) -> list[Array]:
+        return run_scan(elements.combine, leaves, inits, Direction(0), resets)
+
+    leaves, offsets = _without_outside_rows(leaves, offsets)
+    # A total that is rounded to a half float could overflow, or lose what the init would cancel.
+    if any(map(is_narrow_float, leaves)):
+        return reduce_by_scan(
+            scan_from_inits, lambda _, totals: list(totals), leaves, inits, offsets
+        )
     return reduce_by_scan(scan, elements.combine, leaves, inits, offsets)
 
 
 @jax.jit
-def _without_outside_rows(
-    leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
-) -> tuple[list[Array], Array]:
+def _without_outside_rows(leaves: Sequence[Array], offsets: Array) -> tuple[list[Array], Array]:
     """Returns the leaves with a stand-in for each row outside all segments, and valid offsets.
 
     A NaN in such a row would reach checkify, and the gradient of what the function closes over.
+    The stand-in is the first row that lies in a segment, or else a row of ones.
     """
     length = leaves[0].shape[0]
     offsets = valid_offsets(_as_indices(offsets, length), length)
-    has_rows = offsets[:1] < offsets[-1:]
-    first = jnp.where(has_rows, offsets[:1], jnp.zeros_like(offsets[:1]))
-    stand_ins = where_flagged(has_rows, [take(x, first) for x in leaves], inits)
-    return where_flagged(is_outside(offsets, length), lax.stop_gradient(stand_ins), leaves), offsets
+    outside = is_outside(offsets, length)
+    with_ones = where_flagged(outside, [lax.full_like(x, 1) for x in leaves], leaves)
+    first = jnp.where(offsets[:1] < offsets[-1:], offsets[:1], jnp.zeros_like(offsets[:1]))
+    stand_ins = lax.stop_gradient([take(x, first) for x in with_ones])
+    return where_flagged(outside, stand_ins, leaves), offsets

@@ -4,7 +4,6 @@ JAX hands each rule a flat list: of operands, or of their types, tangents or bat
 names the entries of such a list, and `OperandLayout` is the parameter that tells them apart.
 """
 
-import contextlib
 import dataclasses
 import enum
 import functools
@@ -13,9 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxcompact._backends.masks import Column, Counted, Flags
+from jaxcompact._core.types import x64_if_needed
 from jaxcompact._dispatch.options import Options
 from jaxcompact._operators.program import Program
 from jaxcompact._primitives.tile_count import count_separately
@@ -86,7 +85,7 @@ class Operands:
         count = functools.partial(count_separately, options=options)
         if axes and any(axis is not None for axis in axes.flags):
             count = jax.vmap(count, (axes.counted.flags,))
-        with jax.enable_x64(True) if self.ends.dtype == np.int64 else contextlib.nullcontext():
+        with x64_if_needed(self.ends.dtype):
             words, ends, _ = count(self.counted.flags)  # type: ignore[arg-type]
         return Operands(words, ends.astype(self.ends.dtype), (), self.by_result, None)
 

@@ -26,14 +26,15 @@ def limited_counts(counts: Array, total: int) -> Array:
 
 
 def repeat_indices(counts: Array, total: int) -> Array:
-    """For each of `total` positions, the index of the slice it copies. The counts are limited."""
+    """For each of `total` positions, the index of the slice it copies. See `limited_counts`."""
     return repeat_p.apply(counts, total=total)[0]
 
 
-def ends_of_slices(counts: Array, total: int, options: Options) -> Array:
-    """The running sums of limited counts along the last axis, which stop growing at `total`."""
+def ends_of_slices(counts: Array, options: Options) -> Array:
+    """The running sums of the counts along the last axis. They saturate in place of wrapping."""
     unsigned = counts.astype(f"uint{8 * counts.dtype.itemsize}")  # Two of these can't overflow.
-    add_up_to = lambda left, right: [lax.min(left[0] + right[0], unsigned.dtype.type(total))]
+    most = unsigned.dtype.type(jnp.iinfo(counts.dtype).max)
+    add_up_to = lambda left, right: [lax.min(left[0] + right[0], most)]
     operator = operator_from(add_up_to, [unsigned.dtype])
     (ends,) = block_scan(operator, [unsigned], [], Direction(counts.ndim - 1), options=options)
     return ends.astype(counts.dtype)
@@ -46,7 +47,7 @@ def _by_block_scans(call: Repeat, options: Options) -> list[Array]:
     def count_endings(ends: Array) -> Array:
         return jnp.zeros(call.total, dtype).at[ends].add(1, mode="drop", indices_are_sorted=True)
 
-    endings = over_batch(count_endings, axis)(ends_of_slices(call.counts, call.total, options))
+    endings = over_batch(count_endings, axis)(ends_of_slices(call.counts, options))
     cumsum = named_operator(NamedScan.CUMSUM, dtype)
     return block_scan(cumsum, [endings], [], Direction(axis), options=options)
 

@@ -1,4 +1,4 @@
-"""The primitive that reduces segments, and the one that repeats slices of floats.
+"""The primitive that reduces segments, and the one that repeats slices.
 
 A sum of segments and a repeat are linear, and each is the other's transpose. The last operand of
 both is integers, the offsets or the counts. Its leading axes are a batch, and are the first axes of
@@ -18,12 +18,13 @@ from jaxcompact._backends.gathering import over_batch
 from jaxcompact._core.broadcasts import with_rank
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ShapedArray, ad, batching
-from jaxcompact._core.types import full_position, result_type
+from jaxcompact._core.types import full_position, is_key, result_type, x64_if_needed
 from jaxcompact._dispatch.options import Options, current_options
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import at_least_float32
 from jaxcompact._operators.reader import named_operator, operator_with_resets
+from jaxcompact._operators.tree_scan import scan_widened
 from jaxcompact._primitives.block_scan import block_scan
 from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.repeat import ends_of_slices, repeat_indices
@@ -31,19 +32,24 @@ from jaxcompact._primitives.rules import batch_at
 from jaxcompact._primitives.segment_scan import reduce_by_scan, valid_offsets
 from jaxcompact._primitives.shardwise import ComposedPrimitive, ShardwisePrimitive
 from jaxcompact._primitives.take import take
-from jaxcompact._primitives.tangents import results_and_tangents, without_zeros
+from jaxcompact._primitives.tangents import (
+    has_tangent,
+    no_tangent,
+    results_and_tangents,
+    without_zeros,
+)
 
 
 def reduce_segments(
     operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
 ) -> list[Array]:
-    """Along the first axis of leaves that have one shape. The offsets may be invalid."""
+    """Along the first axis, of one row or more. The leaves have one shape; offsets may be bad."""
     return segment_reduce_p.apply(*leaves, *inits, offsets, operator=operator, axis=0)
 
 
 def repeat_slices(x: Array, counts: Array, total: int, axis: int) -> Array:
-    """The counts are limited. Only floats have a gradient, so only they need the primitive."""
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
+    """The counts come from `limited_counts`."""
+    if is_key(x):  # A primitive's lowering would need rules for their dtype.
         return _gather_slices(x, counts, total=total, axis=axis)[0]
     return repeat_slices_p.apply(x, counts, total=total, axis=axis)[0]
 
@@ -53,14 +59,22 @@ def _unpack(*operands: Any, operator: Operator, axis: int) -> SegmentReduce:
     return SegmentReduce(operator, operands[:count], operands[count:-1], operands[-1], axis)
 
 
-def _by_a_scan(call: SegmentReduce, options: Options) -> list[Array]:
-    def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
-        flagged = [*leaves, with_rank(resets, leaves[0].ndim)]
-        operator = operator_with_resets(call.operator)
-        return block_scan(operator, flagged, [], Direction(0), kept=range(len(leaves)))
+def _by_block_scans(call: SegmentReduce, options: Options) -> list[Array]:
+    def reduce_widened(
+        offsets: Array, wide: Operator, leaves: Sequence[Array], inits: Sequence[Array]
+    ) -> list[Array]:
+        def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
+            flagged, kept = [*leaves, with_rank(resets, leaves[0].ndim)], range(len(leaves))
+            return block_scan(operator_with_resets(wide), flagged, [], Direction(0), kept)
 
-    reduce: Callable[..., list[Array]]
-    reduce = functools.partial(reduce_by_scan, scan, call.operator.combine)
+        return reduce_by_scan(scan, wide.combine, leaves, inits, offsets)
+
+    def of_one_member(leaves: Sequence[Array], inits: Sequence[Array], offsets: Array) -> Any:
+        """A total of half floats must meet the init before it is rounded."""
+        reduce = functools.partial(reduce_widened, offsets)
+        return scan_widened(reduce, call.operator, leaves, inits)
+
+    reduce: Callable[..., list[Array]] = of_one_member
     batch_axes = call.offsets.ndim - 1
     for _ in range(batch_axes, call.axis):
         reduce = jax.vmap(reduce, (0, 0, None))
@@ -70,7 +84,7 @@ def _by_a_scan(call: SegmentReduce, options: Options) -> list[Array]:
 
 
 def differentiable_reduction(*operands: Array, options: Options, **params: Any) -> list[Array]:
-    return _by_a_scan(_unpack(*operands, **params), options)
+    return _by_block_scans(_unpack(*operands, **params), options)
 
 
 def _gather_slices(x: Array, counts: Array, *, total: int, axis: int) -> list[Array]:
@@ -109,13 +123,16 @@ def _batch(
 
 def _jvp_of_linear(
     primitive: ShardwisePrimitive, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
-) -> tuple[list[Array], list[Array]]:
+) -> tuple[list[Array], list[Any]]:
+    results = primitive.bind(*primals, **params)
+    if not any(map(has_tangent, tangents)):
+        return results, list(map(no_tangent, results))
     moved = primitive.apply(*map(ad.instantiate_zeros, tangents[:-1]), primals[-1], **params)
-    return primitive.bind(*primals, **params), moved
+    return results, moved
 
 
 def _jvp_of_reduction(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    if params["operator"].is_sum:
+    if params["operator"].is_sum or not any(map(has_tangent, tangents)):
         return _jvp_of_linear(segment_reduce_p, primals, tangents, **params)
     reduce = lambda operands: differentiable_reduction(*operands, **params)
     return results_and_tangents(reduce, primals, without_zeros(tangents))
@@ -134,10 +151,9 @@ def _transpose_sum(
     to_leaf = to_init = None
     if ad.is_undefined_primal(leaf):
         length, zeros = leaf.aval.shape[axis], full_position(cotangent, 0, axis)
-        with current_options(options):
-            offsets = valid_offsets(offsets, length)
-        padding = full_position(offsets, length, -1)
-        counts = jnp.concatenate([offsets[..., :1], jnp.diff(offsets), padding], -1)
+        with current_options(options), x64_if_needed(offsets.dtype):
+            offsets, padding = valid_offsets(offsets, length), full_position(offsets, length, -1)
+            counts = jnp.concatenate([offsets[..., :1], jnp.diff(offsets), padding], -1)
         slices = jnp.concatenate([zeros, cotangent, zeros], axis)
         (to_leaf,) = repeat_slices_p.apply(slices, counts, total=length, axis=axis, options=options)
     if ad.is_undefined_primal(init):
@@ -149,9 +165,12 @@ def _transpose_sum(
 def _transpose_repeat(
     cotangents: Sequence[Any], _: Any, counts: Array, *, total: int, axis: int, options: Options
 ) -> list[Array | None]:
+    if total == 0:  # A reduction needs at least one row.
+        return [None, None]
     (cotangent,) = map(ad.instantiate_zeros, cotangents)
-    ends = ends_of_slices(counts, total, options)
-    offsets = jnp.concatenate([full_position(ends, 0, -1), ends], -1)
+    with x64_if_needed(counts.dtype):
+        ends = ends_of_slices(counts, options)
+        offsets = jnp.concatenate([full_position(ends, 0, -1), ends], -1)
     add, zeros = (
         named_operator(NamedScan.CUMSUM, cotangent.dtype),
         full_position(cotangent, 0, axis),
@@ -162,7 +181,9 @@ def _transpose_repeat(
     return [*sums, None]
 
 
-segment_reduce_p = PlannedPrimitive("segment_reduce", _types_of_reductions, _unpack, _by_a_scan)
+segment_reduce_p = PlannedPrimitive(
+    "segment_reduce", _types_of_reductions, _unpack, _by_block_scans
+)
 batching.primitive_batchers[segment_reduce_p] = functools.partial(_batch, segment_reduce_p)
 ad.primitive_jvps[segment_reduce_p] = _jvp_of_reduction
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum

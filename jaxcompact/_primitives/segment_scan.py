@@ -45,7 +45,7 @@ def reduce_by_scan(
     """Along the first axis. `scan(leaves, resets)` is inclusive, and the offsets are valid."""
     (resets,) = segment_starts_p.apply(offsets, length=leaves[0].shape[0])
     stops, is_empty = offsets[1:], offsets[1:] == offsets[:-1]
-    # An empty segment reads another's last row, and drops it. The first may have no such row.
+    # For an empty segment this is the row before it, or row 0. Its total is discarded below.
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
     starts = list(map(broadcast_via_float32, inits, totals))

@@ -1,6 +1,5 @@
 """The base of the primitives that run on each device's shards, and never communicate."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from jax import Array
 from jax.sharding import ManualAxisType, PartitionSpec
 
 from jaxcompact._core.jax_compat import ShapedArray, ad, core, mlir, xla
-from jaxcompact._core.types import mesh_of, spec_of, vary_alike
+from jaxcompact._core.types import mesh_of, spec_of, vary_alike, x64_if_needed
 from jaxcompact._dispatch.choice import Site
 from jaxcompact._dispatch.options import Options, current_options
 from jaxcompact._primitives.tangents import no_tangent
@@ -55,10 +54,7 @@ class ShardwisePrimitive(core.Primitive):
                 axis_names=set(mesh.explicit_axes),
                 check_vma=False,
             )
-        # Lowering may come after the exit from the x64 context that the call was traced in.
-        dtypes = [aval.dtype for aval in (*avals, *ctx.avals_out)]
-        needs_x64 = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
-        x64 = jax.enable_x64(True) if needs_x64 else contextlib.nullcontext()
+        x64 = x64_if_needed(*(aval.dtype for aval in (*avals, *ctx.avals_out)))
         # The leak checker would collect garbage after each of a kernel's many small traces.
         with x64, jax.check_tracer_leaks(False):
             return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)

@@ -177,7 +177,7 @@ def _grouping_checks(rng: np.random.Generator) -> Iterator[Check]:
 
     # With few ends over many tiles, and many in the first, some segments are long and some empty.
     ends = rng.integers(0, [x.size] * 9 + [TILE] * 3000)
-    offsets, steps = np.sort(np.int32([0, *ends])), rng.integers(-99, 100, x.size).astype(x.dtype)
+    offsets, steps = np.sort(ends).astype(np.int32), rng.integers(-99, 100, x.size).astype(x.dtype)
     add_up = functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0)
     sums = np.diff(np.insert(steps.cumsum(), 0, 0)[offsets])
     yield Check("segment_reduce", add_up, (steps, offsets), sums)

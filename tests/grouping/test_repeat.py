@@ -148,3 +148,8 @@ def test_runs_of_any_length_whatever_the_mean(live_backend, mean):
 def test_counts_whose_sum_would_wrap_are_refused(counts, x64):
     with jax.enable_x64(x64), pytest.raises(ValueError, match="repeat: repeats"):
         jaxcompact.repeat(np.arange(4), counts)
+
+
+def test_the_gradient_of_an_empty_result_is_zero():
+    total = lambda x: jaxcompact.repeat(x, np.zeros(4, np.int32)).sum()
+    assert_same(jax.grad(total)(np.ones(4, np.float32)), np.zeros(4, np.float32))

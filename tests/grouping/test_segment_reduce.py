@@ -103,7 +103,7 @@ def test_bad_offsets_that_can_be_read_are_named(message, array):
         ({"init": X}, ValueError, "the init for values must be a scalar or broadcast"),
         ({"init": 0.5, "values": OFFSETS}, ValueError, "the init for values must fit"),
         ({"values": (X, X[1:])}, ValueError, r"values\[1\] must have length 16"),
-        ({"values": 1.0}, ValueError, "axis 0 is out of bounds for values"),
+        ({"values": 1.0}, ValueError, "the shape of values must start with an axis of rows"),
         ({"fn": "sum"}, TypeError, "fn must be callable"),
         ({"fn": jnp.less}, TypeError, "fn must keep the shape and dtype of values"),
     ],
@@ -171,6 +171,24 @@ def test_the_gradient_of_a_half_float_init_accumulates_in_float32(name):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["sum", "closure"])
+def test_a_total_of_half_floats_meets_the_init_before_it_is_rounded(live_backend, name):
+    x, t = np.float16([4e4, 4e4]), jnp.float16(0)
+    fn = {"sum": jnp.add, "closure": lambda a, b: a + b + t}[name]
+    total = lambda x: jaxcompact.segment_reduce(fn, x, np.int32([0, 2]), init=-6e4)[0]
+    assert total(x) == jax.value_and_grad(total)(x)[0] == 2e4
+
+
+@pytest.mark.slow
+def test_a_gradient_after_its_x64_context_has_ended():
+    with jax.enable_x64(True):
+        sums, to_rows = jax.vjp(lambda x: add_up(x, OFFSETS), X)
+        copies, to_sums = jax.vjp(lambda y: jaxcompact.repeat(y, np.diff(OFFSETS)), sums)
+    assert_same(to_rows(sums)[0], np.pad(copies, 2))
+    assert_close(to_sums(X[2:14])[0], sums)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sum", "product", "closure"])
 def test_jet(name):
     x, t = jnp.asarray(X), jnp.float32(0.25)
@@ -193,6 +211,8 @@ def test_checkify_reports_a_division_by_zero():
     mean = lambda w: jaxcompact.segment_reduce(weighted_mean, (w, X), OFFSETS, init=(0, 0))
     checked = jax.jit(checkify.checkify(mean, checkify.div_checks))
     assert checked(X)[0].get() is None and "division by zero" in checked(0 * X)[0].get()
+    of_none = lambda w: jaxcompact.segment_reduce(weighted_mean, (w, X), 0 * OFFSETS, init=(0, 0))
+    assert checkify.checkify(of_none, checkify.div_checks)(0 * X)[0].get() is None
 
 
 @pytest.mark.slow
@@ -241,6 +261,25 @@ def test_export_with_symbolic_shapes(name):
     reduce = jax.jit(lambda x, offsets: ours(name, x, offsets=offsets))
     exported = export.export(reduce, platforms=["cpu", "cuda", "tpu"])(*specs)
     assert_close(export.deserialize(exported.serialize()).call(X, OFFSETS), row_by_row(name, X))
+
+
+@pytest.mark.slow
+def test_export_of_a_gradient_with_symbolic_rows():
+    gradient = jax.jit(jax.grad(lambda x, offsets: (add_up(x, offsets) ** 2).sum()))
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape("n"), np.float32)
+    assert_close(export.export(gradient)(rows, OFFSETS).call(X, OFFSETS), gradient(X, OFFSETS))
+
+
+@pytest.mark.slow
+def test_sharded_offsets_or_counts_with_shared_values():
+    def of_member(offsets):
+        copies = jaxcompact.repeat(OFFSETS, offsets, total_repeat_length=9)
+        return copies, *(ours(name, X, offsets=offsets) for name in ("sum", "logaddexp"))
+
+    mesh, offsets = make_mesh(4), np.stack([OFFSETS + k for k in range(-1, 3)])
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.vmap(of_member))(shard(mesh, offsets, "i"))
+    assert_close(found, jax.vmap(of_member)(offsets))
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ def first_argmax(a, b):
 
 def packed_maps(f, g):
     """`compose` modulo 2**16, with both numbers in one word."""
-    factor = jax.lax.shift_right_logical(g, 16)
+    factor = jax.lax.shift_right_logical(g, g.dtype.type(16))
     return (f >> 16) * factor << 16 | (factor * f + g) & 0xFFFF
 
 

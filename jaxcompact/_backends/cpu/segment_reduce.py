@@ -21,7 +21,7 @@ from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.interface import NextIsBest, Plan, Refusal
 from jaxcompact._backends.segments import (
     Segments,
-    check_a_loop_is_accurate,
+    check_dtypes_suit_a_loop,
     run_on_segments,
     types_of_segments,
     widened_operator,
@@ -112,7 +112,7 @@ class Reduction(NamedTuple):
 
 
 def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
-    if refusal := check_a_loop_is_accurate(call) or why_loops_are_slow():
+    if refusal := check_dtypes_suit_a_loop(call) or why_loops_are_slow():
         return refusal
     types = types_of_segments(call)
     columns = types.leaves[0].shape[2]

@@ -21,7 +21,7 @@ from jaxcompact._backends.calls import (
 )
 from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
 from jaxcompact._backends.segments import (
-    check_a_loop_is_accurate,
+    check_dtypes_suit_a_loop,
     run_on_segments,
     widened_operator,
 )
@@ -139,7 +139,7 @@ class SimdBackend(Backend):
         shape, operator = call.leaves[0].shape, widened_operator(call)
         if math.prod(shape) <= self.tuning.few_scanned_elements:
             return _TOO_SMALL
-        if refusal := check_a_loop_is_accurate(call) or check_operator(operator):
+        if refusal := check_dtypes_suit_a_loop(call) or check_operator(operator):
             return refusal
         lanes = choose_lanes(math.prod(shape[call.axis + 1 :]))
         if lanes is None:

@@ -1,7 +1,7 @@
 """Launches the two passes of a reduction of segments.
 
 The rows are cut into tiles. The first pass reduces each tile that lies within one segment. The
-second reduces each segment from those totals and from its other rows, which are under two tiles.
+second reduces each segment from those totals, and from its rows in the tiles at its two ends.
 So each row is read once, and threads share the work evenly, however long some segments are. The
 tiles depend on the shape alone, so the results don't depend on the number of threads.
 """
