@@ -27,7 +27,7 @@ from jaxcompact._primitives.segment_reduce import reduce_segments
 from jaxcompact._primitives.segment_scan import is_outside, reduce_by_scan, valid_offsets
 from jaxcompact._primitives.take import take
 from jaxcompact._scans.associative import associative_scan
-from jaxcompact._scans.elements import Elements, check_elements
+from jaxcompact._scans.elements import Combinable, check_elements
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import run_scan
 from jaxcompact._scans.unsharded import show_nans_to_checkify
@@ -172,7 +172,7 @@ def _by_the_primitive(
 
 
 def _by_a_scan(
-    elements: Elements, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+    elements: Combinable, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
 ) -> list[Array]:
     def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
         values = elements.tree.unflatten(leaves)

@@ -12,7 +12,7 @@ from jaxcompact._checks.values import check_leaves
 from jaxcompact._scans.run_scan import one_position
 
 
-class Elements(NamedTuple):
+class Combinable(NamedTuple):
     """A pytree whose leaves have one length along `axis`, and the function that combines two."""
 
     name: str  # of the public function, for errors
@@ -56,7 +56,7 @@ class Elements(NamedTuple):
         return results
 
 
-def check_elements(name: str, argument: str, fn: Any, elems: Any, axis: Any) -> Elements:
+def check_elements(name: str, argument: str, fn: Any, elems: Any, axis: Any) -> Combinable:
     if not callable(fn):
         raise TypeError(f"{name}: fn must be callable, got {type(fn).__name__}")
     labelled, tree = check_leaves(name, argument, elems)
@@ -70,7 +70,7 @@ def check_elements(name: str, argument: str, fn: Any, elems: Any, axis: Any) -> 
                 f"{name}: {label} must have length {first.shape[axis]} along axis {axis}, as "
                 f"{first_label} has, got shape {leaf.shape}"
             )
-    return Elements(name, argument, fn, tree, labelled, axis)
+    return Combinable(name, argument, fn, tree, labelled, axis)
 
 
 def _as_tuples(tree: Any) -> Any:
