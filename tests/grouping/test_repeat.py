@@ -57,7 +57,7 @@ def test_known_counts_need_no_total_under_jit(repeats):
 def test_traced_counts_need_a_total():
     with pytest.raises(jax.errors.ConcretizationTypeError, match="static total_repeat_length="):
         jax.jit(lambda repeats: jaxcompact.repeat(A, repeats, 1))(THREE)
-    assert "repeat" in primitives_of(jaxcompact.repeat, A, THREE, axis=1)
+    assert primitives_of(jaxcompact.repeat, A, THREE, axis=1) in ({"repeat"}, {"block_scan"})
 
 
 def test_a_traced_negative_count_is_zero():

@@ -10,6 +10,7 @@ from jax import lax
 from jax.experimental import checkify, jet
 
 import jaxcompact
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 from tests.support.choices import backends_of, misses_of
 from tests.support.compilations import counting_compilations
 from tests.support.cpu_executables import compile_on_cpu
@@ -245,7 +246,8 @@ def test_the_code_for_matrix_products_does_not_grow_with_the_length():
         scan = jax.jit(functools.partial(jaxcompact.associative_scan, jnp.matmul))
         return scan.trace(x).lower(lowering_platforms=("cpu",)).as_text().count("\n")
 
-    assert products(10_000) == products(1_000_000)
+    # An older XLA would interpret the loop, so a longer axis takes another level of stretches.
+    assert products(1_000_000) <= (1 if WIDE_LOOPS else 2) * products(10_000)
 
 
 @pytest.mark.slow

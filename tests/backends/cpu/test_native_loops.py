@@ -14,6 +14,7 @@ from jax import lax
 import jaxcompact
 from jaxcompact._backends.cpu.native import interpreted_loops
 from jaxcompact._core.jax_compat import WIDE_LOOPS
+from tests.support.choices import misses_of
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.scan_reference import (
     compose,
@@ -114,8 +115,11 @@ def test_associative_scans(name, x64):
         with jax.enable_x64(x64):
             elems = specs(shape, dtypes, x64)
             # Compiling a scan without a loop takes long, and would show nothing.
-            if "while" in jax.jit(scan).lower(elems).as_text():
-                assert not interpreted_loops(compile_on_cpu(scan, elems)), shape
+            has_a_loop = "while" in jax.jit(scan).lower(elems).as_text()
+            if has_a_loop and interpreted_loops(compile_on_cpu(scan, elems)):
+                # An older XLA has no native loop for many leaves. The backend must know that.
+                assert not WIDE_LOOPS and len(jax.tree.leaves(elems)) >= 4, shape
+                assert "would interpret" in misses_of(scan, elems), shape
 
 
 NAMED = ["cumsum float32", "cumsum int32", "cumsum bfloat16", "cumsum complex64", "cumsum bool"]
