@@ -45,6 +45,8 @@ class Reduction(NamedTuple):
     tile: int  # the columns that a loop reduces at once
 
     def run(self, segments: Segments) -> list[Array]:
+        # Without the barrier, XLA repeats the leaves' producer in each of the fusion's gathers.
+        segments = lax.optimization_barrier(segments)
         results = jax.vmap(self._reduce_short_segments)(segments)
         if self.fused_length >= segments.leaves[0].shape[1]:
             return results
