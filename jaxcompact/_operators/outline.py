@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.jax_compat import called_jaxpr, core
+from jaxcompact._core.jax_compat import WIDE_LOOPS, called_jaxpr, core
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import Step
 from jaxcompact._operators.reader import CALLS
@@ -114,6 +114,7 @@ def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
         lax.expand_dims(a, range(a.ndim, rank)),
         lax.expand_dims(b, range(1 + len(a_batch), a.ndim)),
     )
-    if math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
+    # JAX 0.10.2 crashes in a sum of products that has seven axes, which vmap may give this one.
+    if WIDE_LOOPS and math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
         return (a * b).sum(0, a.dtype)
     return functools.reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))

@@ -223,3 +223,23 @@ def test_a_hundred_million_float32_values_stay_accurate():
     for x in np.random.default_rng(0).random(10**8, np.float32), np.full(10**8, 0.1, np.float32):
         error = np.asarray(jaxcompact.cumsum(x))[::1009] / x.cumsum(dtype=np.float64)[::1009] - 1
         assert abs(error).max() < 2e-7
+
+
+@pytest.mark.slow
+def test_the_gradient_of_affine_maps_with_many_axes():
+    """On JAX 0.10.2 this takes stretches, whose products of matrices have seven axes."""
+    rng = np.random.default_rng(0)
+    a, b = 0.5 * rng.random((429, 4, 5, 2, 2), np.float32), rng.random((429, 4, 5, 2), np.float32)
+
+    def gradient(scan):
+        loss = lambda a, b: (scan(affine_maps, (a, b))[1] ** 2).sum()
+        return jax.jit(jax.grad(loss, (0, 1)))(a, b)
+
+    def serially(fn, maps):
+        start = jnp.zeros_like(a[0]), jnp.zeros_like(b[0])
+        return jax.lax.scan(lambda state, row: (fn(state, row),) * 2, start, maps)[1]
+
+    for found, expected in zip(
+        gradient(jaxcompact.associative_scan), gradient(serially), strict=True
+    ):
+        np.testing.assert_allclose(found, expected, rtol=1e-3)
