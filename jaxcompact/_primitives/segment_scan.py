@@ -49,6 +49,9 @@ def reduce_by_scan(
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
     starts = list(map(broadcast_via_float32, inits, totals))
+    # This select changes no value. Under vmap it gives the inits the totals' sharded batch,
+    # which a function such as jnp.stack needs alike in all its operands.
+    starts = where_flagged(lax.full_like(is_empty, True), starts, totals)
     combined = combine(*(stop_gradient_where(is_empty, side) for side in (starts, totals)))
     return where_flagged(is_empty, starts, combined)
 

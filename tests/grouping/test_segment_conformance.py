@@ -15,7 +15,6 @@ from tests.support.scan_reference import (
     compose,
     first_argmax,
     odd_maps,
-    packed_maps,
     weighted_mean,
 )
 from tests.support.tiers import DEFAULT, SLOW, each_backend, on_backends, quick_first
@@ -34,6 +33,15 @@ def steps(shape, dtype):
     return np.random.default_rng(0).integers(-9, 10, shape).astype(dtype)
 
 
+def in_one_word(f, g):
+    """`compose` modulo 2**16 on uint32. NumPy can run it, so the reference compiles nothing."""
+    return (f >> 16) * (g >> 16) << 16 | ((g >> 16) * f + g) & 0xFFFF
+
+
+def words(shape):
+    return odd_maps(shape, np.uint32)[1] | 1 << 16
+
+
 SHAPES_AND_SEGMENTS = {
     "short": ((9001,), 2503),
     "long": ((20_011,), 37),
@@ -49,7 +57,7 @@ SHAPES_AND_SEGMENTS = {
 @pytest.mark.parametrize("build", each_backend(gpu=SLOW, simd=DEFAULT))
 def test_an_operator_that_does_not_commute(build, case):
     shape, segments = SHAPES_AND_SEGMENTS[case]
-    check(build, packed_maps, odd_maps(shape)[1] | 1 << 16, segments, init=(3 << 16) + 5)
+    check(build, in_one_word, words(shape), segments, init=(3 << 16) + 5)
 
 
 @pytest.mark.parametrize("case", quick_first(["short", "long", "rows"], ["long"]))
@@ -114,7 +122,7 @@ def test_an_operator_on_matrices(build):
 @pytest.mark.slow
 @pytest.mark.parametrize("axes", [(0, 0), (0, None), (1, None), (None, 0)], ids=str)
 def test_a_batch(build, axes):
-    x, offsets = odd_maps((7, 1501))[1] | 1 << 16, np.stack(list(varied_offsets(1501, 200)))
+    x, offsets = words((7, 1501)), np.stack(list(varied_offsets(1501, 200)))
     given = [
         a[1] if axis is None else np.moveaxis(a, 0, axis)
         for a, axis in zip((x, offsets), axes, strict=True)
@@ -122,8 +130,8 @@ def test_a_batch(build, axes):
     x, offsets = (
         a[[1] * 7] if axis is None else a for a, axis in zip((x, offsets), axes, strict=True)
     )
-    reduce = jax.vmap(functools.partial(jaxcompact.segment_reduce, packed_maps, init=1 << 16), axes)
-    expected = rowwise(lambda *row: reduced(packed_maps, *row, 1 << 16), x, offsets)
+    reduce = jax.vmap(functools.partial(jaxcompact.segment_reduce, in_one_word, init=1 << 16), axes)
+    expected = rowwise(lambda *row: reduced(in_one_word, *row, 1 << 16), x, offsets)
     assert_same(build(reduce, *given)(*given), expected)
 
 
