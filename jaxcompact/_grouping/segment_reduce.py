@@ -21,7 +21,7 @@ from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._core.types import clamp_to_index, index_dtype, is_on_a_mesh, under_jit
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.operator import Operator, independent_groups
 from jaxcompact._operators.program import CHEAP
 from jaxcompact._primitives.segment_reduce import reduce_segments
 from jaxcompact._primitives.segment_scan import is_outside, reduce_by_scan, valid_offsets
@@ -140,12 +140,7 @@ def _as_indices(offsets: Array, length: int) -> Array:
 
 def _independent_groups(operator: Operator) -> list[list[int]]:
     """The leaves, in groups that don't read each other."""
-    groups: list[set[int]] = []
-    for leaf in range(len(operator.dtypes)):
-        read = set(operator.leaves_read([leaf]))
-        tied = [group for group in groups if group & read]
-        groups = [*(group for group in groups if not group & read), read.union(*tied)]
-    return list(map(sorted, groups))
+    return independent_groups(range(len(operator.dtypes)), operator.leaves_read)
 
 
 def _suits_the_primitive(read: ScalarOperator, leaves: Sequence[Array]) -> bool:

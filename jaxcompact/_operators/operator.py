@@ -158,6 +158,18 @@ class Operator(Program):
         return self.values_behind(self.results[leaf] for leaf in leaves)
 
 
+def independent_groups(
+    leaves: Iterable[int], needed_by: Callable[[Iterable[int]], list[int]]
+) -> list[list[int]]:
+    """Splits `leaves` into sorted groups, no two of which need the same leaf."""
+    groups: list[list[int]] = []
+    for leaf in leaves:
+        needed = set(needed_by([leaf]))
+        tied = [group for group in groups if needed & set(needed_by(group))]
+        groups = [*(group for group in groups if group not in tied), sum(tied, [leaf])]
+    return list(map(sorted, groups))
+
+
 def sum_of_counts(dtype: np.dtype) -> Operator:
     add = Step(dtype, lax.add_p, inputs=(0, 1))
     return Operator((dtype, dtype), (add,), results=(2,), named=NamedScan.TILE_COUNTS)

@@ -18,6 +18,7 @@ from jaxcompact._backends.cpu.short_scan import OneFusion
 from jaxcompact._backends.cpu.stretch_scan import LONGEST_STRETCH, Stretches
 from jaxcompact._backends.interface import NextIsBest, Plan, Refusal, not_scalar
 from jaxcompact._core.jax_compat import WIDE_LOOPS
+from jaxcompact._operators.operator import independent_groups
 from jaxcompact._operators.precision import needs_compensation, why_it_may_stall, why_not_widened
 from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 
@@ -72,12 +73,8 @@ def _independent_parts(job: ScanJob) -> list[ScanJob]:
     """Results that share no carried leaf get loops of their own, which XLA may run at once."""
     if not _is_large(job):
         return [job]
-    parts: list[list[int]] = []
-    for leaf in job.kept:
-        carried = set(job.operator.leaves_carried([leaf]))
-        tied = [part for part in parts if carried & set(job.operator.leaves_carried(part))]
-        parts = [*(part for part in parts if part not in tied), sum(tied, [leaf])]
-    return [dataclasses.replace(job, kept=tuple(sorted(part))) for part in parts]
+    parts = independent_groups(job.kept, job.operator.leaves_carried)
+    return [dataclasses.replace(job, kept=tuple(part)) for part in parts]
 
 
 def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
