@@ -66,7 +66,7 @@ def _as_segments(
 
 
 def _made_valid(offsets: Array, length: int) -> Array:
-    """On a CPU, testing the offsets costs far less than their running maximum."""
+    """Good offsets skip the loop, which would be slow wherever XLA interprets it."""
 
     def mend(offsets: Array) -> Array:  # lax.scan compiles much sooner than lax.cummax.
         raise_to = lambda highest, offset: (lax.max(highest, jnp.minimum(offset, length)),) * 2

@@ -144,7 +144,7 @@ def _independent_groups(operator: Operator) -> list[list[int]]:
 
 
 def _suits_the_primitive(read: ScalarOperator, leaves: Sequence[Array]) -> bool:
-    """A costly step, such as a division, is faster in a scan, which also shows it to checkify."""
+    """A costly step, such as a division, is left to a scan, which shows it to checkify."""
     if not read.is_plain or not read.operator.names <= CHEAP:
         return False
     groups = _independent_groups(read.operator)
