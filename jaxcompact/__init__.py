@@ -24,7 +24,7 @@ from jaxcompact._scans.cumulative import (
 )
 from jaxcompact._scans.recurrence import linear_recurrence
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Compacted",

@@ -1,9 +1,14 @@
 """The fixtures that run a test on each backend."""
 
+import contextlib
+import functools
+
 import jax
 import pytest
 
+import jaxcompact
 from jaxcompact._backends.cpu import native, probe
+from jaxcompact._backends.simd import loading
 from jaxcompact._core import jax_compat
 from tests.support import backends, tiers
 
@@ -46,6 +51,14 @@ def live_backend(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True)
+def without_simd_if_marked_cpu(request):
+    """Other tests take the defaults, and so the vector kernels on inputs that are large enough."""
+    is_marked = request.node.get_closest_marker("cpu")
+    with jaxcompact.options(simd=False) if is_marked else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def checking_leaks():
     with jax.checking_leaks():
@@ -74,6 +87,19 @@ def no_native_loops(untested_jax, monkeypatch):
     monkeypatch.setattr(probe, "compiles_natively", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="XLA interprets loops"):
         probe.why_loops_are_slow()
+
+
+@pytest.fixture
+def a_new_process():
+    """What a process has built, and whether it could load the vector kernels, is forgotten."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "_load", functools.cache(loading._load.__wrapped__))
+        patch.setattr(loading, "has_run_on_this_system", lambda: True)
+        loading.warn_once.cache_clear()
+        jax.clear_caches()
+        with jax.default_device(jax.devices("cpu")[0]):
+            yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness.device_clock import Times, time_on_gpu
 from benchmarks.harness.peers import on_gpu
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._dispatch.options import current_options
 
 OURS = "jaxcompact"
 
@@ -33,6 +33,7 @@ class Contender:
     compile_s: float | None = None  # tracing and lowering included
     # Overwrites the memory of earlier results, in which a call that wrote nothing would look right.
     erase: Callable[[], Any] = lambda: None
+    scratch_bytes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,10 +57,10 @@ def put_with_jax(args):
 
 
 def jitted(fn, *args, options=None):
-    """Compiles at once, under these `Options` or the default ones."""
+    """Compiles at once, under these `Options` or the current ones."""
 
     def call(*args):
-        with current_options(options or Options()):
+        with current_options(options or current_options.value):
             return fn(*args)
 
     inputs, start = rotating(args, put_with_jax), time.perf_counter()
@@ -68,7 +69,8 @@ def jitted(fn, *args, options=None):
     run = lambda: jax.block_until_ready(compiled(*next(inputs)))
     # JAX's allocator gives a new array the memory of the last one of that size.
     junk = lambda: jax.tree.map(lambda x: jax.numpy.ones(x.shape, x.dtype), compiled.out_info)
-    return Contender(run, jax.device_get, True, seconds, lambda: jax.block_until_ready(junk()))
+    erase, scratch = lambda: jax.block_until_ready(junk()), compiled.memory_analysis()
+    return Contender(run, jax.device_get, True, seconds, erase, scratch.temp_size_in_bytes)
 
 
 def from_peer(peer, fn, *args, fetch=lambda x: x):

@@ -12,6 +12,7 @@ import numpy as np
 from benchmarks.harness import race
 from benchmarks.harness.race import OURS
 from benchmarks.hunt.compactions import draw_compaction
+from benchmarks.hunt.hazards import add_hazards, is_no_worse, needs_more_scratch
 from benchmarks.hunt.jobs import log_uniform
 from benchmarks.hunt.known_cliffs import known_cliffs
 from benchmarks.hunt.reductions import draw_reduction
@@ -19,6 +20,7 @@ from benchmarks.hunt.scans import SERIAL, draw_scan
 from benchmarks.hunt.surroundings import surround
 from jaxcompact._dispatch.options import Options
 
+OFF = "simd off"
 LOSS, CLIFF = 0.8, 0.5  # JAX's time over ours
 NOISE_MS = 0.03  # A smaller difference is no loss.
 _ROUNDS, _ROUNDS_AFTER_A_LOSS = 5, 31
@@ -34,6 +36,8 @@ class Outcome(NamedTuple):
     rival: str
     rival_ms: float
     compile_s: dict[str, float]
+    scratch_bytes: int = 0
+    scratch_bytes_without_simd: float = np.inf
 
     @property
     def ratio(self):
@@ -43,52 +47,72 @@ class Outcome(NamedTuple):
         return self.ratio < ratio and self.ours_ms - self.rival_ms > NOISE_MS
 
     @property
+    def wastes_memory(self):
+        return needs_more_scratch(self.scratch_bytes, self.scratch_bytes_without_simd)
+
+    @property
     def compiles_slowly(self):
         limit = max(_COMPILE_S, _COMPILE_RATIO * self.compile_s.get(SERIAL, np.inf))
         return self.compile_s[OURS] > limit
 
 
-def draw(seed, number, most_elements):
+def draw(seed, number, most_elements, has_hazards=False):
     """Each case has a generator of its own, so that it can be drawn again alone."""
     rng = np.random.default_rng([seed, number])
-    elements = log_uniform(rng, min(1000, most_elements), most_elements)
+    elements = log_uniform(rng, min(10_000 if has_hazards else 1000, most_elements), most_elements)
     batch = log_uniform(rng, 2, elements // 8) if rng.random() < 0.3 else 1
     steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
     share = rng.random()
-    family = draw_reduction if share < 0.07 else draw_scan if share < 0.65 else draw_compaction
-    return surround(rng, family(rng, max(elements // batch // steps, 4)), batch, steps)
+    family = draw_reduction if share < 0.1 else draw_scan if share < 0.62 else draw_compaction
+    job = family(rng, max(elements // batch // steps, 4))
+    return surround(rng, add_hazards(rng, job) if has_hazards else job, batch, steps)
 
 
-def check(job, arrays, found):
+def check(job, arrays, found, without_simd=None):
+    """Whether `found` is right, or if there is a result `without_simd`, no worse than that."""
+
     def widened(x):
         is_inexact = jnp.issubdtype(x.dtype, jnp.inexact)
         return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64) if is_inexact else x
 
-    def matches(ours, expected):
+    def matches(ours, expected, off=None):
         if not (job.rounds and jnp.issubdtype(ours.dtype, jnp.inexact)):
-            return np.array_equal(ours, expected)
+            return (
+                ours.tobytes() == off.tobytes()
+                if off is not None
+                else np.array_equal(ours, expected)
+            )
         tolerance = _HALF_TOLERANCE if ours.dtype.itemsize == 2 else _TOLERANCE
+        if off is not None:
+            return is_no_worse(ours, off, widened(expected), tolerance)
         return np.linalg.norm(widened(ours) - expected) <= tolerance * np.linalg.norm(expected)
 
     with jax.enable_x64(job.rounds or jax.enable_x64.value):
         inputs = list(map(widened, arrays)) if job.rounds else arrays
-        expected = jax.device_get(jax.jit(job.spellings[job.reference])(*inputs))
-    return jax.tree.all(jax.tree.map(matches, jax.device_get(found), expected))
+        expected = jax.jit(job.spellings[job.reference])(*inputs)
+    results = [found, expected] if without_simd is None else [found, expected, without_simd]
+    return jax.tree.all(jax.tree.map(matches, *jax.device_get(results)))
 
 
 def run(job, settings):
     """The outcome of the race, or None if our result is wrong."""
-    arrays, options = job.arrays(), Options(simd=settings.simd)
+    arrays, off = job.arrays(), Options(simd=False)
+    options = {
+        OURS: off if settings.no_simd else Options(simd=settings.against_off or None),
+        OFF: off,
+    }
     with jax.enable_x64(any(x.dtype == np.float64 for x in arrays)):
         spellings = job.spellings
-        if settings.against_default:
-            spellings = {OURS: spellings[OURS], "simd off": spellings[OURS]}
+        if settings.against_off:
+            spellings = dict.fromkeys([OURS, OFF], spellings[OURS])
         contenders = {
-            name: race.jitted(fn, *arrays, options=options if name == OURS else None)
+            name: race.jitted(fn, *arrays, options=options.get(name))
             for name, fn in spellings.items()
         }
-        if not check(job, arrays, contenders[OURS].call()):
+        results = (contenders[name].call() for name in (OURS, OFF) if name in contenders)
+        if not check(job, arrays, *results):
             return None
+        scratch = [contenders[name].scratch_bytes for name in (OURS, OFF) if name in contenders]
         compile_s = {name: contender.compile_s for name, contender in contenders.items()}
 
         def timed(names, rounds):
@@ -98,7 +122,7 @@ def run(job, settings):
         def outcome(names, rounds):
             times = timed([OURS, *names], rounds)
             rival = min(names, key=times.get)
-            return Outcome(times[OURS], rival, times[rival], compile_s)
+            return Outcome(times[OURS], rival, times[rival], compile_s, *scratch)
 
         first = timed(contenders.keys() - {OURS}, 2)
         rivals = [name for name, ms in first.items() if ms < _HOPELESS * min(first.values())]
@@ -112,6 +136,10 @@ def describe(outcome):
     times = f"{outcome.ours_ms:.3g} ms, {outcome.rival} {outcome.rival_ms:.3g}"
     serial = f", {SERIAL} {outcome.compile_s[SERIAL]:.2f}" if SERIAL in outcome.compile_s else ""
     flags = " LOSS" * outcome.is_under(LOSS) + " SLOW TO COMPILE" * outcome.compiles_slowly
+    if outcome.wastes_memory:
+        flags += (
+            f" SCRATCH {outcome.scratch_bytes:,} bytes, {outcome.scratch_bytes_without_simd:,} off"
+        )
     compiled = f"compiled in {outcome.compile_s[OURS]:.2f} s{serial}"
     return f"{outcome.ratio:.2f}x{flags} ({times}; {compiled})"
 
@@ -123,7 +151,8 @@ def summarise(outcomes):
     return (
         f"{len(outcomes)} cases on JAX {jax.__version__}: {len(outcomes) - len(timed)} wrong, "
         f"{under(LOSS)} under {LOSS}x, {under(CLIFF)} under {CLIFF}x, "
-        f"{sum(outcome.compiles_slowly for outcome in timed)} slow to compile; "
+        f"{sum(outcome.compiles_slowly for outcome in timed)} slow to compile, "
+        f"{sum(outcome.wastes_memory for outcome in timed)} with too much scratch; "
         f"geometric mean {mean:.2f}x"
     )
 
@@ -136,8 +165,8 @@ def parse_arguments(arguments):
     add("--only", type=int, nargs="+", help="the numbers of the cases to run again")
     add("--known", action="store_true", help="race the known cliffs in place of random calls")
     add("--elements", type=int, default=1 << 21, help="the most elements in one array")
-    add("--simd", action="store_true", help="turn the vector kernels on")
-    add("--against-default", action="store_true", help="race our default path in place of JAX")
+    add("--no-simd", action="store_true", help="turn the vector kernels off")
+    add("--against-off", action="store_true", help="race them on against off, with harder draws")
     return parser.parse_args(arguments)
 
 
@@ -145,14 +174,20 @@ def main(arguments=None):
     settings = parse_arguments(arguments)
     known = known_cliffs(np.random.default_rng(settings.seed)) if settings.known else []
     rerun = f"python -m benchmarks.hunt --seed {settings.seed} --elements {settings.elements}"
-    switches = "known", "simd", "against_default"
+    switches = "known", "no_simd", "against_off"
     rerun += "".join(f" --{s.replace('_', '-')}" for s in switches if getattr(settings, s))
     outcomes = []
     for number in settings.only or range(len(known) or settings.cases):
-        job = known[number] if known else draw(settings.seed, number, settings.elements)
+        drawn = settings.seed, number, settings.elements, settings.against_off
+        job = known[number] if known else draw(*drawn)
         outcomes.append(outcome := run(job, settings))
         print(f"[{number}] {job.label}: {describe(outcome)}", flush=True)
-        if outcome is None or outcome.is_under(LOSS) or outcome.compiles_slowly:
+        if (
+            not outcome
+            or outcome.is_under(LOSS)
+            or outcome.compiles_slowly
+            or outcome.wastes_memory
+        ):
             print(f"    {rerun} --only {number}", flush=True)
         jax.clear_caches()  # Thousands of executables would exhaust the process's memory maps.
     print(summarise(outcomes))

@@ -20,7 +20,7 @@ def _share_and_size(rng, length):
 
 def _rows(rng, elements):
     """A number of rows, the shape of one, and its dtype."""
-    row = (log_uniform(rng, 2, 128),) if rng.random() < 0.3 else ()
+    row = (log_uniform(rng, 2, 1024),) if rng.random() < 0.3 else ()
     return max(elements // max(row, default=1), 2), row, pick(rng, _DTYPES)
 
 

@@ -9,7 +9,13 @@ from benchmarks.harness.race import OURS
 from benchmarks.hunt.compactions import group_job
 from benchmarks.hunt.jobs import Job
 from benchmarks.hunt.scans import scan_job
-from benchmarks.hunt.surroundings import after_a_product, in_a_loop, under_vmap, with_its_gradient
+from benchmarks.hunt.surroundings import (
+    after_a_product,
+    in_a_loop,
+    under_vmap,
+    with_its_gradient,
+    wrapped,
+)
 
 _OTHER = "our other spelling"
 
@@ -41,6 +47,15 @@ def _sparse_updates(rng, length=10**6, size=2500, steps=10):
     return Job(f"expand of 0.2% into {length}; in a loop of {steps}", spellings, arrays, _OTHER)
 
 
+def _scaled_recurrences(rng, batch_axis):
+    """Under vmap, the products with a shared factor move the batch axis to the front."""
+    job = scan_job(rng, "linear_recurrence", "float32", (128,), 0)
+    arrays = lambda: [*job.arrays(), np.ones(128, np.float32)]
+    wrap = lambda fn: lambda a, b, c: fn(a * c, b * c)
+    scaled = wrapped(job, "both scaled", wrap, arrays=arrays)
+    return under_vmap(scaled, 1024, (batch_axis, batch_axis, None))
+
+
 def known_cliffs(rng):
     def scan(name, shape, axis=0, dtype="float32"):
         return scan_job(rng, name, dtype, shape, axis)
@@ -50,6 +65,7 @@ def known_cliffs(rng):
         with_its_gradient(scan("four leaves", (8, 16384))),
         with_its_gradient(scan("cumprod", (54, 397, 12), 2)),
         under_vmap(after_a_product(scan("linear_recurrence", (128,))), 1024, (1, 1)),
+        *(_scaled_recurrences(rng, axis) for axis in (1, 0)),
         scan("linear_recurrence", (16384, 31), dtype="complex64"),
         with_its_gradient(scan("affine maps", (65536, 4, 4))),
         scan("affine maps", (65536, 4, 4)),

@@ -29,9 +29,11 @@ def draw_offsets(rng, spread, rows, segments=None):
 
 
 def draw_reduction(rng, elements):
-    name = pick(rng, ["cumsum", "cumsum", "cumsum", "cummax", "argmax", "pairs", "softmax"])
+    name = pick(
+        rng, ["cumsum", "cumsum", "cumsum", "cumprod", "cummax", "argmax", "pairs", "softmax"]
+    )
     kind, spread = KINDS[name], pick(rng, SPREADS)
-    row = (log_uniform(rng, 2, 128),) if rng.random() < 0.4 else ()
+    row = (log_uniform(rng, 2, 1024),) if rng.random() < 0.4 else ()
     rows, dtype = max(elements // max(row, default=1), 2), jnp.dtype(pick(rng, kind.dtypes))
     count = max(rows // log_uniform(rng, 2, 3000), 1)
     init = list(kind.identity)

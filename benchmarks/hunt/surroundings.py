@@ -12,7 +12,7 @@ from benchmarks.hunt.jobs import pick
 _DISTINCT_MEMBERS = 5  # A larger batch repeats these, so that it is quick to draw.
 
 
-def _wrapped(job, note, wrap, **changes):
+def wrapped(job, note, wrap, **changes):
     spellings = {name: wrap(fn) for name, fn in job.spellings.items()}
     return dataclasses.replace(job, label=f"{job.label}; {note}", spellings=spellings, **changes)
 
@@ -27,13 +27,13 @@ def after_a_concatenation(job):
     def wrap(fn):
         return lambda *xs: fn(*(jnp.concatenate(xs[k : k + 2]) for k in range(0, len(xs), 2)))
 
-    return _wrapped(job, "after a concatenation", wrap, arrays=halves)
+    return wrapped(job, "after a concatenation", wrap, arrays=halves)
 
 
 def after_a_transpose(job):
     arrays = lambda: [x.T.copy() for x in job.arrays()]
     wrap = lambda fn: lambda *xs: fn(*(x.T for x in xs))
-    return _wrapped(job, "after a transpose", wrap, arrays=arrays)
+    return wrapped(job, "after a transpose", wrap, arrays=arrays)
 
 
 def after_a_product(job):
@@ -42,17 +42,17 @@ def after_a_product(job):
     def wrap(fn):
         return lambda x, *xs: fn(x * lax.optimization_barrier(jnp.ones(x.shape, x.dtype)), *xs)
 
-    return _wrapped(job, "after a product", wrap)
+    return wrapped(job, "after a product", wrap)
 
 
 def before_a_product(job):
     wrap = lambda fn: lambda *xs: jax.tree.map(lambda y: y * 2 + 1, fn(*xs))
-    return _wrapped(job, "before a product", wrap)
+    return wrapped(job, "before a product", wrap)
 
 
 def before_a_maximum(job):
     wrap = lambda fn: lambda *xs: jax.tree.map(lambda y: abs(y).max(0), fn(*xs))
-    return _wrapped(job, "before a maximum", wrap)
+    return wrapped(job, "before a maximum", wrap)
 
 
 def with_its_gradient(job):
@@ -66,7 +66,7 @@ def with_its_gradient(job):
 
         return lambda *xs: jax.grad(loss)({k: x for k, x in enumerate(xs) if _is_inexact(x)}, xs)
 
-    return _wrapped(job, "its gradient", wrap, rounds=True)
+    return wrapped(job, "its gradient", wrap, rounds=True)
 
 
 def can_be_differentiated(job):
@@ -95,13 +95,13 @@ def under_vmap(job, size, axes):
         return mapped
 
     arrays = lambda: _batches(job, size, axes)
-    return _wrapped(job, f"vmap of {size} on {axes}", wrap, arrays=arrays)
+    return wrapped(job, f"vmap of {size} on {axes}", wrap, arrays=arrays)
 
 
 def in_a_loop(job, steps):
     arrays = lambda: _batches(job, steps, [0] * len(job.arrays()))
     wrap = lambda fn: lambda *xs: lax.map(lambda row: fn(*row), xs)
-    return _wrapped(job, f"in a loop of {steps}", wrap, arrays=arrays)
+    return wrapped(job, f"in a loop of {steps}", wrap, arrays=arrays)
 
 
 def draw_vmap_axes(rng, job):

@@ -1,7 +1,6 @@
 """Sums of segments, beside jax.ops.segment_sum with its ids ready and NumPy's reduceat."""
 
 import functools
-import importlib.util
 import itertools
 
 import jax
@@ -9,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
-from benchmarks.harness.peers import on_gpu
 from benchmarks.harness.race import OURS, Case, Contender, jitted
 from benchmarks.hunt.reductions import SPREADS, draw_offsets
-from jaxcompact._dispatch.options import Options
 
 _ELEMENTS, _COLUMNS = 1 << 20, 48
 
@@ -37,12 +34,9 @@ def cases(_settings, _peers):
         by_numpy = functools.partial(np.add.reduceat, x, offsets[:-1][lengths > 0])
         peers = {"segment_sum": theirs, "reduceat": Contender(by_numpy, None, on_device=False)}
         label, expected = f"{list(shape)}, {kind}", jax.device_get(theirs.call())
-        groups = {"segment_reduce": Options()}
-        if importlib.util.find_spec("llvmlite") and not on_gpu():
-            groups["segment_reduce, simd"] = Options(simd=True)
-        for group, options in groups.items():
-            ours = jitted(sum_segments, x, offsets, options=options)
-            yield Case(group, label, expected, {OURS: ours, **peers})
+        yield Case(
+            "segment_reduce", label, expected, {OURS: jitted(sum_segments, x, offsets), **peers}
+        )
 
 
 def figures(settings):

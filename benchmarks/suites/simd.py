@@ -21,7 +21,8 @@ SIMD = Options(simd=True)
 
 
 def both_paths(fn, *args):
-    return {OURS: jitted(fn, *args, options=SIMD), XLA_PATH: jitted(fn, *args)}
+    off = Options(simd=False)
+    return {OURS: jitted(fn, *args, options=SIMD), XLA_PATH: jitted(fn, *args, options=off)}
 
 
 def cases(settings, _peers):

@@ -71,3 +71,11 @@ def test_report_gives_ratios_and_allows_for_absent_peers():
 def test_the_report_of_costs():
     table = python("-m", "benchmarks.suites.sharding", JAX_PLATFORMS="cpu")
     assert "| cumsum | 8 | 32 |" in table
+
+
+@pytest.mark.simd
+@pytest.mark.slow
+def test_the_costs_of_first_calls():
+    small = "--rounds", "1", "--operators", "2", "--interrupts", "1"
+    output = python("-m", "benchmarks.first_calls", *small)
+    assert "off: 2 operators keep" in output and "and then right': 1" in output

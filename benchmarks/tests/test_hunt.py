@@ -3,10 +3,12 @@
 import dataclasses
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.harness.race import OURS
 from benchmarks.hunt import __main__ as hunt
+from benchmarks.hunt.hazards import is_no_worse
 
 SMALL = ["--elements", "3000"]
 
@@ -27,11 +29,9 @@ def test_a_case_is_the_same_when_drawn_alone():
     "cases, flags",
     [
         pytest.param(6, [], marks=pytest.mark.slow),
-        pytest.param(
-            4, ["--simd", "--against-default"], marks=[pytest.mark.slow, pytest.mark.simd]
-        ),
+        pytest.param(4, ["--against-off"], marks=[pytest.mark.slow, pytest.mark.simd]),
         pytest.param(150, ["--seed", "77"], marks=pytest.mark.sweep),
-        pytest.param(13, ["--known"], marks=pytest.mark.sweep),
+        pytest.param(15, ["--known"], marks=pytest.mark.sweep),
     ],
 )
 def test_every_value_is_right(cases, flags, capsys):
@@ -61,7 +61,22 @@ def test_a_wrong_value_fails_the_command(monkeypatch, capsys):
 def test_a_loss_is_printed_with_its_command(monkeypatch, capsys, ours_ms, losses):
     outcome = hunt.Outcome(ours_ms, "tree", 0.6 * ours_ms, {OURS: 0.1})
     monkeypatch.setattr(hunt, "run", lambda *_: outcome)
-    hunt.main([*SMALL, "--seed", "5", "--only", "3", "--simd"])
+    hunt.main([*SMALL, "--seed", "5", "--only", "3", "--no-simd"])
     printed = capsys.readouterr().out
-    assert printed.count("benchmarks.hunt --seed 5 --elements 3000 --simd --only 3") == losses
+    assert printed.count("benchmarks.hunt --seed 5 --elements 3000 --no-simd --only 3") == losses
     assert f"{losses} under 0.8x, 0 under 0.5x" in printed
+
+
+@pytest.mark.parametrize(
+    "on, off, is_fine",
+    [(np.nan, 1, False), (0, 1, False), (np.nan, np.nan, True), (1, np.nan, True), (1, 1, True)],
+)
+def test_only_a_result_that_is_worse_than_off_counts(on, off, is_fine):
+    results = (np.float32([x, 2, np.inf]) for x in (on, off))
+    assert is_no_worse(*results, np.float64([1, 2, 1e99]), tolerance=1e-3) == is_fine
+
+
+def test_scratch_of_over_twice_as_much_is_printed():
+    outcome = lambda scratch: hunt.Outcome(1, hunt.OFF, 1, {OURS: 0.1}, scratch, 10**6)
+    assert "SCRATCH" in hunt.describe(outcome(3_000_001))
+    assert "SCRATCH" not in hunt.describe(outcome(3_000_000))

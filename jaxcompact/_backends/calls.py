@@ -35,6 +35,7 @@ class TileCount(Call):
 
     flags: Flags
     dtype: np.dtype
+    is_stored: bool = True  # If not, XLA may compute the tested array within its own fusions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,8 @@ class BlockScan(Call):
     inits: Sequence[Array]  # empty, or one array for each leaf, of length 1 along the axis
     direction: Direction
     kept: tuple[int, ...] = (0,)
+    # If the leaves are computed from transposed arrays, their axes in the order of those in memory.
+    memory_order: tuple[int, ...] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -108,6 +111,8 @@ class ColumnCall(Call):
     is_transposed: bool = False
     # The values that move are the array that the predicate tests, so one read can serve both.
     moves_tested: bool = False
+    # If not, XLA may compute the values within a gather, and then only those that are gathered.
+    values_are_stored: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

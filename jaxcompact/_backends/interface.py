@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from jax import Array
 
@@ -48,6 +48,13 @@ class Plan(Generic[SomeCall]):
     misses: Sequence[Refusal] = ()  # why the backend's faster forms don't apply
 
 
+class Switches(NamedTuple):
+    """The user's options that enable backends."""
+
+    backend: str
+    simd: bool | None
+
+
 def not_scalar(why: str) -> Refusal:
     advice = "Operators that work element by element are the fastest."
     return Refusal(f"the operator is no plain function of scalars: {why}", advice)
@@ -61,15 +68,19 @@ class Backend(abc.ABC):
     # The alignment in bytes that an array's address needs, keyed by `Device.platform`.
     alignments: ClassVar[Mapping[str, int]] = {}
 
-    def is_enabled(self, backend_option: str, simd_option: bool) -> bool:
-        return backend_option != "pallas"
+    def is_enabled(self, switches: Switches) -> bool:
+        return switches.backend != "pallas"
 
-    def turn_on(self, must_be_installed: bool) -> None:
-        """Prepares a backend that is opt-in. It may raise an error that names a missing extra."""
+    def why_off(self, call: Call, switches: Switches) -> Refusal | None:
+        """For `explain`: how to enable the backend, if it would then serve the call faster."""
+        return None
+
+    def demand(self, must_load: bool) -> None:
+        """Answers `simd=True`. With `must_load`, it may raise an error that names an extra."""
         return None
 
     def plan_on(
-        self, devices: Sequence[Any] | None, call: Call, backend_option: str
+        self, devices: Sequence[Any] | None, call: Call, switches: Switches
     ) -> Plan[Any] | Refusal:
         """Plans the call if the backend can run on `devices`, which is None for an export."""
         return self.plan(call)
@@ -97,7 +108,7 @@ class Backend(abc.ABC):
         assert isinstance(call, Expand)
         return self.plan_expand(call)
 
-    def plan_total(self, call: Scatter) -> Plan[Scatter]:
+    def plan_total(self, call: Scatter) -> Plan[Scatter] | Refusal:
         """Plans a scatter whose only used result is the number of set flags."""
         return Plan(lambda call: [call.counted.total], "only the total")
 

@@ -23,6 +23,7 @@ from jaxcompact._compaction.selection import (
 )
 from jaxcompact._core.jax_compat import min_dim
 from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.producers import inlined_jit
 
 # If the condition is this many times shorter than the axis, cutting the values costs less than
 # padding the condition, even if the cut makes a copy.
@@ -173,7 +174,7 @@ def _length_to_search(flags: Array, a: Array, axis: int, length: int) -> int:
     return flags.size if _MUCH_SHORTER * flags.size <= length else length
 
 
-@functools.partial(jax.jit, static_argnames=("size", "with_count", "axis", "length"))
+@functools.partial(inlined_jit, static_argnames=("size", "with_count", "axis", "length"))
 def _select_slices(
     flags: Array | Selection,
     a: Array,

@@ -22,6 +22,7 @@ from jaxcompact._compaction.known import (
 )
 from jaxcompact._compaction.selection import Selection, count_selected, find_shards
 from jaxcompact._core.jax_compat import Tracer
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import is_key, under_jit
 
 Tree = TypeVar("Tree")
@@ -57,7 +58,7 @@ def at_exact_size(
     return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "length"), keep_unused=True)
+@functools.partial(inlined_jit, static_argnames=("axis", "length"), keep_unused=True)
 def _count(
     mask: Array | Flags, values: Sequence[Array], axis: int, length: int | None
 ) -> tuple[Selection, Array]:

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
@@ -21,6 +20,7 @@ from jaxcompact._compaction.selection import (
     scatter_selected,
     tested_array,
 )
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import index_dtype
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
@@ -228,7 +228,7 @@ def _find(
     return shard_results(name, (found, count) if return_count else found, sharding)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "shape", "layout", "with_count"))
+@functools.partial(inlined_jit, static_argnames=("size", "shape", "layout", "with_count"))
 def _find_indices(
     mask: Array | Flags | Selection,
     fills: Sequence[Array] | None,  # one for each axis

@@ -30,6 +30,7 @@ from jaxcompact._compaction.selection import (
     tested_array,
 )
 from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.types import index_dtype, is_on_a_mesh
 from jaxcompact._primitives.exact import in_place_of, move_exactly
@@ -104,7 +105,7 @@ def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
     return dataclasses.replace(flags, is_moved=True) if isinstance(flags, Flags) else flags
 
 
-@functools.partial(jax.jit, static_argnames=("size", "mask_axes"))
+@functools.partial(inlined_jit, static_argnames=("size", "mask_axes"))
 def _compact(
     mask: Array | Flags | Selection, leaves: list[Array], fills: Fills, size: int, mask_axes: int
 ) -> Scattered:
@@ -158,13 +159,13 @@ def expand(
     return jax.tree.unflatten(tree, shard_results("expand", results, sharding))
 
 
-@jax.jit
+@inlined_jit
 def _expand(flags: Array, leaves: list[Array], fills: list[Array | None]) -> list[Array]:
     moved = expand_selected(count_selected(flags), leaves, fills)
     return [x.reshape(flags.shape + x.shape[1:]) for x in moved]
 
 
-@jax.jit
+@inlined_jit
 def _expand_into(flags: Array, leaves: list[Array], olds: list[Array]) -> list[Array]:
     """Rows of True, expanded with the leaves, mark the positions that get a row."""
     pairs = zip(leaves, olds, strict=True)

@@ -5,6 +5,7 @@ Only Pallas and `jet` are imported elsewhere, since a change in them must not br
 """
 
 import concurrent.futures
+import inspect
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -21,6 +22,8 @@ NEWEST_TESTED_JAX = (0, 12, 2)
 NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # JAX's CUDA plugin may lag behind JAX.
 # From this version on, XLA:CPU compiles a loop to native code however wide its step is.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
+# The value of jit's `inline` that inlines while JAX traces. True once meant that.
+INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
 def is_newer_than_tested() -> bool:
@@ -65,6 +68,13 @@ def called_jaxpr(eqn: Any) -> Any:
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """JAX 0.12 passes another argument between the used results and the equation."""
     pe.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def register_uncached_lowering(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """JAX calls `cacheable` temporary. Without it, the rule sees its operands as arguments."""
+    is_known = "cacheable" in inspect.signature(mlir.register_lowering).parameters
+    keywords: dict[str, Any] = {"cacheable": False} if is_known else {}
+    mlir.register_lowering(primitive, rule, **keywords)
 
 
 def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:

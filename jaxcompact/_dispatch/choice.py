@@ -13,7 +13,7 @@ from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import mesh_of
 from jaxcompact._dispatch.backends import FALLBACK
 from jaxcompact._dispatch.options import Options
-from jaxcompact._dispatch.report import record
+from jaxcompact._dispatch.report import is_recording, record
 
 
 class Site(NamedTuple):
@@ -48,8 +48,10 @@ def choose_plan(
     refusals: list[Refusal] = []
     if not any(0 in aval.shape for aval in site.types):  # An empty array leaves nothing to tune.
         refusals = _check_site(site, options)
-        for backend in [] if refusals else _backends_for(site, options):
-            answer = backend.plan_on(site.devices, call, options.backend)
+        backends = [] if refusals else _backends_for(site, options)
+        refusals += _why_others_are_off(call, site, options) if backends else []
+        for backend in backends:
+            answer = backend.plan_on(site.devices, call, options.switches)
             if isinstance(answer, Plan):
                 record(name, site.types, backend.name, answer.form, [*refusals, *answer.misses])
                 return answer
@@ -71,6 +73,13 @@ def note_tree(name: str, x: Array, refusal: Refusal) -> None:
 
 def _backends_for(site: Site, options: Options) -> list[Backend]:
     return [b for b in options.candidates if options.allow(b) and b.platform in site.platforms]
+
+
+def _why_others_are_off(call: Call, site: Site, options: Options) -> list[Refusal]:
+    """A backend that is off is asked only for `explain`, so that off costs and risks nothing."""
+    here = [b for b in options.candidates if b.platform in site.platforms and is_recording()]
+    answers = (b.why_off(call, options.switches) for b in here if not options.allow(b))
+    return list(filter(None, answers))
 
 
 def _check_site(site: Site, options: Options) -> list[Refusal]:

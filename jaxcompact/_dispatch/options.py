@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
-from jaxcompact._backends.interface import Backend
+from jaxcompact._backends.interface import Backend, Switches
 from jaxcompact._backends.masks import TILE
 from jaxcompact._dispatch.backends import TUNED
 
@@ -18,7 +18,7 @@ Algorithm = Literal["auto", "scan_scatter", "lookback"]
 class Options(NamedTuple):
     backend: str = "auto"
     algorithm: str = "auto"
-    simd: bool = False
+    simd: bool | None = None  # None uses the vector kernels where they have run and can load.
     insists_on_algorithm: bool = True
     # Only tests and benchmarks set these two: to pass in another tuning, or to leave the portable
     # backend as the only one.
@@ -33,21 +33,25 @@ class Options(NamedTuple):
         """Lets derivatives fall back: the kernels may accept a scan but refuse its derivative."""
         return self._replace(insists_on_algorithm=False) if self.algorithm == "lookback" else self
 
+    @property
+    def switches(self) -> Switches:
+        return Switches(self.backend, self.simd)
+
     def allow(self, backend: Backend) -> bool:
-        return backend.is_enabled(self.backend, self.simd) and self.algorithm in backend.algorithms
+        return backend.is_enabled(self.switches) and self.algorithm in backend.algorithms
 
 
-def _simd_by_default() -> bool:
+def _simd_from_environment() -> bool | None:
     setting = os.environ.get("JAXCOMPACT_SIMD", "")
     if setting not in ("", "0", "1"):
         raise ValueError(f"JAXCOMPACT_SIMD must be 1 (on) or 0 (off), got {setting!r}")
     for backend in TUNED if setting == "1" else ():
-        backend.turn_on(must_be_installed=False)  # A program on a GPU never needs the extra.
-    return setting == "1"
+        backend.demand(must_load=False)  # A program on a GPU never needs the extra.
+    return setting == "1" if setting else None
 
 
 # Read it while tracing and bind it as a parameter: lowering may come after the context's exit.
-current_options = jax.make_user_context(Options(simd=_simd_by_default()))
+current_options = jax.make_user_context(Options(simd=_simd_from_environment()))
 
 
 class _Default(str):
@@ -63,7 +67,7 @@ def options(
     *,
     simd: bool | None = None,
 ) -> contextlib.AbstractContextManager[None]:
-    """Context manager that forces a backend or an algorithm, or turns on the CPU's vector kernels.
+    """Context manager that forces a backend or an algorithm, or switches the CPU's vector kernels.
 
     The choice holds for calls traced in this thread and is part of the jit cache key. A call
     that can't honour it raises a ValueError that says why. With only `simd` given, the backend
@@ -75,9 +79,10 @@ def options(
         algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in fewer launches
             where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs; it has been
             emulated, and not yet run on hardware.
-        simd: True lets the vector kernels serve a CPU's calls, which needs the extra
-            "simd". False turns them off, and None leaves them as they are. They start off, unless
-            `JAXCOMPACT_SIMD=1` is set when jaxcompact is imported. Only backend="auto" uses them.
+        simd: False turns the vector kernels off, and None leaves them as they are. True demands
+            them, and raises an ImportError if they can't load. They start on where the extra
+            "simd" is installed on x86-64 Linux, or as `JAXCOMPACT_SIMD` (1 or 0) says when
+            jaxcompact is imported. Only backend="auto" uses them.
 
     Example:
         >>> with jaxcompact.options(backend="xla"):
@@ -90,7 +95,7 @@ def options(
         raise ValueError(f"options: simd must be one of (True, False, None), got {simd!r}")
     if simd:
         for each in TUNED:
-            each.turn_on(must_be_installed=True)
+            each.demand(must_load=True)
     return _using(backend, algorithm, simd)
 
 

@@ -30,6 +30,10 @@ def recording_choices() -> Iterator[list[Choice]]:
         _log.reset(token)
 
 
+def is_recording() -> bool:
+    return _log.get() is not None
+
+
 def record(
     primitive: str, types: Sequence[Any], backend: str, form: str, refusals: Sequence[Refusal]
 ) -> None:

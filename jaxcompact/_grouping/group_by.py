@@ -13,6 +13,7 @@ from jaxcompact._checks.arrays import check_integers, check_static_count
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
 from jaxcompact._compaction.compacted import Result, Values, result_pytree
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._primitives.group import group
 from jaxcompact._primitives.partition import can_partition, partition
 from jaxcompact._primitives.take import take
@@ -75,7 +76,7 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
     return dataclasses.replace(grouped, values=jax.tree.unflatten(tree, grouped.values))
 
 
-@functools.partial(jax.jit, static_argnames="num_groups")
+@functools.partial(inlined_jit, static_argnames="num_groups")
 def _group_by(keys: Array, leaves: list[Array], num_groups: int) -> Grouped[Any]:
     flat = jnp.ravel(keys)
     sort = partition if can_partition(flat, num_groups) else group

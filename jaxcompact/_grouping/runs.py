@@ -24,6 +24,7 @@ from jaxcompact._compaction.selection import (
     scatter_selected,
 )
 from jaxcompact._core.bits import is_true
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import index_dtype, view
 from jaxcompact._primitives.exact import move_exactly
 from jaxcompact._scans.cumulative import cumsum
@@ -152,7 +153,7 @@ def _run_numbers(is_start: Array) -> Array:
     return cumsum(is_start) - 1
 
 
-@functools.partial(jax.jit, static_argnames="size")
+@functools.partial(inlined_jit, static_argnames="size")
 def _find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
     """The runs' values, starts and lengths, and then their count."""
     selection = count_selected(is_start)

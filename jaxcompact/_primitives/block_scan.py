@@ -14,6 +14,7 @@ from jax import Array
 from jaxcompact._backends.calls import BlockScan
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ShapedArray, batching
+from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._operators.operator import Operator
 from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.rules import Narrowed, batch_at, drop_unused_results
@@ -125,6 +126,10 @@ def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Nar
     )
 
 
-block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, unpack_scan)
+def _inspect(producers: Sequence[Producer], *, operator: Operator, **_: Any) -> dict[str, Any]:
+    return {"memory_order": memory_order(producers[: len(operator.dtypes)])}
+
+
+block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, unpack_scan, inspect=_inspect)
 batching.primitive_batchers[block_scan_p] = _batch
 drop_unused_results(block_scan_p, _narrow)

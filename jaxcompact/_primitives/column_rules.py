@@ -17,6 +17,7 @@ from jaxcompact._backends.calls import Call
 from jaxcompact._backends.masks import Column, Counted
 from jaxcompact._core.broadcasts import also_sharded_like
 from jaxcompact._core.jax_compat import ShapedArray, ad, batching, pe
+from jaxcompact._core.producers import Producer
 from jaxcompact._core.types import result_type, varying_axes, without_axis
 from jaxcompact._primitives.column_operands import OperandLayout, Operands
 from jaxcompact._primitives.planned import PlannedPrimitive
@@ -25,7 +26,7 @@ from jaxcompact._primitives.tangents import has_tangent, no_tangent
 
 
 def define_column_primitive(step: str, make_call: Callable[..., Call]) -> PlannedPrimitive:
-    primitive = PlannedPrimitive(step, _abstract_eval, make_call)
+    primitive = PlannedPrimitive(step, _abstract_eval, make_call, inspect=_inspect)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
@@ -86,6 +87,11 @@ def _abstract_eval(
 
     results = list(map(moved, types.columns))
     return [*results, without_axis(types.ends, -1)] if types.with_total else results
+
+
+def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) -> dict[str, Any]:
+    values: list[Any] = [c.values for c in Operands.from_list(layout, producers).columns]
+    return {"values_are_stored": all(x is None or x.is_stored for x in values)}
 
 
 def _jvp(

@@ -26,6 +26,9 @@ class ShardwisePrimitive(core.Primitive):
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
         ad.primitive_jvps[self] = self._constant_jvp
+        self._register_lowering()
+
+    def _register_lowering(self) -> None:
         # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
         # branches, which jaxlib 0.11.2 aborts on.
         mlir.register_lowering(self, self._lower)

@@ -12,6 +12,7 @@ from jaxcompact._backends.masks import Counted, Flags, word_count
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ShapedArray, batching
 from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.producers import Producer
 from jaxcompact._core.types import index_dtype, result_type
 from jaxcompact._dispatch.options import Options, current_options
 from jaxcompact._operators.operator import sum_of_counts
@@ -63,5 +64,9 @@ def _batch(
     return tile_count_p.bind(*operands, test=test, **params), [0, 0]
 
 
-tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call)
+def _inspect(producers: Sequence[Producer], **_: Any) -> dict[str, Any]:
+    return {"is_stored": producers[0].is_stored}
+
+
+tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call, inspect=_inspect)
 batching.primitive_batchers[tile_count_p] = _batch

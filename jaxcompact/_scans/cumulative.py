@@ -14,6 +14,7 @@ from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
 from jaxcompact._core.broadcasts import broadcast_alike, with_rank
 from jaxcompact._core.directions import Direction
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import full_position
 from jaxcompact._operators.named_scans import NamedScan
@@ -239,7 +240,7 @@ def _with_identity(scanned: Array, named: NamedScan, axis: int) -> Array:
     return jnp.concatenate([start, replicated(scanned, axis)], axis)
 
 
-@functools.partial(jax.jit, static_argnames=("named", "direction", "dtype", "flatten"))
+@functools.partial(inlined_jit, static_argnames=("named", "direction", "dtype", "flatten"))
 def _accumulate(
     a: Array,
     resets: Array | None,

@@ -19,6 +19,7 @@ from jaxcompact._core.broadcasts import (
     with_rank,
 )
 from jaxcompact._core.directions import Direction, first_position
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.resets import flags_for
 from jaxcompact._core.types import full_position
 from jaxcompact._operators.named_scans import NamedScan
@@ -94,7 +95,7 @@ def _check_broadcasts(
         )
 
 
-@functools.partial(jax.jit, static_argnames=("direction", "dtype"))
+@functools.partial(inlined_jit, static_argnames=("direction", "dtype"))
 def _solve(
     resets: Array | None,
     a: Array,

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -11,6 +10,7 @@ from jaxcompact._backends.interface import not_scalar
 from jaxcompact._core.broadcasts import broadcast_alike, length_along
 from jaxcompact._core.directions import Direction, operand_pairs, shifted_in, start_from_init
 from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import is_on_a_mesh, under_jit, vary_alike
 from jaxcompact._dispatch.choice import check_fallback_is_allowed, note_tree
 from jaxcompact._dispatch.options import current_options
@@ -51,7 +51,7 @@ def scan_unsharded(
     return scan_by_tree(operator.combine, leaves, [], inclusive)
 
 
-@functools.partial(jax.jit, static_argnames=("operator", "direction"))
+@functools.partial(inlined_jit, static_argnames=("operator", "direction"))
 def _by_the_primitive(
     operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
 ) -> list[Array]:

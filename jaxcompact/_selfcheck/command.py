@@ -119,10 +119,10 @@ def _run(check: Check, verbose: bool) -> str | None:
 
 
 def _remedy(failed: Sequence[Check]) -> str:
-    if current_options.value.simd:
+    if current_options.value.simd is not False and jax.default_backend() == "cpu":
         with jaxcompact.options(simd=False):
             if not any(check.problem() for check in failed):
-                return "The same checks pass without the vector kernels: unset JAXCOMPACT_SIMD."
+                return "The same checks pass without the vector kernels: set JAXCOMPACT_SIMD=0."
     with jaxcompact.options(backend="xla"):
         remaining = dict.fromkeys(check.name for check in failed if check.problem())
     if remaining:

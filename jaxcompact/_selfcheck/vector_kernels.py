@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import jaxcompact
-from jaxcompact._dispatch.options import current_options
 from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck import timings
 from jaxcompact._selfcheck.operations import Check
@@ -12,16 +11,14 @@ _TIMED = "nonzero", "nonzero, rows of 1,000", "compress", "cumsum"
 
 
 def try_vector_kernels(checks: Sequence[Check]) -> list[str]:
-    if current_options.value.simd:
+    if any(map(_is_served, checks)):
         return ["They are on, so the results and the times above include them."]
     try:
         with jaxcompact.options(simd=True):
             served = [check for check in checks if _is_served(check)]
             problems = [f"{c.name}: {problem}" for c in served if (problem := c.problem())]
     except ImportError as error:  # Its message says what to do.
-        return [f"They are off, and can't be turned on: {error}"]
-    if not served:
-        return ["They are off, and can't be turned on: this JAX refuses them, as the warning says."]
+        return [f"They are missing. {error}"]
     if problems:
         return [*problems, "Leave them off, and please report this."]
     races = timings.races(timings.timed_length())

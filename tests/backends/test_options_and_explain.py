@@ -69,8 +69,9 @@ def test_options_do_not_reach_other_threads():
 
 @pytest.mark.parametrize("fn", [find, jax.jit(find), jaxcompact.nonzero])
 def test_explain_is_a_table_with_no_notes_on_the_fastest_path(fn):
-    fn(MASK)  # A cached compilation must not hide the choices.
-    header, *rows = (line.split() for line in jaxcompact.explain(fn, MASK).splitlines())
+    with jaxcompact.options(backend="xla"):
+        fn(MASK)  # A cached compilation must not hide the choices.
+        header, *rows = (line.split() for line in jaxcompact.explain(fn, MASK).splitlines())
     assert header == ["step", "shape", "backend", "form"]
     steps = "tile_count", "block_scan", "scatter"
     assert [(row[0], row[2]) for row in rows] == [(f"jaxcompact_{step}", "cpu") for step in steps]

@@ -44,10 +44,11 @@ def on_the_cpu(x):
 
 
 def test_a_backend_needs_only_its_entry_in_the_list():
-    with current_options(Options(candidates=(NewBackend(Refusal("no")), *Options().candidates))):
+    candidates = NewBackend(Refusal("no")), *Options().candidates
+    with current_options(Options(simd=True, candidates=candidates)):
         assert_same(find(on_the_cpu(MASK)), flat_indices(MASK, 9000) + 1)
         choices = choices_of(find, on_the_cpu(MASK))
-    assert [choice.backend for choice in choices] == ["new", "cpu", "new"]
+    assert [choice.backend for choice in choices] == ["new", "simd", "new"]
     assert choices[1].misses == (Refusal("no"),) and choices[2].form == "from 1"
 
 

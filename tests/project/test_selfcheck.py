@@ -69,6 +69,7 @@ def test_a_fault_fails_with_the_options_that_avoid_it(
     assert line in output and 'with jaxcompact.options(backend="xla"):' in output
 
 
+@pytest.mark.cpu
 @pytest.mark.slow
 def test_a_fault_that_no_option_avoids(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(cpu_scatter, "in_loops", off_by_one(cpu_scatter.in_loops))
@@ -87,7 +88,8 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
     monkeypatch.setattr(timings, "timed_length", lambda: 9000)
-    verdict, *times, advice = try_vector_kernels(command.checks())
+    with jaxcompact.options(simd=False):
+        verdict, *times, advice = try_vector_kernels(command.checks())
     assert "the 1 checks that they serve pass" in verdict and "JAXCOMPACT_SIMD=1" in advice
     assert len(times) == 4 and all(" 3.0x " in line for line in times)
 
@@ -95,15 +97,16 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 @pytest.mark.simd
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(compaction, "scatter", off_by_one(compaction.scatter))
-    problem, advice = try_vector_kernels(command.checks())
+    with jaxcompact.options(simd=False):
+        problem, advice = try_vector_kernels(command.checks())
     assert "first at 8200" in problem and advice.startswith("Leave them off")
     with jaxcompact.options(simd=True):
-        assert try_vector_kernels([])[0].startswith("They are on")
+        assert try_vector_kernels(command.checks())[0].startswith("They are on")
         assert command.main([]) == 1
     assert "pass without the vector kernels" in capsys.readouterr().out
 
 
-def test_without_llvmlite_it_names_the_extra(monkeypatch):
+def test_without_llvmlite_it_names_the_extra(a_new_process, monkeypatch):
     monkeypatch.setitem(sys.modules, "llvmlite", None)
     assert 'extra "simd"' in try_vector_kernels([])[0]
 
@@ -129,7 +132,8 @@ def test_the_verdict_comes_first_and_the_paths_only_on_request(only_nonzero, mon
 
 
 def test_interpreted_loops_are_named(no_native_loops, only_nonzero):
-    (line,) = command._unusual({check.name: command._choices(check) for check in command.checks()})
+    with forcing("xla"):
+        (line,) = command._unusual({c.name: command._choices(c) for c in command.checks()})
     assert "nonzero" in line and command.why_loops_are_slow().reason in line
 
 

@@ -31,7 +31,7 @@ def test_shard_map_runs_the_tuned_path(name, check_vma):
     fn = jax.shard_map(jax.vmap(find), mesh=mesh, check_vma=check_vma, **specs)
     args = shard_batch(mesh, MASKS, FILLS)
     assert_same(jax.jit(fn)(*args), EXPECTED)
-    assert backends_of(fn, *args) == {"cpu"}
+    assert backends_of(fn, *args) <= {"cpu", "simd"}
 
 
 @pytest.mark.slow

@@ -227,6 +227,7 @@ def test_shardings_that_cannot_be_served():
         jaxcompact.findall(mask, size=6, out_sharding="i")
 
 
+@pytest.mark.cpu
 def test_each_shard_takes_the_tuned_path():
     find = functools.partial(jaxcompact.findall, size=99)
     assert backends_of(find, shard(make_mesh(4), MASK, "i")) == {"cpu"}

@@ -17,15 +17,22 @@ from tests.support.tpu.interpreter import InterpretedProgram
 SMALL_TASKS = SimdTuning(
     few_elements=0,
     tiny_row=0,
+    streamed_slices=(0, 0),
+    most_computed_bytes=1 << 60,
+    short_gathered_row=0,
+    overlapped_slices=1 << 30,
     widest_expanded_bytes=1 << 30,
     few_scanned_elements=0,
     tiny_axis=1,
     short_axis=0,
-    least_side_by_side=0,
+    least_filled_lanes=0,
     many_slices=0,
+    slices_for_carried=(),
     least_cut_length=64,
     least_threaded_scalars=4096,
     segment_tile_bytes=1000,
+    most_segment_columns=1 << 30,
+    few_segments=0,
     task_bytes=5000,
     least_shared_bytes=0,
 )
@@ -56,12 +63,12 @@ def using_simd(tuning):
 
 
 def forcing(backend, algorithm="auto"):
-    """Like `jaxcompact.options`, but it also takes "portable" and "simd"."""
+    """Like `jaxcompact.options`, but it also takes "portable", and "simd" alone has those."""
     if backend == "portable":
         return current_options(Options(algorithm=algorithm, candidates=()))
     if backend == "simd":
         return using_simd(SMALL_TASKS)
-    return current_options(Options(backend, algorithm))
+    return current_options(Options(backend, algorithm, simd=False))
 
 
 def _build(context, device, fn):

@@ -19,6 +19,7 @@ from jaxcompact._backends.cpu.probe import why_loops_are_slow
 from jaxcompact._backends.cpu.segment_reduce import plan_segment_reduce
 from jaxcompact._backends.cpu.tile_count import tile_count
 from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
+from jaxcompact._backends.memory_order import in_memory_order
 from jaxcompact._backends.portable.backend import PortableBackend
 from jaxcompact._backends.shared_masks import distinct_masks, searching_once
 from jaxcompact._core.jax_compat import WIDE_LOOPS
@@ -36,7 +37,9 @@ class CpuBackend(Backend):
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:
         """A compaction has too few tile counts to justify the compile time of a loop."""
-        return _PORTABLE.plan_block_scan(call) if call.sums_tile_counts else plan_scan(call)
+        if call.sums_tile_counts:
+            return _PORTABLE.plan_block_scan(call)
+        return in_memory_order(plan_scan, call)
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter] | Refusal:
         rows, row_words = distinct_masks(call), call.counted.words.shape[-1]

@@ -98,7 +98,7 @@ class GpuBackend(PallasBackend):
         plan = plan_move(call, self.tuning)
         return Plan(functools.partial(_expand, plan), plan.counting.value, plan.misses)
 
-    def plan_total(self, call: Scatter) -> Plan[Scatter]:
+    def plan_total(self, call: Scatter) -> Plan[Scatter] | Refusal:
         if plan_move(call, self.tuning).counting is Counting.SEPARATE:
             return super().plan_total(call)
         return Plan(lambda call: [call.counted.total], "only the total, counted by XLA")

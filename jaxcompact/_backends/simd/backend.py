@@ -1,7 +1,6 @@
 """The vector kernels' plans. What they refuse goes to the CPU backend."""
 
 import functools
-import importlib.util
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,14 +18,16 @@ from jaxcompact._backends.calls import (
     SegmentReduce,
     TileCount,
 )
-from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal
+from jaxcompact._backends.interface import Backend, NextIsBest, Plan, Refusal, Switches
+from jaxcompact._backends.memory_order import in_memory_order
 from jaxcompact._backends.segments import (
     check_dtypes_suit_a_loop,
     run_on_segments,
     widened_operator,
 )
 from jaxcompact._backends.shared_masks import searching_once
-from jaxcompact._backends.simd import compaction
+from jaxcompact._backends.simd import compaction, loading
+from jaxcompact._backends.simd.launch import nbytes
 from jaxcompact._backends.simd.scan_choice import check_scan_shapes
 from jaxcompact._backends.simd.scan_passes import (
     VectorScan,
@@ -42,14 +43,7 @@ from jaxcompact._operators.precision import half_float_widening, needs_compensat
 from jaxcompact._operators.unrolling import unroll
 
 _TOO_SMALL = NextIsBest("so small a call is faster without a kernel")
-
-
-def _check_installed() -> None:
-    if not importlib.util.find_spec("llvmlite"):
-        raise ImportError(
-            "options(simd=True) and JAXCOMPACT_SIMD=1 need llvmlite. Install jaxcompact with "
-            'its extra "simd": in a clone, that is pip install ".[simd]".'
-        )
+_TURN_ON = 'To turn them on, install the extra "simd" and set JAXCOMPACT_SIMD=1 or simd=True.'
 
 
 class SimdBackend(Backend):
@@ -60,49 +54,61 @@ class SimdBackend(Backend):
     def __init__(self, tuning: SimdTuning | None = None) -> None:
         self.tuning = tuning or SimdTuning()
 
-    def is_enabled(self, backend_option: str, simd_option: bool) -> bool:
-        return simd_option and backend_option == "auto"
+    def is_enabled(self, switches: Switches) -> bool:
+        is_on = loading.has_run_on_this_system() if switches.simd is None else switches.simd
+        return is_on and switches.backend == "auto"
 
-    def turn_on(self, must_be_installed: bool) -> None:
+    def why_off(self, call: Call, switches: Switches) -> Refusal | None:
+        if switches.backend != "auto" or isinstance(self.plan(call), Refusal):
+            return None
+        if switches.simd is False:
+            return Refusal("the vector kernels are off", _TURN_ON)
+        return Refusal("the vector kernels start off on any system but x86-64 Linux", _TURN_ON)
+
+    def demand(self, must_load: bool) -> None:
         """Registers the handler at once, so that a saved executable finds it.
 
         JAX may put a registration off until its backend starts, which would then fail if XLA
-        refused the handler. So on an untested JAX, registering waits for the first call.
+        refused the handler. So on an untested JAX, the backend must start first.
         """
-        if must_be_installed:
-            _check_installed()
-        if importlib.util.find_spec("llvmlite") and not is_newer_than_tested():
-            self._register()
-
-    def _register(self) -> Refusal | None:
-        # Imported here, so that the package imports without llvmlite.
-        from jaxcompact._backends.simd.runtime.library import why_xla_refuses
-
-        return why_xla_refuses(self.tuning.cpu)
+        if not must_load:
+            return None if is_newer_than_tested() else loading.load_while_importing(self.tuning.cpu)
+        if is_newer_than_tested():
+            jax.devices("cpu")
+        if refusal := loading.why_kernels_cannot_load(self.tuning.cpu):
+            why = f"{refusal.reason}. {refusal.advice}"
+            raise ImportError(f"simd=True and JAXCOMPACT_SIMD=1 can't be honoured: {why}")
 
     def plan_on(
-        self, devices: Sequence[Any] | None, call: Call, backend_option: str
+        self, devices: Sequence[Any] | None, call: Call, switches: Switches
     ) -> Plan[Any] | Refusal:
         if devices is None:
             return Refusal("an exported program can't take the vector kernels along")
-        _check_installed()
-        answer = self.plan(call)
-        return answer if isinstance(answer, Refusal) else self._register() or answer
+        if switches.simd:
+            self.demand(must_load=True)
+        if isinstance(answer := self.plan(call), Refusal):
+            return answer
+        if isinstance(
+            refusal := loading.why_kernels_cannot_load(self.tuning.cpu), loading.UnsupportedJax
+        ):
+            loading.warn_once(refusal)
+        return refusal or answer
 
     def plan_tile_count(self, call: TileCount) -> Plan[TileCount] | Refusal:
         shape = call.flags.x.shape
         if math.prod(shape) <= self.tuning.few_elements or shape[-1] <= self.tuning.tiny_row:
             return _TOO_SMALL
-        if call.flags.test and (refusal := check_predicate(call.flags.test)):
-            run = functools.partial(compaction.tile_count_of_a_mask, self.tuning)
-            return Plan(run, "mask by XLA, then kernel", [refusal])
-        return Plan(functools.partial(compaction.tile_count, self.tuning), "kernel")
+        if not call.is_stored:
+            return NextIsBest("XLA packs the flags as it computes them, and stores no mask")
+        refusal = call.flags.test and check_predicate(call.flags.test)
+        return refusal or Plan(functools.partial(compaction.tile_count, self.tuning), "kernel")
 
     def plan_block_scan(self, call: BlockScan) -> Plan[BlockScan] | Refusal:
         if not call.sums_tile_counts:
-            return self._plan_scan(call, call.operator, [x.shape for x in call.leaves])
+            plan = lambda call: self._plan_scan(call, call.operator, [x.shape for x in call.leaves])
+            return in_memory_order(plan, call)
         if call.shape[-1] == 1:
-            return Plan(lambda call: list(call.leaves), "nothing to scan")
+            return _TOO_SMALL
         return Plan(functools.partial(compaction.sum_counts, self.tuning), "kernel")
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan] | Refusal:
@@ -136,22 +142,33 @@ class SimdBackend(Backend):
         return Plan(run, "kernel, in stretches" if is_cut else "kernel")
 
     def plan_segment_reduce(self, call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
-        shape, operator = call.leaves[0].shape, widened_operator(call)
-        if math.prod(shape) <= self.tuning.few_scanned_elements:
+        shape, operator, tuning = call.leaves[0].shape, widened_operator(call), self.tuning
+        if math.prod(shape) <= tuning.few_scanned_elements:
             return _TOO_SMALL
         if refusal := check_dtypes_suit_a_loop(call) or check_operator(operator):
             return refusal
-        lanes = choose_lanes(math.prod(shape[call.axis + 1 :]))
-        if lanes is None:
-            return NextIsBest("so few columns would not fill a vector")
-        reduce = functools.partial(run_segment_passes, operator, lanes, self.tuning)
+        columns, segments = math.prod(shape[call.axis + 1 :]), call.offsets.shape[-1] - 1
+        if (lanes := choose_lanes(columns)) is None or columns > tuning.most_segment_columns:
+            return NextIsBest("XLA's loop is faster on so few or so many columns")
+        is_tiny = call.length <= segments * tuning.tiny_segment
+        if lanes == 1 and is_tiny and segments < tuning.few_segments:
+            return NextIsBest("one fusion is faster on a batch of a few tiny segments")
+        reduce = functools.partial(run_segment_passes, operator, lanes, tuning)
         return Plan(functools.partial(run_on_segments, reduce), "kernel")
+
+    def plan_total(self, call: Scatter) -> Refusal:
+        return _TOO_SMALL
 
     def plan_scatter(self, call: Scatter) -> Plan[Scatter] | Refusal:
         if self._is_small(call):
             return _TOO_SMALL
         has_values = any(column.values is not None for column in call.columns)
-        if has_values and self._suits_a_gather(call):
+        computes_dropped_rows = not call.values_are_stored and call.size < compaction.mask_length(
+            call
+        )
+        if has_values and (computes_dropped_rows or self._suits_a_gather(call)):
+            if compaction.mask_length(call) <= self.tuning.short_gathered_row:
+                return NextIsBest("one fusion gathers from so short a row, and stores no index")
             find_and_gather = functools.partial(compaction.scatter_and_gather, self.tuning)
             return searching_once(Plan(find_and_gather, "kernel, then XLA's gather"), call)
         return Plan(functools.partial(compaction.scatter, self.tuning), "kernel")
@@ -165,6 +182,13 @@ class SimdBackend(Backend):
         )
         if self._suits_a_gather(call) or widest > self.tuning.widest_expanded_bytes:
             return NextIsBest("XLA's gather moves these values faster")
+        # A backward pass has no flags. XLA has stored its forward values, which are as large.
+        is_computed = not call.values_are_stored and call.counted.flags is not None
+        if (
+            is_computed
+            and sum(nbytes(c.values) for c in call.columns) > self.tuning.most_computed_bytes
+        ):
+            return NextIsBest("XLA's gather computes the values, and stores none")
         return Plan(functools.partial(compaction.expand, self.tuning), "kernel")
 
     def _is_small(self, call: ColumnCall) -> bool:
@@ -178,6 +202,6 @@ class SimdBackend(Backend):
         """Whether XLA's gather should move the values. Kernels can't address sub-byte dtypes."""
         flags, tuning = compaction.mask_length(call), self.tuning
         is_packed = any(jax.dtypes.itemsize_bits(c.fill.dtype) < 8 for c in call.columns)
-        keeps_few = flags >= call.size * tuning.flags_per_gathered_slot
-        shares_a_short_mask = bool(call.copied_axes) and flags <= tuning.few_shared_flags
-        return is_packed or call.is_transposed or keeps_few or shares_a_short_mask
+        is_sparse = flags >= call.size * tuning.shared_flags_per_slot
+        searches_once = bool(call.copied_axes) and (is_sparse or flags <= tuning.few_shared_flags)
+        return is_packed or call.is_transposed or searches_once

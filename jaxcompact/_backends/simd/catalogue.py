@@ -1,22 +1,16 @@
-"""Describes the kernels. They receive all shapes at run time, so no shape is part of one."""
+"""Lists the kernels. They receive all shapes at run time, so no shape is part of one."""
 
-import copyreg
 import enum
-import functools
-import hashlib
-import io
-import pickle
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxcompact._core.jax_compat import core
 from jaxcompact._core.lengths import log2
-from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import Program
 
 VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector at a time.
 CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
+LANES = (16, 8, 1)  # the slices or columns that a scan or a reduction takes at once
 _STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
 
 
@@ -48,6 +42,7 @@ class Mover(NamedTuple):
     width: int
     lanes: int
     stages: bool  # whether it copies into the staging area, or else out of it
+    has_positions: bool  # If not, the array has one element for each slice, such as a carry.
 
 
 class ElementType(NamedTuple):
@@ -62,19 +57,25 @@ class ElementType(NamedTuple):
 class ScanPass(NamedTuple):
     """Scans slices side by side, each from a carry of its own if it has one."""
 
-    operator: Operator
+    operator: Program
     arrays: tuple[ElementType, ...]  # Their scalars are the operator's leaves, in order.
     carried: tuple[int, ...]  # the leaves whose results are computed
-    stored: tuple[int, ...]  # the arrays whose results are stored; if none, each slice's totals are
+    stored: tuple[int, ...]  # the arrays whose results are stored
+    lanes: int
     exclusive: bool
     # Each result is the carry combined with the scan of the slice alone, at twice the work.
     applies_carry: bool
     fuses_products: bool  # whether a product and a sum may be rounded only once
+    # Whether it stores the carried leaves as they are at each slice's end. If it applies the carry,
+    # it stores in their place whether any of the slice's results was infinite or NaN.
+    stores_ends: bool = False
+    keeps_finite: bool = False  # whether a finite number that is in the results already stays there
 
     @property
-    def lanes(self) -> int:
-        """More lanes hide the latency of a step, as long as the carried leaves fit in registers."""
-        return 16 if len(self.carried) <= 4 else 8
+    def dtypes_of_ends(self) -> list[np.dtype]:
+        if self.applies_carry:
+            return [np.dtype(bool)] if self.stores_ends else []
+        return [self.operator.arguments[leaf] for leaf in self.carried if self.stores_ends]
 
     def leaves_of(self, array: int) -> range:
         first = sum(each.components for each in self.arrays[:array])
@@ -111,23 +112,3 @@ class SegmentPass(NamedTuple):
 
 
 AnyKernel = Kernel | Mover | ScanPass | SegmentPass
-
-
-@functools.lru_cache(maxsize=256)
-def describe(kernel: AnyKernel) -> bytes:
-    """A pickle from which any process can build the kernel. Equal kernels get equal bytes."""
-    pickler = pickle.Pickler(file := io.BytesIO(), protocol=5)
-    pickler.fast = True  # Otherwise the bytes would depend on which objects are identical.
-    without_caches = lambda p: (Program, (p.arguments, p.steps, p.results))
-    pickler.dispatch_table = copyreg.dispatch_table | {
-        Program: without_caches,
-        Operator: without_caches,
-        core.Primitive: lambda primitive: (core.Primitive, (primitive.name,)),
-    }
-    pickler.dump(kernel)
-    return file.getvalue()
-
-
-def id_of(description: bytes) -> int:
-    """A program names a kernel by this. An address would defeat JAX's compilation cache."""
-    return int.from_bytes(hashlib.blake2b(description, digest_size=7).digest())

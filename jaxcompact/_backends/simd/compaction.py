@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxcompact._backends.calls import BlockScan, ColumnCall, Expand, Scatter, TileCount
 from jaxcompact._backends.gathering import scatter_by_index
-from jaxcompact._backends.masks import WORD, Column, Flags, word_count
+from jaxcompact._backends.masks import WORD, Column, word_count
 from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part, RowScalar
@@ -42,11 +42,6 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
     )
     launch.add_part(Kernel(KernelKind.TILE_COUNT, test=flags.test), grid, Part(), buffers, scalars)
     return _run(launch, grid, tuning)
-
-
-def tile_count_of_a_mask(tuning: SimdTuning, call: TileCount) -> list[Array]:
-    """For a predicate that the kernel can't apply."""
-    return tile_count(tuning, dataclasses.replace(call, flags=Flags(call.flags.as_bytes())))
 
 
 def sum_counts(tuning: SimdTuning, call: BlockScan) -> list[Array]:

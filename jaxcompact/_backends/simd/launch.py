@@ -1,8 +1,7 @@
 """Emits the FFI call that runs the kernels."""
 
 import math
-import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.simd.catalogue import AnyKernel, describe, id_of
+from jaxcompact._backends.simd.catalogue import AnyKernel
+from jaxcompact._backends.simd.constants import without_constants
+from jaxcompact._backends.simd.descriptions import describe, id_of
+from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.lengths import ceil_div
@@ -32,8 +34,11 @@ def task_units(rows: int, row_units: int, traffic: int, tuning: SimdTuning) -> i
 class Launch:
     """Collects the buffers and the parts of one FFI call."""
 
-    def __init__(self, tuning: SimdTuning) -> None:
-        self._tuning = tuning
+    def __init__(self, tuning: SimdTuning, only_if: Array | None = None) -> None:
+        """If the boolean `only_if` is false, the call leaves its results' buffers untouched."""
+        self.tuning = tuning
+        self._condition = [] if only_if is None else [only_if]
+        self._aliases: dict[int, int] = {}
         self._operands: list[Array] = []
         self._results: list[jax.ShapeDtypeStruct] = []
         self._kernels: list[AnyKernel] = []
@@ -48,31 +53,29 @@ class Launch:
         self._results.append(jax.ShapeDtypeStruct(shape, dtype))
         return -len(self._results)
 
+    def result_in_place_of(self, x: Array) -> int:
+        """A result that starts as `x`, in the same buffer."""
+        self._aliases[self.operand(x)] = len(self._results)
+        return self.result(x.shape, x.dtype)
+
     @property
     def traffic(self) -> int:
         return sum(map(nbytes, [*self._operands, *self._results]))
 
     def add_part(self, kernel: AnyKernel, *record: Any) -> None:
-        fields = jax.tree.leaves(record)
+        kernel, constants = without_constants(kernel)
+        fields = [*constants, *jax.tree.leaves(record)]
         self._kernels.append(kernel)
         self._records += [*PartHeader(id_of(describe(kernel)), len(fields)), *fields]
 
     def run(self, units: int, task_units: int) -> list[Array]:
-        library = build(self._kernels, self._tuning)
-        least = self._tuning.least_huge_page_bytes
+        library = library_with(self._kernels, self.tuning.cpu)
+        least = self.tuning.least_huge_page_bytes
         huge = [size if size >= least else 0 for size in map(nbytes, self._results)]
-        header = CallHeader(units, task_units, len(self._kernels))
+        header = CallHeader(units, task_units, len(self._kernels), len(self._condition))
         # The descriptions travel with the program, so that another process can build its kernels.
-        kernels = pickle.dumps(list(dict.fromkeys(map(describe, self._kernels))), protocol=5)
+        kernels = "\n".join(dict.fromkeys(map(describe, self._kernels))).encode()
         records = np.array([*header, *self._records, *huge], np.int64)
-        call = jax.ffi.ffi_call(library.name, self._results)
-        return list(
-            call(*self._operands, kernels=np.frombuffer(kernels, np.uint8), records=records)
-        )
-
-
-def build(kernels: Iterable[AnyKernel], tuning: SimdTuning) -> Any:
-    # Imported here, so that the package imports without llvmlite.
-    from jaxcompact._backends.simd.runtime.library import library_with
-
-    return library_with(kernels, tuning.cpu)
+        call = jax.ffi.ffi_call(library.name, self._results, input_output_aliases=self._aliases)
+        operands = *self._operands, *self._condition
+        return list(call(*operands, kernels=np.frombuffer(kernels, np.uint8), records=records))

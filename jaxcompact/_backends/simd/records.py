@@ -2,6 +2,7 @@
 
 It has a `CallHeader`, then each part's `PartHeader` and record, and last, for each result, its
 bytes that are to be on huge pages. A record names operand k as buffer k, and result k as -1 - k.
+A record starts with the kernel's constants, if it has any.
 A field is an int while the call is described, and an `Int` in a kernel.
 """
 
@@ -22,6 +23,7 @@ class CallHeader(NamedTuple, Generic[Number]):
     units: Number
     task_units: Number
     parts: Number
+    is_conditional: Any = 0  # If 1, nothing runs unless the last operand, a boolean, is true.
 
 
 class PartHeader(NamedTuple, Generic[Number]):

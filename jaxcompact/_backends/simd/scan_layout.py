@@ -10,7 +10,6 @@ from jax import Array
 from jaxcompact._backends.simd.catalogue import ScanPass
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import OUTER_AXES, ScanGrid, Steps
-from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.lengths import ceil_div
 
@@ -60,10 +59,9 @@ def run_pass(
     views: Sequence[View],
     direction: Direction,
     cut: Cut,
-    tuning: SimdTuning,
 ) -> list[Array]:
     """The whole stretches are one part of the call, and the rest of the axis is another."""
-    axis, units = direction.axis, 0
+    axis, units, tuning = direction.axis, 0, launch.tuning
     batch = _batch_axes(views, axis)
     steps = [_steps_of(view)[axis] for view in views]
     is_reversed = [direction.reverse and not view.per_piece for view in views]
@@ -83,7 +81,7 @@ def run_pass(
                 )
                 for k, view in enumerate(views)
             ]
-            prefetches = int(launch.traffic >= tuning.least_prefetched_bytes)
+            prefetches = int(scan.lanes > 1 and launch.traffic >= tuning.least_prefetched_bytes)
             launch.add_part(scan, grid._replace(prefetches=prefetches), records)
             units += grid.units
     elements = cut.length * math.prod(each.length for each in batch)

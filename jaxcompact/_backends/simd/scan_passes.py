@@ -3,7 +3,8 @@
 With enough slices for the vectors and the threads, one pass scans them side by side. Otherwise the
 axis is cut into stretches, which count as slices: one pass finds their totals, a second scans those
 into carries, and a third scans each stretch from its carry. The cut depends on the shape alone, so
-the results don't depend on the number of threads. XLA runs the passes in turn.
+the results don't depend on the number of threads. XLA runs the passes in turn. Where
+`scan_range` finds that a total has left the range of its dtype, a fourth scans the slices serially.
 """
 
 import dataclasses
@@ -18,8 +19,9 @@ from jax import Array, lax
 
 from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._backends.simd.catalogue import ElementType, ScanPass
-from jaxcompact._backends.simd.launch import Launch, build
+from jaxcompact._backends.simd.launch import Launch
 from jaxcompact._backends.simd.scan_layout import Cut, View, run_pass
+from jaxcompact._backends.simd.scan_range import any_carry_is_wrong, can_leave_range
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.directions import Direction
 from jaxcompact._operators.operator import Operator
@@ -34,6 +36,7 @@ from jaxcompact._operators.program import at_least_float32
 # also keeps the stretches of a vector out of each other's cache sets.
 _SINGLE_PRECISION_STRETCH = 63 * 16
 _CACHE_LINE_ELEMENTS = 16
+_LEAST_VECTOR_SLICES = 3  # Fewer are scanned faster one by one than in a vector's lanes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,10 @@ class VectorScan:
     may_stall: bool  # whether it must accumulate in float32
     # A float sum adds the carry last, so that a stretch ends exactly on the next one's carry.
     is_float_sum: bool
+    can_leave_range: bool  # whether the results of stretches must be checked
+    is_scalar: bool = (
+        False  # whether a pass takes one slice at a time, in place of a vector of them
+    )
 
     @classmethod
     def of(
@@ -61,8 +68,9 @@ class VectorScan:
     ) -> "VectorScan":
         """`written` has its half floats widened already."""
         is_sum = written.linear_leaf == 0 and jnp.issubdtype(written.dtypes[0], jnp.floating)
+        widened = in_double_precision(written, is_long=True)
         return cls(
-            operator=in_double_precision(written, is_long=True),
+            operator=widened,
             arrays=arrays,
             shapes=shapes,
             inits=call.inits if isinstance(call, BlockScan) else [],
@@ -71,6 +79,7 @@ class VectorScan:
             keeps_its_rounding=bool(why_not_widened(written)),
             may_stall=bool(why_it_may_stall(written)),
             is_float_sum=is_sum,
+            can_leave_range=can_leave_range(written, widened),
         )
 
     @property
@@ -85,23 +94,30 @@ class VectorScan:
             tuple(types),
             (),
             self.kept,
-            self.direction.exclusive,
+            lanes=1,
+            exclusive=self.direction.exclusive,
             applies_carry=False,
             fuses_products=not self.keeps_its_rounding,
         )
         leaves = [leaf for k in self.kept for leaf in scan.leaves_of(k)]
-        return scan._replace(carried=tuple(self.operator.leaves_carried(leaves)))
+        return self._carrying(scan, self.operator.leaves_carried(leaves))
 
     def first_pass(self) -> ScanPass:
         """It computes every leaf that the results read, as the carries need them all."""
         scan = self.one_pass()
-        read = tuple(self.operator.leaves_read(scan.carried))
-        return scan._replace(carried=read, stored=(), exclusive=False)
+        totals = scan._replace(stored=(), exclusive=False, stores_ends=True)
+        return self._carrying(totals, self.operator.leaves_read(scan.carried))
 
     def last_pass(self) -> ScanPass:
+        scan = self.one_pass()._replace(stores_ends=self.can_leave_range)
         if self.is_float_sum or self.may_stall:
-            return self.one_pass()._replace(carried=self.first_pass().carried, applies_carry=True)
-        return self.one_pass()
+            return self._carrying(scan._replace(applies_carry=True), self.first_pass().carried)
+        return scan
+
+    def _carrying(self, scan: ScanPass, carried: Sequence[int]) -> ScanPass:
+        """More lanes hide the latency of a step, as long as the carried leaves fit in registers."""
+        lanes = 1 if self.is_scalar else 16 if len(carried) <= 4 else 8
+        return scan._replace(carried=tuple(carried), lanes=lanes)
 
     def of_totals(self, totals: Sequence[Any]) -> "VectorScan":
         """The scan that turns the first pass's totals into the last pass's carries."""
@@ -114,14 +130,13 @@ class VectorScan:
             inits=[self.inits[leaf] for leaf in read] if self.inits else [],
             direction=Direction(self.direction.axis, exclusive=True),
             kept=tuple(map(read.index, needed)),
+            can_leave_range=False,  # A wrong carry shows in the last pass.
+            is_scalar=not self.may_stall,  # Otherwise there are few totals.
         )
 
-    def every_pass(self) -> list[ScanPass]:
-        """The kernels that a scan of any shape may need."""
-        dtypes = (self.operator.dtypes[leaf] for leaf in self.first_pass().carried)
-        of_totals = self.of_totals([np.zeros((), dtype) for dtype in dtypes])
-        own = [self.one_pass(), self.first_pass(), self.last_pass(), of_totals.one_pass()]
-        return [*own, of_totals.first_pass(), of_totals.last_pass()] if self.may_stall else own
+
+def is_threaded(scan: VectorScan, tuning: SimdTuning) -> bool:
+    return math.prod(scan.shape) * len(scan.operator.results) >= tuning.least_threaded_scalars
 
 
 def choose_cut(scan: VectorScan, tuning: SimdTuning) -> Cut:
@@ -129,10 +144,10 @@ def choose_cut(scan: VectorScan, tuning: SimdTuning) -> Cut:
     if scan.may_stall and length > _SINGLE_PRECISION_STRETCH + _CACHE_LINE_ELEMENTS:
         return Cut(length, _SINGLE_PRECISION_STRETCH, length // _SINGLE_PRECISION_STRETCH)
     lanes, slices = scan.one_pass().lanes, elements // length
-    is_large = elements * len(scan.operator.results) >= tuning.least_threaded_scalars
+    is_large = is_threaded(scan, tuning)
     wanted_slices = lanes * tuning.least_vectors if is_large else lanes // 2
     if slices >= wanted_slices or length < tuning.least_cut_length:
-        return Cut(length, length, 1)
+        return _uncut(scan)
     count = min(tuning.most_stretches, length // 2) if is_large else lanes
     stretch = length // count
     if stretch >= count * _CACHE_LINE_ELEMENTS:  # Shorten it to an odd number of cache lines.
@@ -141,8 +156,6 @@ def choose_cut(scan: VectorScan, tuning: SimdTuning) -> Cut:
 
 
 def run_scan_passes(scan: VectorScan, tuning: SimdTuning) -> list[Array]:
-    """It builds every pass at once, so that a new shape needs no new kernel."""
-    build(scan.every_pass(), tuning)
     dtypes = [scan.arrays[k].dtype for k in scan.kept]
     with jax.enable_x64(True):
         arrays = [x.astype(at_least_float32(x.dtype)) for x in scan.arrays]
@@ -151,35 +164,69 @@ def run_scan_passes(scan: VectorScan, tuning: SimdTuning) -> list[Array]:
 
 
 def _scan(scan: VectorScan, tuning: SimdTuning, may_cut: bool = True) -> list[Array]:
-    axis, length = scan.direction.axis, scan.shape[scan.direction.axis]
-    cut = choose_cut(scan, tuning) if may_cut else Cut(length, length, 1)
-    scalar = lambda x, dtype: jnp.full((1,) * len(scan.shape), x, dtype)
-    # Starting a sum from -0.0 flushes a first subnormal number, as the later additions do.
-    has_carry = scalar(bool(scan.inits) or scan.is_float_sum, bool)
+    axis = scan.direction.axis
+    cut = choose_cut(scan, tuning) if may_cut else _uncut(scan)
     if cut.pieces == 1:
-        last = scan.one_pass()
-        dtypes = {leaf: scan.operator.dtypes[leaf] for leaf in last.carried}
-        start = lambda leaf: scan.inits[leaf] if scan.inits else scalar(-0.0, np.float32)
-        carries = [start(leaf).astype(dtype) for leaf, dtype in dtypes.items()]
+        return _in_one_pass(Launch(tuning), scan, scan.one_pass())
+    totals = _launch(Launch(tuning), scan, scan.first_pass(), cut)
+    carries = _scan(scan.of_totals(totals), tuning, may_cut=scan.may_stall)
+    shape = [cut.pieces if k == axis else 1 for k in range(len(scan.shape))]
+    has_carry = _has_start(scan) | (lax.broadcasted_iota(np.int32, shape, axis) > 0)
+    last = scan.last_pass()
+    outputs = _launch(Launch(tuning), scan, last, cut, [*carries, has_carry])
+    results, ends = outputs[: len(last.stored)], outputs[len(last.stored) :]
+    if not scan.can_leave_range:
+        return results
+    # A pass that applies its carries has no serial ends to compare. Only its results that are not
+    # finite are replaced, as its others are more accurate than a serial scan's.
+    if last.applies_carry:
+        is_wrong = ends[0].any()
     else:
-        last, totals = scan.last_pass(), _launch(scan, scan.first_pass(), cut, [], tuning)
-        carries = _scan(scan.of_totals(totals), tuning, may_cut=scan.may_stall)
-        shape = [cut.pieces if k == axis else 1 for k in range(len(scan.shape))]
-        has_carry = has_carry | (lax.broadcasted_iota(np.int32, shape, axis) > 0)
-    return _launch(scan, last, cut, [*carries, has_carry], tuning)
+        is_wrong = any_carry_is_wrong(scan.operator, carries, ends, axis)
+    has_few_slices = math.prod(scan.shape) // cut.length < _LEAST_VECTOR_SLICES
+    serial = dataclasses.replace(scan, is_scalar=has_few_slices).one_pass()
+    serial = serial._replace(keeps_finite=last.applies_carry)
+    return _in_one_pass(Launch(tuning, only_if=is_wrong), scan, serial, results)
+
+
+def _uncut(scan: VectorScan) -> Cut:
+    length = scan.shape[scan.direction.axis]
+    return Cut(length, length, 1)
+
+
+def _has_start(scan: VectorScan) -> Array:
+    """Starting a sum from -0.0 flushes a first subnormal number, as the later additions do."""
+    return jnp.full((1,) * len(scan.shape), bool(scan.inits) or scan.is_float_sum)
+
+
+def _in_one_pass(
+    launch: Launch, scan: VectorScan, kernel: ScanPass, replaced: Sequence[Array] = ()
+) -> list[Array]:
+    minus_zero = jnp.full((1,) * len(scan.shape), -0.0, np.float32)
+    start = lambda leaf: scan.inits[leaf] if scan.inits else minus_zero
+    carries = [start(leaf).astype(scan.operator.dtypes[leaf]) for leaf in kernel.carried]
+    return _launch(launch, scan, kernel, _uncut(scan), [*carries, _has_start(scan)], replaced)
 
 
 def _launch(
-    scan: VectorScan, kernel: ScanPass, cut: Cut, carries: Sequence[Array], tuning: SimdTuning
+    launch: Launch,
+    scan: VectorScan,
+    kernel: ScanPass,
+    cut: Cut,
+    carries: Sequence[Array] = (),
+    replaced: Sequence[Array] = (),
 ) -> list[Array]:
-    launch, axis = Launch(tuning), scan.direction.axis
+    """Returns the stored arrays, in the buffers of any that they replace, and then any ends."""
+    axis = scan.direction.axis
     view = lambda buffer, k: View(buffer, scan.shapes[k], kernel.arrays[k].width)
     views = [view(launch.operand(scan.arrays[k]), k) for k in kernel.loaded]
-    for k in kernel.stored:
-        views.append(view(launch.result(scan.arrays[k].shape, kernel.arrays[k].dtype), k))
-    totals_shape = (*scan.shape[:axis], cut.pieces, *scan.shape[axis + 1 :])
-    for leaf in () if kernel.stored else kernel.carried:
-        dtype = scan.operator.dtypes[leaf]
-        views.append(View(launch.result(totals_shape, dtype), totals_shape, dtype.itemsize, True))
+    new_result = lambda k: launch.result(scan.arrays[k].shape, kernel.arrays[k].dtype)
+    results = (
+        map(launch.result_in_place_of, replaced) if replaced else map(new_result, kernel.stored)
+    )
+    views += map(view, results, kernel.stored)
+    ends_shape = (*scan.shape[:axis], cut.pieces, *scan.shape[axis + 1 :])
+    for dtype in kernel.dtypes_of_ends:
+        views.append(View(launch.result(ends_shape, dtype), ends_shape, dtype.itemsize, True))
     views += [View(launch.operand(x), x.shape, x.dtype.itemsize, per_piece=True) for x in carries]
-    return run_pass(launch, kernel, views, scan.direction, cut, tuning)
+    return run_pass(launch, kernel, views, scan.direction, cut)

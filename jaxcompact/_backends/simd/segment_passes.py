@@ -1,15 +1,15 @@
 """Launches the two passes of a reduction of segments.
 
-The rows are cut into tiles. The first pass reduces each tile that lies within one segment. The
-second reduces each segment from those totals, and from its rows in the tiles at its two ends.
-So each row is read once, and threads share the work evenly, however long some segments are. The
-tiles depend on the shape alone, so the results don't depend on the number of threads.
+Each segment is cut into tiles, counted from its own first row. The first pass reduces the whole
+tiles. The second reduces each segment from those totals, and from the rows left over at its end.
+So each row is read once, and threads share the work evenly, however long some segments are. A
+segment's bits depend neither on where it lies nor on the number of threads.
 """
 
 from jax import Array
 
 from jaxcompact._backends.segments import Segments
-from jaxcompact._backends.simd.catalogue import SegmentPass
+from jaxcompact._backends.simd.catalogue import LANES, SegmentPass
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
 from jaxcompact._backends.simd.tuning import SimdTuning
@@ -17,13 +17,12 @@ from jaxcompact._core.lengths import ceil_div
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import in_double_precision
 
-_LANES = 16, 8, 1
-_LEAST_TILE = 16  # With fewer rows, the totals would add much to the traffic.
+_LEAST_TILE = 32  # With fewer rows the totals would add much traffic, and cut short segments.
 
 
 def choose_lanes(columns: int) -> int | None:
     """None if there are several columns, but too few for a vector."""
-    lanes = next(n for n in _LANES if n <= columns)
+    lanes = next(n for n in LANES if n <= columns)
     return None if lanes == 1 and columns > 1 else lanes
 
 

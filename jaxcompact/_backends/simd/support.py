@@ -13,7 +13,7 @@ _ORDERED = _EVERY_DTYPE + "lt le gt ge max min clamp abs sign div "
 _INTEGER = _ORDERED + "rem and or xor not shift_left shift_right_logical shift_right_arithmetic"
 _FLOAT = "is_finite floor ceil sqrt rsqrt exp exp2 expm1 log log1p logistic tanh complex"
 # The steps that code/steps.py can emit, by the dtype of their operands.
-_STEPS = {
+STEPS = {
     np.dtype(dtype): frozenset(steps.split())
     for dtypes, steps in {
         "bool": "eq ne lt le gt ge max min and or xor not select_n convert_element_type",
@@ -27,11 +27,7 @@ _STEPS = {
 
 def check_predicate(test: Program) -> Refusal | None:
     reason = _why_unknown(test) or why_xla_may_differ(test, range(1, len(test.arguments)), True)
-    return (
-        Refusal(reason, "XLA stores a mask first. Simple comparisons need none.")
-        if reason
-        else None
-    )
+    return Refusal(reason, "Simple comparisons run in the kernel.") if reason else None
 
 
 def check_operator(operator: Operator) -> Refusal | None:
@@ -46,7 +42,7 @@ def check_operator(operator: Operator) -> Refusal | None:
 
 
 def _why_unknown(program: Program) -> str | None:
-    if unknown := set(program.dtypes_used) - _STEPS.keys():
+    if unknown := set(program.dtypes_used) - STEPS.keys():
         return f"the vector kernels have no arithmetic on {min(map(str, unknown))}"
     for step in program.steps:
         operands = program.operand_dtypes(step)
@@ -54,6 +50,6 @@ def _why_unknown(program: Program) -> str | None:
             continue
         has_many_cases = step.name == "select_n" and operands[0] != np.bool_
         is_a_quotient = dict(step.params).get("y", 0) < 0 and step.dtype.kind == "c"
-        if step.name not in _STEPS[operands[-1]] or has_many_cases or is_a_quotient:
+        if step.name not in STEPS[operands[-1]] or has_many_cases or is_a_quotient:
             return f"the vector kernels have no '{step.name}' on {operands[-1]}"
     return None

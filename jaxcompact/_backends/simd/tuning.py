@@ -12,10 +12,14 @@ class SimdTuning:
     few_elements: int = 768
     # On rows of up to this many flags XLA's single fusion wins, as it needs no setup for a row.
     tiny_row: int = 7
-    # From this many flags per output slot on, XLA's gather wins: it computes only selected values.
-    flags_per_gathered_slot: int = 32
+    # Where XLA gathers the values, that fusion serves rows of up to this many flags.
+    short_gathered_row: int = 128
     # On rows of up to this many flags that share a mask, the gather wins: it needs only one search.
     few_shared_flags: int = 32
+    # So it does from this many shared flags per slot on, where searching is most of the work.
+    shared_flags_per_slot: int = 16
+    # XLA's expand computes its values as it goes. A kernel has them stored, up to this many bytes.
+    most_computed_bytes: int = 10**6
     # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.
     widest_expanded_bytes: int = 32
 
@@ -26,14 +30,22 @@ class SimdTuning:
     # With one carried leaf, XLA's single fusion wins up to this length of a last axis, and up to
     # half of it on any other.
     short_axis: int = 16
-    # With fewer slices side by side, a kernel would copy single elements, and XLA's loop wins.
-    least_side_by_side: int = 8
+    # Slices side by side must fill this share of a vector. Otherwise they are copied, and XLA wins.
+    least_filled_lanes: float = 1
+    # With the first of these side by side, XLA's loop runs a cheap operator as fast as memory
+    # allows. Threads gain on it only from the second on.
+    streamed_slices: tuple[int, int] = (64, 4096)
     # A matrix that is only read, as in A @ h + b, costs more to sort into lanes than to multiply,
     # and stretches would need its products. So with more such scalars, it takes many slices to win.
     most_only_read: int = 8
     many_slices: int = 128
+    # Pairs of (carried scalars, the slices that it takes to win with more than those). A 4 x 4
+    # product is too costly to compute twice, as stretches do, and a larger one spills registers.
+    slices_for_carried: tuple[tuple[int, int], ...] = ((12, 16), (16, 128))
     # A shorter axis is never cut into stretches.
     least_cut_length: int = 512
+    # XLA's loop overlaps this many slices. Unless threads share them, cutting them gains nothing.
+    overlapped_slices: int = 3
     # From this many scalars on, a scan with few vectors of slices is cut so that threads share it.
     least_threaded_scalars: int = 1 << 19
     least_vectors: int = 2
@@ -43,6 +55,11 @@ class SimdTuning:
 
     # A reduction reads a tile of rows once for each vector of columns, so it must stay in a cache.
     segment_tile_bytes: int = 1 << 16
+    # XLA's loop reads wider rows from end to end, and so as fast as memory allows.
+    most_segment_columns: int = 48
+    # XLA's fusion wins on a batch whose members have fewer segments, of up to this mean length.
+    few_segments: int = 128
+    tiny_segment: int = 32
 
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19

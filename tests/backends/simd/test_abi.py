@@ -1,7 +1,6 @@
 """The structs match the header that jaxlib ships, and with another FFI XLA's loops take over."""
 
 import ctypes
-import functools
 import shutil
 import subprocess
 
@@ -10,6 +9,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.simd.runtime import abi, library
+from jaxcompact._dispatch.options import Options, current_options
 from tests.support.choices import backends_of
 from tests.support.reference import assert_same, flat_indices, random_mask
 
@@ -71,25 +71,10 @@ def test_a_planted_offset_is_caught():
     assert "offsetof(XLA_FFI_Buffer, data) == 8" in compiler_errors(claims(Buffer))
 
 
-@pytest.fixture
-def a_new_process():
-    """What a process has built, and the verdict on its FFI, are forgotten before and after."""
-
-    def forget():
-        jax.clear_caches()
-        library.why_xla_refuses.cache_clear()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(library, "_library_for", functools.cache(library.Library))
-        forget()
-        yield
-    forget()
-
-
-def backends_that_find_a_mask():
+def backends_that_find_a_mask(simd=True):
     """It also checks the indices."""
     mask = random_mask(9001, 0.5)
-    with jax.default_device(jax.devices("cpu")[0]), jaxcompact.options(simd=True):
+    with jax.default_device(jax.devices("cpu")[0]), current_options(Options(simd=simd)):
         assert_same(jaxcompact.flatnonzero(mask, size=99), flat_indices(mask, 99))
         return backends_of(jaxcompact.findall, mask)
 
@@ -108,8 +93,10 @@ def test_another_version_warns_once_and_falls_back(
     monkeypatch.setattr(abi, "VERSION", ours)
     monkeypatch.setattr(abi, "installed_version", lambda: installed)
     with pytest.warns(RuntimeWarning, match=f"XLA's FFI.*{cause}.*Upgrade jaxcompact") as caught:
-        assert backends_that_find_a_mask() == {"cpu"}
+        assert backends_that_find_a_mask(simd=None) == {"cpu"}
     assert len(caught) == 1
+    with pytest.raises(ImportError, match=cause):
+        backends_that_find_a_mask(simd=True)
 
 
 def test_it_needs_neither_the_header_nor_pythons_constant(a_new_process, monkeypatch, tmp_path):

@@ -1,6 +1,7 @@
-"""The vector kernels are opt-in, and `explain` says which calls they serve."""
+"""The vector kernels can be switched, and `explain` says which calls they serve."""
 
 import functools
+import platform
 import sys
 
 import jax
@@ -10,7 +11,6 @@ import pytest
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._dispatch.options import Options, current_options
 from tests.support.choices import last_path
 from tests.support.reference import (
     assert_same,
@@ -37,14 +37,14 @@ def kernel_calls(fn, *args):
     return jax.jit(fn).lower(*args).compile().as_text().count('target="jaxcompact_simd')
 
 
-def test_they_are_off_until_asked_for_and_part_of_the_cache_key():
+def test_they_are_on_by_default_and_part_of_the_cache_key():
     jitted = jax.jit(find)
     has_kernels = lambda: "jaxcompact_simd" in jitted.lower(MASK).as_text()
-    assert not has_kernels()
-    with jaxcompact.options(simd=True):
-        assert has_kernels()
-        assert_same(jitted(MASK), flat_indices(MASK, 9000))
-    assert not has_kernels()
+    assert has_kernels() == (sys.platform == "linux" and platform.machine() == "x86_64")
+    for simd in False, True, False:
+        with jaxcompact.options(simd=simd):
+            assert has_kernels() == simd
+            assert_same(jitted(MASK), flat_indices(MASK, 9000))
 
 
 @pytest.mark.parametrize(
@@ -82,20 +82,15 @@ def test_an_export_never_uses_them():
     assert_same(exported.call(MASK), flat_indices(MASK, 9000))
 
 
-def test_without_llvmlite_the_error_names_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "llvmlite", None)
-    names_the_extra = pytest.raises(ImportError, match=r'pip install "\.\[simd\]"')
-    with names_the_extra:
-        jaxcompact.options(simd=True)
-    with names_the_extra, current_options(Options(simd=True)):  # as the variable does
-        jaxcompact.explain(find, MASK)
-    with jaxcompact.options(simd=False):
-        assert_same(find(MASK), flat_indices(MASK, 9000))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "setting, output", [("1", "True 3 0 True"), ("0", "False 0 0 False"), ("yes", "must be 1")]
+    "setting, output",
+    [
+        ("", "False 3 0 True"),
+        ("1", "True 3 0 True"),
+        ("0", "False 0 0 False"),
+        ("yes", "must be 1"),
+    ],
 )
 def test_the_environment_variable(setting, output):
     code = """import sys, numpy as np
@@ -104,7 +99,7 @@ try:
 except ValueError as error:
     print(error)
     sys.exit()
-steps = lambda: jaxcompact.explain(jaxcompact.findall, np.ones(999, bool)).count(" simd ")
+steps = lambda: jaxcompact.explain(jaxcompact.findall, np.ones(9999, bool)).count(" simd ")
 print("llvmlite" in sys.modules, steps(), jaxcompact.options(simd=False)(steps)(), end=" ")
 print("llvmlite" in sys.modules)"""
     assert output in python("-c", code, JAXCOMPACT_SIMD=setting, JAX_PLATFORMS="cpu")
@@ -126,12 +121,17 @@ PATHS = {
         [MASK[:1000], X[:8000].reshape(8, -1)],
         SERVED,
     ),
-    "few values": (keep(99), [MASK, X], GATHERED),
-    "an inner axis": (keep(4, 1), SHORT_ROWS, GATHERED),
+    "few values": (keep(99), [MASK, X], SERVED),
+    "few values by one mask": (
+        jax.vmap(keep(9), (None, 0)),
+        [MASK[:1000], X[:8000].reshape(8, -1)],
+        ("simd", "kernel, then XLA's gather, one search for the batch"),
+    ),
+    "an inner axis": (keep(99, 1), [MASK[:1000], X[:8000].reshape(8, -1)], GATHERED),
     "one mask for short rows": (
         jax.vmap(keep(4), (None, 0)),
         SHORT_ROWS,
-        ("simd", "kernel, then XLA's gather, one search for the batch"),
+        ("cpu", "loop, one hit per step, one search for the batch"),
     ),
     "four bits": (keep(9000), [MASK, MASK.astype(jnp.int4)], GATHERED),
     "expand of four bits": (
@@ -162,7 +162,8 @@ PATHS = {
 )
 def test_explain_tells_what_runs_and_the_bits_are_the_same(case):
     fn, args, path = PATHS[case]
-    expected = jax.jit(fn)(*args)
+    with jaxcompact.options(simd=False):
+        expected = jax.jit(fn)(*args)
     with jaxcompact.options(simd=True):
         assert last_path(fn, *args) == path
         assert_same_bits(jax.jit(fn)(*args), expected)
@@ -202,7 +203,7 @@ def program(x):
     return jaxcompact.findall(lambda v: v > 0.9, latest, size=99), jaxcompact.cumsum(x)
 x = np.random.default_rng(0).random(99_999, np.float32)
 compiled = jax.jit(program).lower(x).compile()
-assert compiled.as_text().count('target="jaxcompact_simd') >= 8
+assert compiled.as_text().count('target="jaxcompact_simd') >= 6
 saved = serialize_executable.serialize(compiled), x, jax.device_get(compiled(x))
 pickle.dump(saved, open(sys.argv[1], "wb"))"""
 _LOAD = """import contextlib, pickle, sys, jax, numpy as np, jaxcompact

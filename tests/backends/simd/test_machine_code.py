@@ -42,7 +42,9 @@ def test_a_processor_without_a_permute_would_fail_that():
 
 
 def test_the_handler_compiles_for_aarch64():
-    assert re.search(r"\tldaddal\t", Compiler("neoverse-n1", ARM).assembly(define_handler()))
+    assert re.search(
+        r"\tldaddal\t", Compiler("neoverse-n1", ARM).assembly(define_handler(rebuild=1))
+    )
 
 
 def test_the_ir_names_no_instruction_set():
@@ -62,6 +64,8 @@ def test_a_scan_computes_in_vectors_and_calls_no_library(cpu, triple, vector_add
     operator = in_double_precision(
         named_operator(NamedScan.CUMLOGSUMEXP, np.dtype("float32")), True
     )
-    scan = ScanPass(operator, (ElementType(np.dtype("float32")),), (0,), (0,), False, False, True)
+    scan = ScanPass(
+        operator, (ElementType(np.dtype("float32")),), (0,), (0,), 16, False, False, True
+    )
     code = assembly(scan, cpu, triple)
     assert re.search(vector_add, code) and not re.search(r"\b(exp|log|log1p|fma)f?\b", code)

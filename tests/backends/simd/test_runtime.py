@@ -67,7 +67,8 @@ def check_devices_that_wait_for_each_other():
         step = lambda total, k: (total + jax.lax.psum(find(jnp.roll(masks[0], k)), "i"), None)
         return jax.lax.scan(step, jnp.zeros(9000, int), jnp.arange(20))[0]
 
-    find = lambda mask: jaxcompact.cummax(jaxcompact.findall(mask, size=9000))
+    stored = jax.lax.optimization_barrier
+    find = lambda mask: jaxcompact.cummax(jaxcompact.findall(stored(mask), size=9000))
     # The indices rise, so their running maximum changes nothing.
     expected = sum(flat_indices(np.roll(masks, k, 1), 9000).sum(0, np.int32) for k in range(20))
     with forcing("simd"):
@@ -152,7 +153,7 @@ def test_more_elements_than_int32_can_number():
     x = np.zeros(length, np.int8)
     x[5], x[-tail.size :] = 7, tail * np.random.default_rng(0).integers(1, 99, tail.size, np.int8)
     hits = np.concatenate([[5], length - tail.size + np.flatnonzero(tail)])
-    with jax.enable_x64(True), using_simd(SimdTuning(flags_per_gathered_slot=length)):
+    with jax.enable_x64(True), jaxcompact.options(simd=True):
         on_device = jax.device_put(x)
         kept = jaxcompact.compact(on_device, on_device, size=hits.size)
         assert_same((kept.indices, kept.values), (hits, x[hits]))

@@ -138,18 +138,47 @@ def _states(x):
     "scan, on_xla, on_kernels",
     [
         (jaxcompact.cumsum, (8192,), (8193,)),
-        (functools.partial(jaxcompact.cumsum, axis=0), (9999, 7), (9999, 8)),
+        (functools.partial(jaxcompact.cumsum, axis=0), (9999, 15), (9999, 16)),
         (functools.partial(jaxcompact.cumsum, axis=1), (9999, 16), (9999, 17)),
+        (functools.partial(jaxcompact.cumsum, axis=1), (3, 9999), (2, 9999)),
+        (scan_with(jnp.matmul), (999, 15, 4, 4), (999, 16, 4, 4)),
+        (scan_with(jnp.matmul), (99, 127, 5, 5), (99, 128, 5, 5)),
         (_states, (9999, 3, 3), (9999, 2, 2)),
         (_states, (99, 127, 3, 3), (99, 128, 3, 3)),
     ],
-    ids=["few elements", "few slices", "a short axis", "a larger matrix", "a smaller batch"],
+    ids=[
+        "few elements",
+        "few slices",
+        "a short axis",
+        "a few short slices",
+        "4 x 4",
+        "5 x 5",
+        "a larger matrix",
+        "a smaller batch",
+    ],
 )
 @pytest.mark.slow
 def test_the_shapes_on_which_xla_is_faster_stay_with_it(scan, on_xla, on_kernels):
     with using_simd(SimdTuning()):
         assert "simd" not in backends_of(scan, normal(*on_xla))
         assert backends_of(scan, normal(*on_kernels)) == {"simd"}
+
+
+@pytest.mark.parametrize(
+    "on_xla, on_kernels",
+    [((1, 999, 49, 9), (1, 999, 48, 9)), ((99, 999, 1, 127), (99, 999, 1, 128))],
+    ids=["many columns", "tiny segments"],
+)
+@pytest.mark.slow
+def test_the_segments_on_which_xla_is_faster_stay_with_it(on_xla, on_kernels):
+    def backends(batch, rows, columns, segments):
+        reduce = jax.vmap(functools.partial(jaxcompact.segment_reduce, jnp.add, init=0))
+        return backends_of(
+            reduce, normal(batch, rows, columns), np.zeros((batch, segments + 1), np.int32)
+        )
+
+    with using_simd(SimdTuning()):
+        assert "simd" not in backends(*on_xla) and backends(*on_kernels) == {"simd"}
 
 
 def test_members_of_a_batch_that_meet_become_one_element():
@@ -206,7 +235,8 @@ def test_the_bits_do_not_depend_on_the_tasks():
 @pytest.mark.slow
 def test_a_new_shape_builds_no_kernel(monkeypatch):
     scan = scan_with(lambda a, b: a ^ b ^ 5)
-    scan(np.ones((99, 32), np.int16))
+    for shape in (99, 32), (999,):  # in one pass, and in stretches
+        scan(np.ones(shape, np.int16))
     monkeypatch.delattr(Compiler, "load")
     for shape in (100_003,), (999, 3), (7, 5, 41):
         x = RNG.integers(0, 999, shape, np.int16)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from jaxcompact._backends.simd import support
 from jaxcompact._backends.simd.code.components import load_components, store_components
 from jaxcompact._backends.simd.code.control import for_, function
-from jaxcompact._backends.simd.code.steps import emit_steps
+from jaxcompact._backends.simd.code.steps import Emitter
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._operators.reader import read_predicate
 from tests.support.tiers import quick_first
@@ -62,7 +62,7 @@ def by_the_generator(fn, *arrays):
     address = lambda x, k: k * x.itemsize + x.ctypes.data
     with function(module := ir.Module(), "steps", arguments=0), for_(0, LENGTH, LANES) as k:
         values = [load_components(address(x, k), x.dtype, 1, LANES)[0] for x in inputs]
-        results = emit_steps(program, dict(enumerate(values)), range(len(outs)))
+        results = Emitter(program, {}).emit(dict(enumerate(values)), range(len(outs)))
         for out, result in zip(outs, results, strict=True):
             store_components(address(out, k), [result])
     ctypes.CFUNCTYPE(None)(*Compiler().load(module, ["steps"]))()
@@ -70,12 +70,12 @@ def by_the_generator(fn, *arrays):
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex values")
-@pytest.mark.parametrize("dtype", quick_first(support._STEPS, [np.dtype("float32")]), ids=str)
+@pytest.mark.parametrize("dtype", quick_first(support.STEPS, [np.dtype("float32")]), ids=str)
 def test_every_supported_step(dtype):
     names = sorted(
-        support._STEPS[dtype] - {"convert_element_type"} - ({"abs"} if dtype.kind == "u" else set())
+        support.STEPS[dtype] - {"convert_element_type"} - ({"abs"} if dtype.kind == "u" else set())
     )
-    targets = [t for t in support._STEPS if dtype.kind != "c" or t.kind in "bc"]
+    targets = [t for t in support.STEPS if dtype.kind != "c" or t.kind in "bc"]
     every_step = lambda a, b: [
         *(spelling(n)(a, b) for n in names),
         *(lax.convert_element_type(a, t) for t in targets),

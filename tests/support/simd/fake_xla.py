@@ -10,7 +10,7 @@ from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import (
     ATTRIBUTES,
-    ENTRY_OF_LIST,
+    FIRST_ENTRY,
     HANDLER,
     KernelEntry,
     define_handler,
@@ -19,11 +19,13 @@ from jaxcompact._backends.simd.runtime.handler import (
 ERROR, FUTURE = 0xE0, 0xF0  # They stand for addresses.
 _UNARY = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_BUILD_NOTHING = _UNARY(lambda _kernels: None)
 
 
 @functools.cache
 def _handler_and_entry():
-    handler, entry = Compiler().load(define_handler(), [HANDLER, ENTRY_OF_LIST])
+    module = define_handler(ctypes.cast(_BUILD_NOTHING, ctypes.c_void_p).value)
+    handler, entry = Compiler().load(module, [HANDLER, FIRST_ENTRY])
     return _UNARY(handler), KernelEntry.from_address(entry)
 
 

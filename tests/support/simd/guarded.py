@@ -3,13 +3,13 @@
 import contextlib
 import ctypes
 import mmap
-import pickle
 from unittest import mock
 
 import numpy as np
 
+from jaxcompact._backends.simd.descriptions import read_description
+from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
-from jaxcompact._backends.simd.runtime.library import library_with
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _GUARD_BYTES = 16 * mmap.PAGESIZE
@@ -39,7 +39,7 @@ def running_guarded(cpu, side):
     """Makes each launch run at once, on NumPy arrays. It gives the set of kernels that have run."""
     ran = set()
 
-    def ffi_call(_name, result_types):
+    def ffi_call(_name, result_types, input_output_aliases):
         def call(*operands, kernels, records):
             junk = (np.full(t.size * t.dtype.itemsize, _UNWRITTEN, np.uint8) for t in result_types)
             results = [
@@ -47,8 +47,10 @@ def running_guarded(cpu, side):
                 for x, t in zip(junk, result_types, strict=True)
             ]
             inputs = [guarded(x, side, writable=False) for x in operands]
+            for operand, result in input_output_aliases.items():
+                results[result][...] = inputs[operand]
             _run_tasks(library_with([], cpu), records, inputs, results)
-            ran.update(map(pickle.loads, pickle.loads(kernels.tobytes())))
+            ran.update(map(read_description, kernels.tobytes().decode().splitlines()))
             return [x.copy() for x in results]
 
         return call
@@ -60,8 +62,8 @@ def running_guarded(cpu, side):
 def _run_tasks(library, records, operands, results):
     """Last task first, so that one which writes beyond its own units spoils the result."""
     table = np.int64([x.ctypes.data for x in [*reversed(results), *operands]])
-    (units, task_units, parts), rest = np.split(records, [len(CallHeader._fields)])
-    for _ in range(parts):
+    (units, task_units, parts, is_conditional), rest = np.split(records, [len(CallHeader._fields)])
+    for _ in range(0 if is_conditional and not operands[-1] else parts):
         (kernel, fields), rest = np.split(rest, [len(PartHeader._fields)])
         record, rest = np.split(rest, [fields])
         run = _KERNEL(library.addresses[kernel])

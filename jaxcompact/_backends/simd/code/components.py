@@ -14,7 +14,7 @@ from jaxcompact._backends.simd.code.numbers import (
     Complex,
     Numbers,
     Value,
-    each_part,
+    in_lanes,
     parts_of,
     vector_type,
 )
@@ -48,7 +48,7 @@ def store_numbers(address: Int, x: Numbers) -> None:
 def load_scalar(address: Int, dtype: np.dtype, lanes: int) -> Value:
     """One scalar, in every lane."""
     (value,) = load_components(address, dtype, components=1, lanes=1)
-    return each_part(lambda x: x.shuffled([0] * lanes), value)
+    return in_lanes(value, lanes)
 
 
 def transpose(rows: Sequence[Numbers]) -> list[Numbers]:

@@ -24,10 +24,16 @@ def _signature(arguments: int) -> ir.FunctionType:
 
 
 @contextlib.contextmanager
-def function(module: ir.Module, name: str, arguments: int) -> Iterator[list[Int]]:
-    """Defines a function that returns 0 if it reaches its end, and yields its arguments."""
+def function(
+    module: ir.Module, name: str, arguments: int, is_hot: bool = True
+) -> Iterator[list[Int]]:
+    """Defines a function that returns 0 if it reaches its end, and yields its arguments.
+
+    LLVM optimises only a function that `is_hot`. That takes most of the time to build it.
+    """
     defined = ir.Function(module, _signature(arguments), name)
-    defined.attributes.add("nounwind")
+    for attribute in ("nounwind",) if is_hot else ("nounwind", "noinline", "optnone"):
+        defined.attributes.add(attribute)
     entry, body = defined.append_basic_block("entry"), defined.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     token = current_builder.set(ir.IRBuilder(body))

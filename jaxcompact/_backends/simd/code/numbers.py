@@ -1,5 +1,7 @@
 """Vectors of numbers of one NumPy dtype. Each operation on one appends an instruction."""
 
+import functools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -166,6 +168,18 @@ def each_part(fn: Callable[..., Numbers], *values: Value) -> Value:
     """Applies `fn` to real values, or to the real parts and then to the imaginary parts."""
     parts = list(map(fn, *map(parts_of, values)))
     return Complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def in_lanes(scalar: Value, lanes: int) -> Value:
+    """Copies a value of one lane."""
+    return each_part(lambda x: x.shuffled([0] * lanes), scalar)
+
+
+def is_finite(x: Value) -> Numbers:
+    real, *imag = parts_of(x)
+    if not real.is_float:
+        return Numbers.full(True, bool, real.lanes)
+    return functools.reduce(operator.and_, (abs(part) < np.inf for part in (real, *imag)))
 
 
 class ValueVariable:

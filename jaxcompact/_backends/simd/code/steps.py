@@ -7,36 +7,52 @@ import functools
 import math
 import operator as python
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcompact._backends.simd.code import functions
 from jaxcompact._backends.simd.code.integers import builder
-from jaxcompact._backends.simd.code.numbers import Complex, Numbers, Value, each_part, parts_of
+from jaxcompact._backends.simd.code.numbers import (
+    Complex,
+    Numbers,
+    Value,
+    each_part,
+    in_lanes,
+    is_finite,
+    parts_of,
+)
 from jaxcompact._operators.program import Program, Step
 from jaxcompact._operators.rewrites import side_with_flag
 
 
-def emit_steps(
-    program: Program,
-    arguments: Mapping[int, Value],
-    results: Iterable[int],
-    fuses_products: bool = False,
-) -> list[Value]:
-    """These results of the program. It emits only the steps behind them."""
-    wanted = [program.results[k] for k in results]
-    values, lanes = dict(arguments), parts_of(next(iter(arguments.values())))[0].lanes
-    instructions = builder().block.instructions
-    first = len(instructions)
-    for number in sorted(program.values_behind(wanted) & program.numbered_steps.keys()):
-        step = program.numbered_steps[number]
-        inputs = [values[k] for k in step.inputs]
-        values[number] = _emit(program, step, inputs) if inputs else _constant(step.value, lanes)
-    for instruction in instructions[first:] if fuses_products else ():
-        if instruction.opname in ("fadd", "fsub", "fmul"):
-            instruction.flags = ["contract"]
-    return [values[k] for k in wanted]
+class Emitter(NamedTuple):
+    program: Program
+    constants: Mapping[
+        int, Value
+    ]  # those that the call passes, in one lane, by their step's number
+
+    def emit(
+        self, arguments: Mapping[int, Value], results: Iterable[int], fuses_products: bool = False
+    ) -> list[Value]:
+        """These results of the program. It emits only the steps behind them."""
+        program = self.program
+        wanted = [program.results[k] for k in results]
+        values, lanes = dict(arguments), parts_of(next(iter(arguments.values())))[0].lanes
+        instructions = builder().block.instructions
+        first = len(instructions)
+        for number in sorted(program.values_behind(wanted) & program.numbered_steps.keys()):
+            step = program.numbered_steps[number]
+            if step.primitive:
+                values[number] = _emit(program, step, [values[k] for k in step.inputs])
+            elif number in self.constants:
+                values[number] = in_lanes(self.constants[number], lanes)
+            else:
+                values[number] = _constant(step.value, lanes)
+        for instruction in instructions[first:] if fuses_products else ():
+            if instruction.opname in ("fadd", "fsub", "fmul"):
+                instruction.flags = ["contract"]
+        return [values[k] for k in wanted]
 
 
 def cast(x: Value, dtype: np.dtype) -> Value:
@@ -142,7 +158,7 @@ _REAL: dict[str, Callable[..., Value]] = {
     "shift_left": functools.partial(_shift, "shl"),
     "shift_right_logical": functools.partial(_shift, "lshr"),
     "shift_right_arithmetic": functools.partial(_shift, "ashr"),
-    "is_finite": lambda x: abs(x) < np.inf,
+    "is_finite": is_finite,
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
     "exp2": lambda x: functions.exp(x * math.log(2)),
     "logistic": lambda x: x.like(1) / (functions.exp(-x) + 1),

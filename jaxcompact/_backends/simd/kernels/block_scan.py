@@ -12,10 +12,16 @@ import numpy as np
 from jaxcompact._backends.simd.catalogue import Mover, ScanPass
 from jaxcompact._backends.simd.code.components import load_components, store_components
 from jaxcompact._backends.simd.code.control import for_, if_
-from jaxcompact._backends.simd.code.integers import Int, Variable, maximum, minimum, select
+from jaxcompact._backends.simd.code.integers import Int, Variable, as_int, maximum, minimum, select
 from jaxcompact._backends.simd.code.memory import room_on_stack
-from jaxcompact._backends.simd.code.numbers import Numbers, Value, ValueVariable, in_every_lane
-from jaxcompact._backends.simd.code.steps import cast, choose, emit_steps
+from jaxcompact._backends.simd.code.numbers import (
+    Numbers,
+    Value,
+    ValueVariable,
+    in_every_lane,
+    is_finite,
+)
+from jaxcompact._backends.simd.code.steps import cast, choose
 from jaxcompact._backends.simd.kernels.record import RecordReader, room_for, write_record
 from jaxcompact._backends.simd.kernels.streams import Copying, ScanBlock, Stream
 from jaxcompact._backends.simd.records import ScanGrid
@@ -24,22 +30,25 @@ _MOST_PREFETCHED = 8  # With more arrays than this the arithmetic, and not memor
 
 
 class BlockScanKernel:
-    """The record has the `Steps` of the loaded arrays, and then of the stored ones or the totals.
+    """The record has the `Steps` of the loaded arrays, of the stored ones, and of any ends.
 
-    Unless it stores totals, a carry for each carried leaf follows, and a flag that is true where a
+    If it stores arrays, a carry for each carried leaf follows, and a flag that is true where a
     slice has a carry.
     """
 
     def __init__(self, scan: ScanPass, record: RecordReader, link: Callable[[Mover], int]) -> None:
-        self._scan, self._grid = scan, record.read(ScanGrid)
-        stream = lambda width: Stream(record, width, scan.lanes, link)
+        self._scan, self._operator = scan, record.emitter_for(scan.operator)
+        self._grid = record.read(ScanGrid)
+        of_array = lambda k: Stream(record, scan.arrays[k].width, scan.lanes, link, True)
+        per_slice = lambda width: Stream(record, width, scan.lanes, link, has_positions=False)
         self._dtypes = {leaf: scan.operator.arguments[leaf] for leaf in scan.carried}
-        of_each_leaf = lambda: {leaf: stream(d.itemsize) for leaf, d in self._dtypes.items()}
-        self._inputs = {k: stream(scan.arrays[k].width) for k in scan.loaded}
-        self._outputs = {k: stream(scan.arrays[k].width) for k in scan.stored}
-        self._totals = {} if scan.stored else of_each_leaf()
+        of_each_leaf = lambda: {leaf: per_slice(d.itemsize) for leaf, d in self._dtypes.items()}
+        self._inputs = {k: of_array(k) for k in scan.loaded}
+        self._outputs = {k: of_array(k) for k in scan.stored}
+        self._ends = of_each_leaf() if scan.stores_ends and not scan.applies_carry else {}
+        self._left_range = per_slice(1) if scan.stores_ends and scan.applies_carry else None
         self._carries = of_each_leaf() if scan.stored else {}
-        self._has_carry = stream(1) if scan.stored else None
+        self._has_carry = per_slice(1) if scan.stored else None
 
         streams = [*self._inputs.values(), *self._outputs.values()]
         self._staged = {
@@ -49,7 +58,7 @@ class BlockScanKernel:
         rooms = lambda: {leaf: _Slots(scan, dtype) for leaf, dtype in self._dtypes.items()}
         self._state_slots = rooms()
         self._carry_slots = rooms() if scan.applies_carry else self._state_slots
-        self._flag_slots = _Slots(scan, np.dtype(bool))
+        self._flag_slots, self._range_slots = (_Slots(scan, np.dtype(bool)) for _ in range(2))
 
     def run(self, start: Int, stop: Int) -> None:
         grid, lanes = self._grid, self._scan.lanes
@@ -88,14 +97,20 @@ class BlockScanKernel:
         for stream in self._inputs.values():
             stream.move(where, self._staged[stream], Copying.UNLESS_IN_PLACE, stages=True)
         for stream in self._outputs.values():
-            stream.move(where, self._staged[stream], Copying.NEVER, stages=False)
+            if self._scan.keeps_finite:
+                stream.move(where, self._staged[stream], Copying.UNLESS_IN_PLACE, stages=True)
+            else:
+                stream.move(where, self._staged[stream], Copying.NEVER, stages=False)
         self._scan_positions(block, vector)
         for stream in self._outputs.values():
             stream.move(where, self._staged[stream], Copying.UNLESS_IN_PLACE, stages=False)
         with if_(block.position + block.positions == self._grid.length):
-            for leaf, stream in self._totals.items():
+            for leaf, stream in self._ends.items():
                 slot = self._state_slots[leaf].address(vector)
                 stream.move(where, slot, Copying.ALWAYS, stages=False)
+            if self._left_range:
+                slot = self._range_slots.address(vector)
+                self._left_range.move(where, slot, Copying.ALWAYS, stages=False)
 
     def _scan_positions(self, block: ScanBlock, vector: Int) -> None:
         scan = self._scan
@@ -107,6 +122,7 @@ class BlockScanKernel:
         has_state = in_every_lane(block.position > 0, scan.lanes)
         starts_from_carry = bool(scan.stored) and not scan.applies_carry
         started = ValueVariable(has_state | has_carry if starts_from_carry else has_state)
+        left_range = ValueVariable(has_state.where(self._range_slots.load(vector), False))
 
         def store_results(position: Int) -> None:
             results = {leaf: each.now() for leaf, each in state.items()}
@@ -116,9 +132,15 @@ class BlockScanKernel:
                 results = {k: choose(started.now(), results[k], carry[k]) for k in results}
             for k, stream in self._outputs.items():
                 values = [cast(results[leaf], scan.arrays[k].dtype) for leaf in scan.leaves_of(k)]
-                store_components(rows[stream].at(position), values)
+                address = rows[stream].at(position)
+                if scan.keeps_finite:
+                    olds = load_components(address, *scan.arrays[k], scan.lanes)
+                    values = list(map(choose, map(is_finite, olds), olds, values))
+                for value in values if self._left_range else ():
+                    left_range.set(left_range.now() | ~is_finite(value))
+                store_components(address, values)
 
-        with for_(0, block.positions) as position:
+        def advance(position: Int) -> None:
             # The movers read and write in bursts. Without this, memory would be idle in between.
             with if_(self._grid.prefetches != 0):
                 for stream in list(rows)[:_MOST_PREFETCHED]:
@@ -136,8 +158,17 @@ class BlockScanKernel:
             started.set(Numbers.full(True, bool, scan.lanes))
             if not scan.exclusive:
                 store_results(position)
+
+        # One lane waits for each step in turn. Once its first position is peeled off the loop, the
+        # choice of whether it has started no longer lengthens that wait.
+        if peeled := int(scan.lanes == 1):
+            advance(as_int(0))
+        with for_(peeled, block.positions) as position:
+            advance(position)
         for leaf, slots in self._state_slots.items():
             store_components(slots.address(vector), [state[leaf].now()])
+        if self._left_range:
+            store_components(self._range_slots.address(vector), [left_range.now()])
 
     def _combine(
         self, has_left: Numbers, left: Mapping[int, Value], right: Mapping[int, Value]
@@ -145,7 +176,7 @@ class BlockScanKernel:
         """The carried leaves' results. A lane without a left argument keeps the right one."""
         scan, count = self._scan, len(self._scan.operator.results)
         arguments = {**left, **{count + leaf: x for leaf, x in right.items()}}
-        results = emit_steps(scan.operator, arguments, scan.carried, scan.fuses_products)
+        results = self._operator.emit(arguments, scan.carried, scan.fuses_products)
         pairs = zip(scan.carried, results, strict=True)
         return {leaf: choose(has_left, x, right[leaf]) for leaf, x in pairs}
 

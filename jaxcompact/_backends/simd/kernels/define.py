@@ -26,11 +26,9 @@ from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, tile_count
 from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 
-ENTRY = "kernel"
-
 
 def define_kernel(
-    kernel: AnyKernel, register_bytes: int, link: Callable[[Mover], int]
+    kernel: AnyKernel, register_bytes: int, link: Callable[[Mover], int], name: str = "kernel"
 ) -> ir.Module:
     """`link` returns the address of a mover that the kernel calls.
 
@@ -39,10 +37,11 @@ def define_kernel(
     """
     module = ir.Module()
     if isinstance(kernel, Mover):
-        with function(module, ENTRY, arguments=len(MoverArguments._fields)) as arguments:
+        is_hot = kernel.lanes > 1  # With one lane it copies only carries, once for each slice.
+        with function(module, name, len(MoverArguments._fields), is_hot) as arguments:
             run_mover(kernel, MoverArguments(*arguments), register_bytes)
         return module
-    with function(module, ENTRY, arguments=4) as (address, buffers, start, stop):
+    with function(module, name, arguments=4) as (address, buffers, start, stop):
         record = RecordReader(address, buffers)
         if isinstance(kernel, ScanPass):
             BlockScanKernel(kernel, record, link).run(start, stop)
@@ -56,13 +55,14 @@ def define_kernel(
 def _compact(
     kernel: Kernel, record: RecordReader, start: Int, stop: Int, register_bytes: int
 ) -> None:
+    test = record.emitter_for(kernel.test) if kernel.test else None
     grid, part = record.read(Grid), record.read(Part)
     buffers = KernelBuffers(*map(record.address_of, record.read(KernelBuffers)))
     task = Task(grid, part, buffers, start, stop)
     elements = Elements(task, kernel, register_bytes)
     match kernel.kind:
         case KernelKind.TILE_COUNT:
-            tile_count(task, FlagPacker(task, kernel.test, record))
+            tile_count(task, FlagPacker(task, test, record))
         case KernelKind.SUM_COUNTS:
             sum_counts(task)
         case KernelKind.INDICES:

@@ -4,9 +4,13 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
+from jaxcompact._backends.simd.code.components import load_scalar
 from jaxcompact._backends.simd.code.integers import Int
 from jaxcompact._backends.simd.code.memory import load, room_on_stack, store
+from jaxcompact._backends.simd.code.steps import Emitter
+from jaxcompact._backends.simd.constants import fields_for, is_passed
 from jaxcompact._backends.simd.records import FIELD_BYTES, OUTER_AXES
+from jaxcompact._operators.program import Program
 
 SomeRecord = TypeVar("SomeRecord", bound=NamedTuple)
 
@@ -26,6 +30,15 @@ class RecordReader:
         """Returns the record's address."""
         address, self._next = self._next, self._next + _size_of(kind)
         return address
+
+    def emitter_for(self, program: Program) -> Emitter:
+        """Reads the constants that the call passes to the program."""
+        constants = {}
+        for number, step in program.numbered_steps.items():
+            if is_passed(step):
+                constants[number] = load_scalar(self._next, step.dtype, lanes=1)
+                self._next += fields_for(step) * FIELD_BYTES
+        return Emitter(program, constants)
 
     def address_of(self, buffer: Int) -> Int:
         return load(self.buffers + buffer * FIELD_BYTES)

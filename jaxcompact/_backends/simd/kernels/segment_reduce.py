@@ -2,11 +2,12 @@
 
 A vector holds neighbouring columns of one row. With only one column, it holds a row from each of
 several short segments, or else neighbouring rows of a long one. A tree combines those pair by pair,
-so the operator need not commute.
+so the operator need not commute. How a segment's rows are grouped depends on its length alone.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from jaxcompact._backends.simd.code.components import (
     store_components,
     transpose,
 )
-from jaxcompact._backends.simd.code.control import for_, if_, while_
+from jaxcompact._backends.simd.code.control import for_, if_, if_else, while_
 from jaxcompact._backends.simd.code.integers import (
     Int,
     IntLike,
@@ -39,8 +40,10 @@ from jaxcompact._backends.simd.code.numbers import (
     ValueVariable,
     as_bits_of_an_int,
     each_part,
+    is_finite,
+    parts_of,
 )
-from jaxcompact._backends.simd.code.steps import cast, choose, emit_steps
+from jaxcompact._backends.simd.code.steps import Emitter, cast, choose
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
 from jaxcompact._operators.program import Program
@@ -80,39 +83,73 @@ class _Arrays(NamedTuple):
     results: _Matrices
 
 
+class _Operators(NamedTuple):
+    narrow: Emitter  # in the leaves' dtypes, for the trees
+    wide: Emitter
+
+
 class _Total:
     """A running total, in the wide dtypes."""
 
-    def __init__(self, kernel: SegmentPass, first: Sequence[Value]) -> None:
-        self._kernel = kernel
-        self._variables = list(map(ValueVariable, self._widened(first)))
+    def __init__(self, operators: _Operators, first: Sequence[Value]) -> None:
+        self._operators, self._lanes = operators, parts_of(first[0])[0].lanes
+        self._variables = list(map(ValueVariable, _widened(operators.wide, first)))
 
     def now(self) -> list[Value]:
         return [variable.now() for variable in self._variables]
 
-    def add(self, values: Sequence[Value]) -> None:
-        results = _combine(self._kernel.wide, self.now(), self._widened(values))
-        for variable, result in zip(self._variables, results, strict=True):
-            variable.set(result)
-
     def add_rows(self, source: _Matrices, start: Int, stop: Int) -> None:
-        for rows in _TREES if self._kernel.lanes == 1 else ():
-            end = start + (stop - start) // rows * rows
+        for rows in _TREES if self._lanes == 1 else ():
+            # A short segment takes no tree, so that it has the same bits in a vector of them.
+            end = start + select(stop - start > _SHORT, (stop - start) // rows * rows, 0)
             with for_(start, end, rows) as row:
-                self.add(_by_tree(self._kernel.operator, source.load(row, rows), rows))
+                tree = _by_tree(self._operators.narrow, source.load(row, rows), rows)
+                singly = functools.partial(self._add_singly, source, row, row + rows)
+                self.add_subtotal(tree, otherwise=singly)
             start = end
-        self.add_rows_singly(source, start, stop)
+        self._add_singly(source, start, stop)
 
-    def add_rows_singly(self, source: _Matrices, start: Int, stop: Int) -> None:
+    def add_subtotal(self, subtotal: Sequence[Value], otherwise: Callable[[], None]) -> None:
+        """A subtotal may overflow or vanish where the running total would not.
+
+        So if the total would leave the range here, `otherwise` adds the subtotal's rows instead.
+        """
+        before, after = self.now(), self._combined(subtotal)
+        can_vanish = "mul" in self._operators.wide.program.names
+        leaves = (_leaves_range(*pair, can_vanish) for pair in zip(before, after, strict=True))
+        is_doubtful = as_bits_of_an_int(functools.reduce(Numbers.__or__, leaves)) != 0
+        with if_else(is_doubtful) as (doubtful, sound):
+            with doubtful:
+                otherwise()
+            with sound:
+                self._set(after)
+
+    def _add_singly(self, source: _Matrices, start: Int, stop: Int) -> None:
         with for_(start, stop) as row:
-            self.add(source.load(row, self._kernel.lanes))
+            self._set(self._combined(source.load(row, self._lanes)))
 
-    def _widened(self, values: Sequence[Value]) -> list[Value]:
-        return list(map(cast, values, self._kernel.wide.arguments))
+    def _combined(self, values: Sequence[Value]) -> list[Value]:
+        wide = self._operators.wide
+        return _combine(wide, self.now(), _widened(wide, values))
+
+    def _set(self, values: Sequence[Value]) -> None:
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.set(value)
+
+
+def _leaves_range(before: Value, after: Value, can_vanish: bool) -> Numbers:
+    """Whether a total becomes infinite, NaN or zero, and was something else before."""
+    leaves = Numbers.full(False, bool, parts_of(after)[0].lanes)
+    for old, new in zip(parts_of(before), parts_of(after), strict=True):
+        if new.is_float:
+            is_special = ~is_finite(new) | (new.equals(0) & can_vanish)
+            leaves |= is_special & old.equals(old) & ~abs(old).equals(abs(new))
+    return leaves
 
 
 class SegmentKernel:
     def __init__(self, kernel: SegmentPass, record: RecordReader) -> None:
+        self._operators = _Operators(*map(record.emitter_for, (kernel.operator, kernel.wide)))
         self._kernel, self._grid = kernel, record.read(SegmentGrid)
         self._offsets = record.address_of(self._grid.offsets)
         of_each_leaf = [record.read(SegmentBuffers) for _ in kernel.operator.results]
@@ -125,15 +162,19 @@ class SegmentKernel:
             matrix = unit // self._grid.matrix_units
             reduce(matrix, unit - matrix * self._grid.matrix_units)
 
-    def _reduce_tile(self, matrix: Int, tile: Int) -> None:
-        """Nothing reads the total of a tile that lies within no one segment."""
-        offsets, start = self._offsets_of(matrix), tile * self._grid.tile
-        following, stop = self._search(offsets, start + 1, 0), start + self._grid.tile
-        is_within = (following > 0) & (self._offset(offsets, following) >= stop)
-        with if_(is_within), self._each_vector(matrix) as arrays:
-            total = _Total(self._kernel, arrays.leaves.load(start, self._kernel.lanes))
-            total.add_rows(arrays.leaves, start + 1, stop)
-            arrays.totals.store(tile, total.now())
+    def _reduce_tile(self, matrix: Int, number: Int) -> None:
+        """The whole tile that starts among this unit's rows, if any does. It has their last row."""
+        offsets, tile = self._offsets_of(matrix), self._grid.tile
+        last_row = (number + 1) * tile - 1
+        following = self._search(offsets, last_row + 1, 0)
+        with if_(following > 0):
+            first_row = self._offset(offsets, following - 1)
+            start = first_row + (last_row - first_row) // tile * tile
+            is_whole = start + tile <= self._offset(offsets, following)
+            with if_(is_whole), self._each_vector(matrix) as arrays:
+                total = _Total(self._operators, arrays.leaves.load(start, self._kernel.lanes))
+                total.add_rows(arrays.leaves, start + 1, start + tile)
+                arrays.totals.store(number, total.now())
 
     def _reduce_segments(self, matrix: Int, unit: Int) -> None:
         """A unit has the segments whose offset plus number lies in its range: a merge path."""
@@ -157,30 +198,31 @@ class SegmentKernel:
             for k in (0, 1)
         )
         firsts = [self._offset(arrays.offsets, group + k) for k in range(_GROUP)]
-        operator, lengths = self._kernel.operator, stops - starts
-        results = [load_scalar(*place, _GROUP) for place in arrays.inits.places(0)]
-        # Each square block is reduced apart, so that the processor can overlap their steps.
+        wide, lengths = self._operators.wide, stops - starts
+        prefix = results = _widened(
+            wide, [load_scalar(*at, _GROUP) for at in arrays.inits.places(0)]
+        )
         for block in range(0, _SHORT, _GROUP):
             windows = [arrays.leaves.load(first + block, _GROUP) for first in firsts]
-            total, *rows = zip(*map(_transposed, zip(*windows, strict=True)), strict=True)
-            prefix: Sequence[Value] = total
-            for number, row in enumerate(rows, block + 1):
-                prefix = _combine(operator, prefix, row)
-                total = _choose_each(lengths > number, prefix, total)
-            results = _choose_each(lengths > block, _combine(operator, results, total), results)
+            rows = zip(*map(_transposed, zip(*windows, strict=True)), strict=True)
+            for number, row in enumerate(rows, block):
+                prefix = _combine(wide, prefix, _widened(wide, row))
+                results = _choose_each(lengths > number, prefix, results)
         arrays.results.store(group, results)
         return as_bits_of_an_int(lengths > _SHORT)
 
     def _reduce_segment(self, arrays: _Arrays, segment: Int) -> None:
-        tile, start = self._grid.tile, Variable(self._offset(arrays.offsets, segment))
-        stop = self._offset(arrays.offsets, segment + 1)
-        total = _Total(self._kernel, arrays.inits.load(0, self._kernel.lanes))
-        with if_(stop - start >= tile):
-            first_tile, last_tile = (start + tile - 1) // tile, stop // tile
-            total.add_rows(arrays.leaves, start.now(), first_tile * tile)
-            total.add_rows_singly(arrays.totals, first_tile, last_tile)
-            start.set(last_tile * tile)
-        total.add_rows(arrays.leaves, start.now(), stop)
+        tile, lanes = self._grid.tile, self._kernel.lanes
+        start, stop = (self._offset(arrays.offsets, segment + k) for k in (0, 1))
+        total = _Total(self._operators, arrays.inits.load(0, lanes))
+        with for_(start, stop, tile) as row:
+            is_added = Variable(0)
+            with if_(row + tile <= stop):
+                is_added.set(1)
+                subtotal = arrays.totals.load(row // tile, lanes)
+                total.add_subtotal(subtotal, otherwise=lambda: is_added.set(0))
+            with if_(is_added == 0):
+                total.add_rows(arrays.leaves, row, minimum(row + tile, stop))
         arrays.results.store(segment, total.now())
 
     def _offsets_of(self, matrix: Int) -> Int:
@@ -226,20 +268,24 @@ class SegmentKernel:
             )
 
 
-def _combine(operator: Program, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-    return emit_steps(operator, dict(enumerate([*left, *right])), range(len(left)))
+def _combine(operator: Emitter, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+    return operator.emit(dict(enumerate([*left, *right])), range(len(left)))
+
+
+def _widened(wide: Emitter, values: Sequence[Value]) -> list[Value]:
+    return list(map(cast, values, wide.program.arguments))
 
 
 def _choose_each(where: Numbers, if_true: Sequence[Value], if_false: Sequence[Value]) -> Any:
     return [choose(where, *cases) for cases in zip(if_true, if_false, strict=True)]
 
 
-def _by_tree(operator: Program, nodes: list[Value], lanes: int) -> list[Value]:
+def _by_tree(operator: Emitter, nodes: list[Value], lanes: int) -> list[Value]:
     """Combines the lanes of each leaf, in order, into one."""
     if lanes == 1:
         return nodes
     sides = range(0, lanes, 2), range(1, lanes, 2)
-    if _commutes(operator):  # Then whole registers may meet, with no shuffle.
+    if _commutes(operator.program):  # Then whole registers may meet, with no shuffle.
         sides = range(lanes // 2), range(lanes // 2, lanes)
     left, right = ([_lanes_of(x, side) for x in nodes] for side in sides)
     return _by_tree(operator, _combine(operator, left, right), lanes // 2)

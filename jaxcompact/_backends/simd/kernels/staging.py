@@ -44,9 +44,8 @@ def move_block(mover: Mover, block: MovedBlock, register_bytes: int) -> None:
                     shared = load_numbers(block.memory + k * block.position_step, dtype, 1)
                     store_numbers(block.staged + k * row_step, shared.shuffled([0] * mover.lanes))
                 return_(0)
-        for side in (
-            n for n in _SIDES if n <= mover.lanes and (n == 4 or n * width <= register_bytes)
-        ):
+        fits = lambda side: side <= mover.lanes and (side == 4 or side * width <= register_bytes)
+        for side in filter(fits, _SIDES) if mover.has_positions else ():
             with if_((block.position_step == width) & (block.positions >= side)):
                 _transpose_squares(mover, block, row_step, dtype, side)
                 return_(0)
@@ -57,12 +56,12 @@ def move_block(mover: Mover, block: MovedBlock, register_bytes: int) -> None:
         copy(*((staged, memory) if mover.stages else (memory, staged)), count * width)
 
     # Slices that lie side by side and fill half a vector move as two halves, which may overlap.
-    half = mover.lanes // 2
-    with if_((block.lane_step == width) & (block.valid_lanes >= half)):
-        with for_(0, block.positions) as k:
-            copy_lanes(k, 0, half)
-            copy_lanes(k, block.valid_lanes - half, half)
-        return_(0)
+    if half := mover.lanes // 2:
+        with if_((block.lane_step == width) & (block.valid_lanes >= half)):
+            with for_(0, block.positions) as k:
+                copy_lanes(k, 0, half)
+                copy_lanes(k, block.valid_lanes - half, half)
+            return_(0)
     with for_(0, block.positions) as k, for_(0, block.valid_lanes) as lane:
         copy_lanes(k, lane, 1)
 

@@ -63,15 +63,21 @@ class MoverArguments(NamedTuple):
 
 class Stream:
     def __init__(
-        self, record: RecordReader, width: int, lanes: int, link: Callable[[Mover], int]
+        self,
+        record: RecordReader,
+        width: int,
+        lanes: int,
+        link: Callable[[Mover], int],
+        has_positions: bool,
     ) -> None:
+        self._has_positions = has_positions
         self._steps, self._buffers, self._rows = record.skip(Steps), record.buffers, room_for(Rows)
         self._width, self._lanes, self._link = width, lanes, link
         self.row_bytes = width * lanes
 
     def move(self, block: Int, staged: Int, copying: Copying, stages: bool) -> None:
         """Finds the block whose record is at `block`, and copies it to or from `staged`."""
-        mover = self._link(Mover(self._width, self._lanes, stages))
+        mover = self._link(Mover(self._width, self._lanes, stages, self._has_positions))
         arguments = as_int(int(copying)), self._steps, self._buffers, block, staged, self._rows
         call_at(as_int(mover), *MoverArguments(*arguments))
 
@@ -94,8 +100,16 @@ def run_mover(mover: Mover, arguments: MoverArguments, register_bytes: int) -> N
     )
     outer = zip(block.outer, steps.outer, strict=True)
     origin = sum((k * step for k, step in outer), record.address_of(steps.buffer) + steps.offset)
-    address = origin + block.column * steps.column + block.position * steps.position
-    in_place = (steps.column == mover.width) & (block.valid_lanes == mover.lanes)
+    address = origin + block.column * steps.column
+    if not mover.has_positions:
+        one = MovedBlock(
+            arguments.staged, address, as_int(0), steps.column, as_int(1), block.valid_lanes
+        )
+        move_block(mover, one, register_bytes)
+        return
+    address += block.position * steps.position
+    is_adjacent = (steps.column == mover.width) | (as_int(mover.lanes) == 1)
+    in_place = is_adjacent & (block.valid_lanes == mover.lanes)
     # An array that is the same all along the axis has only one position to move.
     is_constant, row_bytes = steps.position == 0, mover.width * mover.lanes
     rows = Rows(

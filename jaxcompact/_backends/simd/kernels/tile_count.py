@@ -17,19 +17,18 @@ from jaxcompact._backends.simd.code.integers import (
 )
 from jaxcompact._backends.simd.code.memory import copy, zeros_on_stack
 from jaxcompact._backends.simd.code.numbers import as_bits_of_an_int, parts_of
-from jaxcompact._backends.simd.code.steps import emit_steps
+from jaxcompact._backends.simd.code.steps import Emitter
 from jaxcompact._backends.simd.kernels.mask_rows import CountRow, WordRow
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.records import RowScalar
-from jaxcompact._operators.program import Program
 
 
 class FlagPacker:
     """Packs the flags of a word's elements. Without a predicate, those are bytes."""
 
-    def __init__(self, task: Task, test: Program | None, record: RecordReader) -> None:
-        self._test, self._dtypes = test, test.arguments if test else [np.dtype(bool)]
+    def __init__(self, task: Task, test: Emitter | None, record: RecordReader) -> None:
+        self._test, self._dtypes = test, test.program.arguments if test else [np.dtype(bool)]
         scalars = [record.read(RowScalar) for _ in self._dtypes[1:]]
         self._scalars = [(record.address_of(each.buffer), each.row_step) for each in scalars]
         self._width, self._row_flags = self._dtypes[0].itemsize, task.grid.row_flags
@@ -56,7 +55,7 @@ class FlagPacker:
         values = load_components(address, self._dtypes[0], 1, WORD)
         for (first, row_step), dtype in zip(self._scalars, self._dtypes[1:], strict=True):
             values.append(load_scalar(first + row * row_step, dtype, WORD))
-        (flags,) = emit_steps(self._test, dict(enumerate(values)), [0]) if self._test else values
+        (flags,) = self._test.emit(dict(enumerate(values)), [0]) if self._test else values
         return as_bits_of_an_int(parts_of(flags)[0])
 
 

@@ -1,12 +1,16 @@
 """Turns IR into machine code."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
 # LLVM's names of the x86 processors without AVX2 that a `SimdTuning` may ask for.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
+# An engine owns its machine code, which a helper thread may still run when Python exits.
+_ENGINES: list[llvm.ExecutionEngine] = []
 
 
 class Compiler:
@@ -16,11 +20,13 @@ class Compiler:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         self._target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-        self._cpu = cpu or llvm.get_host_cpu_name()
         # A virtual machine may lack some features that the processor's name implies.
-        self._features = "" if cpu else llvm.get_host_cpu_features().flatten()
+        listed = "" if cpu else llvm.get_host_cpu_features().flatten()
+        self._machine = self._target.create_target_machine(
+            cpu or llvm.get_host_cpu_name(), listed, opt=2, jit=True
+        )
         if cpu is None:
-            features = self._features.split(",")
+            features = listed.split(",")
             self.register_bytes = (
                 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
             )
@@ -29,30 +35,39 @@ class Compiler:
             self.register_bytes = 32 if has_avx2 else 16
 
     def load(self, module: ir.Module, names: Sequence[str]) -> list[int]:
-        """Compiles `module` into this process, and returns the addresses of the symbols `names`."""
-        machine = self._machine()
-        engine = llvm.create_mcjit_compiler(self._optimised(module, machine), machine)
-        engine.finalize_object()
-        addresses = [engine.get_global_value_address(name) for name in names]
-        engine.detach()  # Never free the code: a helper thread may still run it when Python exits.
-        return addresses
+        """Compiles `module` into this process, and returns the addresses of the symbols `names`.
+
+        Only the machine code is kept. No two modules of one compiler may define the same name.
+        """
+        with self._optimised(module) as optimised:
+            code = self._machine.emit_object(optimised)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        return [self._engine.get_global_value_address(name) for name in names]
 
     def assembly(self, module: ir.Module) -> str:
-        machine = self._machine()
-        return str(machine.emit_assembly(self._optimised(module, machine)))
+        with self._optimised(module) as optimised:
+            return str(self._machine.emit_assembly(optimised))
 
-    def _machine(self) -> llvm.TargetMachine:
-        """Creates a new target machine each time, since an engine becomes its owner."""
-        return self._target.create_target_machine(self._cpu, self._features, opt=2, jit=True)
+    @functools.cached_property
+    def _engine(self) -> llvm.ExecutionEngine:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        _ENGINES.append(engine := llvm.create_mcjit_compiler(empty, self._machine))
+        return engine
 
-    def _optimised(self, module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-        module.triple, module.data_layout = self._target.triple, str(machine.target_data)
+    @contextlib.contextmanager
+    def _optimised(self, module: ir.Module) -> Iterator[llvm.ModuleRef]:
+        module.triple, module.data_layout = self._target.triple, str(self._machine.target_data)
         # A separate LLVM context isolates this from Numba, which may compile in another thread.
-        parsed = llvm.parse_assembly(str(module), llvm.create_context())
-        parsed.verify()
-        settings = llvm.create_pipeline_tuning_options(speed_level=2)
-        # The hot loops are vectorised already, so these passes would only add compile time.
-        settings.loop_unrolling = settings.loop_vectorization = settings.slp_vectorization = False
-        passes = llvm.create_pass_builder(machine, settings)
-        passes.getModulePassManager().run(parsed, passes)
-        return parsed
+        with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+            parsed.verify()
+            settings = llvm.create_pipeline_tuning_options(speed_level=2)
+            # The hot loops are vectorised already, so these passes would only add compile time.
+            settings.loop_unrolling = False
+            settings.loop_vectorization = settings.slp_vectorization = False
+            with (
+                llvm.create_pass_builder(self._machine, settings) as builder,
+                builder.getModulePassManager() as passes,
+            ):
+                passes.run(parsed, builder)
+            yield parsed

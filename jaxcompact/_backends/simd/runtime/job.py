@@ -121,8 +121,8 @@ class Job(Struct):
 
 def define_workers(module: ir.Module) -> None:
     """Emits the functions that `Job.run` calls or schedules."""
-    with function(module, "take_tasks", arguments=1) as (job,):
+    with function(module, "take_tasks", arguments=1, is_hot=False) as (job,):
         Job(job).take_tasks()
-    with function(module, "help", arguments=1) as (job,):
+    with function(module, "help", arguments=1, is_hot=False) as (job,):
         call("take_tasks", job)
         Job(job).leave()

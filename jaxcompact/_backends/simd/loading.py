@@ -1,0 +1,83 @@
+"""Loads llvmlite and builds kernels, when a call first needs them.
+
+That work runs in a thread of its own. Python raises KeyboardInterrupt only in the main thread, so
+Ctrl-C ends the wait at once, and never leaves an import or LLVM half done.
+"""
+
+import functools
+import platform
+import re
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from jaxcompact._backends.interface import Refusal
+from jaxcompact._backends.simd.catalogue import AnyKernel
+from jaxcompact._backends.simd.descriptions import describe
+from jaxcompact._core.jax_compat import in_fresh_thread
+
+_OLDEST_LLVMLITE = 0, 44  # the first with LLVM's new pass manager
+_INSTALL = 'Install jaxcompact with its extra "simd": in a clone, that is pip install ".[simd]".'
+_loading = threading.Lock()
+
+
+class UnsupportedJax(Refusal):
+    """Unlike a missing llvmlite, the user has not chosen this, so it deserves a warning."""
+
+
+def has_run_on_this_system() -> bool:
+    return sys.platform == "linux" and platform.machine() == "x86_64"
+
+
+def why_kernels_cannot_load(cpu: str | None) -> Refusal | None:
+    library = in_fresh_thread(functools.partial(_library, cpu))
+    return library if isinstance(library, Refusal) else None
+
+
+def load_while_importing(cpu: str | None) -> None:
+    """In this thread, since another would wait for the package's own import to finish."""
+    _library(cpu)
+
+
+@functools.cache
+def warn_once(refusal: UnsupportedJax) -> None:
+    message = f"jaxcompact: {refusal.reason}. Using XLA's loops. {refusal.advice}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+def library_with(kernels: Iterable[AnyKernel], cpu: str | None) -> Any:
+    """The process's `Library`, once it has these kernels."""
+
+    def build() -> Any:
+        (library := _library(cpu)).build(map(describe, kernels))
+        return library
+
+    return in_fresh_thread(build)
+
+
+def _library(cpu: str | None) -> Any:
+    with _loading:
+        return _load(cpu)
+
+
+@functools.cache
+def _load(cpu: str | None) -> Any:
+    """A `Library`, or the `Refusal` that says why there is none."""
+    try:
+        import llvmlite
+
+        if tuple(map(int, re.findall(r"\d+", llvmlite.__version__))) < _OLDEST_LLVMLITE:
+            oldest = ".".join(map(str, _OLDEST_LLVMLITE))
+            found = f"llvmlite {oldest} or later, and this is {llvmlite.__version__}"
+            return Refusal(f"the vector kernels need {found}", _INSTALL)
+        from jaxcompact._backends.simd.runtime.library import FfiMismatch, Library
+
+        try:
+            return Library(cpu)
+        except FfiMismatch as error:
+            return UnsupportedJax(str(error), "Upgrade jaxcompact, or turn the kernels off.")
+    except Exception as error:  # A broken install, or a system that forbids generated code.
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+        return Refusal(f"the vector kernels need llvmlite, which did not load ({cause})", _INSTALL)

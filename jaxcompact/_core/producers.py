@@ -1,0 +1,107 @@
+"""Looks at what computes an operand, in the StableHLO that JAX has emitted so far.
+
+XLA fuses a producer into its own operations, but not into a kernel or a loop. So a plan depends on
+whether the operand is in memory anyway, and in which order. The answers affect only speed.
+"""
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxcompact._core.jax_compat import INLINE_WHILE_TRACING, mlir
+
+# XLA stores the results of these, and the arguments of the regions of these.
+_STORING = frozenset(
+    f"stablehlo.{name}"
+    for name in (
+        *("case", "constant", "convolution", "custom_call", "dot_general", "fft"),
+        *("optimization_barrier", "scatter", "sort", "while"),
+    )
+)
+_SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
+# XLA moves no transpose across these.
+_FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
+_MOST_VISITS = 200  # so that a long program isn't walked once for each of its scans
+
+# JAX lowers an inner jitted function before its caller, which would hide the caller's operations.
+inlined_jit = functools.partial(jax.jit, inline=INLINE_WHILE_TRACING)
+
+
+class Producer(NamedTuple):
+    """A value, and the calls that were entered to reach it, innermost last."""
+
+    value: Any
+    functions: Any  # the module's symbol table
+    calls: tuple[Any, ...] = ()
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext, value: Any) -> "Producer":
+        return cls(value, ctx.module_context.symbol_table)
+
+    @property
+    def is_stored(self) -> bool:
+        """False if it may be computed, as the argument of an inner jitted function may."""
+        source, operation = self._resolved()
+        if operation is None:
+            owner = source.value.owner.owner.operation
+            is_main = owner.name == "func.func" and owner.attributes["sym_name"].value == "main"
+            return is_main or owner.name in _STORING
+        if operation.name in _SAME_BYTES:
+            return source._replace(value=operation.operands[0]).is_stored
+        return operation.name in _STORING
+
+    def orders(self) -> Iterator[tuple[int, ...]]:
+        """For each array that it is computed from, its own axes in that array's order in memory."""
+        shape = _shape_of(self.value)
+        waiting = collections.deque([(self, tuple(range(len(shape))))])
+        seen: set[Any] = set()
+        while waiting and len(seen) < _MOST_VISITS:
+            producer, axes = waiting.popleft()
+            source, operation = producer._resolved()
+            if (source.value, axes) in seen:
+                continue
+            seen.add((source.value, axes))
+            if operation is None or operation.name in _STORING | _FIXING_THE_ORDER:
+                if 2 * math.prod(_shape_of(source.value)) > math.prod(shape):
+                    yield axes
+                continue
+            if operation.name == "stablehlo.transpose":
+                permutation = list(operation.attributes["permutation"])
+                axes = tuple(axes[permutation.index(k)] for k in range(len(axes)))
+            alike = (x for x in operation.operands if len(_shape_of(x)) == len(axes))
+            waiting.extend((source._replace(value=x), axes) for x in alike)
+
+    def _resolved(self) -> tuple["Producer", Any]:
+        """Steps into and out of calls. The operation is None for an argument that ends the walk."""
+        value = self.value
+        if not isinstance(value.owner, mlir.ir.Block):
+            operation = value.owner.operation
+            if operation.name != "func.call":
+                return self, operation
+            (body,) = self.functions[operation.attributes["callee"].value].regions[0].blocks
+            *_, returns = body.operations
+            inner = returns.operands[mlir.ir.OpResult(value).result_number]
+            return Producer(inner, self.functions, (*self.calls, operation))._resolved()
+        owner, number = value.owner.owner.operation, mlir.ir.BlockArgument(value).arg_number
+        if owner.name == "sdy.manual_computation":  # the body of a shard_map
+            return self._replace(value=owner.operands[number])._resolved()
+        if owner.name == "func.func" and self.calls:
+            *outer, call = self.calls
+            return Producer(call.operands[number], self.functions, tuple(outer))._resolved()
+        return self, None
+
+
+def memory_order(producers: Sequence[Producer]) -> tuple[int, ...] | None:
+    """The order of the axes in most of the arrays behind these, if that is not their own order."""
+    votes = collections.Counter(order for producer in producers for order in producer.orders())
+    own = tuple(range(len(_shape_of(producers[0].value))))
+    best = max(votes, key=votes.__getitem__, default=own)
+    return best if votes[best] > votes[own] else None
+
+
+def _shape_of(value: Any) -> list[int]:
+    return getattr(value.type, "shape", [])

@@ -1,0 +1,125 @@
+"""A plan depends on what computes the operands, since XLA can't fuse that into a kernel."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcompact
+from jaxcompact._explain import choices_of
+from tests.support.choices import last_path
+from tests.support.cpu_executables import compile_on_cpu
+from tests.support.meshes import make_mesh
+from tests.support.reference import assert_same, compacted, random_mask
+from tests.support.scan_reference import odd_maps
+from tests.support.tiers import quick_first
+
+pytestmark = pytest.mark.simd
+
+Spec = jax.ShapeDtypeStruct
+MASK, X = random_mask(20_000, 0.5), np.arange(20_000, dtype=np.float32)
+keep = functools.partial(jaxcompact.compress, size=9000)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]), jaxcompact.options(simd=True):
+        yield
+
+
+def scratch(fn, *args):
+    return compile_on_cpu(fn, *args).memory_analysis().temp_size_in_bytes
+
+
+def in_a_while_loop(mask, x):
+    step = lambda state: (state[0] + 1, state[1], keep(mask, state[1]))
+    return lax.while_loop(lambda state: state[0] < 1, step, (0, x, jnp.zeros(9000)))[2]
+
+
+def in_shard_map(mask, x):
+    return jax.shard_map(keep, mesh=make_mesh(2), in_specs=jax.P(), out_specs=jax.P())(mask, x)
+
+
+MOVED, GATHERED = "kernel", "kernel, then XLA's gather"
+PRODUCERS = {
+    "an argument": (keep, MOVED),
+    "a reshape": (lambda mask, x: keep(mask, x.reshape(100, 200)), MOVED),
+    "a sort, within a call": (lambda mask, x: keep(mask, jnp.sort(x)), MOVED),
+    "a loop's state": (in_a_while_loop, MOVED),
+    "a shard": (in_shard_map, MOVED),
+    "arithmetic": (lambda mask, x: keep(mask, abs(x)), GATHERED),
+    "a choice, within a call": (lambda mask, x: keep(mask, jnp.where(mask, x, 0)), GATHERED),
+    "out of sight": (lambda mask, x: jax.jit(keep)(mask, abs(x)), GATHERED),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCERS)
+def test_the_kernel_moves_only_values_that_are_in_memory_anyway(name):
+    fn, form = PRODUCERS[name]
+    assert last_path(fn, MASK, X) == ("simd", form)
+    assert_same(jax.jit(fn)(MASK, X), compacted(MASK, X, 9000, 0))
+
+
+def test_calls_that_differ_only_in_their_producers_get_their_own_plans():
+    both = lambda mask, x: (keep(mask, x), keep(mask, abs(x)), keep(mask, x))
+    forms = [c.form for c in choices_of(both, MASK, X) if c.primitive == "jaxcompact_scatter"]
+    assert forms == [MOVED, GATHERED]
+
+
+@pytest.mark.parametrize("share", [20, 2])
+def test_dropped_rows_of_a_table_are_never_stored(share):
+    rows = 1_000_000
+    lookup = lambda i, table: jaxcompact.compact(i > 950, table[i], size=rows // share).values
+    assert scratch(lookup, Spec((rows,), np.int32), Spec((1000, 1024), np.float32)) < 8 * rows
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jaxcompact.flatnonzero(x > 0, size=99),
+        lambda x: jaxcompact.findall(lambda v: v > 0, jnp.exp(x), size=99),
+        lambda x: jaxcompact.expand(x > 0, 2 * x),
+    ],
+    ids=["a mask", "a tested array", "expanded values"],
+)
+def test_a_computed_operand_is_not_stored(fn):
+    assert scratch(fn, Spec((4_000_000,), np.float32)) < 2_000_000
+
+
+def stores_a_transpose(compiled):
+    """Whether any operation of the optimised program has the shape of the transposed arrays."""
+    entry = compiled.as_text().partition("ENTRY")[2]
+    return bool(re.search(r"\[300,70\]\{1,0\}", entry))
+
+
+SCALINGS = {
+    "a product": lambda x, c: x * c,
+    "a choice": lambda x, c: jnp.where(x == 2, 0, x * c),
+    "a reversal": lambda x, c: (x * c)[::-1],
+}
+
+
+@pytest.mark.parametrize("simd", [True, False])
+@pytest.mark.parametrize("name", quick_first(SCALINGS, ["a product"]))
+def test_a_time_major_batch_is_scanned_as_it_lies(name, simd):
+    (a, b), c, scale = odd_maps((70, 300)), np.ones(70, np.int32), SCALINGS[name]
+
+    def solve(a, b, c):
+        return jaxcompact.linear_recurrence(scale(a, c), scale(b, c), reverse=True, init=3)
+
+    batched = jax.vmap(solve, (1, 1, None), 1)
+    with jaxcompact.options(simd=simd):
+        assert not stores_a_transpose(compile_on_cpu(batched, a, b, c))
+        found = jax.jit(batched)(a, b, c)
+    assert_same(found, lax.map(lambda pair: solve(*pair, c), (a.T, b.T)).T)
+
+
+def test_three_axes_are_put_back_in_their_order():
+    x = odd_maps((20, 30, 40))[1]
+    scan = lambda x: jaxcompact.cumsum(x.transpose(2, 0, 1) + 1, axis=1, exclusive=True)
+    moved = x.transpose(2, 0, 1) + 1
+    assert_same(jax.jit(scan)(x), moved.cumsum(1, np.int32) - moved)
