@@ -44,7 +44,7 @@ class Producer(NamedTuple):
 
     @property
     def is_stored(self) -> bool:
-        """False if it may be computed, as the argument of an inner jitted function may."""
+        """False if it may be computed, as an argument of an inner jit or a shard_map may."""
         source, operation = self._resolved()
         if operation is None:
             owner = source.value.owner.owner.operation
@@ -87,8 +87,6 @@ class Producer(NamedTuple):
             inner = returns.operands[mlir.ir.OpResult(value).result_number]
             return Producer(inner, self.functions, (*self.calls, operation))._resolved()
         owner, number = value.owner.owner.operation, mlir.ir.BlockArgument(value).arg_number
-        if owner.name == "sdy.manual_computation":  # the body of a shard_map
-            return self._replace(value=owner.operands[number])._resolved()
         if owner.name == "func.func" and self.calls:
             *outer, call = self.calls
             return Producer(call.operands[number], self.functions, tuple(outer))._resolved()

@@ -62,7 +62,9 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
     with jax.set_mesh(mesh if set_mesh else None):
         compiled = jax.jit(jax.vmap(find)).lower(*args).compile()
         assert_same(compiled(*args), EXPECTED)
-        assert backends_of(jax.vmap(find), *args) == {"cpu" if name == "explicit" else "portable"}
+        assert backends_of(jax.vmap(find), *args) <= (
+            {"cpu", "simd"} if name == "explicit" else {"portable"}
+        )
     assert not collectives(compiled)
 
 

@@ -16,6 +16,7 @@ from tests.support.tpu.interpreter import InterpretedProgram
 # So that small inputs reach the vector kernels too, and cross the edges of their tasks.
 SMALL_TASKS = SimdTuning(
     few_elements=0,
+    flags_per_searched_element=1,
     tiny_row=0,
     streamed_slices=(0, 0),
     most_computed_bytes=1 << 60,

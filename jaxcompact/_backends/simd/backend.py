@@ -195,7 +195,8 @@ class SimdBackend(Backend):
         batch = call.counted.batch
         widest = max(math.prod(column.fill.shape[len(batch) :]) for column in call.columns)
         flags = compaction.mask_length(call)
-        elements = math.prod(batch) * max(flags, call.size * widest)
+        searched = flags // self.tuning.flags_per_searched_element
+        elements = math.prod(batch) * max(searched, call.size * widest)
         return elements <= self.tuning.few_elements or flags <= self.tuning.tiny_row
 
     def _suits_a_gather(self, call: ColumnCall) -> bool:

@@ -10,6 +10,7 @@ class SimdTuning:
 
     # Calls of up to this size stay with XLA, which can compile a loop around them to native code.
     few_elements: int = 768
+    flags_per_searched_element: int = 16  # XLA's loop skips so many in the time that it moves one.
     # On rows of up to this many flags XLA's single fusion wins, as it needs no setup for a row.
     tiny_row: int = 7
     # Where XLA gathers the values, that fusion serves rows of up to this many flags.

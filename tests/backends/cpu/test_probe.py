@@ -89,5 +89,5 @@ print(" while(" in find.as_text(), [str(warning.message) for warning in caught])
 )
 def test_a_flag_that_moves_xlas_threshold(threshold, outcome):
     flags = f"--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold={threshold}"
-    printed = python("-c", _UNDER_A_FLAG, XLA_FLAGS=flags, JAX_PLATFORMS="cpu")
+    printed = python("-c", _UNDER_A_FLAG, XLA_FLAGS=flags, JAX_PLATFORMS="cpu", JAXCOMPACT_SIMD="0")
     assert re.fullmatch(outcome, printed.strip())

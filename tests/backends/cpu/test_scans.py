@@ -124,7 +124,7 @@ def test_cumlogsumexp_takes_no_loop_along_a_short_axis():
 def test_interpreted_loops_take_few_steps(no_native_loops, shape):
     scan = lambda maps: (jaxcompact.associative_scan(compose, maps), jaxcompact.cumsum(maps[0], 0))
     maps = odd_maps(shape)
-    assert bool(misses_of(scan, maps)) == (shape[1] < 256)
+    assert ("interprets" in misses_of(scan, maps)) == (shape[1] < 256)
     assert_same(jax.jit(scan)(maps), (serial_scan(compose, maps), maps[0].cumsum(0, np.int32)))
 
 

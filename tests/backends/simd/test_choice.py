@@ -124,7 +124,7 @@ PATHS = {
     "few values": (keep(99), [MASK, X], SERVED),
     "few values by one mask": (
         jax.vmap(keep(9), (None, 0)),
-        [MASK[:1000], X[:8000].reshape(8, -1)],
+        [MASK[:9000], X[:18_000].reshape(2, -1)],
         ("simd", "kernel, then XLA's gather, one search for the batch"),
     ),
     "an inner axis": (keep(99, 1), [MASK[:1000], X[:8000].reshape(8, -1)], GATHERED),

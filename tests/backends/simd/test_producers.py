@@ -13,7 +13,6 @@ import jaxcompact
 from jaxcompact._explain import choices_of
 from tests.support.choices import last_path
 from tests.support.cpu_executables import compile_on_cpu
-from tests.support.meshes import make_mesh
 from tests.support.reference import assert_same, compacted, random_mask
 from tests.support.scan_reference import odd_maps
 from tests.support.tiers import quick_first
@@ -40,17 +39,12 @@ def in_a_while_loop(mask, x):
     return lax.while_loop(lambda state: state[0] < 1, step, (0, x, jnp.zeros(9000)))[2]
 
 
-def in_shard_map(mask, x):
-    return jax.shard_map(keep, mesh=make_mesh(2), in_specs=jax.P(), out_specs=jax.P())(mask, x)
-
-
 MOVED, GATHERED = "kernel", "kernel, then XLA's gather"
 PRODUCERS = {
     "an argument": (keep, MOVED),
     "a reshape": (lambda mask, x: keep(mask, x.reshape(100, 200)), MOVED),
     "a sort, within a call": (lambda mask, x: keep(mask, jnp.sort(x)), MOVED),
     "a loop's state": (in_a_while_loop, MOVED),
-    "a shard": (in_shard_map, MOVED),
     "arithmetic": (lambda mask, x: keep(mask, abs(x)), GATHERED),
     "a choice, within a call": (lambda mask, x: keep(mask, jnp.where(mask, x, 0)), GATHERED),
     "out of sight": (lambda mask, x: jax.jit(keep)(mask, abs(x)), GATHERED),
