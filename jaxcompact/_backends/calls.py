@@ -166,9 +166,10 @@ class SegmentReduce(Call):
 
     operator: Operator
     leaves: Sequence[Array]
-    inits: Sequence[Array]  # one position of each leaf
+    inits: Sequence[Array]  # one position of each leaf, or one for each segment
     offsets: Array
     axis: int
+    inits_are_ones: bool = False  # whether that is known while the call is traced
 
     @property
     def length(self) -> int:

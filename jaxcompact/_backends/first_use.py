@@ -6,6 +6,7 @@ kernels. It can't survive a crash or a hang.
 
 import dataclasses
 import functools
+import re
 import threading
 import warnings
 from collections.abc import Callable
@@ -31,6 +32,7 @@ from jaxcompact._operators.operator import sum_of_counts
 # By algorithm: the three separate steps across several tiles, and the kernel that fuses them.
 _LENGTHS = {"scan_scatter": 3 * TILE + 1, "auto": TILE - 1}
 _INDEX, _PADDING = np.dtype(np.int32), -1
+_OUT_OF_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
 _checking = threading.Lock()
 
 Masks = dict[str, Any]
@@ -49,8 +51,14 @@ def device_to_check(platform: str) -> Any | None:
     """None if there is none, or if other processes could come to another verdict than this one."""
     if platform not in started_platforms() or jax.process_count(platform) > 1:
         return None
+    # JAX doesn't tell a lowering rule its devices. The call's arrays are on them, though, and a
+    # device on which this process has nothing may be someone else's.
     devices, default = jax.local_devices(backend=platform), get_default_device()
-    return default if default in devices else devices[0]  # The others may be other people's.
+    return max(devices, key=lambda device: (_holds_arrays(device), device == default))
+
+
+def _holds_arrays(device: Any) -> bool:
+    return bool((device.memory_stats() or {}).get("bytes_in_use"))
 
 
 def why_kernels_fail(backend_type: type[Backend]) -> Refusal | None:
@@ -65,7 +73,7 @@ def _verdict(backend_type: type[Backend]) -> Refusal | None:
     try:
         in_fresh_thread(lambda: _check(backend_type(), device))
     except Exception as error:
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if _OUT_OF_MEMORY.search(str(error)):
             raise  # Memory that has run out says nothing of the kernels, so no verdict is kept.
         first_line, _, _ = str(error).partition("\n")
         cause = f"{type(error).__name__}: {first_line}"
@@ -78,6 +86,7 @@ def _verdict(backend_type: type[Backend]) -> Refusal | None:
 
 
 @jax.disable_jit(False)
+@jax.check_tracer_leaks(False)  # Pallas keeps tracers of its own alive.
 def _check(backend: Backend, device: Any | None) -> None:
     """Without a device it only builds the program, which comes out the same in every process."""
     program = functools.partial(_find_indices, backend)

@@ -19,7 +19,7 @@ class Segments(NamedTuple):
     """A batch of matrices, whose rows are reduced segment by segment. Half floats are widened."""
 
     leaves: Sequence[Array]  # (batch, rows, columns)
-    inits: Sequence[Array]  # (batch, 1, columns)
+    inits: Sequence[Array]  # (batch, 1 or segments, columns)
     offsets: Array  # (batch, segments + 1); they are valid
 
     @property

@@ -12,17 +12,18 @@ from jaxcompact._checks.shardings import check_shardings
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import index_dtype
-from jaxcompact._primitives.realign import realign
+from jaxcompact._primitives.admit import admit
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
+_LONGEST_ARRAY = 1 << 56  # No address space is larger, and XLA would abort on an overflow.
 
 
 def check_array(name: str, argument: str, x: Any) -> Any:
     """`x` as something that jit accepts. Lists are refused, as in jax.numpy."""
     if isinstance(x, Array | np.ndarray):
-        return realign(x)
+        return admit(x)
     if isinstance(x, np.generic | int | float | complex) or hasattr(x, "__jax_array__"):
-        return realign(jnp.asarray(x))
+        return admit(jnp.asarray(x))
     raise TypeError(
         f"{name}: {argument} must be an array, got {type(x).__name__}. Convert it with jnp.asarray."
     )
@@ -100,7 +101,11 @@ def check_static_count(name: str, argument: str, count: Any, wanted: str = "an i
 
 def check_indexable(name: str, subject: str, count: int) -> None:
     limits = np.iinfo(index_dtype())
-    if not is_symbolic(count) and count > limits.max:
+    if is_symbolic(count):
+        return
+    if count > _LONGEST_ARRAY:
+        raise ValueError(f"{name}: {subject}, and no array is that long. Pass a smaller number.")
+    if count > limits.max:
         raise ValueError(
             f"{name}: {subject}, but {limits.dtype} indices reach only {limits.max}. {_X64_HINT}"
         )

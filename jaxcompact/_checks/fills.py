@@ -12,7 +12,7 @@ from jaxcompact._checks.arrays import check_array
 from jaxcompact._core.broadcasts import broadcasts_to
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import index_dtype, is_key
-from jaxcompact._primitives.realign import realign
+from jaxcompact._primitives.admit import admit
 
 
 def check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:
@@ -42,7 +42,7 @@ def _check_index_fill(name: str, fill: Any) -> Array:
                 f"{name}: fill_value must be a scalar or a tuple of scalars, got shape {fill.shape}"
             )
         if isinstance(fill, Array):
-            return realign(fill)
+            return admit(fill)
     limits = np.iinfo(index_dtype())
     if not limits.min <= int(fill) <= limits.max:
         raise ValueError(f"{name}: fill_value must fit the {limits.dtype} indices, got {fill}")

@@ -21,7 +21,11 @@ def check_resets(
         return None
     resets = check_array(name, "resets", resets)
     if resets.dtype != jnp.bool_:
-        raise TypeError(f"{name}: resets must hold booleans, got {resets.dtype}. Pass resets != 0.")
+        raise TypeError(
+            f"{name}: resets must hold booleans, got {resets.dtype}. For flags of 0 and 1, pass "
+            "resets != 0. For the segments' ids, pass ids != jnp.roll(ids, 1, axis), or roll by -1 "
+            "in reverse."
+        )
     shape = resets.shape
     if axis is None and shape == (leaves[0][1].size,):
         return resets

@@ -10,6 +10,7 @@ from jax import Array
 from jaxcompact._checks.arrays import check_array
 from jaxcompact._checks.fills import check_fill, per_leaf
 from jaxcompact._checks.shardings import check_shardings
+from jaxcompact._checks.widths import check_nothing_wraps
 
 
 def check_leaves(
@@ -52,6 +53,7 @@ def check_values(
 ) -> tuple[list[Array], list[Array | None], Any]:
     """The leaves, their fills and their tree. Shapes start with `leading`, or any axis if None."""
     labelled, tree = check_leaves(name, "values", values, leading)
+    check_nothing_wraps(name, labelled, None if leading is None else mask)
     axes = 1 if leading is None else len(leading)
     fills = check_fills(name, fill_value, values, labelled, axes)
     searched = [(label, leaf, range(axes)) for label, leaf in labelled]
@@ -76,14 +78,18 @@ def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
                 f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}, which JAX "
                 "doesn't promote to that. Cast one of them with astype."
             )
+    check_nothing_wraps("expand", labelled)
     searched = [(label, leaf, range(mask.ndim)) for label, leaf in labelled]
     check_shardings("expand", [("mask", mask, range(mask.ndim)), *searched])
     return [leaf for _, leaf in labelled]
 
 
 def _is_promoted_to(dtype: Any, rows: Any) -> bool:
+    if rows.dtype == dtype:
+        return True
     try:
         with jax.numpy_dtype_promotion("standard"):
-            return rows.dtype == dtype or jnp.result_type(rows, dtype) == dtype
+            element = jax.ShapeDtypeStruct((), rows.dtype, weak_type=rows.weak_type)
+            return jnp.result_type(element, dtype) == dtype
     except (TypeError, ValueError):  # PRNG keys and 8-bit floats have no promotion.
         return False

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_array, check_mask, check_size
 from jaxcompact._checks.fills import check_index_fills
+from jaxcompact._checks.widths import exact_mask
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.predicates import apply_predicate
@@ -180,7 +181,7 @@ def findall(
 ) -> Any:
     """The flat indices where a mask, or a predicate of `x`, is true.
 
-    Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is traced once, on the
+    Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is called once, on the
     whole of `x`, and may close over other values. The other arguments are those of `nonzero`.
 
     Example:
@@ -190,7 +191,7 @@ def findall(
     if predicate is None and callable(mask):
         predicate, mask = mask, None
     if predicate is None and x is None:
-        flags: Array | Flags = check_mask("findall", "mask", mask)
+        flags: Array | Flags = check_mask("findall", "mask", exact_mask(mask))
     elif callable(predicate) and x is not None and mask is None:
         x = check_array("findall", "x", x)
         flags = apply_predicate("findall", predicate, x, counted_now=size is None)

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_mask
+from jaxcompact._checks.widths import exact_mask
 from jaxcompact._compaction.known import computing_known
 from jaxcompact._core.jax_compat import core
 from jaxcompact._operators.reader import read_predicate
-from jaxcompact._primitives.realign import realign
+from jaxcompact._primitives.admit import admit
 
 
 def apply_predicate(
@@ -23,6 +25,11 @@ def apply_predicate(
 
     With `counted_now`, a mask of concrete values is computed eagerly, even under jit.
     """
+    if any(isinstance(x, np.ndarray) for x in jax.tree.leaves(values)):
+        # NumPy may compute in 64 bits where JAX has 32. Only a predicate that needs JAX's arrays,
+        # as for `v.at[...]` or for indexing by a tracer, is traced. So is one that is faulty.
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            return check_mask(name, "the predicate's result", exact_mask(predicate(values)))
     try:
         traced, result = jax.make_jaxpr(predicate, return_shape=True)(values)
     except (jax.errors.TracerBoolConversionError, ValueError) as error:
@@ -40,7 +47,7 @@ def apply_predicate(
         if tests_each_element and result.dtype == jnp.bool_ and (read := read_predicate(traced)):
             test, scalars = read
             # An explicit transfer, which jax.transfer_guard allows.
-            arrays = (realign(s) if isinstance(s, Array) else jax.device_put(s) for s in scalars)
+            arrays = (admit(s) if isinstance(s, Array) else jax.device_put(s) for s in scalars)
             return Flags(check_mask(name, "the tested array", leaves[0]), tuple(arrays), test)
         with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
             (mask,) = core.jaxpr_as_fun(traced)(*leaves)

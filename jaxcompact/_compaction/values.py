@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_mask, check_size
 from jaxcompact._checks.values import check_into, check_leaves, check_values
+from jaxcompact._checks.widths import exact_mask
 from jaxcompact._compaction.compacted import Compacted, Values
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.indices import flatnonzero
@@ -62,7 +63,7 @@ def compact(
 
     Args:
         mask: an array of any shape. Its nonzero elements are selected, in row-major order. Or a
-            predicate, which is traced once, on the whole of `values`, and returns that array.
+            predicate, which is called once, on the whole of `values`, and returns that array.
         values: a pytree of arrays whose shapes start with `mask.shape`.
         size: the static number of rows in the result, needed if `mask` is traced, as under jit and
             vmap. The first `size` hits are kept. Without it the number is exact.
@@ -96,7 +97,7 @@ def compact(
 
 def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
     if not callable(mask):
-        return check_mask("compact", "mask", mask)
+        return check_mask("compact", "mask", exact_mask(mask))
     if values is None:
         raise TypeError("compact: a predicate needs values. Call compact(predicate, values).")
     labelled, tree = check_leaves("compact", "values", values)
@@ -145,7 +146,7 @@ def expand(
         >>> print(jaxcompact.expand(mask, jnp.array([5]), into=jnp.array([1, 2, 3])))
         [1 5 3]
     """
-    flags = check_mask("expand", "mask", mask)
+    flags = check_mask("expand", "mask", exact_mask(mask))
     if into is not None and not (type(fill_value) is int and fill_value == 0):
         raise ValueError(
             "expand: into gives the other positions their values, so leave out fill_value"

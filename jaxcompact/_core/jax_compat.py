@@ -52,17 +52,38 @@ def under_compile_time_eval() -> bool:
     return getattr(jax.config, "eager_constant_folding", False)
 
 
+def jaxpr_of(traced: Any) -> Any:
+    """JAX 0.10 wraps a jaxpr and its constants in a `ClosedJaxpr`. Later a `Jaxpr` has both."""
+    return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr
+
+
+def is_jaxpr(value: Any) -> bool:
+    return isinstance(value, core.Jaxpr | getattr(core, "ClosedJaxpr", core.Jaxpr))
+
+
 def without_constants(traced: Any) -> core.Jaxpr:
     """The jaxpr, with its constants as its first arguments, so that it may outlive the trace.
 
-    From JAX 0.12 on, `traced.jaxpr` holds the constants too, and they may be tracers.
+    On newer JAX, a jaxpr holds the constants too, and they may be tracers.
     """
-    jaxpr = traced.jaxpr
+    jaxpr = jaxpr_of(traced)
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def called_jaxpr(eqn: Any) -> Any:
     return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+
+
+def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(operands, batch axes, **params)` is called only if some operand has a batch axis."""
+
+    def batch(_axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
+        if any(dim is not None for dim in dims):
+            return rule(operands, dims, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batch
 
 
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:

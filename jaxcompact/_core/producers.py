@@ -23,6 +23,7 @@ _STORING = frozenset(
     )
 )
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
+_SELECTING = frozenset({"stablehlo.slice", "stablehlo.transpose"})
 # XLA moves no transpose across these.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
 _MOST_VISITS = 200  # so that a long program isn't walked once for each of its scans
@@ -53,6 +54,13 @@ class Producer(NamedTuple):
         if operation.name in _SAME_BYTES:
             return source._replace(value=operation.operands[0]).is_stored
         return operation.name in _STORING
+
+    @property
+    def is_top_k(self) -> bool:
+        source, operation = self._resolved()
+        if operation is not None and operation.name in _SAME_BYTES | _SELECTING:
+            return source._replace(value=operation.operands[0]).is_top_k
+        return operation is not None and operation.name == "chlo.top_k"
 
     def orders(self) -> Iterator[tuple[int, ...]]:
         """For each array that it is computed from, its own axes in that array's order in memory."""

@@ -12,7 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcompact._core.jax_compat import Tracer, core, eval_jaxpr, without_constants
+from jaxcompact._core.jax_compat import (
+    Tracer,
+    core,
+    eval_jaxpr,
+    is_jaxpr,
+    jaxpr_of,
+    without_constants,
+)
 
 _REMEMBERED = 64  # programs; each holds its executables
 # These parameters are new functions in every trace, and play no part in a plain call.
@@ -82,10 +89,8 @@ def _describe(jaxpr: core.Jaxpr, ignored: Container[str]) -> Hashable:
 
 def _describe_parameter(value: Any, ignored: Container[str]) -> Hashable:
     """Functions compare by identity. The cache keeps keyed objects alive, so no id is reused."""
-    if isinstance(value, core.ClosedJaxpr):
-        return _describe(value.jaxpr, ignored), tuple(map(id, value.consts))
-    if isinstance(value, core.Jaxpr):
-        return _describe(value, ignored)
+    if is_jaxpr(value):
+        return _describe(jaxpr_of(value), ignored), tuple(map(id, getattr(value, "consts", ())))
     if isinstance(value, tuple | list):
         return tuple(_describe_parameter(part, ignored) for part in value)
     return value if isinstance(value, Hashable) else id(value)

@@ -6,12 +6,14 @@ from typing import Any, Generic, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._checks.arrays import check_integers, check_static_count
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
+from jaxcompact._checks.widths import check_nothing_wraps, exact_keys
 from jaxcompact._compaction.compacted import Result, Values, result_pytree
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._primitives.group import group
@@ -67,9 +69,15 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
         >>> print(grouped.values, grouped.counts, grouped.values[grouped.positions])
         [11 14 10 13 12] [2 0 2] [10 11 12 13 14]
     """
-    keys = check_integers("group_by", "keys", keys)
+    if isinstance(keys, tuple | list) and any(np.ndim(column) for column in keys):
+        raise TypeError(
+            f"group_by: keys must be one array, got a {type(keys).__name__} of arrays. Combine "
+            "columns into one key, as in row * columns + column."
+        )
     groups = check_static_count("group_by", "num_groups", num_groups)
+    keys = exact_keys(check_integers("group_by", "keys", keys), groups)
     labelled, tree = check_leaves("group_by", "values", values, keys.shape, owner="keys'")
+    check_nothing_wraps("group_by", labelled)
     for label, x in [("keys", keys), *labelled]:
         check_not_sharded("group_by", label, x, range(keys.ndim))
     grouped = _group_by(keys, [leaf for _, leaf in labelled], groups)

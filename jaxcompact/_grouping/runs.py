@@ -13,6 +13,7 @@ from jax import Array
 from jaxcompact._checks.arrays import check_indexable, check_numbers, check_size
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_fills, check_leaves
+from jaxcompact._checks.widths import check_nothing_wraps, is_too_wide
 from jaxcompact._compaction.compacted import Result, Values, overflows, real_rows, result_pytree
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.known import computing_known
@@ -89,8 +90,12 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
     """
     size, (labelled, tree) = check_size(_NAME, size), _check_keys(keys)
     leaves, fills = [x for _, x in labelled], check_fills(_NAME, fill_value, keys, labelled, 1)
+    if size is not None:
+        check_indexable(
+            _NAME, f"size is {size}, and finding where its last run ends takes one more", size + 1
+        )
     with computing_known(leaves) if size is None else contextlib.nullcontext():
-        is_start = _starts_a_run(leaves)
+        is_start = _starts_a_run(list(map(_at_full_width, leaves)))
     if size is None:
         run = lambda selection, size: _find_runs(selection, leaves, None, size)[0]
         row_bytes = row_bytes_of(leaves, 1) + 2 * index_dtype().itemsize
@@ -106,6 +111,7 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
         check_numbers(_NAME, "keys", keys)  # A list of numbers is meant as an array, not a pytree.
     labelled, tree = check_leaves(_NAME, "keys", keys, None)
     length = labelled[0][1].shape[0]
+    check_nothing_wraps(_NAME, labelled)
     check_indexable(_NAME, f"keys has {length} rows", length)
     for label, x in labelled:
         check_not_sharded(_NAME, label, check_numbers(_NAME, label, x), [0])
@@ -115,6 +121,15 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
                 f"{x.shape}"
             )
     return labelled, tree
+
+
+def _at_full_width(keys: Array) -> Array:
+    """Rows of 32-bit words that are equal just where the 64-bit floats of `keys` are."""
+    if not is_too_wide(keys) or keys.dtype.kind in "iu":
+        return keys
+    with np.errstate(invalid="ignore"):  # Adding 0 turns -0.0 into 0.0.
+        alike = np.where(np.isnan(keys), np.nan, keys + 0)
+    return np.ascontiguousarray(alike)[..., None].view(np.uint32)  # type: ignore[return-value]
 
 
 @jax.jit

@@ -13,20 +13,24 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_array, check_indexable
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
+from jaxcompact._checks.widths import check_nothing_wraps
 from jaxcompact._compaction.known import computing_known, is_known, read_count
 from jaxcompact._core.bits import is_narrow_float
 from jaxcompact._core.broadcasts import broadcast_via_float32, with_rank
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._core.types import clamp_to_index, index_dtype, is_on_a_mesh, under_jit
+from jaxcompact._grouping.log_sums import log_of_sums
 from jaxcompact._operators.operator import Operator, independent_groups
 from jaxcompact._operators.program import CHEAP
+from jaxcompact._operators.reader import recognised
 from jaxcompact._primitives.segment_reduce import reduce_segments
 from jaxcompact._primitives.segment_scan import is_outside, reduce_by_scan, valid_offsets
 from jaxcompact._primitives.take import take
-from jaxcompact._scans.associative import associative_scan
+from jaxcompact._primitives.watched import watched
 from jaxcompact._scans.elements import Combinable, check_elements
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import run_scan
@@ -54,6 +58,7 @@ def segment_reduce(
             their running maximum.
         init: the result of an empty segment, which is also combined once, on the left, with every
             other. It is a scalar or a pytree prefix of `values`, each part broadcasting to a row.
+            A part with as many axes as its leaf has one row for each segment.
 
     Example:
         >>> sales, offsets = jnp.array([3, 1, 4, 1, 5]), jnp.array([0, 2, 2, 5])
@@ -61,23 +66,27 @@ def segment_reduce(
         [ 4  0 10]
     """
     check_leaves(_NAME, "values", values, leading=None)
-    elements = check_elements(_NAME, "values", fn, values, axis=0)
+    elements = check_elements(_NAME, "values", fn, values, axis=0, init=init)
     if init is None:
         raise ValueError(
             f"{_NAME}: init must be the result of an empty segment, such as 0 for a sum"
         )
-    leaves, inits = elements.leaves, elements.check_init(init)
-    length = leaves[0].shape[0]
+    leaves, length = elements.leaves, elements.leaves[0].shape[0]
+    check_nothing_wraps(_NAME, elements.labelled)
     check_indexable(_NAME, f"values has {length} rows", length)
     offsets = _check_offsets(offsets, length)
+    inits = elements.check_init(init, segments=offsets.shape[0] - 1)
     for label, x in [("offsets", offsets), *elements.labelled]:
         check_not_sharded(_NAME, label, x, [0], subject="the axis of the segments")
 
     read = read_function(elements.combine, leaves, inits, axis=0)
     if length == 0 or offsets.shape[0] == 1:
         results = _only_inits(inits, offsets)
+    elif elements.is_logaddexp:
+        results = [log_of_sums(leaves[0], inits[0], _as_indices(offsets, length))]
     elif isinstance(read, ScalarOperator) and _suits_the_primitive(read, leaves):
-        results = _by_the_primitive(read.operator, leaves, inits, offsets)
+        are_ones = all(isinstance(x, int | float) and x == 1 for x in jax.tree.leaves(init))
+        results = _by_the_primitive(read.operator, leaves, inits, offsets, are_ones)
     elif is_on_a_mesh(*leaves, offsets) and not under_jit():
         # Only under jit can the arrays that this adds, such as the resets, follow the mesh.
         results = call_jitted(functools.partial(_by_a_scan, elements), leaves, inits, offsets)
@@ -105,7 +114,20 @@ def _check_offsets(offsets: Any, length: int) -> Array:
             are_valid = _are_valid if isinstance(offsets, np.ndarray) else _are_valid_on_device
             if not read_count(_NAME, are_valid(offsets, length)):
                 raise ValueError(_describe_bad_offset(jax.device_get(offsets), length))
+    elif not is_known(offsets):
+        return _shown_to_checkify(offsets, length)
     return offsets
+
+
+@functools.partial(inlined_jit, static_argnames="length")
+def _shown_to_checkify(offsets: Array, length: int) -> Array:
+    """checkify's index checks then report an offset that is out of range, or -1 if it decreases."""
+    if is_symbolic(length) or length >= np.iinfo(index_dtype()).max:
+        return offsets
+    indices = _as_indices(offsets, length + 1)
+    decreases = jnp.concatenate([offsets[:1] < 0, offsets[1:] < offsets[:-1]])
+    places = lax.iota(indices.dtype, length + 1).at[jnp.where(decreases, -1, indices)]
+    return watched(offsets, places.get(wrap_negative_indices=False))
 
 
 def _are_valid(offsets: Array, length: int) -> Array:
@@ -151,16 +173,24 @@ def _suits_the_primitive(read: ScalarOperator, leaves: Sequence[Array]) -> bool:
     return all(len({leaves[k].shape for k in group}) == 1 for group in groups)
 
 
-@functools.partial(jax.jit, static_argnames="operator")
+@functools.partial(jax.jit, static_argnames=("operator", "inits_are_ones"))
 def _by_the_primitive(
-    operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+    operator: Operator,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    offsets: Array,
+    inits_are_ones: bool,
 ) -> list[Array]:
     offsets = _as_indices(offsets, leaves[0].shape[0])
     results: dict[int, Array] = {}
     for group in _independent_groups(operator):
-        own = operator.restricted_to(group)
+        own = recognised(operator.restricted_to(group))
         own_leaves, own_inits = ([xs[k] for k in group] for xs in (leaves, inits))
-        reduced = reduce_segments(own, own_leaves, own_inits, offsets)
+        if any(x.shape[0] != 1 for x in own_inits):
+            own_inits = _only_inits(own_inits, offsets)
+        reduced = reduce_segments(
+            own, own_leaves, own_inits, offsets, inits_are_ones=inits_are_ones
+        )
         show_nans_to_checkify(own, lax.stop_gradient(reduced))
         results.update(zip(group, reduced, strict=True))
     return [results[k] for k in range(len(leaves))]
@@ -170,19 +200,12 @@ def _by_a_scan(
     elements: Combinable, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
 ) -> list[Array]:
     def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
-        values = elements.tree.unflatten(leaves)
-        return jax.tree.leaves(associative_scan(elements.fn, values, resets=resets))
-
-    def scan_from_inits(leaves: Sequence[Array], resets: Array) -> list[Array]:
-        return run_scan(elements.combine, leaves, inits, Direction(0), resets)
+        return run_scan(elements.combine, leaves, [], Direction(0), resets)
 
     leaves, offsets = _without_outside_rows(leaves, offsets)
     # A total that is rounded to a half float could overflow, or lose what the init would cancel.
-    if any(map(is_narrow_float, leaves)):
-        return reduce_by_scan(
-            scan_from_inits, lambda _, totals: list(totals), leaves, inits, offsets
-        )
-    return reduce_by_scan(scan, elements.combine, leaves, inits, offsets)
+    starts_from_inits = any(map(is_narrow_float, leaves))
+    return reduce_by_scan(scan, elements.combine, leaves, inits, offsets, starts_from_inits)
 
 
 @jax.jit

@@ -45,6 +45,15 @@ class NamedScan(enum.Enum):
         times = _cutting_product if self is NamedScan.CUT_RECURRENCE else lax.mul
         return [times(a, a_before), times(a, b_before) + b]
 
+    def identity(self, dtype: np.dtype) -> np.ndarray:
+        """The scan's identity, or the nearest value that `dtype` can represent."""
+        identity = _IDENTITIES[self]
+        if jnp.issubdtype(dtype, jnp.integer):
+            identity = min(max(identity, jnp.iinfo(dtype).min), jnp.iinfo(dtype).max)
+        elif np.isinf(identity) and not np.isinf(np.asarray(identity).astype(dtype)):
+            identity = np.sign(identity) * float(jnp.finfo(dtype).max)  # Some float8s have no inf.
+        return np.asarray(identity, dtype)
+
     def in_jax(self, dtype: np.dtype) -> Callable[..., Array] | None:
         """JAX's inclusive `scan(array, axis, reverse)`, or None if it has no correct one."""
         if self is NamedScan.CUMLOGSUMEXP and dtype.kind == "c":
@@ -70,4 +79,11 @@ _OPERATIONS: dict[NamedScan, Callable[[Array, Array], Array]] = {
     NamedScan.CUMMIN: lax.min,
     NamedScan.CUMLOGSUMEXP: _logaddexp,
     NamedScan.TILE_COUNTS: lax.add,
+}
+_IDENTITIES = {
+    NamedScan.CUMSUM: 0,
+    NamedScan.CUMPROD: 1,
+    NamedScan.CUMMAX: -np.inf,
+    NamedScan.CUMMIN: np.inf,
+    NamedScan.CUMLOGSUMEXP: -np.inf,
 }

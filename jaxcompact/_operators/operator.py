@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -36,6 +37,12 @@ class Operator(Program):
     def is_sum(self) -> bool:
         steps = [(step.name, sorted(step.inputs)) for step in self.steps]
         return steps == [("add", [0, 1])] and self.results == (2,)
+
+    @property
+    def is_product(self) -> bool:
+        """Whether it is `cumprod` or a recurrence of floats, whose factors may leave the range."""
+        multiplies = self.named is NamedScan.CUMPROD or self.is_recurrence
+        return multiplies and jnp.issubdtype(self.dtypes[0], jnp.inexact)
 
     @property
     def is_recurrence(self) -> bool:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.jax_compat import WIDE_LOOPS, called_jaxpr, core
+from jaxcompact._core.jax_compat import WIDE_LOOPS, called_jaxpr, core, jaxpr_of
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import Step
 from jaxcompact._operators.reader import CALLS
@@ -57,7 +57,7 @@ def outline_of(jaxpr: Any, inlined: tuple[str, ...] = CALLS) -> Operator:
             operands = list(map(number_of, eqn.invars))
             called = called_jaxpr(eqn)
             if eqn.primitive.name in inlined and not called.consts:
-                results = inline(called.jaxpr, operands)
+                results = inline(jaxpr_of(called), operands)
             else:
                 results = []
                 for k, var in enumerate(eqn.outvars):

@@ -6,9 +6,11 @@ float32 `10 * 0.7 >= 7` is true, and in float64 that same 0.7 makes it false.
 
 import functools
 import itertools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import (
@@ -161,4 +163,15 @@ def _is_inexact(dtype: np.dtype) -> bool:
 def needs_compensation(operator: Operator, length: int) -> bool:
     """Whether a serial sum must carry its rounding error along, for want of a wider dtype."""
     is_double = operator.dtypes[0] in _DOUBLE.values()
-    return operator.is_sum and is_double and length > _LONGEST_PLAIN_SUM
+    return operator.linear_leaf == 0 and is_double and length > _LONGEST_PLAIN_SUM
+
+
+def add_with_error(total: Any, error: Any, x: Any) -> tuple[Any, Any]:
+    """Knuth's two-sum, which finds the addition's exact rounding error, to add to `error`."""
+    rounded = total + x
+    x_in_rounded = rounded - total
+    return rounded, error + ((total - (rounded - x_in_rounded)) + (x - x_in_rounded))
+
+
+def corrected(total: Array, error: Array) -> Array:
+    return jnp.where(jnp.isfinite(total), total + error, total)

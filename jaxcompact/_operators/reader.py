@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core
+from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core, jaxpr_of
 from jaxcompact._core.resets import Combine, with_resets
 from jaxcompact._core.types import NO_MESH
 from jaxcompact._operators import axis_tracking
@@ -21,6 +21,12 @@ PLAIN_CALLS = ("jit", "closed_call")
 CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
 _OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
 _UNCHANGING = ("pvary", "copy", "stop_gradient")
+_BY_ONLY_STEP = {
+    "add": NamedScan.CUMSUM,
+    "mul": NamedScan.CUMPROD,
+    "max": NamedScan.CUMMAX,
+    "min": NamedScan.CUMMIN,
+}
 
 
 class Reading(NamedTuple):
@@ -37,7 +43,7 @@ def read_operator(
     """The operator that `traced` applies to each element, or the reason why it isn't scalar."""
     reader, ndim = (
         _Reader(inlines_arrays=inlines_arrays),
-        max(var.aval.ndim for var in traced.jaxpr.invars),
+        max(var.aval.ndim for var in jaxpr_of(traced).invars),
     )
     try:
         program = reader.program(traced)
@@ -79,6 +85,16 @@ def operator_from(
 @functools.cache
 def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
     return operator_from(named.values, [dtype] * (2 if named.is_recurrence else 1), named)
+
+
+def recognised(operator: Operator) -> Operator:
+    """The named operator that does the same, such as that of `cumprod` for `a * b`, or else it."""
+    steps = [(step.name, sorted(step.inputs)) for step in operator.steps]
+    is_one_number = operator.results == (2,) and operator.dtypes[0].kind != "b"
+    for name, named in _BY_ONLY_STEP.items():
+        if is_one_number and steps == [(name, [0, 1])]:
+            return named_operator(named, operator.dtypes[0])
+    return operator
 
 
 @functools.lru_cache(maxsize=256)
@@ -128,11 +144,11 @@ class _Reader:
     own_derivatives: set[str] = dataclasses.field(default_factory=set)
 
     def program(self, traced: Any) -> Program:
-        avals = [var.aval for var in traced.jaxpr.invars]
+        avals = [var.aval for var in jaxpr_of(traced).invars]
         if not all(isinstance(aval.dtype, np.dtype) for aval in avals):
             raise _NotScalar("a leaf is no array of numbers")
         leaves = [self._add_argument(a.dtype, axis_tracking.axes_of_leaf(a.shape)) for a in avals]
-        results = self._read(traced.jaxpr, traced.consts, leaves)
+        results = self._read(jaxpr_of(traced), traced.consts, leaves)
         for result, aval in zip(results, traced.out_avals, strict=True):
             axis_tracking.meet([result.axes, axis_tracking.axes_of_leaf(aval.shape)])
         steps = [dataclasses.replace(s, inputs=self._numbers(inputs)) for s, inputs in self.steps]
@@ -165,7 +181,7 @@ class _Reader:
             self.own_derivatives.add(name)
         if name in CALLS:
             inner = called_jaxpr(eqn)
-            outs = self._read(inner.jaxpr, inner.consts, inputs)
+            outs = self._read(jaxpr_of(inner), inner.consts, inputs)
             if name == "custom_jvp_call" and not all(self._reads_all(out, inputs) for out in outs):
                 # Its derivative may read an argument that the steps don't show.
                 self.own_derivatives.add("surrogate custom_jvp")

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from jaxcompact._primitives import scan_derivatives  # noqa: F401
+from jaxcompact._primitives import scan_derivatives, segment_derivatives  # noqa: F401
 
 # jet is experimental, and a change in it must not break `import jaxcompact`.
 with contextlib.suppress(ImportError, AttributeError):

@@ -15,7 +15,13 @@ from jax import Array
 
 from jaxcompact._backends.calls import ArrayScan
 from jaxcompact._core.directions import Direction
-from jaxcompact._core.jax_compat import ShapedArray, batching, core, pe, without_constants
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    core,
+    pe,
+    register_batching,
+    without_constants,
+)
 from jaxcompact._core.resets import Combine
 from jaxcompact._core.trace_cache import intern_jaxpr
 from jaxcompact._core.types import is_key, is_on_a_mesh, with_positions
@@ -120,6 +126,6 @@ def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Nar
 
 
 array_scan_p = PlannedPrimitive("array_scan", _abstract_eval, unpack_array_scan)
-batching.primitive_batchers[array_scan_p] = _batch
+register_batching(array_scan_p, _batch)
 pe.custom_partial_eval_rules[array_scan_p] = _partial_eval
 drop_unused_results(array_scan_p, _narrow)

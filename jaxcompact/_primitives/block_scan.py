@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcompact._backends.calls import BlockScan
 from jaxcompact._core.directions import Direction
-from jaxcompact._core.jax_compat import ShapedArray, batching
+from jaxcompact._core.jax_compat import ShapedArray, register_batching
 from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._operators.operator import Operator
 from jaxcompact._primitives.planned import PlannedPrimitive
@@ -131,5 +131,5 @@ def _inspect(producers: Sequence[Producer], *, operator: Operator, **_: Any) -> 
 
 
 block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, unpack_scan, inspect=_inspect)
-batching.primitive_batchers[block_scan_p] = _batch
+register_batching(block_scan_p, _batch)
 drop_unused_results(block_scan_p, _narrow)

@@ -16,7 +16,7 @@ from jax import Array
 from jaxcompact._backends.calls import Call
 from jaxcompact._backends.masks import Column, Counted
 from jaxcompact._core.broadcasts import also_sharded_like
-from jaxcompact._core.jax_compat import ShapedArray, ad, batching, pe
+from jaxcompact._core.jax_compat import ShapedArray, ad, pe, register_batching
 from jaxcompact._core.producers import Producer
 from jaxcompact._core.types import result_type, varying_axes, without_axis
 from jaxcompact._primitives.column_operands import OperandLayout, Operands
@@ -28,7 +28,7 @@ from jaxcompact._primitives.tangents import has_tangent, no_tangent
 def define_column_primitive(step: str, make_call: Callable[..., Call]) -> PlannedPrimitive:
     primitive = PlannedPrimitive(step, _abstract_eval, make_call, inspect=_inspect)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
-    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    register_batching(primitive, functools.partial(_batch, primitive))
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
     drop_unused_results(primitive, _narrow)
     return primitive

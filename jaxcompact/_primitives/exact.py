@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcompact._core.bits import as_bits, is_narrow_float
 from jaxcompact._core.broadcasts import via_float32
-from jaxcompact._core.jax_compat import ad, batching, core, mlir
+from jaxcompact._core.jax_compat import ad, core, mlir, register_batching
 from jaxcompact._core.types import view
 from jaxcompact._primitives.rules import batch_at
 
@@ -61,4 +61,4 @@ exact_p.def_abstract_eval(lambda plain, *operands, move: plain)
 mlir.register_lowering(exact_p, mlir.lower_fun(_move_bits, multiple_results=False))
 ad.primitive_jvps[exact_p] = _jvp
 ad.primitive_transposes[exact_p] = _transpose
-batching.primitive_batchers[exact_p] = _batch
+register_batching(exact_p, _batch)

@@ -12,7 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.jax_compat import ShapedArray, ad, batching, core, mlir, xla
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    ad,
+    core,
+    mlir,
+    register_batching,
+    xla,
+)
 from jaxcompact._core.types import broadcast_sharded, spec_of, view, without_axis
 
 
@@ -50,4 +57,4 @@ merge_p.def_impl(functools.partial(xla.apply_primitive, merge_p))
 merge_p.def_abstract_eval(lambda x: without_axis(x, 0))
 mlir.register_lowering(merge_p, _lower)
 ad.deflinear2(merge_p, _transpose)
-batching.primitive_batchers[merge_p] = _batch
+register_batching(merge_p, _batch)

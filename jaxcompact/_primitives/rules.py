@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.jax_compat import batching, core, register_dce_rule
+from jaxcompact._core.jax_compat import core, register_batching, register_dce_rule
 from jaxcompact._core.types import broadcast_sharded, spec_of
 
 
@@ -70,4 +70,4 @@ def batch_on_leading_axes(primitive: core.Primitive) -> None:
         results = primitive.bind(*batch_at(0, operands, dims), **params)
         return results, [0] * len(results)
 
-    batching.primitive_batchers[primitive] = rule
+    register_batching(primitive, rule)

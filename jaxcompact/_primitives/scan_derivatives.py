@@ -36,6 +36,7 @@ from jaxcompact._primitives.tangents import (
     tangents_of,
     without_zeros,
 )
+from jaxcompact._primitives.watched import jvp_that_shows_nans
 
 # Up to this length lax's tree is a serial scan, and its derivative is the cheapest.
 _SERIAL_TREE = 3
@@ -149,6 +150,6 @@ def _without_init(call: BlockScan, tangents: Tangents) -> tuple[Sequence[Array],
     return leaves, {k: t for k, t in without_zeros(d_leaves).items() if is_reached(k)}
 
 
-ad.primitive_jvps[block_scan_p] = _jvp
+ad.primitive_jvps[block_scan_p] = functools.partial(jvp_that_shows_nans, _jvp)
 ad.primitive_jvps[array_scan_p] = _jvp_of_array_scan
 ad.primitive_transposes[block_scan_p] = transpose_linear_scan

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.directions import Direction, first_position, previous
-from jaxcompact._core.jax_compat import core
+from jaxcompact._core.jax_compat import core, jaxpr_of
 from jaxcompact._core.resets import stop_gradient_where, where_flagged
 from jaxcompact._core.types import spec_of
 from jaxcompact._dispatch.options import Options
@@ -163,7 +163,8 @@ def _slopes(
         return {}
     traced = jax.make_jaxpr(slopes)(*operands)
     full = core.jaxpr_as_fun(traced)(*operands)
-    return dict(zip(leaves, map(_narrowed, full, _axes_read(traced.jaxpr, 2 * count)), strict=True))
+    axes_read = _axes_read(jaxpr_of(traced), 2 * count)
+    return dict(zip(leaves, map(_narrowed, full, axes_read), strict=True))
 
 
 def _axes_read(jaxpr: core.Jaxpr, aligned: int) -> list[set[int]]:

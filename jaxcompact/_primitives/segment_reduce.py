@@ -1,8 +1,7 @@
-"""The primitive that reduces segments, and the one that repeats slices.
+"""The primitives that reduce segments, repeat slices, and add up a slice's copies.
 
-A sum of segments and a repeat are linear, and each is the other's transpose. The last operand of
-both is integers, the offsets or the counts. Its leading axes are a batch, and are the first axes of
-the other operands. Any further axes before `axis` share it.
+The last operand of each is integers, the offsets or the counts. Its leading axes are a batch, and
+are the first axes of the other operands. Any further axes before `axis` share it.
 """
 
 import functools
@@ -11,13 +10,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from jaxcompact._backends.calls import SegmentReduce
 from jaxcompact._backends.gathering import over_batch
 from jaxcompact._core.broadcasts import with_rank
 from jaxcompact._core.directions import Direction
-from jaxcompact._core.jax_compat import ShapedArray, ad, batching
+from jaxcompact._core.jax_compat import ShapedArray, register_batching
+from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import full_position, is_key, result_type, x64_if_needed
 from jaxcompact._dispatch.options import Options, current_options
 from jaxcompact._operators.named_scans import NamedScan
@@ -29,22 +30,34 @@ from jaxcompact._primitives.block_scan import block_scan
 from jaxcompact._primitives.planned import PlannedPrimitive
 from jaxcompact._primitives.repeat import ends_of_slices, repeat_indices
 from jaxcompact._primitives.rules import batch_at
-from jaxcompact._primitives.segment_scan import reduce_by_scan, valid_offsets
+from jaxcompact._primitives.segment_scan import reduce_by_scan, rows_between, valid_offsets
 from jaxcompact._primitives.shardwise import ComposedPrimitive, ShardwisePrimitive
 from jaxcompact._primitives.take import take
-from jaxcompact._primitives.tangents import (
-    has_tangent,
-    no_tangent,
-    results_and_tangents,
-    without_zeros,
-)
+
+# Up to this many copies of the average slice, a CPU adds them fastest by XLA's serial scatter.
+_FEW_COPIES = 6
 
 
 def reduce_segments(
-    operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+    operator: Operator,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    offsets: Array,
+    axis: int = 0,
+    **params: Any,
 ) -> list[Array]:
-    """Along the first axis, of one row or more. The leaves have one shape; offsets may be bad."""
-    return segment_reduce_p.apply(*leaves, *inits, offsets, operator=operator, axis=0)
+    """The leaves have one shape, with a row or more, and so have the inits. Offsets may be bad."""
+    return segment_reduce_p.apply(*leaves, *inits, offsets, operator=operator, axis=axis, **params)
+
+
+def spread_over_rows(
+    x: Array, offsets: Array, length: int, axis: int = 0, options: Options | None = None
+) -> Array:
+    """Each segment's value at each of its rows, and zeros at the rows outside all segments."""
+    zeros = full_position(x, 0, axis)
+    with current_options(options or current_options.value), x64_if_needed(offsets.dtype):
+        counts = rows_between(valid_offsets(offsets, length), length)
+        return repeat_slices(jnp.concatenate([zeros, x, zeros], axis), counts, length, axis)
 
 
 def repeat_slices(x: Array, counts: Array, total: int, axis: int) -> Array:
@@ -54,9 +67,11 @@ def repeat_slices(x: Array, counts: Array, total: int, axis: int) -> Array:
     return repeat_slices_p.apply(x, counts, total=total, axis=axis)[0]
 
 
-def _unpack(*operands: Any, operator: Operator, axis: int) -> SegmentReduce:
+def _unpack(*operands: Any, operator: Operator, axis: int, **params: Any) -> SegmentReduce:
     count = len(operator.dtypes)
-    return SegmentReduce(operator, operands[:count], operands[count:-1], operands[-1], axis)
+    return SegmentReduce(
+        operator, operands[:count], operands[count:-1], operands[-1], axis, **params
+    )
 
 
 def _by_block_scans(call: SegmentReduce, options: Options) -> list[Array]:
@@ -67,7 +82,9 @@ def _by_block_scans(call: SegmentReduce, options: Options) -> list[Array]:
             flagged, kept = [*leaves, with_rank(resets, leaves[0].ndim)], range(len(leaves))
             return block_scan(operator_with_resets(wide), flagged, [], Direction(0), kept)
 
-        return reduce_by_scan(scan, wide.combine, leaves, inits, offsets)
+        # A segment's own product may leave the range where that with the init doesn't.
+        starts_from_inits = wide.is_product and not call.inits_are_ones
+        return reduce_by_scan(scan, wide.combine, leaves, inits, offsets, starts_from_inits)
 
     def of_one_member(leaves: Sequence[Array], inits: Sequence[Array], offsets: Array) -> Any:
         """A total of half floats must meet the init before it is rounded."""
@@ -88,9 +105,37 @@ def differentiable_reduction(*operands: Array, options: Options, **params: Any) 
 
 
 def _gather_slices(x: Array, counts: Array, *, total: int, axis: int) -> list[Array]:
-    batch_axes = counts.ndim - 1
+    return [_take_slices(x, repeat_indices(counts, total), axis)]
+
+
+def _take_slices(x: Array, indices: Array, axis: int) -> Array:
+    batch_axes = indices.ndim - 1
     gather = functools.partial(take, axis=axis - batch_axes, indices_are_sorted=True)
-    return [over_batch(gather, batch_axes)(x, repeat_indices(counts, total))]
+    return over_batch(gather, batch_axes)(x, indices)
+
+
+def _sum_slices(copies: Array, counts: Array, *, total: int, axis: int) -> list[Array]:
+    """The transpose of a repeat of `total` slices."""
+
+    def by_segments(copies: Array, counts: Array) -> Array:
+        ends = ends_of_slices(counts, current_options.value)
+        offsets = jnp.concatenate([full_position(ends, 0, -1), ends], -1)
+        add, zeros = named_operator(NamedScan.CUMSUM, copies.dtype), full_position(copies, 0, axis)
+        return reduce_segments(add, [copies], [zeros], offsets, axis)[0]
+
+    def by_scatter(copies: Array, counts: Array) -> Array:
+        with jax.enable_x64(True):  # A float32 sum would stall if one slice had most copies.
+            wide = np.result_type(at_least_float32(copies.dtype), np.float64)
+            shape = result_type(jax.typeof(copies), total, wide, axis).shape
+            indices = repeat_indices(counts, copies.shape[axis])
+            gather = functools.partial(_take_slices, indices=indices, axis=axis)
+            scatter = jax.linear_transpose(gather, jax.ShapeDtypeStruct(shape, wide))
+            return scatter(copies.astype(wide))[0].astype(copies.dtype)
+
+    lengths = copies.shape[axis], total
+    if any(map(is_symbolic, lengths)) or copies.shape[axis] > _FEW_COPIES * total:
+        return [by_segments(copies, counts)]
+    return [lax.platform_dependent(copies, counts, cpu=by_scatter, default=by_segments)]
 
 
 def _types_of_reductions(*avals: ShapedArray, options: Options, **params: Any) -> list[ShapedArray]:
@@ -121,74 +166,10 @@ def _batch(
     return results, [batch_axis] * len(results)
 
 
-def _jvp_of_linear(
-    primitive: ShardwisePrimitive, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
-) -> tuple[list[Array], list[Any]]:
-    results = primitive.bind(*primals, **params)
-    if not any(map(has_tangent, tangents)):
-        return results, list(map(no_tangent, results))
-    moved = primitive.apply(*map(ad.instantiate_zeros, tangents[:-1]), primals[-1], **params)
-    return results, moved
-
-
-def _jvp_of_reduction(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    if params["operator"].is_sum or not any(map(has_tangent, tangents)):
-        return _jvp_of_linear(segment_reduce_p, primals, tangents, **params)
-    reduce = lambda operands: differentiable_reduction(*operands, **params)
-    return results_and_tangents(reduce, primals, without_zeros(tangents))
-
-
-def _transpose_sum(
-    cotangents: Sequence[Any], *operands: Any, operator: Operator, axis: int, options: Options
-) -> list[Array | None]:
-    """The rows before the first segment and those after the last repeat a slice of zeros."""
-    if not operator.is_sum:
-        raise NotImplementedError(
-            f"A reduction with {operator} is not known to be linear. Use jax.vjp, not "
-            "linear_transpose."
-        )
-    (leaf, init, offsets), (cotangent,) = operands, map(ad.instantiate_zeros, cotangents)
-    to_leaf = to_init = None
-    if ad.is_undefined_primal(leaf):
-        length, zeros = leaf.aval.shape[axis], full_position(cotangent, 0, axis)
-        with current_options(options), x64_if_needed(offsets.dtype):
-            offsets, padding = valid_offsets(offsets, length), full_position(offsets, length, -1)
-            counts = jnp.concatenate([offsets[..., :1], jnp.diff(offsets), padding], -1)
-        slices = jnp.concatenate([zeros, cotangent, zeros], axis)
-        (to_leaf,) = repeat_slices_p.apply(slices, counts, total=length, axis=axis, options=options)
-    if ad.is_undefined_primal(init):
-        to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
-        to_init = to_init.astype(cotangent.dtype)
-    return [to_leaf, to_init, None]
-
-
-def _transpose_repeat(
-    cotangents: Sequence[Any], _: Any, counts: Array, *, total: int, axis: int, options: Options
-) -> list[Array | None]:
-    if total == 0:  # A reduction needs at least one row.
-        return [None, None]
-    (cotangent,) = map(ad.instantiate_zeros, cotangents)
-    with x64_if_needed(counts.dtype):
-        ends = ends_of_slices(counts, options)
-        offsets = jnp.concatenate([full_position(ends, 0, -1), ends], -1)
-    add, zeros = (
-        named_operator(NamedScan.CUMSUM, cotangent.dtype),
-        full_position(cotangent, 0, axis),
-    )
-    sums = segment_reduce_p.apply(
-        cotangent, zeros, offsets, operator=add, axis=axis, options=options
-    )
-    return [*sums, None]
-
-
 segment_reduce_p = PlannedPrimitive(
     "segment_reduce", _types_of_reductions, _unpack, _by_block_scans
 )
-batching.primitive_batchers[segment_reduce_p] = functools.partial(_batch, segment_reduce_p)
-ad.primitive_jvps[segment_reduce_p] = _jvp_of_reduction
-ad.primitive_transposes[segment_reduce_p] = _transpose_sum
-
 repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices)
-batching.primitive_batchers[repeat_slices_p] = functools.partial(_batch, repeat_slices_p)
-ad.primitive_jvps[repeat_slices_p] = functools.partial(_jvp_of_linear, repeat_slices_p)
-ad.primitive_transposes[repeat_slices_p] = _transpose_repeat
+sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices)
+for _primitive in segment_reduce_p, repeat_slices_p, sum_slices_p:
+    register_batching(_primitive, functools.partial(_batch, _primitive))

@@ -16,10 +16,11 @@ from jaxcompact._core.broadcasts import broadcast_via_float32
 from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.resets import Combine, stop_gradient_where, where_flagged
-from jaxcompact._core.types import result_type
+from jaxcompact._core.types import clamp_to_index, full_position, result_type
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.reader import named_operator
 from jaxcompact._primitives.block_scan import block_scan
+from jaxcompact._primitives.repeat import repeat_indices
 from jaxcompact._primitives.rules import batch_on_leading_axes
 from jaxcompact._primitives.shardwise import ComposedPrimitive
 from jaxcompact._primitives.take import take
@@ -35,25 +36,50 @@ def valid_offsets(offsets: Array, length: int) -> Array:
     return block_scan(cummax, [offsets], [], Direction(offsets.ndim - 1))[0]
 
 
+def rows_between(offsets: Array, length: int) -> Array:
+    """The counts for a `Repeat` of the rows before all segments, each segment, and the others."""
+    padding = full_position(offsets, length, -1)
+    return jnp.concatenate([offsets[..., :1], jnp.diff(offsets), padding], -1)
+
+
 def reduce_by_scan(
     scan: Callable[[Sequence[Array], Array], Sequence[Array]],
     combine: Combine,
     leaves: Sequence[Array],
     inits: Sequence[Array],
     offsets: Array,
+    starts_from_inits: bool,
 ) -> list[Array]:
-    """Along the first axis. `scan(leaves, resets)` is inclusive, and the offsets are valid."""
-    (resets,) = segment_starts_p.apply(offsets, length=leaves[0].shape[0])
+    """Along the first axis. `scan(leaves, resets)` is inclusive, and the offsets are valid.
+
+    If it `starts_from_inits`, each init meets its segment's first row, as in a serial loop. That
+    takes a pass over the leaves, so otherwise it meets the segment's total.
+    """
+    length = leaves[0].shape[0]
+    (resets,) = segment_starts_p.apply(offsets, length=length)
     stops, is_empty = offsets[1:], offsets[1:] == offsets[:-1]
+    if starts_from_inits:
+        segment_of_row = lambda: repeat_indices(rows_between(offsets, length), length) - 1
+        spread = lambda x: take(x, clamp_to_index(segment_of_row(), x.shape[0] - 1))
+        by_row = [x if x.shape[0] == 1 else spread(x) for x in inits]
+        goes_on = ~resets | is_outside(offsets, length)
+        leaves = where_flagged(goes_on, leaves, _after(combine, by_row, leaves, goes_on)[1])
     # For an empty segment this is the row before it, or row 0. Its total is discarded below.
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
-    starts = list(map(broadcast_via_float32, inits, totals))
-    # This select changes no value. Under vmap it gives the inits the totals' sharded batch,
+    combine = (lambda _, totals: list(totals)) if starts_from_inits else combine
+    return where_flagged(is_empty, *_after(combine, inits, totals, is_empty))
+
+
+def _after(
+    combine: Combine, inits: Sequence[Array], rows: Sequence[Array], is_discarded: Array
+) -> tuple[list[Array], list[Array]]:
+    """The inits, broadcast to the rows, and each combined with its row."""
+    starts = list(map(broadcast_via_float32, inits, rows))
+    # This select changes no value. Under vmap it gives the inits the rows' sharded batch,
     # which a function such as jnp.stack needs alike in all its operands.
-    starts = where_flagged(lax.full_like(is_empty, True), starts, totals)
-    combined = combine(*(stop_gradient_where(is_empty, side) for side in (starts, totals)))
-    return where_flagged(is_empty, starts, combined)
+    starts = where_flagged(lax.full_like(is_discarded, True), starts, rows)
+    return starts, combine(*(stop_gradient_where(is_discarded, side) for side in (starts, rows)))
 
 
 def is_outside(offsets: Array, length: int) -> Array:

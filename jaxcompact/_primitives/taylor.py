@@ -10,6 +10,7 @@ from jax.experimental import jet
 
 from jaxcompact._core.jax_compat import core
 from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._primitives.admit import admit_p
 from jaxcompact._primitives.array_scan import array_scan_p, by_tree
 from jaxcompact._primitives.block_scan import block_scan_p
 from jaxcompact._primitives.column_operands import OperandLayout, Operands
@@ -19,7 +20,6 @@ from jaxcompact._primitives.group import group_p
 from jaxcompact._primitives.merge import merge_p
 from jaxcompact._primitives.partition import partition_p
 from jaxcompact._primitives.planned import PlannedPrimitive
-from jaxcompact._primitives.realign import realign_p
 from jaxcompact._primitives.repeat import repeat_p
 from jaxcompact._primitives.scan_derivatives import differentiable_scan
 from jaxcompact._primitives.scatter import expand_p, scatter_p
@@ -27,9 +27,11 @@ from jaxcompact._primitives.segment_reduce import (
     differentiable_reduction,
     repeat_slices_p,
     segment_reduce_p,
+    sum_slices_p,
 )
 from jaxcompact._primitives.segment_scan import segment_starts_p
 from jaxcompact._primitives.tile_count import tile_count_p
+from jaxcompact._primitives.watched import watched_p
 
 Series = Sequence[Sequence[Array]]  # for each operand or result, its terms in order
 
@@ -98,8 +100,10 @@ def _segment_reduce(primals: Sequence[Array], series: Series, **params: Any) -> 
     return jet.jet2(reduce, primals[:-1], series[:-1])
 
 
-def _exact(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Array, Any]:
-    return exact_p.bind(*primals, **params), series[0]
+def _as_first_operand(
+    primitive: core.Primitive, primals: Sequence[Array], series: Series, **params: Any
+) -> tuple[Array, Any]:
+    return primitive.bind(*primals, **params), series[0]
 
 
 def _zero_terms(x: Array, like: Series) -> list[Array]:
@@ -114,7 +118,9 @@ _RULES: dict[core.Primitive, Any] = {
     segment_starts_p: functools.partial(_constant, segment_starts_p),
     repeat_slices_p: functools.partial(_linear, repeat_slices_p),
     segment_reduce_p: _segment_reduce,
-    exact_p: _exact,
+    exact_p: functools.partial(_as_first_operand, exact_p),
+    watched_p: functools.partial(_as_first_operand, watched_p),
+    sum_slices_p: functools.partial(_linear, sum_slices_p),
     block_scan_p: _block_scan,
     array_scan_p: _array_scan,
     scatter_p: functools.partial(_move, scatter_p),
@@ -122,4 +128,4 @@ _RULES: dict[core.Primitive, Any] = {
 }
 jet.jet_rules.update(_RULES)
 jet.deflinear(merge_p)
-jet.deflinear(realign_p)
+jet.deflinear(admit_p)

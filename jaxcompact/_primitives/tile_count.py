@@ -10,7 +10,7 @@ from jax import Array
 from jaxcompact._backends.calls import TileCount
 from jaxcompact._backends.masks import Counted, Flags, word_count
 from jaxcompact._core.directions import Direction
-from jaxcompact._core.jax_compat import ShapedArray, batching
+from jaxcompact._core.jax_compat import ShapedArray, register_batching
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._core.producers import Producer
 from jaxcompact._core.types import index_dtype, result_type
@@ -69,4 +69,4 @@ def _inspect(producers: Sequence[Producer], **_: Any) -> dict[str, Any]:
 
 
 tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call, inspect=_inspect)
-batching.primitive_batchers[tile_count_p] = _batch
+register_batching(tile_count_p, _batch)

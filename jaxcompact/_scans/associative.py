@@ -3,16 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
 from jaxcompact._core.directions import Direction
-from jaxcompact._scans.cumulative import cumlogsumexp
 from jaxcompact._scans.elements import check_elements
+from jaxcompact._scans.log_sums import running_log_sum
 from jaxcompact._scans.run_scan import run_scan
 
 Tree = TypeVar("Tree")
@@ -50,16 +47,14 @@ def associative_scan(
         >>> print(jaxcompact.associative_scan(compose, (decay, drive))[1])
         [8. 4. 2. 2.]
     """
-    elements = check_elements(_NAME, "elems", fn, elems, axis)
+    elements = check_elements(_NAME, "elems", fn, elems, axis, init)
     if exclusive and init is None:
         raise ValueError(f"{_NAME}: exclusive=True needs init=, the result for the first position")
     labelled, leaves, axis = elements.labelled, elements.leaves, elements.axis
     check_shardings(_NAME, [(label, x, [axis]) for label, x in labelled])
     flags = check_resets(_NAME, resets, labelled, axis)
-    is_floats = isinstance(elems, Array | np.ndarray) and jnp.issubdtype(elems.dtype, jnp.floating)
-    if fn is jnp.logaddexp and init is None and is_floats:
-        # cumlogsumexp's derivative stays right where rounding absorbs terms, as in -1e9 + log(4).
-        return cast(Tree, cumlogsumexp(leaves[0], axis, reverse, resets=resets))
     inits = [] if init is None else elements.check_init(init)
     direction = Direction(axis, bool(reverse), bool(exclusive))
+    if elements.is_logaddexp:
+        return cast(Tree, running_log_sum(leaves[0], flags, direction, *inits))
     return elements.tree.unflatten(run_scan(elements.combine, leaves, inits, direction, flags))

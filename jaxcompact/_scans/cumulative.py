@@ -18,7 +18,7 @@ from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import full_position
 from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._scans.log_sums import on_principal_branch, with_weighted_mean
+from jaxcompact._scans.log_sums import running_log_sum
 from jaxcompact._scans.run_scan import run_scan
 
 
@@ -174,13 +174,6 @@ def cumlogsumexp(
     return _like_lax("cumlogsumexp", a, axis, reverse, exclusive, resets)
 
 
-_IDENTITIES = {
-    NamedScan.CUMSUM: 0,
-    NamedScan.CUMPROD: 1,
-    NamedScan.CUMMAX: -np.inf,
-    NamedScan.CUMMIN: np.inf,
-    NamedScan.CUMLOGSUMEXP: -np.inf,
-}
 # XLA scans only numbers. On booleans a sum is "any", and a product is "all".
 _ON_BOOLEANS = {NamedScan.CUMSUM: NamedScan.CUMMAX, NamedScan.CUMPROD: NamedScan.CUMMIN}
 
@@ -236,7 +229,7 @@ def _dtype_in_jnp(name: str, given: np.dtype, wanted: Any, x64: bool) -> np.dtyp
 @functools.partial(jax.jit, static_argnames=("named", "axis"))
 def _with_identity(scanned: Array, named: NamedScan, axis: int) -> Array:
     """Prepends the identity. The longer axis can't be sharded evenly, so it is replicated."""
-    start = full_position(scanned, _identity(named, scanned.dtype), axis)
+    start = full_position(scanned, named.identity(scanned.dtype), axis)
     return jnp.concatenate([start, replicated(scanned, axis)], axis)
 
 
@@ -256,20 +249,9 @@ def _accumulate(
         on_bytes = _ON_BOOLEANS.get(named, named)
         return _accumulate(a, resets, on_bytes, direction, np.dtype(np.uint8), flatten=False) != 0
 
+    if named is NamedScan.CUMLOGSUMEXP:
+        return running_log_sum(a, resets, direction)
     inits = []
     if direction.exclusive:
-        inits = [full_position(a, _identity(named, dtype), direction.axis)]
-    (scanned,) = run_scan(named, [a], inits, direction, resets)
-    if named is NamedScan.CUMLOGSUMEXP:
-        return with_weighted_mean(on_principal_branch(scanned), a, resets, direction)
-    return scanned
-
-
-def _identity(named: NamedScan, dtype: np.dtype) -> np.ndarray:
-    """The scan's identity, or the nearest value that `dtype` can represent."""
-    identity = _IDENTITIES[named]
-    if jnp.issubdtype(dtype, jnp.integer):
-        identity = min(max(identity, jnp.iinfo(dtype).min), jnp.iinfo(dtype).max)
-    elif np.isinf(identity) and not np.isinf(np.asarray(identity).astype(dtype)):
-        identity = np.sign(identity) * float(jnp.finfo(dtype).max)  # Some float8s have no inf.
-    return np.asarray(identity, dtype)
+        inits = [full_position(a, named.identity(dtype), direction.axis)]
+    return run_scan(named, [a], inits, direction, resets)[0]

@@ -4,11 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcompact._checks.arrays import check_axis
 from jaxcompact._checks.fills import check_fill, per_leaf
+from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
+from jaxcompact._core.bits import is_true
+from jaxcompact._core.broadcasts import broadcasts_to
+from jaxcompact._core.types import is_key
+from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import one_position
 
 
@@ -26,15 +33,36 @@ class Combinable(NamedTuple):
     def leaves(self) -> list[Array]:
         return [leaf for _, leaf in self.labelled]
 
-    def check_init(self, init: Any) -> list[Array]:
-        """One position for each leaf."""
+    @property
+    def is_logaddexp(self) -> bool:
+        """That function's own derivative is NaN at -inf, and wrong where rounding absorbs terms."""
+        is_one_array = self.tree.node_data() is None
+        return (
+            self.fn is jnp.logaddexp
+            and is_one_array
+            and jnp.issubdtype(self.leaves[0].dtype, jnp.inexact)
+        )
+
+    def check_init(self, init: Any, segments: int | None = None) -> list[Array]:
+        """One position for each leaf, or one for each segment if its init has all its axes."""
         parts, inits = per_leaf(self.name, "init", init, self.tree.unflatten(self.leaves)), []
         for (label, leaf), part in zip(self.labelled, parts, strict=True):
             if part is None:
                 raise ValueError(f"{self.name}: init must have a value for {label} too, got None")
             row = leaf.shape[: self.axis] + leaf.shape[self.axis + 1 :]
-            checked = check_fill(self.name, "init", label, part, leaf, row)
-            inits.append(one_position(leaf, checked, self.axis))
+            if segments is None or getattr(part, "ndim", 0) != leaf.ndim:
+                checked = check_fill(self.name, "init", label, part, leaf, row)
+                inits.append(one_position(leaf, checked, self.axis))
+                continue
+            if not broadcasts_to(part.shape, shape := (segments, *row)):
+                raise ValueError(
+                    f"{self.name}: the init for {label} has as many axes as that, so it must have "
+                    f"a row for each segment and broadcast to {shape}, got shape {part.shape}"
+                )
+            subject = "the axis of the segments"
+            check_not_sharded(self.name, f"the init for {label}", part, [0], subject)
+            rows = check_fill(self.name, "init", label, part, leaf, shape)
+            inits.append(jax.vmap(lambda x, leaf=leaf: one_position(leaf, x, 0)[0])(rows))
         return inits
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
@@ -56,7 +84,9 @@ class Combinable(NamedTuple):
         return results
 
 
-def check_elements(name: str, argument: str, fn: Any, elems: Any, axis: Any) -> Combinable:
+def check_elements(
+    name: str, argument: str, fn: Any, elems: Any, axis: Any, init: Any
+) -> Combinable:
     if not callable(fn):
         raise TypeError(f"{name}: fn must be callable, got {type(fn).__name__}")
     labelled, tree = check_leaves(name, argument, elems)
@@ -65,12 +95,44 @@ def check_elements(name: str, argument: str, fn: Any, elems: Any, axis: Any) -> 
     first_label, first = labelled[0]
     axis = check_axis(name, first_label, axis, first.ndim)
     for label, leaf in labelled:
+        if is_key(leaf):
+            raise TypeError(
+                f"{name}: {label} holds PRNG keys, which can't be combined. Pass their "
+                "jax.random.key_data, and apply jax.random.wrap_key_data to the result."
+            )
         if leaf.shape[axis : axis + 1] != (first.shape[axis],):
             raise ValueError(
                 f"{name}: {label} must have length {first.shape[axis]} along axis {axis}, as "
                 f"{first_label} has, got shape {leaf.shape}"
             )
-    return Combinable(name, argument, fn, tree, labelled, axis)
+    elements = Combinable(name, argument, fn, tree, labelled, axis)
+    return elements if init is None else _counting_booleans(elements, init)
+
+
+def _counting_booleans(elements: Combinable, init: Any) -> Combinable:
+    """Booleans that `fn` adds take the dtype of a numeric init. JAX would add them by `or`."""
+    parts = per_leaf(elements.name, "init", init, elements.tree.unflatten(elements.leaves))
+    for k, ((label, leaf), part) in enumerate(zip(elements.labelled, parts, strict=True)):
+        is_number = isinstance(part, int | float | np.generic | np.ndarray | Array)
+        if leaf.dtype == jnp.bool_ and is_number and jnp.result_type(part) != jnp.bool_:
+            labelled = list(elements.labelled)
+            labelled[k] = label, _as_numbers(leaf, jnp.result_type(part))
+            if _adds(promoted := elements._replace(labelled=labelled), k):
+                elements = promoted
+    return elements
+
+
+_as_numbers = jax.jit(lambda x, dtype: is_true(x).astype(dtype), static_argnums=1)
+
+
+def _adds(elements: Combinable, leaf: int) -> bool:
+    try:
+        read = read_function(elements.combine, elements.leaves, [], elements.axis)
+    except (TypeError, ValueError):  # The function needs booleans there.
+        return False
+    if not isinstance(read, ScalarOperator) or read.operator.leaves_read([leaf]) != [leaf]:
+        return False
+    return read.operator.restricted_to([leaf]).is_sum
 
 
 def _as_tuples(tree: Any) -> Any:

@@ -5,6 +5,7 @@ for other scans, it would be wrong where rounding absorbs the number of terms, a
 So the weights are summed separately, relative to the running maximum.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import choose, sharded_like
+from jaxcompact._core.broadcasts import broadcast_alike, choose, sharded_like
 from jaxcompact._core.directions import Direction
-from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.resets import zeroed
 from jaxcompact._core.types import full_position
 from jaxcompact._dispatch.options import current_options
 from jaxcompact._operators.named_scans import NamedScan
@@ -23,7 +25,25 @@ from jaxcompact._operators.program import at_least_float32
 from jaxcompact._scans.run_scan import run_scan
 
 
-def on_principal_branch(logarithms: Array) -> Array:
+@functools.partial(inlined_jit, static_argnames="direction")
+def running_log_sum(
+    x: Array, resets: Array | None, direction: Direction, init: Array | None = None
+) -> Array:
+    """`init` is one position of `x`, and joins every result."""
+    named, dtype = NamedScan.CUMLOGSUMEXP, x.dtype
+    x = x if init is None else x.astype(at_least_float32(dtype))  # so that it is rounded once
+    least = (
+        [full_position(x, named.identity(x.dtype), direction.axis)] if direction.exclusive else []
+    )
+    (scanned,) = run_scan(named, [x], least, direction, resets)
+    if init is not None:
+        init = init.astype(x.dtype)
+        (scanned,) = named.values(*([y] for y in broadcast_alike(init, scanned)))
+    scanned = _on_principal_branch(scanned)
+    return _with_weighted_mean(scanned, x, init, resets, direction).astype(dtype)
+
+
+def _on_principal_branch(logarithms: Array) -> Array:
     """Wraps angles into [-pi, pi]. logaddexp does too, but a scan's first element bypasses it."""
     if logarithms.dtype.kind != "c":
         return logarithms
@@ -32,26 +52,33 @@ def on_principal_branch(logarithms: Array) -> Array:
     return lax.complex(logarithms.real, jnp.where(abs(angle) > np.pi, wrapped, angle))
 
 
-def with_weighted_mean(
-    scanned: Array, x: Array, resets: Array | None, direction: Direction
+def _with_weighted_mean(
+    scanned: Array, x: Array, init: Array | None, resets: Array | None, direction: Direction
 ) -> Array:
     """`scanned`, the cumlogsumexp of `x`, with the weighted mean as its derivative."""
     x = sharded_like(x, scanned)  # The resets may have sharded the result.
     options = current_options.value.for_derivatives()  # JAX may trace the rule much later.
-    identity = jax.custom_jvp(lambda scanned, x, resets: scanned)
+    identity = jax.custom_jvp(lambda scanned, x, init, resets: scanned)
 
     @identity.defjvp
     def _(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Array, Array]:
-        (_, x, resets), (_, dx, _) = primals, tangents
+        (_, x, init, resets), (_, dx, d_init, _) = primals, tangents
         wide = at_least_float32(x.dtype)
         with current_options(options):
-            mean = _weighted_mean(x.astype(wide), dx.astype(wide), direction, resets)
+            mean = _weighted_mean(x.astype(wide), dx.astype(wide), init, d_init, direction, resets)
         return identity(*primals), mean.astype(x.dtype)
 
-    return identity(scanned, x, resets)
+    return identity(scanned, x, init, resets)
 
 
-def _weighted_mean(x: Array, dx: Array, direction: Direction, resets: Array | None) -> Array:
+def _weighted_mean(
+    x: Array,
+    dx: Array,
+    init: Array | None,
+    d_init: Array,
+    direction: Direction,
+    resets: Array | None,
+) -> Array:
     axis, real = direction.axis, lax.stop_gradient(x.real)
     least = [full_position(real, -np.inf, axis)]
     (before,) = run_scan(
@@ -59,20 +86,24 @@ def _weighted_mean(x: Array, dx: Array, direction: Direction, resets: Array | No
     )
     peak = lax.max(before, real)
     # At a reset the maximum before is -inf, so the decay is 0.
-    decay, weight = (_relative_weight(u, peak).astype(x.dtype) for u in (before, x))
+    decay, weight = (relative_weight(u, peak).astype(x.dtype) for u in (before, x))
 
     def decayed_sum(terms: Array) -> Array:
         inits = [full_position(x, start, axis) for start in (1, 0)] if direction.exclusive else []
         return run_scan(NamedScan.CUT_RECURRENCE, [decay, terms], inits, direction)[1]
 
-    total = decayed_sum(weight)
-    mean = decayed_sum(weight * dx) / choose(total == 0, np.ones((), x.dtype), total)
-    if resets is None or not direction.exclusive:
-        return mean
-    return where_flagged(resets, [jnp.zeros_like(mean)], [mean])[0]
+    total, weighted = decayed_sum(weight), decayed_sum(weight * dx)
+    if resets is not None and direction.exclusive:
+        total, weighted = zeroed(resets, [total, weighted])
+    if init is not None:
+        peak = before if direction.exclusive else peak
+        new_peak = jnp.maximum(peak, lax.stop_gradient(init.real))
+        rescale, own = (relative_weight(u, new_peak).astype(x.dtype) for u in (peak, init))
+        total, weighted = total * rescale + own, weighted * rescale + own * d_init
+    return weighted / choose(total == 0, np.ones((), x.dtype), total)
 
 
-def _relative_weight(x: Array, peak: Array) -> Array:
+def relative_weight(x: Array, peak: Array) -> Array:
     """exp(x - peak), which is 0 for -inf and 1 for inf, whatever the peak."""
     if_infinite = jnp.where(x.real > 0, 0, lax.stop_gradient(x))
     return jnp.exp(choose(jnp.isinf(x.real), if_infinite, x - peak.astype(x.dtype)))

@@ -11,8 +11,8 @@ from jaxcompact._core.resets import Combine
 from jaxcompact._core.types import spec_of, under_jit, varying_axes, with_positions
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.reader import named_operator, read_operator
-from jaxcompact._primitives.realign import realign
+from jaxcompact._operators.reader import named_operator, read_operator, recognised
+from jaxcompact._primitives.admit import admit
 from jaxcompact._primitives.scan_tangents import has_scalar_slopes
 
 
@@ -67,12 +67,14 @@ def read_function(
     everywhere = varying_axes(*leaves, *inits, *constants)
     if any(varying_axes(x) != everywhere for x in leaves) or not _sharded_alike([*pairs, *sharded]):
         return ArrayOperator(function, "its leaves differ in sharding")
-    return ScalarOperator(reading.operator, constants, bool(reading.own_derivatives))
+    if reading.own_derivatives:
+        return ScalarOperator(reading.operator, constants, has_own_derivative=True)
+    return ScalarOperator(recognised(reading.operator), constants)
 
 
 def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:
     # An explicit transfer, which jax.transfer_guard allows.
-    array = realign(value) if isinstance(value, Array) else jax.device_put(value)
+    array = admit(value) if isinstance(value, Array) else jax.device_put(value)
     return jnp.reshape(array, shape)
 
 

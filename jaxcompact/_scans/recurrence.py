@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_axis, check_numbers
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
+from jaxcompact._checks.widths import check_nothing_wraps
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
     broadcasts_to,
@@ -71,6 +72,8 @@ def linear_recurrence(
     dtype = jnp.result_type(*arrays)
     if dtype == jnp.bool_:
         raise TypeError(f"{_NAME}: a and b must hold numbers, got booleans. Use b.astype(float).")
+    if jnp.issubdtype(dtype, jnp.integer):
+        check_nothing_wraps(_NAME, list(zip(("a", "b", "init"), arrays, strict=False)))
     if (axis_in_a := axis - drive.ndim + decay.ndim) >= 0:
         check_shardings(_NAME, [("b", drive, [axis]), ("a", decay, [axis_in_a])])
     flags = check_resets(_NAME, resets, [("b", drive)], axis)

@@ -11,9 +11,11 @@ from jaxcompact._core.broadcasts import at_full_length
 from jaxcompact._core.directions import Direction, previous, shifted_in
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.trace_cache import call_jitted
+from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.tree_scan import scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
+from jaxcompact._scans.sharded_products import scan_products
 from jaxcompact._scans.unsharded import scan_unsharded
 
 
@@ -39,7 +41,10 @@ def _scan_scalars(
     inits: Sequence[Array],
 ) -> list[Array]:
     with shards.on_mesh():
-        return scan_widened(functools.partial(_scan, shards, direction), operator, leaves, inits)
+        # The decays of the other recurrence, which only derivatives use, are at most 1.
+        is_unbounded = operator.is_product and operator.named is not NamedScan.CUT_RECURRENCE
+        scan = functools.partial(scan_products if is_unbounded else _scan, shards, direction)
+        return scan_widened(scan, operator, leaves, inits)
 
 
 def _scan(

@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxcompact
 from jaxcompact._backends.masks import TILE
-from jaxcompact._core.jax_compat import pe
+from jaxcompact._core.jax_compat import jaxpr_of, pe
 from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.tiers import SLOW, on_compacting_backends, quick_first
@@ -103,7 +103,7 @@ def test_indices_have_no_tangent():
 
 
 def test_a_batch_binds_each_primitive_once():
-    text = str(pe.dce_jaxpr(jax.make_jaxpr(nested)(MASKS, FILLS).jaxpr, [True])[0])
+    text = str(pe.dce_jaxpr(jaxpr_of(jax.make_jaxpr(nested)(MASKS, FILLS)), [True])[0])
     for name in "tile_count", "block_scan", "scatter":
         assert text.count(f"jaxcompact_{name}[") == 1
     assert "while" not in text and " scan[" not in text

@@ -54,7 +54,7 @@ def test_checkify_complains_just_when_a_result_is_nan(live_backend, x):
 
 def test_checkify_reports_a_nan_from_init():
     add_up = functools.partial(jaxcompact.associative_scan, jnp.add, init=-INF)
-    assert "primitive: add" in complaint(add_up, [INF])
+    assert "primitive: cumsum" in complaint(add_up, [INF])
 
 
 def test_checkify_reports_an_operators_division_by_zero():

@@ -102,8 +102,9 @@ def test_bad_offsets_that_can_be_read_are_named(message, array):
         ({"offsets": OFFSETS[None]}, ValueError, "offsets must have one axis"),
         ({"offsets": OFFSETS[:0]}, ValueError, "offsets must have one axis"),
         ({"init": None}, ValueError, "init must be the result of an empty segment"),
-        ({"init": X}, ValueError, "the init for values must be a scalar or broadcast"),
-        ({"init": 0.5, "values": OFFSETS}, ValueError, "the init for values must fit"),
+        ({"init": X}, ValueError, r"the init for values .* a row for each segment .* \(5,\)"),
+        ({"init": X[None]}, ValueError, "the init for values must be a scalar or broadcast"),
+        ({"init": 0.5, "values": np.arange(16)}, ValueError, "the init for values must fit"),
         ({"values": (X, X[1:])}, ValueError, r"values\[1\] must have length 16"),
         ({"values": 1.0}, ValueError, "the shape of values must start with an axis of rows"),
         ({"fn": "sum"}, TypeError, "fn must be callable"),
@@ -330,9 +331,10 @@ def test_a_cpu_scans_only_where_a_loop_would_not_do():
     x, offsets = np.ones(9000, np.float32), np.int32([0, 9000])
     with jax.default_device(jax.devices("cpu")[0]):
         assert last_path(add_up, x, offsets) == ("cpu", "loop")
-        counts = np.ones(9000, np.int32)
         copies = lambda x, counts: jaxcompact.repeat(x, counts, total_repeat_length=9000).sum()
-        assert "segment_reduce" in primitives_of(jax.grad(copies), x, counts)
+        for slices, is_reduced in (900, True), (9000, False):  # Few copies are added by a scatter.
+            found = primitives_of(jax.grad(copies), x[:slices], np.ones(slices, np.int32))
+            assert ("segment_reduce" in found) == is_reduced
         # This compares a rounded sum, so a loop would have to add in float32, and could stall.
         capped = lambda a, b: jnp.where(a + b > 1e9, 1e9, a + b)
         reduce = functools.partial(jaxcompact.segment_reduce, capped, init=0)

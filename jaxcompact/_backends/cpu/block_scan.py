@@ -43,12 +43,15 @@ def plan_scan(call: BlockScan | ArrayScan) -> Plan[Any] | Refusal:
     if refusal := _check_a_tree_is_no_better(job):
         return refusal
     forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
+    in_stretches = [form for form in forms if isinstance(form, Stretches)]
+    if in_stretches and job.operator.is_product:  # A stretch's product could leave the range.
+        return in_stretches[0].miss or NextIsBest("a tree keeps the products in range")
 
     def run(call: BlockScan | ArrayScan) -> list[Array]:
         results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
         return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
 
-    misses = [form.miss for form in forms if isinstance(form, Stretches) and form.miss]
+    misses = [form.miss for form in in_stretches if form.miss]
     if isinstance(call, ArrayScan):
         misses.append(not_scalar(call.why_not_scalar))
     return Plan(run, " and ".join(dict.fromkeys(form.description for form in forms)), misses)

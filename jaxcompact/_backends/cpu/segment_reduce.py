@@ -30,7 +30,12 @@ from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._core.resets import where_flagged
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import in_double_precision
+from jaxcompact._operators.precision import (
+    add_with_error,
+    corrected,
+    in_double_precision,
+    needs_compensation,
+)
 
 _NARROW_TILES = 16, 8, 4  # the numbers of columns to try where XLA compiles only small loop bodies
 # Of segments with random ends, 19 in 20 are no longer than this many times their mean length.
@@ -71,6 +76,7 @@ class Reduction(NamedTuple):
     def _reduce_long_segments(self, segments: Segments, outs: list[Array]) -> list[Array]:
         batch, length, columns = segments.leaves[0].shape
         wide = in_double_precision(self.operator, is_long=True)
+        is_compensated = needs_compensation(self.operator, length)
         # Unsigned counters spare each access a sign extension and half of its clamp.
         counter = (
             np.uint32 if max(batch, length, columns, segments.per_matrix) < 2**31 else np.uint64
@@ -88,13 +94,17 @@ class Reduction(NamedTuple):
 
             def add_row(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
                 row, totals = state
-                return row + 1, wide.by_steps(
-                    totals, read_tile(segments.leaves, matrix, row, column)
-                )
+                element = read_tile(segments.leaves, matrix, row, column)
+                if is_compensated:
+                    return row + 1, list(add_with_error(totals[0], totals[1], element[0]))
+                return row + 1, wide.by_steps(totals, element)
 
             def reduce_and_store(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-                first = state[0], read_tile(segments.inits, matrix, counter(0), column)
-                end, totals = lax.while_loop(lambda state: state[0] < stop, add_row, first)
+                # XLA clamps the segment's number where all segments share their init.
+                totals = read_tile(segments.inits, matrix, number, column)
+                totals += [jnp.zeros_like(totals[0])] if is_compensated else []
+                end, totals = lax.while_loop(lambda at: at[0] < stop, add_row, (state[0], totals))
+                totals = [corrected(*totals)] if is_compensated else totals
                 return end, [
                     lax.dynamic_update_slice(out, total.astype(out.dtype), (matrix, number, column))
                     for out, total in zip(state[1], totals, strict=True)
@@ -121,6 +131,7 @@ def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
     fused = _choose_fused_length(call.length, types.per_matrix)
     tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
     is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not why_rules_may_differ()
+    is_tested &= not needs_compensation(call.operator, call.length)
     for tile in tiles:
         reduction = Reduction(widened_operator(call), fused, tile)
         if is_tested or compiles_natively(reduction.run, types):

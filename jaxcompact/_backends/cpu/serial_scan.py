@@ -17,8 +17,15 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up
 from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._core.broadcasts import choose
 from jaxcompact._core.lengths import ceil_div
-from jaxcompact._operators.precision import in_double_precision, needs_compensation
+from jaxcompact._core.resets import zeroed
+from jaxcompact._operators.precision import (
+    add_with_error,
+    corrected,
+    in_double_precision,
+    needs_compensation,
+)
 
 Leaves = dict[int, Array]  # keyed by the leaf's index
 
@@ -71,7 +78,7 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     wide = job
     if job.is_scalar or job.could_stall:  # Matrix products are up to 2x slower in float64.
         wide = dataclasses.replace(job, operator=in_double_precision(job.operator, job.could_stall))
-    is_compensated = needs_compensation(job.operator, length)
+    is_compensated = job.kept == (0,) and needs_compensation(job.operator, length)
     carry = _COMPENSATED_SUM if is_compensated else _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
     counter = np.uint32 if max(job.shape) < 2**31 else np.uint64
@@ -146,18 +153,15 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
 
 
 def _add_with_error(carried: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
-    """Adds an element by Knuth's two-sum, which finds the addition's exact rounding error."""
-    (total, error), (x,) = carried, element
-    rounded = total + x
-    x_in_rounded = rounded - total
-    return rounded, error + ((total - (rounded - x_in_rounded)) + (x - x_in_rounded))
-
-
-def _corrected(carried: tuple[Array, Array]) -> Leaves:
-    total, error = carried
-    return {0: jnp.where(jnp.isfinite(total), total + error, total)}
+    x, *resets = element
+    total, error = add_with_error(*carried, x)
+    if resets:
+        total, error = choose(resets[0], x, total), zeroed(resets[0], [error])[0]
+    return total, error
 
 
 _COMPENSATED_SUM = _Carry(
-    lambda firsts: (firsts[0], jnp.zeros_like(firsts[0])), _add_with_error, _corrected
+    lambda firsts: (firsts[0], jnp.zeros_like(firsts[0])),
+    _add_with_error,
+    lambda carried: {0: corrected(*carried)},
 )

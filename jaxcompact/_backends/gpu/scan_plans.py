@@ -102,7 +102,8 @@ def _registers_per_item(call: BlockScan) -> int:
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
     widens_and_looks_back = call.algorithm == "lookback" and any(d.itemsize == 2 for d in dtypes)
-    return sum(map(registers_for, dtypes)) * (2 if is_costly or widens_and_looks_back else 1)
+    words = sum(map(registers_for, dtypes)) + call.operator.is_product  # for the exponent
+    return words * (2 if is_costly or widens_and_looks_back else 1)
 
 
 def _with_totals(plan: ScanPlan, registers: int, tuning: GpuTuning) -> ScanPlan:

@@ -109,6 +109,7 @@ class SegmentPass(NamedTuple):
     offset_dtype: np.dtype
     lanes: int  # the columns in a vector; with just 1, a vector holds rows or segments instead
     of_tiles: bool
+    is_compensated: bool  # whether it is a sum that carries its rounding error along
 
 
 AnyKernel = Kernel | Mover | ScanPass | SegmentPass

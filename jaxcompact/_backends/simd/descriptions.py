@@ -116,6 +116,6 @@ _READERS: dict[type, list[Reader]] = {
     ],
     Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
     ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],
-    SegmentPass: [_program, _program, _dtype, _lanes, _flag],
+    SegmentPass: [_program, _program, _dtype, _lanes, _flag, _flag],
 }
 _KINDS = {kind.__name__: (kind, readers) for kind, readers in _READERS.items()}

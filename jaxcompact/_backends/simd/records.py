@@ -110,6 +110,7 @@ class SegmentGrid(NamedTuple, Generic[Number]):
     tile: Number  # the rows in a tile
     tiles: Number
     offsets: Number  # their buffer
+    init_rows: Number  # 1, or one for each segment
 
 
 class SegmentBuffers(NamedTuple, Generic[Number]):

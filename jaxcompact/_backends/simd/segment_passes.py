@@ -15,7 +15,7 @@ from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.lengths import ceil_div
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import in_double_precision
+from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
 _LEAST_TILE = 32  # With fewer rows the totals would add much traffic, and cut short segments.
 
@@ -31,6 +31,7 @@ def run_segment_passes(
 ) -> list[Array]:
     (batch, rows, columns), offsets = segments.leaves[0].shape, segments.offsets
     wide = in_double_precision(operator, is_long=True)
+    is_compensated = needs_compensation(operator, rows)
     row_bytes = columns * sum(dtype.itemsize for dtype in operator.dtypes)
     tile = max(tuning.segment_tile_bytes // row_bytes, _LEAST_TILE)
     tiles = ceil_div(rows, tile)
@@ -39,8 +40,9 @@ def run_segment_passes(
         launch: Launch, of_tiles: bool, units: int, buffers: list[SegmentBuffers[int]]
     ) -> list[Array]:
         sizes = units, rows, columns, segments.per_matrix, tile, tiles
-        grid = SegmentGrid(*sizes, launch.operand(offsets))
-        launch.add_part(SegmentPass(operator, wide, offsets.dtype, lanes, of_tiles), grid, buffers)
+        grid = SegmentGrid(*sizes, launch.operand(offsets), segments.inits[0].shape[1])
+        kernel = SegmentPass(operator, wide, offsets.dtype, lanes, of_tiles, is_compensated)
+        launch.add_part(kernel, grid, buffers)
         # Setting up a segment costs about as much as setting up a compaction's row.
         setups = 0 if of_tiles else batch * segments.per_matrix
         cost = launch.traffic + setups * tuning.row_cost_bytes

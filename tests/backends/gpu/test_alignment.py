@@ -14,7 +14,7 @@ from devtools.device_checks import in_loops, on_slices
 from jaxcompact._backends.gpu.block import launch
 from jaxcompact._backends.masks import TILE
 from jaxcompact._dispatch.backends import ALIGNMENTS
-from jaxcompact._primitives import realign
+from jaxcompact._primitives import admit
 from tests.support.backends import build_lookback
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
@@ -91,7 +91,7 @@ find = functools.partial(jaxcompact.findall, size=9)
 EAGER_CALLS = {
     "mask": (X, jaxcompact.nonzero),
     "predicate": (X, lambda x: find(lambda v: v > 0, x)),
-    "threshold": (X[0, 0], lambda limit: find(lambda v: v > limit, X)),
+    "threshold": (X[0, 0], lambda limit: find(lambda v: v > limit, jnp.asarray(X))),
     "index fill": (np.int32(-1), lambda fill: find(MASK, fill_value=fill)),
     "values": (X, lambda x: jaxcompact.compact(MASK, {"x": x})),
     "fill": (X[0, 0], lambda fill: jaxcompact.extract(MASK, X, size=99, fill_value=fill)),
@@ -116,12 +116,10 @@ def test_an_eager_call_copies_a_misaligned_view(copied, name):
     assert aligned.unsafe_buffer_pointer() not in copied
 
 
-def test_under_jit_it_costs_nothing(copied, monkeypatch):
-    trace = lambda: jax.jit(lambda x: jaxcompact.cumsum(x)).trace(X)
-    on_a_gpu = trace()
-    monkeypatch.delitem(ALIGNMENTS, "cpu")
-    assert "realign" in str(on_a_gpu.jaxpr) and "realign" not in str(trace().jaxpr)
-    assert on_a_gpu.lower().as_text() == trace().lower().as_text()
+def test_under_jit_it_costs_nothing(copied):
+    traced = jax.jit(lambda x: admit.admit(x)).trace(X)
+    assert "admit" in str(traced.jaxpr)
+    assert traced.lower().as_text() == jax.jit(lambda x: x).lower(X).as_text()
 
 
 @pytest.mark.gpu
@@ -138,6 +136,6 @@ def test_keys_pass(copied):
 def test_an_array_on_another_device_is_not_copied(copied, monkeypatch, default):
     device = types.SimpleNamespace(platform=default)
     monkeypatch.delitem(ALIGNMENTS, "cpu")
-    monkeypatch.setattr(realign, "get_default_device", lambda: device)
+    monkeypatch.setattr(admit, "get_default_device", lambda: device)
     jaxcompact.cumsum(view_at(64, X))
     assert not copied

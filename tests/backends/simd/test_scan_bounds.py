@@ -11,6 +11,7 @@ import pytest
 from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._backends.simd.backend import SimdBackend
 from jaxcompact._core.directions import Direction
+from jaxcompact._core.jax_compat import jaxpr_of
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.reader import named_operator
 from tests.support.backends import SMALL_TASKS
@@ -67,7 +68,7 @@ def check_matrices(rng, cpu, side):
     x = np.triu(rng.integers(-9, 9, (*shape, side, side), np.int32), 1) + np.eye(
         side, dtype=np.int32
     )
-    step = jax.make_jaxpr(lambda a, b: [a @ b])(*[x.take([0], axis)] * 2).jaxpr
+    step = jaxpr_of(jax.make_jaxpr(lambda a, b: [a @ b])(*[x.take([0], axis)] * 2))
     direction = Direction(axis, bool(rng.random() < 0.5))
     (found,) = run(ArrayScan(step, [], [x], direction, (0,), ""), rng, cpu)
     assert_same(found, serial_scan(np.matmul, x, axis, reverse=direction.reverse))

@@ -1,11 +1,10 @@
 """Launches a scan's passes. `kernels.py` has the kernels, and `block/steps.py` their steps."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jaxcompact._backends.calls import BlockScan
 from jaxcompact._backends.gpu.block.launch import launch
@@ -15,25 +14,22 @@ from jaxcompact._backends.gpu.hardware import registers_for
 from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_arrays
 from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
-from jaxcompact._backends.gpu.thread.operators import in_registers
+from jaxcompact._backends.gpu.thread.operators import Lifting, in_registers, with_wide_range
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._operators.program import at_least_float32
+from jaxcompact._operators.wide_range import from_real_parts, real_parts
 
 
 def block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
-    scan = Scan(plan, in_registers(call.operator), call.shape, *call.direction)
-    dtypes = call.operator.dtypes
+    """Complex arrays are split into real and imaginary parts: Mosaic GPU has no complex buffers."""
+    operator, dtypes = call.operator, call.operator.dtypes
+    combine, lifting = (
+        with_wide_range(operator) if operator.is_product else (in_registers(operator), Lifting())
+    )
+    scan = Scan(plan, combine, call.shape, *call.direction, lifting)
     kept = [k in call.kept for k, d in enumerate(dtypes) for _ in range(2 if d.kind == "c" else 1)]
-    parts = iter(_scan(scan, _real_parts(call.leaves), _real_parts(call.inits), kept))
-    return [
-        lax.complex(next(parts), next(parts)) if dtypes[k].kind == "c" else next(parts)
-        for k in call.kept
-    ]
-
-
-def _real_parts(arrays: Sequence[Array]) -> list[Array]:
-    """Splits complex arrays into real and imaginary parts: Mosaic GPU has no complex buffers."""
-    return [part for x in arrays for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+    parts = _scan(scan, real_parts(call.leaves), real_parts(call.inits), kept)
+    return from_real_parts(parts, [dtypes[k] for k in call.kept])
 
 
 def _scan(
@@ -41,13 +37,11 @@ def _scan(
 ) -> list[Array]:
     carries: list[Array] = []
     if totals_plan := scan.plan.totals_plan:
-        every_leaf = [True for _ in leaves]
-        totals = _run_pass(scan, leaves, inits, [], every_leaf, only_totals=True)
+        totals = _run_pass(scan, leaves, inits, [], kept=None)
         # The totals are stored in the scan's own order, and already include any init.
-        carries = _scan(
-            Scan(totals_plan, scan.combine, totals_plan.shape, 1), totals, [], every_leaf
-        )
-    return _run_pass(scan, leaves, inits, carries, kept, only_totals=False)
+        of_totals = Scan(totals_plan, scan.combine, totals_plan.shape, 1)
+        carries = _scan(of_totals, totals, [], [True for _ in totals])
+    return _run_pass(scan, leaves, inits, carries, kept)
 
 
 def _run_pass(
@@ -55,36 +49,40 @@ def _run_pass(
     leaves: Sequence[Array],
     inits: Sequence[Array],
     carries: Sequence[Array],
-    kept: Sequence[bool],
-    only_totals: bool,
+    kept: Sequence[bool] | None,
 ) -> list[Array]:
+    """Returns the `kept` leaves' results, or without those the tiles' totals."""
     plan = scan.plan
 
     def body(
         block: Block, inputs: Sequence[list[Pointer]], outputs: list[Any], **shared: Pointer
     ) -> None:
         leaves, inits, carries = inputs
-        outs, totals = ([], outputs) if only_totals else (outputs, [])
+        outs, totals = ([], outputs) if kept is None else (outputs, [])
         buffers = ScanBuffers(leaves, inits, carries, outs, totals)
         scratch = shared.pop("scratch", None)
         run_kernel(
             block, scan, buffers, Shared(list(shared.values()), scratch) if scratch else None
         )
 
-    def result_type(leaf: Array) -> jax.ShapeDtypeStruct:
-        if only_totals:
-            return jax.ShapeDtypeStruct(plan.totals_shape, at_least_float32(leaf.dtype))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
-
-    words = sum(registers_for(x.dtype) for x in leaves)
+    dtypes = [*scan.lifting.added_dtypes, *(x.dtype for x in leaves)]
+    types: list[Any] = [
+        jax.ShapeDtypeStruct(plan.totals_shape, at_least_float32(d)) for d in dtypes
+    ]
+    if kept is not None:
+        pairs = zip(leaves, kept, strict=True)
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) if is_kept else None for x, is_kept in pairs
+        ]
+    words = sum(map(registers_for, dtypes))
     results = launch(
         body,
         (list(leaves), list(inits), list(carries)),
-        [result_type(x) if is_kept else None for x, is_kept in zip(leaves, kept, strict=True)],
-        name="block_scan_totals" if only_totals else "block_scan",
+        types,
+        name="block_scan_totals" if kept is None else "block_scan",
         blocks=plan.blocks,
         threads=plan.threads,
-        shared=shared_arrays(plan, leaves),
+        shared=shared_arrays(plan, dtypes),
         trees=Trees(*plan.totals_shape, words, *plan.looks_back) if plan.looks_back else None,
     )
-    return list(itertools.compress(results, kept))
+    return jax.tree.leaves(results)

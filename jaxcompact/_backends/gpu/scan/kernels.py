@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -29,9 +30,9 @@ class Shared(NamedTuple):
     scratch: Pointer  # for the transpose, and for the registers that look-back's warp spills
 
 
-def shared_arrays(plan: ScanPlan, leaves: Sequence[Array]) -> dict[str, tuple[int, DTypeLike]]:
+def shared_arrays(plan: ScanPlan, dtypes: Sequence[np.dtype]) -> dict[str, tuple[int, DTypeLike]]:
     """The length and dtype of each array in `Shared`, for the kernels that have any."""
-    words = sum(registers_for(x.dtype) for x in leaves)
+    words = sum(map(registers_for, dtypes))
     scratch = WARP * (plan.items + 1) * words if plan.looks_back else 0
     if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
         totals = plan.threads + plan.pieces_per_block
@@ -40,7 +41,7 @@ def shared_arrays(plan: ScanPlan, leaves: Sequence[Array]) -> dict[str, tuple[in
         scratch = max(shared_words(plan.threads, plan.items), scratch)
     else:
         return {}
-    of_leaves = {f"totals_{k}": (totals, leaf_dtype(x.dtype)) for k, x in enumerate(leaves)}
+    of_leaves = {f"totals_{k}": (totals, leaf_dtype(dtype)) for k, dtype in enumerate(dtypes)}
     return {**of_leaves, "scratch": (scratch, jnp.uint32)}
 
 
@@ -160,7 +161,8 @@ def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan) -> None:
     """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
     items = scan.plan.items
     piece = piece_at(block.thread)
-    zeros = [spread(jnp.zeros((), leaf_dtype(x.dtype))) for x in piece.buffers.leaves]
+    dtypes = [*scan.lifting.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
+    zeros = [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
     start, has_start = piece.carry() or (zeros, False)
 
     def step(number: Array, carry: Element) -> Element:

@@ -17,7 +17,13 @@ from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import Combine, Element, load_leaf, store_leaf
+from jaxcompact._backends.gpu.thread.operators import (
+    Combine,
+    Element,
+    Lifting,
+    load_leaf,
+    store_leaf,
+)
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._core.broadcasts import own_index
 
@@ -32,6 +38,7 @@ class Scan:
     axis: int
     reverse: bool = False
     exclusive: bool = False
+    lifting: Lifting = dataclasses.field(default_factory=Lifting)  # Totals stay lifted in memory.
 
 
 class ScanBuffers(NamedTuple):
@@ -127,12 +134,13 @@ class Piece:
 
     def _elements(self, leaves: Sequence[Sequence[Array]], position: Array) -> list[Element]:
         """Zips leaves into elements, and folds any `init` into the first one, at `position`."""
-        first, *others = map(list, zip(*leaves, strict=True))
+        lift = self.scan.lifting.lift
+        first, *others = map(lift, zip(*leaves, strict=True))
         if not self.buffers.inits:
             return [first, *others]
         is_first = self._is_first(position)
         pairs = zip(self.buffers.inits, self._slices, strict=True)
-        init = [load_leaf(x, number, self.exists & is_first) for x, number in pairs]
+        init = lift([load_leaf(x, number, self.exists & is_first) for x, number in pairs])
         if self.scan.exclusive:
             return [select_element(is_first, init, first), *others]
         return [prepend(self.scan.combine, init, first, is_first), *others]
@@ -160,7 +168,8 @@ class Piece:
             store_leaf(out, self.number, value, self.exists & where)
 
     def _kept(self, elements: Sequence[Element]) -> list[tuple[StridedView, Sequence[Array]]]:
-        leaves = zip(self._outs, zip(*elements, strict=True), strict=False)
+        lowered = map(self.scan.lifting.lower, elements if self._outs else ())
+        leaves = zip(self._outs, zip(*lowered, strict=True), strict=False)
         return [(line, values) for line, values in leaves if line]
 
     def _positions(self, first: Array, offsets: range) -> Positions:

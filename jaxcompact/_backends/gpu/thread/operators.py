@@ -8,7 +8,7 @@ the steps that this file can run.
 import functools
 import operator as python
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +29,7 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import why_not_widened
 from jaxcompact._operators.program import Program, Step, at_least_float32
 from jaxcompact._operators.rewrites import side_with_flag
+from jaxcompact._operators.wide_range import WideRange
 
 # One element of a scan: an integer register for each leaf.
 Element = Sequence[Array]
@@ -88,6 +89,31 @@ def in_registers(operator: Operator) -> Combine:
         return [_to_bits(x) for r in results for x in (r if isinstance(r, tuple) else (r,))]
 
     return combine
+
+
+class Lifting(NamedTuple):
+    """Converts an element between the form that memory has, and the one that `combine` takes."""
+
+    lift: Callable[[Element], Element] = list
+    lower: Callable[[Element], Element] = list
+    added_dtypes: tuple[np.dtype, ...] = ()  # of the leaves that `lift` puts first
+
+
+def with_wide_range(operator: Operator) -> tuple[Combine, Lifting]:
+    """For a product, whose factor takes one more register for its exponent."""
+    wide, exponent = WideRange(operator, select), np.dtype(np.int32)
+    parts = ([np.finfo(d).dtype] * 2 if d.kind == "c" else [d] for d in operator.dtypes)
+    plain = [dtype for each in parts for dtype in each]
+
+    def on_bits(fn: Callable[..., list[Array]], dtypes: Sequence[np.dtype]) -> Callable[..., Any]:
+        decode = lambda bits, dtype: bits != 0 if dtype.kind == "b" else _from_bits(bits, dtype)
+        encode = lambda x: _flag(x) if x.dtype.kind == "b" else _to_bits(x)
+        decoded = lambda element: list(map(decode, element, dtypes))
+        return lambda *elements: list(map(encode, fn(*map(decoded, elements))))
+
+    lifted = [exponent, *plain]
+    lifting = Lifting(on_bits(wide.lift, plain), on_bits(wide.lower, lifted), (exponent,))
+    return on_bits(wide.combine, lifted), lifting
 
 
 def _register_dtype(dtype: np.dtype) -> np.dtype:

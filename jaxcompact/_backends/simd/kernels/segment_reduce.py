@@ -40,12 +40,14 @@ from jaxcompact._backends.simd.code.numbers import (
     ValueVariable,
     as_bits_of_an_int,
     each_part,
+    in_every_lane,
     is_finite,
     parts_of,
 )
 from jaxcompact._backends.simd.code.steps import Emitter, cast, choose
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
+from jaxcompact._operators.precision import add_with_error
 from jaxcompact._operators.program import Program
 
 _TREES = 64, 16  # the rows in a tree, for as long as so many are left
@@ -86,6 +88,7 @@ class _Arrays(NamedTuple):
 class _Operators(NamedTuple):
     narrow: Emitter  # in the leaves' dtypes, for the trees
     wide: Emitter
+    is_compensated: bool
 
 
 class _Total:
@@ -94,8 +97,18 @@ class _Total:
     def __init__(self, operators: _Operators, first: Sequence[Value]) -> None:
         self._operators, self._lanes = operators, parts_of(first[0])[0].lanes
         self._variables = list(map(ValueVariable, _widened(operators.wide, first)))
+        if operators.is_compensated:
+            self._error = ValueVariable(each_part(lambda x: x.like(0), self._now()[0]))
 
-    def now(self) -> list[Value]:
+    def result(self, rows: Int) -> list[Value]:
+        """A short segment is not corrected, as it isn't in a vector of them."""
+        if not self._operators.is_compensated:
+            return self._now()
+        (total,), is_long = self._now(), in_every_lane(rows > _SHORT, self._lanes)
+        corrected = each_part(Numbers.__add__, total, self._error.now())
+        return [choose(is_long & is_finite(corrected), corrected, total)]
+
+    def _now(self) -> list[Value]:
         return [variable.now() for variable in self._variables]
 
     def add_rows(self, source: _Matrices, start: Int, stop: Int) -> None:
@@ -114,7 +127,7 @@ class _Total:
 
         So if the total would leave the range here, `otherwise` adds the subtotal's rows instead.
         """
-        before, after = self.now(), self._combined(subtotal)
+        before, after = self._now(), self._combined(subtotal)
         can_vanish = "mul" in self._operators.wide.program.names
         leaves = (_leaves_range(*pair, can_vanish) for pair in zip(before, after, strict=True))
         is_doubtful = as_bits_of_an_int(functools.reduce(Numbers.__or__, leaves)) != 0
@@ -122,18 +135,21 @@ class _Total:
             with doubtful:
                 otherwise()
             with sound:
-                self._set(after)
+                self._add(subtotal)
 
     def _add_singly(self, source: _Matrices, start: Int, stop: Int) -> None:
         with for_(start, stop) as row:
-            self._set(self._combined(source.load(row, self._lanes)))
+            self._add(source.load(row, self._lanes))
 
     def _combined(self, values: Sequence[Value]) -> list[Value]:
         wide = self._operators.wide
-        return _combine(wide, self.now(), _widened(wide, values))
+        return _combine(wide, self._now(), _widened(wide, values))
 
-    def _set(self, values: Sequence[Value]) -> None:
-        for variable, value in zip(self._variables, values, strict=True):
+    def _add(self, values: Sequence[Value]) -> None:
+        if self._operators.is_compensated:
+            new_error = lambda *parts: add_with_error(*parts)[1]
+            self._error.set(each_part(new_error, self._now()[0], self._error.now(), values[0]))
+        for variable, value in zip(self._variables, self._combined(values), strict=True):
             variable.set(value)
 
 
@@ -149,7 +165,8 @@ def _leaves_range(before: Value, after: Value, can_vanish: bool) -> Numbers:
 
 class SegmentKernel:
     def __init__(self, kernel: SegmentPass, record: RecordReader) -> None:
-        self._operators = _Operators(*map(record.emitter_for, (kernel.operator, kernel.wide)))
+        narrow, wide = map(record.emitter_for, (kernel.operator, kernel.wide))
+        self._operators = _Operators(narrow, wide, kernel.is_compensated)
         self._kernel, self._grid = kernel, record.read(SegmentGrid)
         self._offsets = record.address_of(self._grid.offsets)
         of_each_leaf = [record.read(SegmentBuffers) for _ in kernel.operator.results]
@@ -174,7 +191,7 @@ class SegmentKernel:
             with if_(is_whole), self._each_vector(matrix) as arrays:
                 total = _Total(self._operators, arrays.leaves.load(start, self._kernel.lanes))
                 total.add_rows(arrays.leaves, start + 1, start + tile)
-                arrays.totals.store(number, total.now())
+                arrays.totals.store(number, total.result(tile))
 
     def _reduce_segments(self, matrix: Int, unit: Int) -> None:
         """A unit has the segments whose offset plus number lies in its range: a merge path."""
@@ -199,9 +216,11 @@ class SegmentKernel:
         )
         firsts = [self._offset(arrays.offsets, group + k) for k in range(_GROUP)]
         wide, lengths = self._operators.wide, stops - starts
-        prefix = results = _widened(
-            wide, [load_scalar(*at, _GROUP) for at in arrays.inits.places(0)]
-        )
+        inits = [ValueVariable(load_scalar(*place, _GROUP)) for place in arrays.inits.places(0)]
+        with if_(self._grid.init_rows > 1):
+            for init, own in zip(inits, arrays.inits.load(group, _GROUP), strict=True):
+                init.set(own)
+        prefix = results = _widened(wide, [init.now() for init in inits])
         for block in range(0, _SHORT, _GROUP):
             windows = [arrays.leaves.load(first + block, _GROUP) for first in firsts]
             rows = zip(*map(_transposed, zip(*windows, strict=True)), strict=True)
@@ -214,7 +233,9 @@ class SegmentKernel:
     def _reduce_segment(self, arrays: _Arrays, segment: Int) -> None:
         tile, lanes = self._grid.tile, self._kernel.lanes
         start, stop = (self._offset(arrays.offsets, segment + k) for k in (0, 1))
-        total = _Total(self._operators, arrays.inits.load(0, lanes))
+        total = _Total(
+            self._operators, arrays.inits.load(minimum(segment, self._grid.init_rows - 1), lanes)
+        )
         with for_(start, stop, tile) as row:
             is_added = Variable(0)
             with if_(row + tile <= stop):
@@ -223,7 +244,7 @@ class SegmentKernel:
                 total.add_subtotal(subtotal, otherwise=lambda: is_added.set(0))
             with if_(is_added == 0):
                 total.add_rows(arrays.leaves, row, minimum(row + tile, stop))
-        arrays.results.store(segment, total.now())
+        arrays.results.store(segment, total.result(stop - start))
 
     def _offsets_of(self, matrix: Int) -> Int:
         size = self._kernel.offset_dtype.itemsize
@@ -263,7 +284,7 @@ class SegmentKernel:
                 self._offsets_of(matrix),
                 leaves=at(buffers.leaf, grid.rows, kernel.operator),
                 totals=at(buffers.totals, grid.tiles, kernel.wide),
-                inits=at(buffers.init, 1, kernel.operator),
+                inits=at(buffers.init, grid.init_rows, kernel.operator),
                 results=at(buffers.result, grid.segments, kernel.operator),
             )
 

@@ -1,0 +1,122 @@
+"""Products whose combined factor is a mantissa and a separate exponent, and so stays in range.
+
+A parallel scan multiplies neighbouring factors before it applies them. After a 0, two huge factors
+may meet first, and 0 times their infinite product is NaN. Scaling by powers of two is exact, so
+wherever the plain products stay in range, these give the same bits.
+
+Everything here is elementwise on real numbers, so that XLA and the GPU kernels share it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._core.broadcasts import choose
+from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import Operator
+
+Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
+
+_LARGEST_EXPONENT = 1 << 29  # The sum of two such exponents still fits an int32.
+
+
+class WideRange(NamedTuple):
+    """The operator of `cumprod` or of a recurrence, on lifted elements.
+
+    A plain element is the factor's parts, a recurrence's state's parts, and any reset flag. A
+    lifted one has the factor's exponent first, and its mantissa in place of the factor.
+    """
+
+    operator: Operator
+    select: Callable[[Array, Any, Any], Array] = choose
+
+    @property
+    def _width(self) -> int:
+        return 2 if self.operator.dtypes[0].kind == "c" else 1
+
+    def lift(self, plain: Sequence[Array]) -> list[Array]:
+        return [*self.split(plain[: self._width]), *plain[self._width :]]
+
+    def lower(self, lifted: Sequence[Array]) -> list[Array]:
+        exponent, mantissa, others = self._unpack(lifted)
+        powers = self._powers(exponent, mantissa[0].dtype)
+        return [*(functools.reduce(jnp.multiply, powers, x) for x in mantissa), *others]
+
+    def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        earlier_exponent, earlier, left_others = self._unpack(left)
+        exponent, mantissa, right_others = self._unpack(right)
+        carried, *product = self.split(_times(earlier, mantissa))
+        factor = [self.add_exponents(earlier_exponent + carried, exponent), *product]
+        states = []
+        if self.operator.is_recurrence:
+            decayed = self._apply(exponent, mantissa, left_others[: self._width])
+            states = list(map(jnp.add, decayed, right_others))
+        if not self.operator.has_resets:
+            return [*factor, *states]
+        restart = functools.partial(self.select, right[-1])
+        if not states:  # After a reset, nothing reads the product of a recurrence's decays.
+            factor = list(map(restart, right, factor))
+        return [*factor, *map(restart, right_others, states), left[-1] | right[-1]]
+
+    def split(self, number: Parts) -> list[Array]:
+        """An exponent, and the parts of a mantissa of about 1 to 4. JAX can differentiate those."""
+        info = jnp.finfo(number[0].dtype)
+        bias = info.maxexp - 1
+        bits = (lax.bitcast_convert_type(lax.stop_gradient(x), f"int{info.bits}") for x in number)
+        fields = (((x >> info.nmant) & (2 * bias + 1)).astype(np.int32) for x in bits)
+        largest = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
+        exponent = self.select(largest == 0, np.int32(0), self._clip(largest - bias, bias - 1))
+        return [exponent, *(x * _power_of_two(0 - exponent, info.dtype) for x in number)]
+
+    def add_exponents(self, a: Array, b: Array) -> Array:
+        return self._clip(a + b, _LARGEST_EXPONENT)
+
+    def _unpack(self, lifted: Sequence[Array]) -> tuple[Array, Parts, Sequence[Array]]:
+        return lifted[0], lifted[1 : 1 + self._width], lifted[1 + self._width :]
+
+    def _apply(self, exponent: Array, mantissa: Parts, state: Parts) -> list[Array]:
+        """The state times the factor."""
+        first, *others = self._powers(exponent, mantissa[0].dtype)
+        scaled = _times([x * first for x in mantissa], state)
+        results = [functools.reduce(jnp.multiply, others, x) for x in scaled]
+        if self.operator.named is not NamedScan.CUT_RECURRENCE:
+            return results
+        is_zero = functools.reduce(jnp.logical_and, (x == 0 for x in mantissa))
+        return [self.select(is_zero, np.zeros((), x.dtype), x) for x in results]
+
+    def _powers(self, exponent: Array, dtype: np.dtype) -> list[Array]:
+        """Three finite factors that take any finite number as far as `2**exponent` would."""
+        exponent = self._clip(exponent, 5 * jnp.finfo(dtype).maxexp // 2)
+        third = (exponent * 21) >> 6
+        power = _power_of_two(third, dtype)
+        return [power, power, _power_of_two(exponent - 2 * third, dtype)]
+
+    def _clip(self, x: Array, bound: int) -> Array:
+        """This avoids min and max, since jet's rules for those fail on integers."""
+        x = self.select(x > bound, np.int32(bound), x)
+        return self.select(x < -bound, np.int32(-bound), x)
+
+
+def real_parts(arrays: Sequence[Array]) -> list[Array]:
+    return [part for x in arrays for part in ((x.real, x.imag) if x.dtype.kind == "c" else (x,))]
+
+
+def from_real_parts(parts: Sequence[Array], dtypes: Sequence[np.dtype]) -> list[Array]:
+    left = iter(parts)
+    return [lax.complex(next(left), next(left)) if d.kind == "c" else next(left) for d in dtypes]
+
+
+def _power_of_two(exponent: Array, dtype: np.dtype) -> Array:
+    info = jnp.finfo(dtype)
+    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    return lax.bitcast_convert_type(field << info.nmant, dtype)
+
+
+def _times(a: Parts, b: Parts) -> list[Array]:
+    if len(a) == 1:
+        return [a[0] * b[0]]
+    return [a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]]
