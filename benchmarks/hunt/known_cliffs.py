@@ -56,6 +56,20 @@ def _scaled_recurrences(rng, batch_axis):
     return under_vmap(scaled, 1024, (batch_axis, batch_axis, None))
 
 
+def _sums_of_top_logits(rng, shape=(8, 128256), k=50):
+    of_the_top = lambda cumsum: lambda x: cumsum(lax.top_k(x, k)[0], axis=-1)
+    spellings = {OURS: of_the_top(jaxcompact.cumsum), "jnp": of_the_top(jnp.cumsum)}
+    arrays = lambda: [rng.random(shape, np.float32)]
+    return Job(f"cumsum of the top {k} of {shape}", spellings, arrays, "jnp", rounds=True)
+
+
+def _few_copies(rng, mean, slices=1 << 18):
+    copies = lambda repeat: lambda x, counts: repeat(x, counts, total_repeat_length=mean * slices)
+    spellings = {OURS: copies(jaxcompact.repeat), "jnp": copies(jnp.repeat)}
+    arrays = lambda: [rng.random(slices, np.float32), np.int32(rng.poisson(mean, slices))]
+    return Job(f"repeat of {slices} slices, about {mean} times each", spellings, arrays, "jnp")
+
+
 def known_cliffs(rng):
     def scan(name, shape, axis=0, dtype="float32"):
         return scan_job(rng, name, dtype, shape, axis)
@@ -75,4 +89,6 @@ def known_cliffs(rng):
         in_a_loop(group_job(rng, 8, 2000), 500),
         _concatenated_mask(rng),
         _sparse_updates(rng),
+        _sums_of_top_logits(rng),
+        *(with_its_gradient(_few_copies(rng, mean)) for mean in (1, 3)),
     ]

@@ -10,6 +10,8 @@ from jax import lax
 from benchmarks.hunt.jobs import pick
 
 _DISTINCT_MEMBERS = 5  # A larger batch repeats these, so that it is quick to draw.
+_CANDIDATES = 16  # for each element that a top_k picks
+_MOST_PICKED = 1 << 16  # Beyond this a top_k takes too long to be raced.
 
 
 def wrapped(job, note, wrap, **changes):
@@ -43,6 +45,31 @@ def after_a_product(job):
         return lambda x, *xs: fn(x * lax.optimization_barrier(jnp.ones(x.shape, x.dtype)), *xs)
 
     return wrapped(job, "after a product", wrap)
+
+
+def _has_an_order(x):
+    return x.ndim and (jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.kind == "i")
+
+
+def after_a_sort(job):
+    if not _has_an_order(job.arrays()[0]):
+        return job
+    return wrapped(job, "after a sort", lambda fn: lambda x, *xs: fn(jnp.sort(x), *xs))
+
+
+def after_a_top_k(job):
+    """The first array is picked out of longer rows, as a sampler's logits are."""
+    first = job.arrays()[0]
+    if not _has_an_order(first) or first.size > _MOST_PICKED:
+        return job
+
+    def arrays():
+        x, *others = job.arrays()
+        smaller = [np.full_like(x, x.min() - abs(x.min()) - 1)] * (_CANDIDATES - 1)
+        return [np.concatenate([x, *smaller], -1), *others]
+
+    wrap = lambda fn: lambda x, *xs: fn(lax.top_k(x, first.shape[-1])[0], *xs)
+    return wrapped(job, "after a top_k", wrap, arrays=arrays)
 
 
 def before_a_product(job):
@@ -115,7 +142,8 @@ def draw_vmap_axes(rng, job):
 def surround(rng, job, batch, steps):
     """`batch` is the size of a vmap and `steps` the length of a loop, or 1 for none."""
     if rng.random() < 0.35:
-        job = pick(rng, [after_a_concatenation, after_a_transpose, after_a_product])(job)
+        producers = [after_a_concatenation, after_a_transpose, after_a_product]
+        job = pick(rng, [*producers, after_a_sort, after_a_top_k])(job)
     consumer = pick(rng, [before_a_product, before_a_maximum]) if rng.random() < 0.25 else None
     if consumer:
         job = consumer(job)

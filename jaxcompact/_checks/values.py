@@ -73,7 +73,7 @@ def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
                 f"expand: {label} must have the mask's shape and then that of a row of values, "
                 f"which is {shape}, got {leaf.shape}"
             )
-        if not _is_promoted_to(dtypes[0], jax.typeof(rows)):
+        if not _is_promoted_to(dtypes[0], rows):
             raise TypeError(
                 f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}, which JAX "
                 "doesn't promote to that. Cast one of them with astype."
@@ -84,12 +84,11 @@ def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
     return [leaf for _, leaf in labelled]
 
 
-def _is_promoted_to(dtype: Any, rows: Any) -> bool:
+def _is_promoted_to(dtype: Any, rows: Array) -> bool:
     if rows.dtype == dtype:
         return True
     try:
         with jax.numpy_dtype_promotion("standard"):
-            element = jax.ShapeDtypeStruct((), rows.dtype, weak_type=rows.weak_type)
-            return jnp.result_type(element, dtype) == dtype
+            return jnp.result_type(rows, dtype) == dtype
     except (TypeError, ValueError):  # PRNG keys and 8-bit floats have no promotion.
         return False

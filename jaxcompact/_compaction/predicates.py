@@ -25,13 +25,8 @@ def apply_predicate(
 
     With `counted_now`, a mask of concrete values is computed eagerly, even under jit.
     """
-    if any(isinstance(x, np.ndarray) for x in jax.tree.leaves(values)):
-        # NumPy may compute in 64 bits where JAX has 32. Only a predicate that needs JAX's arrays,
-        # as for `v.at[...]` or for indexing by a tracer, is traced. So is one that is faulty.
-        with contextlib.suppress(AttributeError, TypeError, ValueError):
-            return check_mask(name, "the predicate's result", exact_mask(predicate(values)))
     try:
-        traced, result = jax.make_jaxpr(predicate, return_shape=True)(values)
+        traced, result, leaves = _trace(predicate, values)
     except (jax.errors.TracerBoolConversionError, ValueError) as error:
         if isinstance(error, ValueError) and "truth value" not in str(error):
             raise
@@ -41,7 +36,6 @@ def apply_predicate(
         ) from error
     if not isinstance(result, jax.ShapeDtypeStruct):
         raise ValueError(f"{name}: predicate must return one array, got a {type(result).__name__}")
-    leaves = jax.tree.leaves(values)
     with computing_known((leaves, traced.consts)) if counted_now else contextlib.nullcontext():
         tests_each_element = [x.shape for x in leaves] == [result.shape]
         if tests_each_element and result.dtype == jnp.bool_ and (read := read_predicate(traced)):
@@ -52,3 +46,15 @@ def apply_predicate(
         with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
             (mask,) = core.jaxpr_as_fun(traced)(*leaves)
         return check_mask(name, "the predicate's result", mask)
+
+
+def _trace(predicate: Callable[[Any], Any], values: Any) -> tuple[Any, Any, list[Array]]:
+    """The predicate's jaxpr, the type of its result, and the jaxpr's arguments."""
+    leaves = jax.tree.leaves(values)
+    if any(isinstance(x, np.ndarray) for x in leaves):
+        # NumPy may compute in 64 bits where JAX has 32, so the predicate gets its arrays as they
+        # are. It gets tracers if it needs them, as for `v.at[...]`, or if it is faulty.
+        with contextlib.suppress(AttributeError, TypeError, ValueError):
+            as_called = lambda: exact_mask(predicate(values))
+            return *jax.make_jaxpr(as_called, return_shape=True)(), []
+    return *jax.make_jaxpr(predicate, return_shape=True)(values), leaves

@@ -23,7 +23,6 @@ _STORING = frozenset(
     )
 )
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
-_SELECTING = frozenset({"stablehlo.slice", "stablehlo.transpose"})
 # XLA moves no transpose across these.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
 _MOST_VISITS = 200  # so that a long program isn't walked once for each of its scans
@@ -58,7 +57,7 @@ class Producer(NamedTuple):
     @property
     def is_top_k(self) -> bool:
         source, operation = self._resolved()
-        if operation is not None and operation.name in _SAME_BYTES | _SELECTING:
+        if operation is not None and operation.name in _SAME_BYTES | {"stablehlo.transpose"}:
             return source._replace(value=operation.operands[0]).is_top_k
         return operation is not None and operation.name == "chlo.top_k"
 

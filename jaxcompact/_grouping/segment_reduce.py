@@ -126,7 +126,8 @@ def _shown_to_checkify(offsets: Array, length: int) -> Array:
         return offsets
     indices = _as_indices(offsets, length + 1)
     decreases = jnp.concatenate([offsets[:1] < 0, offsets[1:] < offsets[:-1]])
-    places = lax.iota(indices.dtype, length + 1).at[jnp.where(decreases, -1, indices)]
+    # Made from the offsets, the indexed array shares their batch, and its sharding, under vmap.
+    places = jnp.broadcast_to(offsets[0], length + 1).at[jnp.where(decreases, -1, indices)]
     return watched(offsets, places.get(wrap_negative_indices=False))
 
 

@@ -16,12 +16,13 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import choose
+from jaxcompact._core.resets import zeroed
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.operator import Operator
 
 Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
 
-_LARGEST_EXPONENT = 1 << 29  # The sum of two such exponents still fits an int32.
+_LARGEST_EXPONENT = 1 << 26  # The sum of 16 such exponents still fits an int32.
 
 
 class WideRange(NamedTuple):
@@ -49,7 +50,7 @@ class WideRange(NamedTuple):
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         earlier_exponent, earlier, left_others = self._unpack(left)
         exponent, mantissa, right_others = self._unpack(right)
-        carried, *product = self.split(_times(earlier, mantissa))
+        carried, *product = self.split(self._cut(mantissa, _times(earlier, mantissa)))
         factor = [self.add_exponents(earlier_exponent + carried, exponent), *product]
         states = []
         if self.operator.is_recurrence:
@@ -61,6 +62,13 @@ class WideRange(NamedTuple):
         if not states:  # After a reset, nothing reads the product of a recurrence's decays.
             factor = list(map(restart, right, factor))
         return [*factor, *map(restart, right_others, states), left[-1] | right[-1]]
+
+    def transposable_combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        """JAX's transpose takes the steps backwards, so a zero or a reset must also come last."""
+        exponent, mantissa, _ = self._unpack(right)
+        if self.operator.has_resets:
+            left = [*zeroed(right[-1], left[:-1]), left[-1]]
+        return self.combine(left, [*zeroed(_is_zero(mantissa), [exponent]), *right[1:]])
 
     def split(self, number: Parts) -> list[Array]:
         """An exponent, and the parts of a mantissa of about 1 to 4. JAX can differentiate those."""
@@ -82,11 +90,13 @@ class WideRange(NamedTuple):
         """The state times the factor."""
         first, *others = self._powers(exponent, mantissa[0].dtype)
         scaled = _times([x * first for x in mantissa], state)
-        results = [functools.reduce(jnp.multiply, others, x) for x in scaled]
+        return self._cut(mantissa, [functools.reduce(jnp.multiply, others, x) for x in scaled])
+
+    def _cut(self, mantissa: Parts, product: list[Array]) -> list[Array]:
+        """In the recurrence that derivatives use, a factor of zero lets nothing through."""
         if self.operator.named is not NamedScan.CUT_RECURRENCE:
-            return results
-        is_zero = functools.reduce(jnp.logical_and, (x == 0 for x in mantissa))
-        return [self.select(is_zero, np.zeros((), x.dtype), x) for x in results]
+            return product
+        return [self.select(_is_zero(mantissa), np.zeros((), x.dtype), x) for x in product]
 
     def _powers(self, exponent: Array, dtype: np.dtype) -> list[Array]:
         """Three finite factors that take any finite number as far as `2**exponent` would."""
@@ -114,6 +124,10 @@ def _power_of_two(exponent: Array, dtype: np.dtype) -> Array:
     info = jnp.finfo(dtype)
     field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
     return lax.bitcast_convert_type(field << info.nmant, dtype)
+
+
+def _is_zero(number: Parts) -> Array:
+    return functools.reduce(jnp.logical_and, (x == 0 for x in number))
 
 
 def _times(a: Parts, b: Parts) -> list[Array]:

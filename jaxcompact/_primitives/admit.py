@@ -7,6 +7,7 @@ JAX's own arrays are aligned, but one from DLPack may be a view into the middle 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._core.jax_compat import (
@@ -54,8 +55,13 @@ def _is_aligned(shard: Any) -> bool:
     return alignment is None or shard.data.unsafe_buffer_pointer() % alignment == 0
 
 
+def _run_eagerly(x: Any) -> Any:
+    """Behind a tracer there may be a Python number, where the caller expects an array."""
+    return jnp.asarray(x) if isinstance(x, int | float | complex) else _copy_if_misaligned(x)
+
+
 admit_p = core.Primitive("jaxcompact_admit")
-admit_p.def_impl(_copy_if_misaligned)
+admit_p.def_impl(_run_eagerly)
 admit_p.def_abstract_eval(lambda aval: aval)
 register_uncached_lowering(admit_p, _lower)
 batching.defvectorized(admit_p)

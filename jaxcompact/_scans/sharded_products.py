@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length, choose, sharded_like
 from jaxcompact._core.directions import Direction, at_position, first_position, shifted_in
-from jaxcompact._core.lengths import is_symbolic, round_up
+from jaxcompact._core.lengths import ceil_div, is_symbolic
 from jaxcompact._core.resets import zeroed
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.types import full_position
@@ -61,7 +61,7 @@ def _from_start(
     start: Array,
 ) -> tuple[Array, Array]:
     """The result at each position, and the one before it."""
-    axis, scanned = direction.axis, int(operator.is_recurrence)
+    axis, scanned, wide = direction.axis, int(operator.is_recurrence), WideRange(operator)
 
     def as_inits(state: Array, like: Sequence[Array]) -> list[Array]:
         others = (full_position(x, k < scanned, axis) for k, x in enumerate(like))
@@ -72,11 +72,12 @@ def _from_start(
         return [results, *shifted_in([results], [carry], direction)]
 
     with shards.on_mesh(), current_options(options):
-        wide, cut = WideRange(operator), [shards.cut(x, axis) for x in leaves]
+        cut = [shards.cut(x, axis) for x in leaves]
         totals = jax.vmap(functools.partial(_total, operator, direction))(cut)
         totals = [replicated(shards.join(x, axis), axis) for x in totals]
         first = wide.lift(real_parts(as_inits(start, leaves)))
-        before = scan_by_tree(wide.combine, totals, first, direction._replace(exclusive=True))
+        exclusive = direction._replace(exclusive=True)
+        before = scan_by_tree(wide.transposable_combine, totals, first, exclusive)
         carries = from_real_parts(wide.lower(before), operator.dtypes)[scanned]
         results, befores = jax.vmap(go_on)(cut, shards.cut(carries, axis))
         return shards.join(results, axis), shards.join(befores, axis)
@@ -131,19 +132,32 @@ def _total(operator: Operator, direction: Direction, shard: list[Array]) -> list
 def _product(x: Array, direction: Direction) -> list[Array]:
     """The exponent and the mantissa's parts of the product along the axis."""
     axis, wide = direction.axis, WideRange(named_operator(NamedScan.CUMPROD, x.dtype))
-    exponent, *mantissa = wide.split(real_parts([x]))
     if is_symbolic(x.shape[axis]):
-        scanned = scan_by_tree(wide.combine, [exponent, *mantissa], [], Direction(axis))
+        scanned = scan_by_tree(wide.combine, wide.split(real_parts([x])), [], Direction(axis))
         return at_position(scanned, 0, Direction(axis, reverse=True))
 
-    def in_pieces(y: Array, padding: int) -> list[Array]:
-        spare = round_up(y.shape[axis], _PIECES) - y.shape[axis]
-        widths = [(0, spare * (k == axis), 0) for k in range(y.ndim)]
-        return jnp.split(lax.pad(y, np.asarray(padding, y.dtype), widths), _PIECES, axis)
+    # XLA fuses a split of each piece. It would store a split of the whole, so only the small
+    # arrays that follow take that, which is quicker to compile.
+    pieces = [wide.split(real_parts([piece])) for piece in _in_pieces(x, axis)]
+    exponent = functools.reduce(jnp.add, (piece[0] for piece in pieces))
+    x = functools.reduce(jnp.multiply, (from_real_parts(p[1:], [x.dtype])[0] for p in pieces))
+    window = [_PIECES if k == axis else 1 for k in range(x.ndim)]
 
-    while exponent.shape[axis] > 1:
-        (whole,) = from_real_parts(mantissa, [x.dtype])
-        product = functools.reduce(jnp.multiply, in_pieces(whole, 1))
-        carried, *mantissa = wide.split(real_parts([product]))
-        exponent = functools.reduce(wide.add_exponents, in_pieces(exponent, 0), carried)
-    return [exponent, *mantissa]
+    def reduce_windows(y: Array, identity: int, combine: Any) -> Array:
+        return lax.reduce_window(y, y.dtype.type(identity), combine, window, window, "SAME")
+
+    while True:
+        carried, *mantissa = wide.split(real_parts([x]))
+        exponent = wide.add_exponents(exponent, carried)
+        if x.shape[axis] == 1:
+            return [exponent, *mantissa]
+        x = reduce_windows(from_real_parts(mantissa, [x.dtype])[0], 1, lax.mul)
+        exponent = reduce_windows(exponent, 0, lax.add)
+
+
+def _in_pieces(x: Array, axis: int) -> list[Array]:
+    """At most `_PIECES` slices of one length. The last is padded with ones."""
+    length = ceil_div(x.shape[axis], _PIECES)
+    *whole, last = jnp.split(x, list(range(length, x.shape[axis], length)), axis)
+    widths = [(0, (length - last.shape[axis]) * (k == axis), 0) for k in range(x.ndim)]
+    return [*whole, lax.pad(last, np.ones((), x.dtype), widths)]

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 import importlib
 import sys
+import types
 
 import jax
 import numpy as np
@@ -130,9 +131,19 @@ def test_it_runs_on_the_callers_default_device(untried_kernels, monkeypatch):
     assert seen == [last, last] and last != jax.devices("cpu")[0]
 
 
-def test_memory_that_runs_out_leaves_no_verdict(untried_kernels, monkeypatch):
+@pytest.mark.parametrize("used, chosen", [([], 0), ([2], 2), ([1, 2], 1), ([0, 2], 0)])
+def test_it_avoids_a_device_on_which_the_process_has_nothing(monkeypatch, used, chosen):
+    stats = [{"bytes_in_use": 256 * (k in used)} for k in range(3)]
+    devices = [types.SimpleNamespace(id=k, memory_stats=stats[k].copy) for k in range(3)]
+    monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
+    monkeypatch.setattr(first_use, "get_default_device", lambda: devices[0])
+    assert first_use.device_to_check("cpu").id == chosen
+
+
+@pytest.mark.parametrize("text", ["RESOURCE_EXHAUSTED: no room", "INTERNAL: out of memory"])
+def test_memory_that_runs_out_leaves_no_verdict(untried_kernels, monkeypatch, text):
     def run_out(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        raise jax.errors.JaxRuntimeError(text)
 
     with monkeypatch.context() as patch, pytest.raises(jax.errors.JaxRuntimeError):
         patch.setattr(first_use, "_compile", run_out)
@@ -148,6 +159,20 @@ print(tests["first_use"].why_kernels_fail(tests["OnTheCpu"]))"""
     strict = {"JAX_TRANSFER_GUARD": "disallow_explicit", "JAX_NUMPY_DTYPE_PROMOTION": "strict"}
     modes = {"JAX_DISABLE_JIT": "1", "JAX_ENABLE_X64": "1", "JAX_DEBUG_NANS": "1"}
     assert python("-c", code, JAX_PLATFORMS="cpu", **strict, **modes) == "None\n"
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_real_kernels_pass_where_the_whole_process_checks_for_leaks(emulate):
+    """The check runs in its own thread, which `jax.checking_leaks()` would not reach."""
+    jax.clear_caches()
+    jax.config.update("jax_check_tracer_leaks", True)
+    try:
+        with checking_in_the_emulator() as programs, compiler.target(SM) as device:
+            assert backends_of(find, compiler.placed_on(device, MASK)) == {"gpu"}
+    finally:
+        jax.config.update("jax_check_tracer_leaks", False)
+    assert len(programs) == 1
 
 
 def test_it_runs_nothing_across_processes_or_without_a_device(untried_kernels, monkeypatch):

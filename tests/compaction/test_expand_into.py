@@ -89,6 +89,13 @@ def test_rows_are_promoted_to_the_dtype_of_into(dtype, count):
     assert_same(jaxcompact.expand(MASK, rows, into=into), expected)
 
 
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_weakly_typed_rows_take_the_dtype_of_into(transform):
+    into = np.zeros(MASK.shape, jnp.bfloat16)
+    found = transform(lambda: jaxcompact.expand(MASK, jnp.full(99, 2.0), into=into))()
+    assert_same(found, (2 * MASK).astype(jnp.bfloat16))
+
+
 ROWS, INTO = np.ones((5, 2), np.float32), np.ones((9, 11, 2), np.float32)
 
 

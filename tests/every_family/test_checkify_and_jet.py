@@ -52,6 +52,32 @@ def test_checkify_complains_just_when_a_result_is_nan(live_backend, x):
     assert bool(complaint(multiply, x)) == np.isnan(multiply(np.float32(x))).any()
 
 
+DIFFERENTIATED = {
+    "cumsum": jaxcompact.cumsum,
+    "linear_recurrence": lambda x: jaxcompact.linear_recurrence(1.0, x),
+    "segment_reduce": lambda x: jaxcompact.segment_reduce(jnp.add, x, np.int32([0, 3]), init=0),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_checkify_reports_a_nan_under_differentiation(name):
+    forward = lambda x: jax.vjp(DIFFERENTIATED[name], x)[0]
+    assert "nan generated" in complaint(forward, [INF, -INF, 1])
+    assert complaint(forward, [1, 2, INF]) is None
+
+
+@pytest.mark.parametrize(
+    "offsets, is_bad",
+    [([0, 3, 2], True), ([-1, 2, 4], True), ([0, 2, 5], True), ([1, 1, 4], False)],
+)
+def test_index_checks_report_bad_traced_offsets(offsets, is_bad):
+    add_up = lambda x, offsets: jaxcompact.segment_reduce(jnp.add, x, offsets, init=0).sum()
+    for fn in add_up, jax.grad(add_up):
+        checked = jax.jit(checkify.checkify(fn, checkify.index_checks))
+        error, _ = checked(np.ones(4, np.float32), np.int32(offsets))
+        assert ("out-of-bounds" in (error.get() or "")) == is_bad
+
+
 def test_checkify_reports_a_nan_from_init():
     add_up = functools.partial(jaxcompact.associative_scan, jnp.add, init=-INF)
     assert "primitive: cumsum" in complaint(add_up, [INF])

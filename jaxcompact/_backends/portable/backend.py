@@ -2,9 +2,10 @@
 
 from jaxcompact._backends.calls import ArrayScan, BlockScan, Expand, Group, Scatter, TileCount
 from jaxcompact._backends.interface import Backend, Plan
-from jaxcompact._backends.portable.block_scan import named_scan, product_scan, sum_counts, tree_scan
+from jaxcompact._backends.portable.block_scan import named_scan, sum_counts, tree_scan
 from jaxcompact._backends.portable.expand import expand
 from jaxcompact._backends.portable.group import group
+from jaxcompact._backends.portable.products import product_scan
 from jaxcompact._backends.portable.scatter import scatter
 from jaxcompact._backends.portable.tile_count import tile_count
 from jaxcompact._backends.shared_masks import searching_once
@@ -21,11 +22,8 @@ class PortableBackend(Backend):
             return Plan(lambda call: call.only_kept(call.leaves), "nothing to scan")
         if call.sums_tile_counts:
             return Plan(sum_counts, "XLA's scan")
-        if call.operator.is_product:
-            return Plan(product_scan, "tree, with separate exponents")
-        if call.operator.scan_in_jax:
-            return Plan(named_scan, "XLA's scan")
-        return Plan(tree_scan, "tree")
+        run, form = (named_scan, "XLA's scan") if call.operator.scan_in_jax else (tree_scan, "tree")
+        return Plan(product_scan if call.operator.is_product else run, form)
 
     def plan_array_scan(self, call: ArrayScan) -> Plan[ArrayScan]:
         return Plan(ArrayScan.by_tree, "tree")

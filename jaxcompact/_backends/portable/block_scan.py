@@ -7,8 +7,7 @@ from jax import Array, lax
 from jaxcompact._backends.calls import BlockScan
 from jaxcompact._core.directions import start_from_init
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.tree_scan import scan_by_tree, scan_operator_by_tree, scan_widened
-from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_parts
+from jaxcompact._operators.tree_scan import scan_operator_by_tree, scan_widened
 
 
 def prefix_sum(x: Array) -> Array:
@@ -34,16 +33,6 @@ def named_scan(call: BlockScan) -> list[Array]:
         return [operator.scan_in_jax(leaf, axis, reverse)]
 
     return scan_widened(scan, call.operator, call.leaves, call.inits)
-
-
-def product_scan(call: BlockScan) -> list[Array]:
-    def scan(operator: Operator, leaves: Sequence[Array], inits: Sequence[Array]) -> list[Array]:
-        wide, inclusive = WideRange(operator), call.direction._replace(exclusive=False)
-        plain = real_parts(start_from_init(operator.combine, leaves, inits, call.direction))
-        scanned = scan_by_tree(wide.combine, wide.lift(plain), [], inclusive)
-        return from_real_parts(wide.lower(scanned), operator.dtypes)
-
-    return call.only_kept(scan_widened(scan, call.operator, call.leaves, call.inits))
 
 
 def tree_scan(call: BlockScan) -> list[Array]:
