@@ -74,7 +74,7 @@ class WideRange(NamedTuple):
         """An exponent, and the parts of a mantissa of about 1 to 4. JAX can differentiate those."""
         info = jnp.finfo(number[0].dtype)
         bias = info.maxexp - 1
-        bits = (lax.bitcast_convert_type(lax.stop_gradient(x), f"int{info.bits}") for x in number)
+        bits = (lax.bitcast_convert_type(x, f"int{info.bits}") for x in number)
         fields = (((x >> info.nmant) & (2 * bias + 1)).astype(np.int32) for x in bits)
         largest = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
         exponent = self.select(largest == 0, np.int32(0), self._clip(largest - bias, bias - 1))
