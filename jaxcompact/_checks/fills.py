@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._checks.arrays import check_array
+from jaxcompact._checks.widths import has_wide_integers
 from jaxcompact._core.broadcasts import broadcasts_to
 from jaxcompact._core.lengths import is_symbolic
 from jaxcompact._core.types import index_dtype, is_key
@@ -103,10 +104,10 @@ def check_fill(
         fits = cast or _kind(fill.dtype) <= _kind(dtype)
     if not fits:
         got = fill.tolist() if on_host else f"an array of {fill.dtype}"
-        raise ValueError(
-            f"{name}: {subject} must fit its dtype {dtype}, got {got}. Give each leaf its own "
-            f"{argument} with a pytree."
-        )
+        advice = f"Give each leaf its own {argument} with a pytree."
+        if has_wide_integers([leaf]):
+            advice = "Keep 64 bits with jax.config.update('jax_enable_x64', True)."
+        raise ValueError(f"{name}: {subject} must fit its dtype {dtype}, got {got}. {advice}")
     return fill
 
 

@@ -181,7 +181,7 @@ def findall(
 ) -> Any:
     """The flat indices where a mask, or a predicate of `x`, is true.
 
-    Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is called once, on the
+    Call it as `findall(mask)` or `findall(predicate, x)`. The predicate is called on the
     whole of `x`, and may close over other values. The other arguments are those of `nonzero`.
 
     Example:

@@ -11,9 +11,10 @@ from jax import Array
 
 from jaxcompact._backends.masks import Flags
 from jaxcompact._checks.arrays import check_mask
-from jaxcompact._checks.widths import exact_mask
+from jaxcompact._checks.widths import exact_mask, is_too_wide
 from jaxcompact._compaction.known import computing_known
 from jaxcompact._core.jax_compat import core
+from jaxcompact._core.types import x64_if_needed
 from jaxcompact._operators.reader import read_predicate
 from jaxcompact._primitives.admit import admit
 
@@ -51,10 +52,16 @@ def apply_predicate(
 def _trace(predicate: Callable[[Any], Any], values: Any) -> tuple[Any, Any, list[Array]]:
     """The predicate's jaxpr, the type of its result, and the jaxpr's arguments."""
     leaves = jax.tree.leaves(values)
-    if any(isinstance(x, np.ndarray) for x in leaves):
-        # NumPy may compute in 64 bits where JAX has 32, so the predicate gets its arrays as they
-        # are. It gets tracers if it needs them, as for `v.at[...]`, or if it is faulty.
+    if not any(isinstance(x, np.ndarray) for x in leaves):
+        return *jax.make_jaxpr(predicate, return_shape=True)(values), leaves
+
+    def as_called() -> Any:
+        """NumPy may compute in 64 bits where JAX has 32, so the predicate gets NumPy's arrays."""
+        copies = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, values)
         with contextlib.suppress(AttributeError, TypeError, ValueError):
-            as_called = lambda: exact_mask(predicate(values))
-            return *jax.make_jaxpr(as_called, return_shape=True)(), []
-    return *jax.make_jaxpr(predicate, return_shape=True)(values), leaves
+            return exact_mask(predicate(copies))
+        # It needs JAX's arrays, as for `v.at[...]`, or else it is faulty.
+        with x64_if_needed(*(x.dtype for x in leaves if is_too_wide(x))):
+            return predicate(jax.tree.map(jnp.asarray, values))
+
+    return *jax.make_jaxpr(as_called, return_shape=True)(), []

@@ -63,7 +63,7 @@ def compact(
 
     Args:
         mask: an array of any shape. Its nonzero elements are selected, in row-major order. Or a
-            predicate, which is called once, on the whole of `values`, and returns that array.
+            predicate, which is called on the whole of `values`, and returns that array.
         values: a pytree of arrays whose shapes start with `mask.shape`.
         size: the static number of rows in the result, needed if `mask` is traced, as under jit and
             vmap. The first `size` hits are kept. Without it the number is exact.

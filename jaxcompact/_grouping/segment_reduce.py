@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_array, check_indexable
 from jaxcompact._checks.shardings import check_not_sharded
 from jaxcompact._checks.values import check_leaves
-from jaxcompact._checks.widths import check_nothing_wraps
+from jaxcompact._checks.widths import check_nothing_wraps, computed_at_full_width, has_wide_integers
 from jaxcompact._compaction.known import computing_known, is_known, read_count
 from jaxcompact._core.bits import is_narrow_float
 from jaxcompact._core.broadcasts import broadcast_via_float32, with_rank
@@ -73,6 +73,8 @@ def segment_reduce(
         )
     leaves, length = elements.leaves, elements.leaves[0].shape[0]
     check_nothing_wraps(_NAME, elements.labelled)
+    if has_wide_integers(leaves) and not under_jit():
+        return computed_at_full_width(_NAME, lambda: segment_reduce(fn, values, offsets, init=init))
     check_indexable(_NAME, f"values has {length} rows", length)
     offsets = _check_offsets(offsets, length)
     inits = elements.check_init(init, segments=offsets.shape[0] - 1)

@@ -105,5 +105,7 @@ def _weighted_mean(
 
 def relative_weight(x: Array, peak: Array) -> Array:
     """exp(x - peak), which is 0 for -inf and 1 for inf, whatever the peak."""
-    if_infinite = jnp.where(x.real > 0, 0, lax.stop_gradient(x))
-    return jnp.exp(choose(jnp.isinf(x.real), if_infinite, x - peak.astype(x.dtype)))
+    is_infinite, if_infinite = jnp.isinf(x.real), jnp.where(x.real > 0, 0, lax.stop_gradient(x))
+    # checkify would report the NaN of inf - inf, even if it is discarded.
+    peak = choose(is_infinite, np.zeros((), x.dtype), peak.astype(x.dtype))
+    return jnp.exp(choose(is_infinite, if_infinite, x - peak))

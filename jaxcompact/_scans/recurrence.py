@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxcompact._checks.arrays import check_axis, check_numbers
 from jaxcompact._checks.resets import check_resets
 from jaxcompact._checks.shardings import check_shardings
-from jaxcompact._checks.widths import check_nothing_wraps
+from jaxcompact._checks.widths import check_nothing_wraps, computed_at_full_width, has_wide_integers
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
     broadcasts_to,
@@ -22,7 +22,7 @@ from jaxcompact._core.broadcasts import (
 from jaxcompact._core.directions import Direction, first_position
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.resets import flags_for
-from jaxcompact._core.types import full_position
+from jaxcompact._core.types import full_position, under_jit
 from jaxcompact._operators.named_scans import NamedScan
 from jaxcompact._operators.program import at_least_float32
 from jaxcompact._scans.run_scan import one_position, run_scan
@@ -74,6 +74,9 @@ def linear_recurrence(
         raise TypeError(f"{_NAME}: a and b must hold numbers, got booleans. Use b.astype(float).")
     if jnp.issubdtype(dtype, jnp.integer):
         check_nothing_wraps(_NAME, list(zip(("a", "b", "init"), arrays, strict=False)))
+        if has_wide_integers(arrays) and not under_jit():
+            again = lambda: linear_recurrence(a, b, axis, init=init, reverse=reverse, resets=resets)
+            return computed_at_full_width(_NAME, again)
     if (axis_in_a := axis - drive.ndim + decay.ndim) >= 0:
         check_shardings(_NAME, [("b", drive, [axis]), ("a", decay, [axis_in_a])])
     flags = check_resets(_NAME, resets, [("b", drive)], axis)

@@ -183,3 +183,10 @@ def test_no_element_is_combined_with_itself(name):
         jax.grad(lambda w: (gradient_of_means(m, MEANS[name], w) ** 2).sum())
     )
     np.testing.assert_allclose(second(jaxcompact)(WEIGHTS), second(lax)(WEIGHTS), 1e-4)
+
+
+def test_a_segment_of_minus_infinity_makes_no_nan():
+    offsets, x = np.array([0, 2, 3]), np.float32([1, 2, -np.inf])
+    first = lambda x: jaxcompact.segment_reduce(jnp.logaddexp, x, offsets, init=-np.inf)[0]
+    for fn in first, jax.grad(first):
+        assert checkify.checkify(fn, checkify.nan_checks)(x)[0].get() is None

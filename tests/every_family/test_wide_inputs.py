@@ -37,6 +37,17 @@ def test_the_predicate_of_compact_does_too():
 
 def test_a_predicate_that_needs_jax_arrays_gets_them():
     assert_same(jaxcompact.findall(lambda v: v.at[0].set(0) > 0, np.ones(3)), np.int32([1, 2]))
+    later = lambda k: jaxcompact.findall(lambda v: v > v[k], TIMES, size=3)
+    assert_same(jax.jit(later)(2), np.int32([3, 4, 5]))
+
+
+def test_a_predicate_cant_change_the_callers_array():
+    def above_the_mean(v):
+        v -= v.mean()
+        return v > 0
+
+    x = np.float32([1, 2, 6])
+    assert_same((jaxcompact.compact(above_the_mean, x).values, x), (x[2:], np.float32([1, 2, 6])))
 
 
 @pytest.mark.parametrize("mask", [np.int64([0, 2**32]), np.float64([0, 1e-60])], ids=str)
@@ -75,6 +86,22 @@ def test_an_integer_that_would_wrap_is_an_error_until_x64_is_on(subject):
         call(WIDE)
     with jax.enable_x64(True):
         assert_same(call(WIDE), WIDE)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: jaxcompact.segment_reduce(jnp.add, x, np.array([0, 4]), init=0),
+        lambda x: jaxcompact.linear_recurrence(1, x),
+        lambda x: jaxcompact.segment_reduce(jnp.maximum, x, np.array([0, 4]), init=2**32),
+    ],
+)
+def test_a_result_that_would_wrap_is_an_error_too(call):
+    x = np.full(4, 2**30)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        call(x)
+    with jax.enable_x64(True):
+        assert call(x)[-1] == np.int64(2**32)
 
 
 def test_a_row_that_is_not_selected_may_be_wide():

@@ -192,6 +192,14 @@ def test_twos_after_a_zero(build, dtype):
 
 @pytest.mark.slow
 @everywhere
+def test_a_state_outlives_decays_whose_product_underflows(build):
+    decay, drive = np.float32([1, 1, 1e-25, 1e-25, 1e10, 1e10, 1e10, 1]), np.eye(8, dtype="f")[0]
+    states = build(jaxcompact.linear_recurrence, decay, drive)(decay, drive * 1e30)
+    np.testing.assert_allclose(states, 1e30 * np.float64(decay).cumprod(), 1e-5)
+
+
+@pytest.mark.slow
+@everywhere
 def test_float64_has_its_own_range(build):
     x = np.tile([1e-300, 1e300, 1e300, 1e-300], 250)
     with jax.enable_x64(True):

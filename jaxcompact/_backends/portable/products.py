@@ -46,14 +46,18 @@ def product_scan(call: BlockScan) -> list[Array]:
 def _has_strayed(
     operator: Operator, results: Sequence[Array], leaves: Sequence[Array], direction: Direction
 ) -> Array:
-    """Whether some result is out of range, though a serial step from the one before it is not."""
+    """Whether some result is out of range, or far from a serial step from the one before it."""
     k, full = int(operator.is_recurrence), at_full_length(leaves, direction.axis)
     stepped = operator.combine(*operand_pairs(results, full, direction))[k]
     found = operand_pairs(results, results, direction)[1][k]
-    strays = jnp.isfinite(stepped) & ~jnp.isfinite(found)
-    if not operator.is_recurrence:  # A recurrence's zero may come from terms that cancel.
-        strays |= (found == 0) & (abs(stepped) > 2 * jnp.finfo(found.dtype).tiny)
-    return strays.any()
+    has_overflowed = jnp.isfinite(stepped) & ~jnp.isfinite(found)
+    # A product of factors that underflows loses the state before it. Unless some factor is over 1,
+    # that state has by then shrunk far below its own rounding error.
+    drive = abs(operand_pairs(results, full, direction)[1][k]) if operator.is_recurrence else 0
+    has_lost_a_state = (
+        abs(found - stepped) > (abs(stepped) + drive) / 2 + jnp.finfo(found.dtype).tiny
+    )
+    return has_overflowed.any() | (has_lost_a_state.any() & (abs(leaves[0]) > 1).any())
 
 
 def _redo(
