@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from jaxcompact._selfcheck.operations import Check
 
 

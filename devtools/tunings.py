@@ -1,8 +1,8 @@
 """Other tunings, to compare with the default ones."""
 
-from jaxcompact._backends.gpu.backend import GpuBackend
+from jaxcompact._backends.gpu import GpuBackend
 from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.options import Options
 
 # For each number, a call in the cost report that it steers, and the values to try.
 SWEEP = {
@@ -25,4 +25,4 @@ def tuned(knob, value):
     if knob == "tile":
         return Options(tile=value)
     gpu = GpuBackend(GpuTuning(**{knob: value}))
-    return Options(candidates=tuple(gpu if b.name == gpu.name else b for b in Options().candidates))
+    return Options(candidates=tuple(gpu if b.name == gpu.name else b for b in Options().backends))

@@ -1,17 +1,17 @@
 """Fast stream compaction and prefix scans for JAX."""
 
-from jaxcompact._compaction.compacted import Compacted
+from jaxcompact._backends import BACKENDS as _BACKENDS
 from jaxcompact._compaction.compress import compress, extract
-from jaxcompact._compaction.indices import argwhere, findall, flatnonzero, nonzero
-from jaxcompact._compaction.values import compact, expand
-from jaxcompact._compaction.where import where
-from jaxcompact._dispatch.options import options
+from jaxcompact._compaction.indices import argwhere, findall, flatnonzero, nonzero, where
+from jaxcompact._compaction.values import Compacted, compact, expand
+from jaxcompact._core.options import install_backends as _install_backends
+from jaxcompact._core.options import options
+from jaxcompact._core.results import keep_pickles_loading as _keep_pickles_loading
 from jaxcompact._explain import explain
 from jaxcompact._grouping.group_by import Grouped, group_by
 from jaxcompact._grouping.repeat import repeat
 from jaxcompact._grouping.runs import Runs, run_lengths
 from jaxcompact._grouping.segment_reduce import segment_reduce
-from jaxcompact._released import keep_pickles_loading as _keep_pickles_loading
 from jaxcompact._scans.associative import associative_scan
 from jaxcompact._scans.cumulative import (
     cumlogsumexp,
@@ -56,4 +56,5 @@ __all__ = [
     "where",
 ]
 
+_install_backends(_BACKENDS)
 _keep_pickles_loading(__name__)

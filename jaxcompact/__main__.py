@@ -1,6 +1,6 @@
 """`python -m jaxcompact` runs the self-check."""
 
-from jaxcompact._selfcheck.command import main
+from jaxcompact._selfcheck import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcompact._compaction.known import assuming_sizes
-from jaxcompact._dispatch.report import Choice, recording_choices
+from jaxcompact._core.choice import Choice, recording_choices
+from jaxcompact._core.known import assuming_sizes
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:

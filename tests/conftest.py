@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.cpu import native, probe
+from jaxcompact._backends.cpu import native
 from jaxcompact._backends.simd import loading
 from jaxcompact._core import jax_compat
 from tests.support import backends, tiers
@@ -71,7 +71,7 @@ def untested_jax(monkeypatch):
 
     def forget():
         jax.clear_caches()
-        probe.why_loops_are_slow.cache_clear()
+        native.why_loops_are_slow.cache_clear()
         native.why_xla_cannot_tell.cache_clear()
 
     monkeypatch.setattr(jax_compat, "NEWEST_TESTED_JAX", (0, 1))
@@ -84,9 +84,9 @@ def untested_jax(monkeypatch):
 @pytest.fixture
 def no_native_loops(untested_jax, monkeypatch):
     """Makes the probe find that XLA interprets the loops."""
-    monkeypatch.setattr(probe, "compiles_natively", lambda *_: False)
+    monkeypatch.setattr(native, "compiles_natively", lambda *_: False)
     with pytest.warns(RuntimeWarning, match="XLA interprets loops"):
-        probe.why_loops_are_slow()
+        native.why_loops_are_slow()
 
 
 @pytest.fixture

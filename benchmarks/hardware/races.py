@@ -15,7 +15,7 @@ from benchmarks.harness.peers import on_gpu
 from benchmarks.harness.race import OURS, Case, Contender, jitted
 from benchmarks.harness.report import CLOCKS
 from devtools.tunings import SWEEP, tuned
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.options import Options
 
 # Each is a workload and its arguments after the length.
 ONE_OF_EACH = [

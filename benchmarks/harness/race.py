@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.harness.device_clock import Times, time_on_gpu
 from benchmarks.harness.peers import on_gpu
-from jaxcompact._dispatch.options import current_options
+from jaxcompact._core.options import current_options
 
 OURS = "jaxcompact"
 

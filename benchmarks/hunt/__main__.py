@@ -18,7 +18,7 @@ from benchmarks.hunt.known_cliffs import known_cliffs
 from benchmarks.hunt.reductions import draw_reduction
 from benchmarks.hunt.scans import SERIAL, draw_scan
 from benchmarks.hunt.surroundings import surround
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.options import Options
 
 OFF = "simd off"
 LOSS, CLIFF = 0.8, 0.5  # JAX's time over ours

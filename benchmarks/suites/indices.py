@@ -14,7 +14,7 @@ import numpy as np
 
 import jaxcompact
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.options import Options
 
 SELECTIVITIES = (0.1, 0.5, 0.9)
 ROW_LENGTH = 1000

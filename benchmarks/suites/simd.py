@@ -14,7 +14,7 @@ import jaxcompact
 from benchmarks.harness.peers import NUMPY
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
 from benchmarks.suites.indices import ROW_LENGTH, grid
-from jaxcompact._dispatch.options import Options
+from jaxcompact._core.options import Options
 
 XLA_PATH = "XLA path"
 SIMD = Options(simd=True)

@@ -9,21 +9,28 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.arrays import check_array, check_axis, check_mask, check_size
-from jaxcompact._checks.fills import check_fill
-from jaxcompact._checks.shardings import check_condition_can_be_resized, check_shardings
 from jaxcompact._compaction.exact_size import at_exact_size
-from jaxcompact._compaction.known import computing_known, read_count
-from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.selection import (
     Selection,
     count_selected,
     find_shards,
     scatter_selected,
 )
+from jaxcompact._core.checks import (
+    OutSharding,
+    check_array,
+    check_axis,
+    check_mask,
+    check_out_sharding,
+    check_shardings,
+    check_size,
+    shard_results,
+)
+from jaxcompact._core.fills import check_fill
 from jaxcompact._core.jax_compat import min_dim
-from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.known import computing_known, read_count
 from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.types import is_symbolic, spec_of
 
 # If the condition is this many times shorter than the axis, cutting the values costs less than
 # padding the condition, even if the cut makes a copy.
@@ -223,3 +230,11 @@ def _with_weak_type_of(a: Array, result: Array) -> Array:
     if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
         return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
     return result
+
+
+def check_condition_can_be_resized(name: str, condition: Array, argument: str, length: int) -> None:
+    if any(spec_of(jax.typeof(condition))) and condition.size != length:
+        raise ValueError(
+            f"{name}: a sharded condition must have {length} entries, like {argument}, got "
+            f"{condition.size}. Replicate it with jax.reshard(condition, jax.P())."
+        )

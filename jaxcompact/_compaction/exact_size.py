@@ -12,16 +12,16 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.masks import Flags
-from jaxcompact._compaction.known import (
+from jaxcompact._compaction.selection import Selection, count_selected, find_shards
+from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core.jax_compat import Tracer
+from jaxcompact._core.known import (
     assuming_sizes,
     computing_known,
     inside_shard_map,
     is_known,
     read_count,
 )
-from jaxcompact._compaction.selection import Selection, count_selected, find_shards
-from jaxcompact._core.jax_compat import Tracer
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import is_key, under_jit
 

@@ -4,16 +4,13 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.masks import Flags
-from jaxcompact._checks.arrays import check_array, check_mask, check_size
-from jaxcompact._checks.fills import check_index_fills
-from jaxcompact._checks.widths import exact_mask
 from jaxcompact._compaction.exact_size import at_exact_size
-from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.predicates import apply_predicate
 from jaxcompact._compaction.selection import (
     Selection,
@@ -21,8 +18,19 @@ from jaxcompact._compaction.selection import (
     scatter_selected,
     tested_array,
 )
+from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core.admit import admit
+from jaxcompact._core.checks import (
+    OutSharding,
+    check_array,
+    check_mask,
+    check_out_sharding,
+    check_size,
+    exact_mask,
+    shard_results,
+)
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.types import index_dtype
+from jaxcompact._core.types import index_dtype, is_symbolic
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
 Predicate = Callable[[Array], ArrayLike]
@@ -262,3 +270,72 @@ def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:
         axes.append(lax.rem(flat, divisor))
         flat = lax.div(flat, divisor)
     return [flat, *reversed(axes)]
+
+
+# fmt: off
+@overload
+def where(condition: ArrayLike, x: None = ..., y: None = ..., /, *, size: int | None = ...,
+          fill_value: Fill = ...) -> tuple[Array, ...]: ...
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, size: None = ...,
+          fill_value: None = ...) -> Array: ...
+# fmt: on
+def where(
+    condition: ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    /,
+    *,
+    size: int | None = None,
+    fill_value: Fill = None,
+) -> Any:
+    """Like `jnp.where`. Of a condition alone it is `nonzero`, with its `size` and `fill_value`.
+
+    With `x` and `y` it chooses between them elementwise, which is left to JAX.
+
+    Example:
+        >>> print(*jaxcompact.where(jnp.array([False, True, True]), size=3, fill_value=-1))
+        [ 1  2 -1]
+    """
+    if x is None and y is None:
+        return find_by_axis("where", "condition", condition, size, fill_value)
+    if x is None or y is None:
+        raise ValueError("where: pass both x and y, or neither of them")
+    if size is not None or fill_value is not None:
+        raise ValueError("where: size and fill_value pad indices, so leave them out with x and y")
+    return jnp.where(condition, x, y)
+
+
+def check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:
+    """One integer scalar for each of `ndim` axes, or None for zeros."""
+    if fill_value is None:
+        return None
+    if not isinstance(fill_value, tuple):
+        return (_check_index_fill(name, fill_value),) * ndim
+    if len(fill_value) != ndim:
+        raise ValueError(
+            f"{name}: a tuple fill_value must have one entry for each of the result's {ndim} "
+            f"axes, got {len(fill_value)}"
+        )
+    return tuple(_check_index_fill(name, fill) for fill in fill_value)
+
+
+def _check_index_fill(name: str, fill: Any) -> Array:
+    if is_symbolic(fill):
+        return jnp.asarray(fill, index_dtype())
+    if not isinstance(fill, int):
+        dtype = getattr(fill, "dtype", None)
+        if dtype is None or not (jnp.issubdtype(dtype, jnp.integer) or dtype == jnp.bool_):
+            got = repr(fill) if dtype is None else dtype
+            raise TypeError(f"{name}: fill_value pads indices, so it must be an integer, got {got}")
+        if fill.ndim:
+            raise ValueError(
+                f"{name}: fill_value must be a scalar or a tuple of scalars, got shape {fill.shape}"
+            )
+        if isinstance(fill, Array):
+            return admit(fill)
+    limits = np.iinfo(index_dtype())
+    if not limits.min <= int(fill) <= limits.max:
+        raise ValueError(f"{name}: fill_value must fit the {limits.dtype} indices, got {fill}")
+    # An explicit transfer, which jax.transfer_guard allows.
+    return jax.device_put(np.asarray(fill, limits.dtype))

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.masks import Flags
-from jaxcompact._checks.arrays import check_mask
-from jaxcompact._checks.widths import exact_mask, is_too_wide
-from jaxcompact._compaction.known import computing_known
+from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core.admit import admit
+from jaxcompact._core.checks import check_mask, exact_mask, is_too_wide
 from jaxcompact._core.jax_compat import core
+from jaxcompact._core.known import computing_known
 from jaxcompact._core.types import x64_if_needed
 from jaxcompact._operators.reader import read_predicate
-from jaxcompact._primitives.admit import admit
 
 
 def apply_predicate(

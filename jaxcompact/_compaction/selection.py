@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.masks import Column, Counted, Flags
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.scatter import expand, scatter
 from jaxcompact._compaction.sharded import ShardedSelection
+from jaxcompact._compaction.tile_count import Counted, Flags, count_flags, count_separately
+from jaxcompact._core.exact import copy_exactly
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.types import broadcast_sharded, index_dtype, is_key, mesh_of
 from jaxcompact._operators.program import Program, Step
-from jaxcompact._primitives.exact import copy_exactly
-from jaxcompact._primitives.scatter import expand, scatter
-from jaxcompact._primitives.tile_count import count_flags, count_separately
 
 
 @jax.tree_util.register_dataclass

@@ -1,17 +1,28 @@
 """Moves columns by a sharded mask. Only totals and the selected rows pass between devices."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._backends.masks import Column, Counted, Flags
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.scatter import expand, scatter
+from jaxcompact._compaction.tile_count import Counted, Flags, count_flags, count_separately
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    ad,
+    core,
+    mlir,
+    register_batching,
+    register_jet,
+    xla,
+)
 from jaxcompact._core.shards import Shards, replicated
-from jaxcompact._primitives.merge import merge
-from jaxcompact._primitives.scatter import expand, scatter
-from jaxcompact._primitives.tile_count import count_flags, count_separately
+from jaxcompact._core.types import broadcast_sharded, spec_of, view, without_axis
 
 
 @jax.tree_util.register_dataclass
@@ -96,3 +107,45 @@ class ShardedSelection:
         earlier = lax.iota(jnp.int32, self.shards.count)[None] < self.shards.numbers()[:, None]
         offsets = jnp.where(earlier, self.counts[None], 0).sum(1, self.counts.dtype, keepdims=True)
         return count_flags(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))
+
+
+def merge(shards: Array) -> Array:
+    """Sums over a first axis of shards, of which at most one is nonzero at each index.
+
+    A float sum would lose the sign of -0.0, NaN payloads and subnormals, and a sum of bits can't be
+    differentiated. As a primitive it is both exact and linear.
+    """
+    return merge_p.bind(shards)
+
+
+def _sum_bits(x: Array) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(_sum_bits(x.real), _sum_bits(x.imag))
+    if x.dtype == jnp.bool_:
+        return _sum_bits(x.astype(jnp.uint8)) != 0
+    bits = view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
+    whole_bytes = bits.astype(f"uint{8 * x.dtype.itemsize}")
+    return view(lax.reduce_sum(whole_bytes, (0,)).astype(bits.dtype), x.dtype)
+
+
+def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(_sum_bits, multiple_results=False)(ctx, x)
+
+
+def _transpose(cotangent: Array, x: Any) -> list[Array]:
+    aval: ShapedArray = x.aval
+    return [broadcast_sharded(cotangent, aval.shape, aval.sharding.mesh, spec_of(aval))]
+
+
+def _batch(operands: Sequence[Array], dims: Sequence[int]) -> tuple[Array, int]:
+    return merge(jnp.moveaxis(operands[0], dims[0], 1)), 0
+
+
+merge_p = core.Primitive("jaxcompact_merge")
+merge_p.def_impl(functools.partial(xla.apply_primitive, merge_p))
+merge_p.def_abstract_eval(lambda x: without_axis(x, 0))
+mlir.register_lowering(merge_p, _lower)
+ad.deflinear2(merge_p, _transpose)
+register_batching(merge_p, _batch)
+register_jet(merge_p, lambda primals, series: (merge(*primals), list(map(merge, *series))))

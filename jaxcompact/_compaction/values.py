@@ -1,24 +1,18 @@
-"""`compact` and its inverse `expand`, which move whole pytrees by a mask."""
+"""The result of `compact`, and what other results share with it."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, overload
+from typing import Any, Generic, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.masks import Flags
-from jaxcompact._checks.arrays import check_mask, check_size
-from jaxcompact._checks.values import check_into, check_leaves, check_values
-from jaxcompact._checks.widths import exact_mask
-from jaxcompact._compaction.compacted import Compacted, Values
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.indices import flatnonzero
-from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
 from jaxcompact._compaction.predicates import apply_predicate
 from jaxcompact._compaction.selection import (
     Fills,
@@ -30,14 +24,60 @@ from jaxcompact._compaction.selection import (
     scatter_selected,
     tested_array,
 )
-from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core.broadcasts import where_flagged
+from jaxcompact._core.checks import (
+    OutSharding,
+    check_mask,
+    check_nothing_wraps,
+    check_out_sharding,
+    check_shardings,
+    check_size,
+    exact_mask,
+    shard_results,
+)
+from jaxcompact._core.exact import in_place_of, move_exactly
+from jaxcompact._core.fills import check_fills, check_leaves
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.resets import where_flagged
-from jaxcompact._core.types import index_dtype, is_on_a_mesh
-from jaxcompact._primitives.exact import in_place_of, move_exactly
+from jaxcompact._core.results import Result, Values, overflows, real_rows, result_pytree
+from jaxcompact._core.types import index_dtype, is_on_a_mesh, is_symbolic
 
 # From this many mask positions per row on, storing the rows beats a pass over all the positions.
 _SPARSE_UPDATE = 8
+
+
+@result_pytree
+@dataclasses.dataclass(frozen=True)
+class Compacted(Result, Generic[Values]):
+    """The selected rows of a pytree, where they came from, and how many there were.
+
+    It is a pytree, so it passes through jit and vmap. Its properties allow for leading batch axes.
+
+    Attributes:
+        values: the input's structure, with `size` rows in each leaf.
+        indices: each row's flat position in the mask. Padding is `mask.size`, since 0 and -1 are
+            real indices in JAX.
+        count: the number of selected elements, not clipped to `size`.
+
+    Example:
+        >>> result = jaxcompact.compact(jnp.array([False, True, False]), size=2)
+        >>> print(result.indices, result.valid, result.overflowed)
+        [1 3] [ True False] False
+    """
+
+    values: Values
+    indices: Array
+    count: Array
+
+    @property
+    def valid(self) -> Array:
+        """Which rows are real, not padding."""
+        return real_rows(self.indices, self.count)
+
+    @property
+    def overflowed(self) -> Array:
+        """Whether rows were dropped because `size` was too small."""
+        return overflows(self.indices, self.count)
 
 
 # fmt: off
@@ -200,3 +240,49 @@ def _store_rows(places: Array, rows: Array, old: Array) -> Array:
 
 def _choose(is_new: Array, new: Array, old: Array) -> Array:
     return where_flagged(is_new, [new], [old])[0]
+
+
+def check_values(
+    name: str, values: Any, fill_value: Any, mask: Array, leading: tuple[int, ...] | None
+) -> tuple[list[Array], list[Array | None], Any]:
+    """The leaves, their fills and their tree. Shapes start with `leading`, or any axis if None."""
+    labelled, tree = check_leaves(name, "values", values, leading)
+    check_nothing_wraps(name, labelled, None if leading is None else mask)
+    axes = 1 if leading is None else len(leading)
+    fills = check_fills(name, fill_value, values, labelled, axes)
+    searched = [(label, leaf, range(axes)) for label, leaf in labelled]
+    check_shardings(name, [("mask", mask, range(mask.ndim)), *searched])
+    return [leaf for _, leaf in labelled], fills, tree
+
+
+def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
+    """The leaves of `expand`'s `into`, which must be like those of its result."""
+    labelled, tree = check_leaves("expand", "into", into, mask.shape)
+    if tree != (wanted := jax.tree.structure(values)):
+        raise ValueError(f"expand: into must have the structure of values, {wanted}, got {tree}")
+    for (label, leaf), rows in zip(labelled, jax.tree.leaves(values), strict=True):
+        shape, dtypes = mask.shape + rows.shape[1:], [jax.typeof(x).dtype for x in (leaf, rows)]
+        if leaf.shape != shape:
+            raise ValueError(
+                f"expand: {label} must have the mask's shape and then that of a row of values, "
+                f"which is {shape}, got {leaf.shape}"
+            )
+        if not _is_promoted_to(dtypes[0], rows):
+            raise TypeError(
+                f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}, which JAX "
+                "doesn't promote to that. Cast one of them with astype."
+            )
+    check_nothing_wraps("expand", labelled)
+    searched = [(label, leaf, range(mask.ndim)) for label, leaf in labelled]
+    check_shardings("expand", [("mask", mask, range(mask.ndim)), *searched])
+    return [leaf for _, leaf in labelled]
+
+
+def _is_promoted_to(dtype: Any, rows: Array) -> bool:
+    if rows.dtype == dtype:
+        return True
+    try:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(rows, dtype) == dtype
+    except (TypeError, ValueError):  # PRNG keys and 8-bit floats have no promotion.
+        return False

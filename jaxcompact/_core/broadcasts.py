@@ -1,14 +1,22 @@
 """Helpers for arrays of equal rank, whose axes of length 1 broadcast."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.bits import is_narrow_float
-from jaxcompact._core.types import broadcast_sharded, mesh_axes, mesh_of, spec_of, vary_alike
+from jaxcompact._core.types import (
+    broadcast_sharded,
+    is_narrow_float,
+    mesh_axes,
+    mesh_of,
+    spec_of,
+    vary_alike,
+)
+
+Returned = TypeVar("Returned")
 
 
 def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
@@ -107,3 +115,27 @@ def own_index(
         if own_length > 1:
             found, stride = found + coordinate * stride, stride * own_length
     return found
+
+
+def where_flagged(flags: Array, own: Sequence[Array], others: Sequence[Array]) -> list[Array]:
+    """For each leaf, `own` where flagged, else `others`. `flags` has the leaves' leading axes."""
+    return [choose(with_rank(flags, y.ndim), x, y) for x, y in zip(own, others, strict=True)]
+
+
+def stop_gradient_where(flags: Array, leaves: Sequence[Array]) -> list[Array]:
+    """The same values, with no derivative where flagged.
+
+    Results computed there are discarded, but their zero cotangent times a NaN would still be NaN.
+    """
+    return where_flagged(flags, lax.stop_gradient(list(leaves)), leaves)
+
+
+def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
+    return where_flagged(flags, [lax.full_like(x, 0) for x in leaves], leaves)
+
+
+def over_batch(fn: Callable[..., Returned], batch_axes: int) -> Callable[..., Returned]:
+    """Nests vmaps, which keep the batch axes apart for XLA to partition. A reshape would not."""
+    for _ in range(batch_axes):
+        fn = jax.vmap(fn)
+    return fn

@@ -1,10 +1,11 @@
 """Every check of JAX's version, and every import of a part of JAX that may change in any release.
 
-Only Pallas and `jet` are imported elsewhere, since a change in them must not break
-`import jaxcompact`.
+Only Pallas is imported elsewhere, since a change in it must not break `import jaxcompact`.
 """
 
 import concurrent.futures
+import contextlib
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -89,6 +90,21 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """JAX 0.12 passes another argument between the used results and the equation."""
     pe.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def register_jet(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(primals, series, **params)` returns the results, and each one's Taylor series."""
+    # jet is experimental, and a change in it must not break `import jaxcompact`.
+    with contextlib.suppress(ImportError, AttributeError):
+        _jet().jet_rules[primitive] = rule
+
+
+def jet_of(fn: Callable[..., Any], primals: Sequence[Any], series: Sequence[Any]) -> Any:
+    return _jet().jet2(fn, primals, series)
+
+
+def _jet() -> Any:
+    return importlib.import_module("jax.experimental.jet")
 
 
 def register_uncached_lowering(primitive: core.Primitive, rule: Callable[..., Any]) -> None:

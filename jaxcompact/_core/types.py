@@ -1,4 +1,4 @@
-"""Builds and reads array types, keeping their shardings."""
+"""Reads and builds arrays' types: their lengths, dtypes and shardings."""
 
 import contextlib
 import math
@@ -139,3 +139,38 @@ def x64_if_needed(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
     """A rule may run after the exit from the x64 context that its call was traced in."""
     is_needed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
     return jax.enable_x64(True) if is_needed else contextlib.nullcontext()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def round_up(length: int, multiple: int) -> int:
+    return ceil_div(length, multiple) * multiple
+
+
+def log2(power_of_two: int) -> int:
+    return power_of_two.bit_length() - 1
+
+
+def is_symbolic(length: Any) -> bool:
+    return jax.export.is_symbolic_dim(length)
+
+
+def is_narrow_float(x: Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and jax.dtypes.itemsize_bits(x.dtype) in (8, 16)
+
+
+def as_bits(x: Array) -> Array:
+    """Views 8- and 16-bit floats as integers, since XLA may move them as float32 and alter NaNs."""
+    return view(x, f"uint{8 * x.dtype.itemsize}") if is_narrow_float(x) else x
+
+
+def is_true(flags: Array) -> Array:
+    """Any byte but 0 is true. XLA would test only the lowest bit of a bool's byte."""
+    return flags.astype(jnp.uint8) != 0
+
+
+def at_least_float32(dtype: np.dtype) -> np.dtype:
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype

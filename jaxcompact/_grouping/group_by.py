@@ -1,24 +1,49 @@
-"""A stable counting sort of a pytree."""
+"""`group_by`, and its primitive: a stable sort of each row's indices by small integer keys."""
 
 import dataclasses
 import functools
-from typing import Any, Generic, overload
+import itertools
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.typing import ArrayLike
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
 
-from jaxcompact._checks.arrays import check_integers, check_static_count
-from jaxcompact._checks.shardings import check_not_sharded
-from jaxcompact._checks.values import check_leaves
-from jaxcompact._checks.widths import check_nothing_wraps, exact_keys
-from jaxcompact._compaction.compacted import Result, Values, result_pytree
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.scatter import scatter
+from jaxcompact._compaction.tile_count import Flags, count_flags
+from jaxcompact._core.broadcasts import over_batch
+from jaxcompact._core.checks import (
+    check_integers,
+    check_not_sharded,
+    check_nothing_wraps,
+    check_static_count,
+    exact_keys,
+)
+from jaxcompact._core.exact import take
+from jaxcompact._core.fills import check_leaves
+from jaxcompact._core.jax_compat import ShapedArray
+from jaxcompact._core.plans import Call, Decomposition, Plan
+from jaxcompact._core.primitive import (
+    Narrowed,
+    PlannedPrimitive,
+    batch_on_leading_axes,
+    drop_unused_results,
+)
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._primitives.group import group
-from jaxcompact._primitives.partition import can_partition, partition
-from jaxcompact._primitives.take import take
+from jaxcompact._core.results import Result, Values, result_pytree
+from jaxcompact._core.types import index_dtype, is_symbolic, is_true, result_type
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._operators.reader import named_operator
+from jaxcompact._scans.block_scan import block_scan, prefix_sum
+
+# The fields of `Grouped` that the primitive computes.
+GroupResult = Literal["indices", "positions", "counts", "offsets"]
+GROUP_RESULTS: tuple[GroupResult, ...] = ("indices", "positions", "counts", "offsets")
 
 
 @result_pytree
@@ -87,8 +112,119 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
 @functools.partial(inlined_jit, static_argnames="num_groups")
 def _group_by(keys: Array, leaves: list[Array], num_groups: int) -> Grouped[Any]:
     flat = jnp.ravel(keys)
-    sort = partition if can_partition(flat, num_groups) else group
-    indices, positions, counts, offsets = sort(flat, num_groups)
+    if flat.dtype == jnp.bool_ and not _can_partition(flat.size, num_groups):
+        flat = is_true(flat).astype(np.uint8)
+    params = {"num_groups": num_groups, "dtype": index_dtype(), "wanted": GROUP_RESULTS}
+    indices, positions, counts, offsets = group_p.apply(flat, **params)
     rows = [x.reshape(flat.size, *x.shape[keys.ndim :]) for x in leaves]
     values = [take(x, indices, unique_indices=True) for x in rows]
     return Grouped(values, indices, positions, counts, offsets)
+
+
+def last_key(dtype: DTypeLike, num_groups: int) -> int:
+    """The largest key of this dtype that has a group. With no groups it is 0, which is harmless."""
+    return min(max(num_groups - 1, 0), jnp.iinfo(dtype).max)
+
+
+def buckets_of(keys: Array, num_groups: int, dtype: DTypeLike) -> Array:
+    """Each key's bucket: its group, or the extra bucket `num_groups` if the key is out of range."""
+    has_group = (keys >= 0) & (keys <= jnp.asarray(last_key(keys.dtype, num_groups), keys.dtype))
+    return jnp.where(has_group, keys.astype(dtype), jnp.asarray(num_groups, dtype))
+
+
+def offsets_from(group_ends: Array) -> Array:
+    """The groups' offsets, given the inclusive prefix sums of their counts along the last axis."""
+    return jnp.pad(group_ends, [(0, 0)] * (group_ends.ndim - 1) + [(1, 0)])
+
+
+def partition_offsets(falses: Array, length: int, num_groups: int) -> Array:
+    """The groups' offsets for boolean keys, given the number of false ones in each row."""
+    group = lax.broadcasted_iota(falses.dtype, (*falses.shape, num_groups + 1), falses.ndim)
+    return jnp.where(group == 0, 0, jnp.where(group == 1, falses[..., None], length))
+
+
+@dataclasses.dataclass(frozen=True)
+class Group(Call):
+    """Returns the `wanted` results of a stable sort by the keys along the last axis, in `dtype`."""
+
+    keys: Array
+    num_groups: int
+    dtype: np.dtype
+    wanted: tuple[GroupResult, ...]
+
+    @property
+    def is_partition(self) -> bool:
+        """Whether the keys are booleans. There is then at least one group."""
+        return self.keys.dtype == jnp.bool_
+
+    def only_wanted(self, **results: Array) -> list[Array]:
+        return [results[name] for name in self.wanted]
+
+    def portable_plan(self) -> Plan["Group"]:
+        if self.is_partition:
+            return Decomposition(_by_a_compaction, "a compaction and a scan")
+        return Plan(_by_a_stable_sort, "stable sort")
+
+
+def _abstract_eval(
+    keys: ShapedArray, *, num_groups: int, dtype: np.dtype, wanted: Sequence[GroupResult], **_: Any
+) -> list[ShapedArray]:
+    lengths = {"counts": num_groups, "offsets": num_groups + 1}
+    return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
+
+
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
+
+
+def _by_a_stable_sort(call: Group) -> list[Array]:
+    def group_row(keys: Array) -> list[Array]:
+        buckets = buckets_of(keys, call.num_groups, call.dtype)
+        numbers = lax.iota(call.dtype, keys.shape[0])
+        _, indices = lax.sort((buckets, numbers), num_keys=1, is_stable=True)
+        positions = jnp.zeros_like(numbers).at[indices].set(numbers, unique_indices=True)
+        counts = jnp.zeros(call.num_groups, call.dtype).at[buckets].add(1, mode="drop")
+        offsets = offsets_from(prefix_sum(counts))
+        return call.only_wanted(
+            indices=indices, positions=positions, counts=counts, offsets=offsets
+        )
+
+    return over_batch(group_row, call.keys.ndim - 1)(call.keys)
+
+
+def _can_partition(length: int, num_groups: int) -> bool:
+    fits_twice = is_symbolic(length) or 2 * length <= np.iinfo(index_dtype()).max
+    return num_groups > 0 and fits_twice
+
+
+def _by_a_compaction(call: Group) -> list[Array]:
+    length, dtype = call.keys.shape[-1], call.dtype
+
+    def find_indices(mask: Array) -> Array:
+        """One compaction of both masks, end to end, fills one result. Joining two was slower."""
+        counted = count_flags(Flags(jnp.concatenate([~mask, mask])))
+        (found,) = scatter(counted, [Column(None, jnp.zeros((), counted.ends.dtype))], length)
+        return jnp.where(found < length, found, found - length).astype(dtype)
+
+    def find_positions(mask: Array, falses: Array) -> Array:
+        cumsum, exclusive = named_operator(NamedScan.CUMSUM, dtype), Direction(0, exclusive=True)
+        (trues_before,) = block_scan(cumsum, [mask.astype(dtype)], [jnp.zeros(1, dtype)], exclusive)
+        return jnp.where(mask, falses + trues_before, lax.iota(dtype, length) - trues_before)
+
+    def partition_row(keys: Array) -> list[Array]:
+        mask = is_true(keys)
+        falses = length - mask.sum(dtype=dtype)
+        offsets = partition_offsets(falses, length, call.num_groups)
+        results = {"counts": jnp.diff(offsets), "offsets": offsets}
+        if "indices" in call.wanted:
+            results["indices"] = find_indices(mask)
+        if "positions" in call.wanted:
+            results["positions"] = find_positions(mask, falses)
+        return call.only_wanted(**results)
+
+    return over_batch(partition_row, call.keys.ndim - 1)(call.keys)
+
+
+group_p = PlannedPrimitive("group", _abstract_eval, Group)
+batch_on_leading_axes(group_p)
+drop_unused_results(group_p, _narrow)

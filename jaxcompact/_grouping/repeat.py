@@ -9,22 +9,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.arrays import (
+from jaxcompact._core.checks import (
+    OutSharding,
     check_array,
     check_axis,
     check_indexable,
     check_integers,
+    check_out_sharding,
     check_size,
+    shard_results,
 )
-from jaxcompact._compaction.known import assuming_sizes, computing_known, is_known, read_count
-from jaxcompact._compaction.out_sharding import OutSharding, check_out_sharding, shard_results
+from jaxcompact._core.exact import copy_exactly
 from jaxcompact._core.jax_compat import core
-from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.known import assuming_sizes, computing_known, is_known, read_count
 from jaxcompact._core.shards import replicated
-from jaxcompact._core.types import index_dtype
-from jaxcompact._primitives.exact import copy_exactly
-from jaxcompact._primitives.repeat import limited_counts
-from jaxcompact._primitives.segment_reduce import repeat_slices
+from jaxcompact._core.types import index_dtype, is_symbolic
+from jaxcompact._grouping.offsets import limited_counts
+from jaxcompact._grouping.segments import repeat_slices
 
 
 def repeat(

@@ -10,13 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._checks.arrays import check_indexable, check_numbers, check_size
-from jaxcompact._checks.shardings import check_not_sharded
-from jaxcompact._checks.values import check_fills, check_leaves
-from jaxcompact._checks.widths import check_nothing_wraps, is_too_wide
-from jaxcompact._compaction.compacted import Result, Values, overflows, real_rows, result_pytree
 from jaxcompact._compaction.exact_size import at_exact_size
-from jaxcompact._compaction.known import computing_known
 from jaxcompact._compaction.selection import (
     Fills,
     Selection,
@@ -24,10 +18,20 @@ from jaxcompact._compaction.selection import (
     row_bytes_of,
     scatter_selected,
 )
-from jaxcompact._core.bits import is_true
+from jaxcompact._core.checks import (
+    check_indexable,
+    check_not_sharded,
+    check_nothing_wraps,
+    check_numbers,
+    check_size,
+    is_too_wide,
+)
+from jaxcompact._core.exact import move_exactly
+from jaxcompact._core.fills import check_fills, check_leaves
+from jaxcompact._core.known import computing_known
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.types import index_dtype, view
-from jaxcompact._primitives.exact import move_exactly
+from jaxcompact._core.results import Result, Values, overflows, real_rows, result_pytree
+from jaxcompact._core.types import index_dtype, is_true, view
 from jaxcompact._scans.cumulative import cumsum
 
 _NAME = "run_lengths"

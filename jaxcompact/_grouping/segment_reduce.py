@@ -10,34 +10,50 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.arrays import check_array, check_indexable
-from jaxcompact._checks.shardings import check_not_sharded
-from jaxcompact._checks.values import check_leaves
-from jaxcompact._checks.widths import check_nothing_wraps, computed_at_full_width, has_wide_integers
-from jaxcompact._compaction.known import computing_known, is_known, read_count
-from jaxcompact._core.bits import is_narrow_float
-from jaxcompact._core.broadcasts import broadcast_via_float32, with_rank
-from jaxcompact._core.directions import Direction
-from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.broadcasts import (
+    broadcast_alike,
+    broadcast_via_float32,
+    choose,
+    where_flagged,
+    with_rank,
+)
+from jaxcompact._core.checks import (
+    check_array,
+    check_indexable,
+    check_not_sharded,
+    check_nothing_wraps,
+    computed_at_full_width,
+    has_wide_integers,
+)
+from jaxcompact._core.exact import take
+from jaxcompact._core.fills import check_leaves
+from jaxcompact._core.known import computing_known, is_known, read_count
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.resets import where_flagged
 from jaxcompact._core.trace_cache import call_jitted
-from jaxcompact._core.types import clamp_to_index, index_dtype, is_on_a_mesh, under_jit
-from jaxcompact._grouping.log_sums import log_of_sums
-from jaxcompact._operators.operator import Operator, independent_groups
+from jaxcompact._core.types import (
+    at_least_float32,
+    clamp_to_index,
+    index_dtype,
+    is_narrow_float,
+    is_on_a_mesh,
+    is_symbolic,
+    under_jit,
+)
+from jaxcompact._core.watched import watched
+from jaxcompact._grouping.offsets import is_outside
+from jaxcompact._grouping.segments import reduce_by_scan, reduce_segments, spread_over_rows
+from jaxcompact._operators.directions import Combine, Direction
+from jaxcompact._operators.operator import NamedScan, Operator, independent_groups
 from jaxcompact._operators.program import CHEAP
-from jaxcompact._operators.reader import recognised
-from jaxcompact._primitives.segment_reduce import reduce_segments
-from jaxcompact._primitives.segment_scan import is_outside, reduce_by_scan, valid_offsets
-from jaxcompact._primitives.take import take
-from jaxcompact._primitives.watched import watched
-from jaxcompact._scans.elements import Combinable, check_elements
+from jaxcompact._operators.reader import named_operator, recognised
+from jaxcompact._scans.arguments import check_elements
+from jaxcompact._scans.block_scan import block_scan, show_nans_to_checkify
+from jaxcompact._scans.log_sums import relative_weight
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import run_scan
-from jaxcompact._scans.unsharded import show_nans_to_checkify
 
 Tree = TypeVar("Tree")
-_NAME = "segment_reduce"
+_NAME, _AXIS = "segment_reduce", "the axis of the segments"
 
 
 def segment_reduce(
@@ -76,29 +92,32 @@ def segment_reduce(
     if has_wide_integers(leaves) and not under_jit():
         return computed_at_full_width(_NAME, lambda: segment_reduce(fn, values, offsets, init=init))
     check_indexable(_NAME, f"values has {length} rows", length)
+    for label, x in elements.labelled:
+        check_not_sharded(_NAME, label, x, [0], subject=_AXIS)
     offsets = _check_offsets(offsets, length)
     inits = elements.check_init(init, segments=offsets.shape[0] - 1)
-    for label, x in [("offsets", offsets), *elements.labelled]:
-        check_not_sharded(_NAME, label, x, [0], subject="the axis of the segments")
 
-    read = read_function(elements.combine, leaves, inits, axis=0)
+    read = read_function(combine := elements.combine, leaves, inits, axis=0)
     if length == 0 or offsets.shape[0] == 1:
         results = _only_inits(inits, offsets)
     elif elements.is_logaddexp:
-        results = [log_of_sums(leaves[0], inits[0], _as_indices(offsets, length))]
-    elif isinstance(read, ScalarOperator) and _suits_the_primitive(read, leaves):
+        results = [_log_of_sums(leaves[0], inits[0], offsets)]
+    elif (
+        isinstance(read, ScalarOperator) and read.is_plain and _shapes_agree(read.operator, leaves)
+    ):
         are_ones = all(isinstance(x, int | float) and x == 1 for x in jax.tree.leaves(init))
         results = _by_the_primitive(read.operator, leaves, inits, offsets, are_ones)
     elif is_on_a_mesh(*leaves, offsets) and not under_jit():
         # Only under jit can the arrays that this adds, such as the resets, follow the mesh.
-        results = call_jitted(functools.partial(_by_a_scan, elements), leaves, inits, offsets)
+        results = call_jitted(functools.partial(_by_a_scan, combine), leaves, inits, offsets)
     else:
         with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
-            results = _by_a_scan(elements, leaves, inits, offsets)
+            results = _by_a_scan(combine, leaves, inits, offsets)
     return elements.tree.unflatten(results)
 
 
 def _check_offsets(offsets: Any, length: int) -> Array:
+    """Bad offsets are an error if they can be read. Otherwise they are made valid."""
     offsets = check_array(_NAME, "offsets", offsets)
     if not jnp.issubdtype(offsets.dtype, jnp.integer):
         raise TypeError(
@@ -110,15 +129,15 @@ def _check_offsets(offsets: Any, length: int) -> Array:
             f"{_NAME}: offsets must have one axis, and one entry more than there are segments, got "
             f"shape {offsets.shape}. Use jax.vmap for a batch."
         )
+    check_not_sharded(_NAME, "offsets", offsets, [0], subject=_AXIS)
     if is_known(offsets) and not is_symbolic(length):
         with computing_known(offsets):
             # NumPy checks its own arrays, since JAX would wrap their 64-bit integers.
             are_valid = _are_valid if isinstance(offsets, np.ndarray) else _are_valid_on_device
             if not read_count(_NAME, are_valid(offsets, length)):
                 raise ValueError(_describe_bad_offset(jax.device_get(offsets), length))
-    elif not is_known(offsets):
-        return _shown_to_checkify(offsets, length)
-    return offsets
+        return offsets
+    return _made_valid(_shown_to_checkify(offsets, length), length)
 
 
 @functools.partial(inlined_jit, static_argnames="length")
@@ -163,16 +182,27 @@ def _as_indices(offsets: Array, length: int) -> Array:
     return offsets if offsets.dtype == index_dtype() else clamp_to_index(offsets, length)
 
 
+@functools.partial(inlined_jit, static_argnames="length")
+def _made_valid(offsets: Array, length: int) -> Array:
+    """Clamps the offsets to `[0, length]`, and raises them to their running maximum."""
+    offsets = _as_indices(offsets, length)
+    bound = functools.partial(lax.full_like, offsets)
+    # This avoids min and max, since jet's rules for those fail on integers.
+    offsets = lax.select(offsets < bound(0), bound(0), offsets)
+    offsets = lax.select(offsets > bound(length), bound(length), offsets)
+    return block_scan(named_operator(NamedScan.CUMMAX, offsets.dtype), [offsets], [], Direction(0))[
+        0
+    ]
+
+
 def _independent_groups(operator: Operator) -> list[list[int]]:
     """The leaves, in groups that don't read each other."""
     return independent_groups(range(len(operator.dtypes)), operator.leaves_read)
 
 
-def _suits_the_primitive(read: ScalarOperator, leaves: Sequence[Array]) -> bool:
-    """A costly step, such as a division, is left to a scan, which shows it to checkify."""
-    if not read.is_plain or not read.operator.names <= CHEAP:
-        return False
-    groups = _independent_groups(read.operator)
+def _shapes_agree(operator: Operator, leaves: Sequence[Array]) -> bool:
+    """Whether the leaves that read each other have one shape, as the primitive needs."""
+    groups = _independent_groups(operator)
     return all(len({leaves[k].shape for k in group}) == 1 for group in groups)
 
 
@@ -194,34 +224,61 @@ def _by_the_primitive(
         reduced = reduce_segments(
             own, own_leaves, own_inits, offsets, inits_are_ones=inits_are_ones
         )
-        show_nans_to_checkify(own, lax.stop_gradient(reduced))
+        if own.names <= CHEAP:
+            show_nans_to_checkify(own, lax.stop_gradient(reduced))
+        else:  # A scan shows checkify a division by zero too. It is dead code, and is dropped.
+            _by_a_scan(own.by_steps, *lax.stop_gradient((own_leaves, own_inits)), offsets)
         results.update(zip(group, reduced, strict=True))
     return [results[k] for k in range(len(leaves))]
 
 
 def _by_a_scan(
-    elements: Combinable, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
+    combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], offsets: Array
 ) -> list[Array]:
     def scan(leaves: Sequence[Array], resets: Array) -> list[Array]:
-        return run_scan(elements.combine, leaves, [], Direction(0), resets)
+        return run_scan(combine, leaves, [], Direction(0), resets)
 
     leaves, offsets = _without_outside_rows(leaves, offsets)
     # A total that is rounded to a half float could overflow, or lose what the init would cancel.
     starts_from_inits = any(map(is_narrow_float, leaves))
-    return reduce_by_scan(scan, elements.combine, leaves, inits, offsets, starts_from_inits)
+    return reduce_by_scan(scan, combine, leaves, inits, offsets, starts_from_inits)
 
 
 @jax.jit
 def _without_outside_rows(leaves: Sequence[Array], offsets: Array) -> tuple[list[Array], Array]:
-    """Returns the leaves with a stand-in for each row outside all segments, and valid offsets.
+    """Returns the leaves with a stand-in for each row outside all segments, and the offsets.
 
     A NaN in such a row would reach checkify, and the gradient of what the function closes over.
     The stand-in is the first row that lies in a segment, or else a row of ones.
     """
     length = leaves[0].shape[0]
-    offsets = valid_offsets(_as_indices(offsets, length), length)
+    offsets = _as_indices(offsets, length)
     outside = is_outside(offsets, length)
     with_ones = where_flagged(outside, [lax.full_like(x, 1) for x in leaves], leaves)
     first = jnp.where(offsets[:1] < offsets[-1:], offsets[:1], jnp.zeros_like(offsets[:1]))
     stand_ins = lax.stop_gradient([take(x, first) for x in with_ones])
     return where_flagged(outside, stand_ins, leaves), offsets
+
+
+@jax.jit
+def _log_of_sums(values: Array, init: Array, offsets: Array) -> Array:
+    """Reduces by logaddexp, relative to each segment's maximum, as `cumlogsumexp` does."""
+    length, wide = values.shape[0], at_least_float32(values.dtype)
+    offsets = _as_indices(offsets, length)
+    nothing = lax.full_like(values, -np.inf, wide)
+    (x,) = where_flagged(is_outside(offsets, length), [nothing], [values.astype(wide)])
+
+    def reduce(named: NamedScan, rows: Array, inits: Array) -> Array:
+        return reduce_segments(named_operator(named, rows.dtype), [rows], [inits], offsets)[0]
+
+    peak = reduce(NamedScan.CUMMAX, *lax.stop_gradient((x.real, init.astype(wide).real)))
+    start = broadcast_alike(init.astype(wide), peak)[0]
+    terms, peaks = (x, start), (spread_over_rows(peak, offsets, length), peak)
+    # Terms that equal the maximum are counted apart, so that log1p keeps the others' last digits.
+    ties = [(y == p.astype(wide)).astype(wide) for y, p in zip(terms, peaks, strict=True)]
+    others = map(jnp.subtract, map(relative_weight, terms, peaks), ties)
+    excess = reduce(NamedScan.CUMSUM, *others) + (reduce(NamedScan.CUMSUM, *ties) - 1)
+    is_void = excess == -1
+    logarithm = peak.astype(wide) + jnp.log1p(choose(is_void, np.zeros((), wide), excess))
+    results = choose(is_void, np.asarray(-np.inf, wide), logarithm)
+    return where_flagged(offsets[1:] == offsets[:-1], [start], [results])[0].astype(values.dtype)

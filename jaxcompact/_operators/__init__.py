@@ -2,6 +2,6 @@
 
 `reader` traces the function into a `program.Program`, or for a scan an `operator.Operator`. A
 function of whole arrays gets an `outline` instead, and `unrolling` turns that into scalar steps if
-the arrays are small. `precision` says which operators may use wider floats, and `rewrites` which
-ones XLA may round otherwise than a kernel would.
+the arrays are small. `precision` says how the steps may round, `wide_range` keeps products in
+range, and `directions` pairs up the elements that an operator combines.
 """

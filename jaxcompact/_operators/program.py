@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.jax_compat import core
+from jaxcompact._core.types import at_least_float32
 
 BackendValue = TypeVar("BackendValue")
 Widen = Callable[[np.dtype], np.dtype]
@@ -123,8 +124,3 @@ class Program:
             return step.primitive.bind(*broadcast_alike(*inputs), **dict(step.params))
 
         return self.evaluate(arguments, run)
-
-
-def at_least_float32(dtype: np.dtype) -> np.dtype:
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype

@@ -1,4 +1,9 @@
-"""Reads a user's function, traced on arrays, as a program on scalars."""
+"""Reads a user's function, traced on arrays, as a program on scalars.
+
+It tracks axes through the function, to check that only corresponding elements are combined. The
+leaves are aligned from their first axis on, so that (T,) and (T, 1) both match (T, D). Each axis
+of a closed-over array is matched to a leaf axis by the operations that combine the two.
+"""
 
 import dataclasses
 import functools
@@ -10,11 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core, jaxpr_of
-from jaxcompact._core.resets import Combine, with_resets
 from jaxcompact._core.types import NO_MESH
-from jaxcompact._operators import axis_tracking
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.directions import Combine
+from jaxcompact._operators.operator import NamedScan, Operator, with_resets
 from jaxcompact._operators.program import CHEAP, COSTLY, Program, Step
 
 PLAIN_CALLS = ("jit", "closed_call")
@@ -27,6 +30,75 @@ _BY_ONLY_STEP = {
     "max": NamedScan.CUMMAX,
     "min": NamedScan.CUMMIN,
 }
+
+RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
+
+
+class Misaligned(Exception):
+    pass
+
+
+@dataclasses.dataclass(eq=False)
+class Axis:
+    """An axis along which a value varies."""
+
+    place: int | None = None  # the index of the matching leaf axis, once that is known
+    same_as: "Axis | None" = None
+
+    @property
+    def root(self) -> "Axis":
+        return self.same_as.root if self.same_as else self
+
+
+Axes = Sequence[Axis | None]  # None for an axis along which the value is constant
+
+
+def axes_of_leaf(shape: Sequence[int]) -> Axes:
+    return [None if length == 1 else Axis(place) for place, length in enumerate(shape)]
+
+
+def axes_of_constant(shape: Sequence[int]) -> Axes:
+    return [None if length == 1 else Axis() for length in shape]
+
+
+def meet(operands: Sequence[Axes]) -> Axes:
+    """The axes of an elementwise result. Operands have one rank, or are scalars."""
+    return [_identify(axes) for axes in zip(*filter(len, operands), strict=True)]
+
+
+def _identify(axes: Axes) -> Axis | None:
+    roots = list(dict.fromkeys(axis.root for axis in axes if axis))
+    places = {root.place for root in roots} - {None}
+    if len(places) > 1:
+        raise Misaligned
+    for other in roots[1:]:
+        other.same_as = roots[0]
+    if places:
+        roots[0].place = places.pop()
+    return roots[0] if roots else None
+
+
+def after_reshape(eqn: Any, axes: Axes) -> Axes:
+    """The axes of the result of one of `RESHAPES`. It may only broadcast or change unit axes."""
+    before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+    if eqn.primitive.name == "broadcast_in_dim":
+        moved = dict(zip(eqn.params["broadcast_dimensions"], axes, strict=True))
+        return [moved.get(k) for k in range(len(after))]
+    lengths = lambda shape: [length for length in shape if length != 1]
+    transposes = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
+    if transposes or lengths(before) != lengths(after):
+        raise Misaligned
+    in_order = (axis for axis, length in zip(axes, before, strict=True) if length != 1)
+    return [None if length == 1 else next(in_order) for length in after]
+
+
+def aligned_shape(shape: Sequence[int], axes: Axes, ndim: int) -> tuple[int, ...]:
+    """A constant's shape at rank `ndim`, with each axis at the index of the matching leaf axis."""
+    lengths = {axis.root.place: n for axis, n in zip(axes, shape, strict=True) if axis}
+    places = [place for place in lengths if place is not None]
+    if len(places) != sum(axis is not None for axis in axes) or places != sorted(places):
+        raise Misaligned
+    return tuple(lengths.get(place, 1) for place in range(ndim))
 
 
 class Reading(NamedTuple):
@@ -48,12 +120,11 @@ def read_operator(
     try:
         program = reader.program(traced)
         constants = [
-            (value, axis_tracking.aligned_shape(np.shape(value), axes, ndim))
-            for value, axes in reader.constants
+            (value, aligned_shape(np.shape(value), axes, ndim)) for value, axes in reader.constants
         ]
     except _NotScalar as reason:
         return str(reason)
-    except axis_tracking.Misaligned:
+    except Misaligned:
         return "it combines elements along different axes"
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
@@ -99,7 +170,7 @@ def recognised(operator: Operator) -> Operator:
 
 @functools.lru_cache(maxsize=256)
 def operator_with_resets(operator: Operator) -> Operator:
-    """`resets.with_resets` as steps. They are used only for values, so `isolate` does nothing."""
+    """`with_resets` as steps. They are used only for values, so `isolate` does nothing."""
     segmented = with_resets(operator.by_steps, isolate=lambda flags, leaves: leaves)
     combine = functools.partial(operator.keeping_broadcasts, segmented)
     steps = operator_from(combine, [*operator.dtypes, np.dtype(bool)], operator.named)
@@ -114,7 +185,7 @@ def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
     reader = _Reader(inlines_numbers=False)
     try:
         program = reader.program(traced)
-    except (_NotScalar, axis_tracking.Misaligned):
+    except (_NotScalar, Misaligned):
         return None
     scalars = [value for value, _ in reader.constants]
     return (program, scalars) if all(scalar.size == 1 for scalar in scalars) else None
@@ -129,7 +200,7 @@ class _Value(NamedTuple):
 
     is_argument: bool
     place: int  # the index among the arguments, or among the steps
-    axes: axis_tracking.Axes
+    axes: Axes
 
 
 @dataclasses.dataclass
@@ -138,7 +209,7 @@ class _Reader:
 
     inlines_numbers: bool = True
     inlines_arrays: bool = True  # whether to inline JAX arrays of one element too
-    constants: list[tuple[Any, axis_tracking.Axes]] = dataclasses.field(default_factory=list)
+    constants: list[tuple[Any, Axes]] = dataclasses.field(default_factory=list)
     arguments: list[np.dtype] = dataclasses.field(default_factory=list)
     steps: list[tuple[Step, Sequence[_Value]]] = dataclasses.field(default_factory=list)
     own_derivatives: set[str] = dataclasses.field(default_factory=set)
@@ -147,10 +218,10 @@ class _Reader:
         avals = [var.aval for var in jaxpr_of(traced).invars]
         if not all(isinstance(aval.dtype, np.dtype) for aval in avals):
             raise _NotScalar("a leaf is no array of numbers")
-        leaves = [self._add_argument(a.dtype, axis_tracking.axes_of_leaf(a.shape)) for a in avals]
+        leaves = [self._add_argument(a.dtype, axes_of_leaf(a.shape)) for a in avals]
         results = self._read(jaxpr_of(traced), traced.consts, leaves)
         for result, aval in zip(results, traced.out_avals, strict=True):
-            axis_tracking.meet([result.axes, axis_tracking.axes_of_leaf(aval.shape)])
+            meet([result.axes, axes_of_leaf(aval.shape)])
         steps = [dataclasses.replace(s, inputs=self._numbers(inputs)) for s, inputs in self.steps]
         return Program(tuple(self.arguments), tuple(steps), self._numbers(results))
 
@@ -188,14 +259,14 @@ class _Reader:
             return outs
         if name in _UNCHANGING:
             return inputs[: len(eqn.outvars)]
-        if name in axis_tracking.RESHAPES:
-            return [inputs[0]._replace(axes=axis_tracking.after_reshape(eqn, inputs[0].axes))]
+        if name in RESHAPES:
+            return [inputs[0]._replace(axes=after_reshape(eqn, inputs[0].axes))]
         if name not in CHEAP | COSTLY or eqn.params.get("out_dtype") is not None:
             raise _NotScalar(f"it uses '{name}', which is not known to be elementwise")
         params: Mapping[str, Any] = {} if name == "convert_element_type" else eqn.params
         dtype, axes = (
             eqn.outvars[0].aval.dtype,
-            axis_tracking.meet([value.axes for value in inputs]),
+            meet([value.axes for value in inputs]),
         )
         to_float = name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
         if to_float and (constant := self._real_constant(inputs[0])) is not None:
@@ -218,7 +289,7 @@ class _Reader:
     def _constant(self, value: Any, aval: Any) -> _Value:
         if not (isinstance(aval, ShapedArray) and isinstance(aval.dtype, np.dtype)):
             raise _NotScalar("it closes over something that is no array of numbers")
-        axes = axis_tracking.axes_of_constant(aval.shape)
+        axes = axes_of_constant(aval.shape)
         left_out = Tracer if self.inlines_arrays else jax.Array
         if self.inlines_numbers and aval.size == 1 and not isinstance(value, left_out):
             bits = np.asarray(jax.device_get(value)).astype(aval.dtype).tobytes()
@@ -233,10 +304,10 @@ class _Reader:
         step, _ = self.steps[value.place]
         return step.value if step.name == "constant" and step.dtype.kind != "c" else None
 
-    def _add_step(self, step: Step, inputs: Sequence[_Value], axes: axis_tracking.Axes) -> _Value:
+    def _add_step(self, step: Step, inputs: Sequence[_Value], axes: Axes) -> _Value:
         self.steps.append((step, inputs))
         return _Value(is_argument=False, place=len(self.steps) - 1, axes=axes)
 
-    def _add_argument(self, dtype: np.dtype, axes: axis_tracking.Axes) -> _Value:
+    def _add_argument(self, dtype: np.dtype, axes: Axes) -> _Value:
         self.arguments.append(dtype)
         return _Value(is_argument=True, place=len(self.arguments) - 1, axes=axes)

@@ -15,10 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import choose
-from jaxcompact._core.resets import zeroed
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._core.broadcasts import choose, zeroed
+from jaxcompact._operators.operator import NamedScan, Operator
 
 Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
 

@@ -5,10 +5,9 @@ from typing import Any, TypeVar, cast
 
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.resets import check_resets
-from jaxcompact._checks.shardings import check_shardings
-from jaxcompact._core.directions import Direction
-from jaxcompact._scans.elements import check_elements
+from jaxcompact._core.checks import check_shardings
+from jaxcompact._operators.directions import Direction
+from jaxcompact._scans.arguments import check_elements, check_resets
 from jaxcompact._scans.log_sums import running_log_sum
 from jaxcompact._scans.run_scan import run_scan
 

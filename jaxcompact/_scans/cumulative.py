@@ -9,15 +9,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcompact._checks.arrays import check_axis, check_numbers
-from jaxcompact._checks.resets import check_resets
-from jaxcompact._checks.shardings import check_shardings
 from jaxcompact._core.broadcasts import broadcast_alike, with_rank
-from jaxcompact._core.directions import Direction
+from jaxcompact._core.checks import check_axis, check_numbers, check_shardings
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import replicated
 from jaxcompact._core.types import full_position
-from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._scans.arguments import check_resets
 from jaxcompact._scans.log_sums import running_log_sum
 from jaxcompact._scans.run_scan import run_scan
 

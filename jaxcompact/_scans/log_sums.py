@@ -14,14 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import broadcast_alike, choose, sharded_like
-from jaxcompact._core.directions import Direction
+from jaxcompact._core.broadcasts import broadcast_alike, choose, sharded_like, zeroed
+from jaxcompact._core.options import current_options
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.resets import zeroed
-from jaxcompact._core.types import full_position
-from jaxcompact._dispatch.options import current_options
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.program import at_least_float32
+from jaxcompact._core.types import at_least_float32, full_position
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
 from jaxcompact._scans.run_scan import run_scan
 
 

@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.resets import Combine
+from jaxcompact._core.admit import admit
 from jaxcompact._core.types import spec_of, under_jit, varying_axes, with_positions
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.directions import Combine
+from jaxcompact._operators.operator import NamedScan, Operator
 from jaxcompact._operators.reader import named_operator, read_operator, recognised
-from jaxcompact._primitives.admit import admit
-from jaxcompact._primitives.scan_tangents import has_scalar_slopes
+from jaxcompact._scans.tangents import has_scalar_slopes
 
 
 class ArrayOperator(NamedTuple):

@@ -8,10 +8,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._checks.arrays import check_axis, check_numbers
-from jaxcompact._checks.resets import check_resets
-from jaxcompact._checks.shardings import check_shardings
-from jaxcompact._checks.widths import check_nothing_wraps, computed_at_full_width, has_wide_integers
 from jaxcompact._core.broadcasts import (
     also_sharded_like,
     broadcasts_to,
@@ -19,13 +15,20 @@ from jaxcompact._core.broadcasts import (
     sharded_like,
     with_rank,
 )
-from jaxcompact._core.directions import Direction, first_position
+from jaxcompact._core.checks import (
+    check_axis,
+    check_nothing_wraps,
+    check_numbers,
+    check_shardings,
+    computed_at_full_width,
+    has_wide_integers,
+)
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.resets import flags_for
-from jaxcompact._core.types import full_position, under_jit
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.program import at_least_float32
-from jaxcompact._scans.run_scan import one_position, run_scan
+from jaxcompact._core.types import at_least_float32, full_position, under_jit
+from jaxcompact._operators.directions import Direction, first_position
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._scans.arguments import check_resets
+from jaxcompact._scans.run_scan import flags_for, one_position, run_scan
 
 _NAME = "linear_recurrence"
 

@@ -13,21 +13,19 @@ from jaxcompact._core.broadcasts import (
     broadcast_via_float32,
     sharded_like,
     via_float32,
+    where_flagged,
     with_rank,
 )
-from jaxcompact._core.directions import Direction
 from jaxcompact._core.jax_compat import ad
-from jaxcompact._core.resets import Combine, flags_for, where_flagged, with_resets
 from jaxcompact._core.shards import Shards
 from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._core.types import full_position, is_on_a_mesh, spec_of, under_jit, with_positions
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.directions import Combine, Direction
+from jaxcompact._operators.operator import NamedScan, Operator, with_resets
 from jaxcompact._operators.reader import operator_with_resets
-from jaxcompact._scans.own_derivatives import scan_with_own_derivative
 from jaxcompact._scans.read_function import ArrayOperator, ScalarOperator, read_function
 from jaxcompact._scans.sharded import scan_across_shards
-from jaxcompact._scans.unsharded import scan_unsharded
+from jaxcompact._scans.unsharded import scan_unsharded, scan_with_own_derivative
 
 
 def run_scan(
@@ -154,3 +152,13 @@ def one_position(leaf: Array, init: Array | None, axis: int) -> Array:
     to_row = functools.partial(jnp.broadcast_to, shape=shape[:axis] + shape[axis + 1 :])
     row = via_float32(to_row, init.astype(leaf.dtype))
     return sharded_like(jnp.expand_dims(row, axis), leaf)
+
+
+def flags_for(resets: Array, leaves: Sequence[Array], axis: int) -> Array:
+    """`resets` at the leaves' length along `axis`, sharded like the leaves if those all agree."""
+    leaf = min(leaves, key=lambda x: x.ndim)
+    flags = with_rank(resets, leaf.ndim)
+    if flags.shape[axis] != leaf.shape[axis]:
+        flags = jnp.repeat(flags, leaf.shape[axis], axis)
+    agree = len({spec_of(jax.typeof(x))[: leaf.ndim] for x in leaves}) == 1
+    return sharded_like(flags, leaf) if agree else flags

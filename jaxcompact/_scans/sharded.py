@@ -1,22 +1,40 @@
-"""Scans along a sharded axis: scan each shard, scan the shards' totals, and apply the carries."""
+"""Scans along a sharded axis: scan each shard, scan the shards' totals, and apply the carries.
+
+A shard's own products may leave the range where the whole scan's don't. So for `cumprod` and
+`linear_recurrence` each shard's total is held as in `WideRange`, and each shard is then scanned
+from its carry, as a serial loop would go on.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import at_full_length
-from jaxcompact._core.directions import Direction, previous, shifted_in
+from jaxcompact._core.broadcasts import at_full_length, choose, sharded_like, zeroed
+from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.primitive import has_tangent
 from jaxcompact._core.shards import Shards, replicated
 from jaxcompact._core.trace_cache import call_jitted
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.tree_scan import scan_widened
+from jaxcompact._core.types import ceil_div, full_position, is_symbolic
+from jaxcompact._operators.directions import (
+    Direction,
+    at_position,
+    first_position,
+    previous,
+    shifted_in,
+)
+from jaxcompact._operators.operator import NamedScan, Operator
+from jaxcompact._operators.reader import named_operator, operator_with_resets
+from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_parts
+from jaxcompact._scans.description import scan_by_tree, scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
-from jaxcompact._scans.sharded_products import scan_products
 from jaxcompact._scans.unsharded import scan_unsharded
+
+_PIECES = 16  # The product of so many mantissas stays in range, even if they are complex.
 
 
 def scan_across_shards(
@@ -92,3 +110,135 @@ def _scan(
             applied = jax.vmap(apply)(but_for_the_first(carries), but_for_the_first(local))
             applied = [shards.pick(first_shard, x, y) for x, y in zip(local, applied, strict=True)]
         return [shards.join(x, axis) for x in applied]
+
+
+def scan_products(
+    shards: Shards,
+    direction: Direction,
+    operator: Operator,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+) -> list[Array]:
+    """Only the products of `cumprod` or the states of a recurrence are scanned."""
+    axis, scanned = direction.axis, int(operator.is_recurrence)
+    leaves = [shards.spread(x, axis) for x in at_full_length(leaves, axis)]
+    if leaves[0].shape[axis] == 0:
+        return leaves
+    start = inits[scanned] if inits else full_position(leaves[scanned], 1 - scanned, axis)
+    if operator.is_recurrence and not inits:  # Nothing comes before the first decay, even a NaN.
+        (leaves[0],) = zeroed(first_position(leaves, direction).flags, leaves[:1])
+    inclusive = direction._replace(exclusive=False)
+    both = _from_start(shards, inclusive, operator, current_options.value, leaves, start)
+    return [both[direction.exclusive] if k == scanned else x for k, x in enumerate(leaves)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
+def _from_start(
+    shards: Shards,
+    direction: Direction,
+    operator: Operator,
+    options: Options,
+    leaves: Sequence[Array],
+    start: Array,
+) -> tuple[Array, Array]:
+    """The result at each position, and the one before it."""
+    axis, scanned, wide = direction.axis, int(operator.is_recurrence), WideRange(operator)
+
+    def as_inits(state: Array, like: Sequence[Array]) -> list[Array]:
+        others = (full_position(x, k < scanned, axis) for k, x in enumerate(like))
+        return [state if k == scanned else x for k, x in enumerate(others)]
+
+    def go_on(shard: list[Array], carry: Array) -> list[Array]:
+        results = scan_unsharded(operator, shard, as_inits(carry, shard), direction)[scanned]
+        return [results, *shifted_in([results], [carry], direction)]
+
+    with shards.on_mesh(), current_options(options):
+        cut = [shards.cut(x, axis) for x in leaves]
+        totals = jax.vmap(functools.partial(_total, operator, direction))(cut)
+        totals = [replicated(shards.join(x, axis), axis) for x in totals]
+        first = wide.lift(real_parts(as_inits(start, leaves)))
+        exclusive = direction._replace(exclusive=True)
+        before = scan_by_tree(wide.transposable_combine, totals, first, exclusive)
+        carries = from_real_parts(wide.lower(before), operator.dtypes)[scanned]
+        results, befores = jax.vmap(go_on)(cut, shards.cut(carries, axis))
+        return shards.join(results, axis), shards.join(befores, axis)
+
+
+def _jvp(
+    shards: Shards,
+    direction: Direction,
+    operator: Operator,
+    options: Options,
+    primals: Sequence[Any],
+    tangents: Sequence[Any],
+) -> Any:
+    """As on one device, the tangent is a recurrence with the same factors."""
+    (leaves, start), (d_leaves, d_start) = primals, tangents
+    results, before = _from_start(shards, direction, operator, options, leaves, start)
+    recurrence, flags = named_operator(NamedScan.RECURRENCE, results.dtype), []
+    with shards.on_mesh():
+        by_factor, terms = before, []
+        if operator.has_resets:
+            recurrence, flags = operator_with_resets(recurrence), leaves[-1:]
+            at_reset = np.asarray(not operator.is_recurrence, results.dtype)
+            by_factor = choose(flags[0], at_reset, before)
+        if has_tangent(d_leaves[0]):
+            terms.append(d_leaves[0] * by_factor)
+        if operator.is_recurrence and has_tangent(d_leaves[1]):
+            terms.append(d_leaves[1])
+        drive = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(results)
+        d_start = d_start if has_tangent(d_start) else jnp.zeros_like(start)
+        linear = [leaves[0], sharded_like(drive, results), *flags], d_start
+    return (results, before), _from_start(
+        shards, direction, recurrence, options.for_derivatives(), *linear
+    )
+
+
+_from_start.defjvp(_jvp, symbolic_zeros=True)
+
+
+def _total(operator: Operator, direction: Direction, shard: list[Array]) -> list[Array]:
+    """One shard's elements combined, as a lifted element."""
+    wide, factor = WideRange(operator), _product(shard[0], direction)
+    if len(shard) == 1:
+        return factor
+    back = direction._replace(reverse=not direction.reverse)
+    ends = at_position(scan_unsharded(operator, shard, [], direction), 0, back)
+    if operator.is_recurrence:
+        return [*factor, *real_parts(ends[1:])]
+    restarted = functools.partial(choose, ends[-1])
+    return [*map(restarted, wide.split(real_parts(ends[:1])), factor), ends[-1]]
+
+
+def _product(x: Array, direction: Direction) -> list[Array]:
+    """The exponent and the mantissa's parts of the product along the axis."""
+    axis, wide = direction.axis, WideRange(named_operator(NamedScan.CUMPROD, x.dtype))
+    if is_symbolic(x.shape[axis]):
+        scanned = scan_by_tree(wide.combine, wide.split(real_parts([x])), [], Direction(axis))
+        return at_position(scanned, 0, Direction(axis, reverse=True))
+
+    # XLA fuses a split of each piece. It would store a split of the whole, so only the small
+    # arrays that follow take that, which is quicker to compile.
+    pieces = [wide.split(real_parts([piece])) for piece in _in_pieces(x, axis)]
+    exponent = functools.reduce(jnp.add, (piece[0] for piece in pieces))
+    x = functools.reduce(jnp.multiply, (from_real_parts(p[1:], [x.dtype])[0] for p in pieces))
+    window = [_PIECES if k == axis else 1 for k in range(x.ndim)]
+
+    def reduce_windows(y: Array, identity: int, combine: Any) -> Array:
+        return lax.reduce_window(y, y.dtype.type(identity), combine, window, window, "SAME")
+
+    while True:
+        carried, *mantissa = wide.split(real_parts([x]))
+        exponent = wide.add_exponents(exponent, carried)
+        if x.shape[axis] == 1:
+            return [exponent, *mantissa]
+        x = reduce_windows(from_real_parts(mantissa, [x.dtype])[0], 1, lax.mul)
+        exponent = reduce_windows(exponent, 0, lax.add)
+
+
+def _in_pieces(x: Array, axis: int) -> list[Array]:
+    """At most `_PIECES` slices of one length. The last is padded with ones."""
+    length = ceil_div(x.shape[axis], _PIECES)
+    *whole, last = jnp.split(x, list(range(length, x.shape[axis], length)), axis)
+    widths = [(0, (length - last.shape[axis]) * (k == axis), 0) for k in range(x.ndim)]
+    return [*whole, lax.pad(last, np.ones((), x.dtype), widths)]

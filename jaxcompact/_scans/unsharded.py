@@ -2,27 +2,34 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import zero_from_primal
 
-from jaxcompact._backends.interface import not_scalar
-from jaxcompact._core.broadcasts import broadcast_alike, length_along
-from jaxcompact._core.directions import Direction, operand_pairs, shifted_in, start_from_init
-from jaxcompact._core.lengths import is_symbolic
+from jaxcompact._core.broadcasts import broadcast_alike
+from jaxcompact._core.choice import check_fallback_is_allowed, note_tree
+from jaxcompact._core.jax_compat import eval_jaxpr, without_constants
+from jaxcompact._core.options import current_options
+from jaxcompact._core.primitive import without_zeros
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.types import is_on_a_mesh, under_jit, vary_alike
-from jaxcompact._dispatch.choice import check_fallback_is_allowed, note_tree
-from jaxcompact._dispatch.options import current_options
-from jaxcompact._operators.named_scans import NamedScan
-from jaxcompact._operators.operator import STATE, Operator
-from jaxcompact._operators.precision import half_float_widening
-from jaxcompact._operators.program import CHEAP
+from jaxcompact._core.types import is_on_a_mesh, is_symbolic, under_jit, vary_alike
+from jaxcompact._operators.directions import (
+    Combine,
+    Direction,
+    operand_pairs,
+    shifted_in,
+    start_from_init,
+)
+from jaxcompact._operators.operator import STATE, NamedScan, Operator
 from jaxcompact._operators.reader import named_operator, operator_with_resets
-from jaxcompact._operators.tree_scan import scan_by_tree
-from jaxcompact._primitives.array_scan import array_scan
-from jaxcompact._primitives.block_scan import block_scan, block_scan_p
+from jaxcompact._scans.array_scan import array_scan
+from jaxcompact._scans.block_scan import block_scan, block_scan_p, show_to_checkify, tangent_scans
+from jaxcompact._scans.description import not_scalar, scan_by_tree
 from jaxcompact._scans.read_function import ArrayOperator
+from jaxcompact._scans.tangents import inclusive_tangents
 
 
 def scan_unsharded(
@@ -60,7 +67,7 @@ def _by_the_primitive(
     # A segmented sum's values and flags are scanned separately, since only the values are linear.
     parts = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
     results = [y for kept in parts for y in block_scan(operator, leaves, inits, direction, kept)]
-    _show_to_checkify(operator, [*leaves, *inits], direction, results)
+    show_to_checkify(operator, [*leaves, *inits], direction, results)
     return results
 
 
@@ -78,32 +85,44 @@ def _solve_recurrence(
         a, product = broadcast_alike(a, *flags)[0], operator_with_resets(product)
     products, *flags = scan_unsharded(product, [a, *flags], [], direction)
     shown = [jnp.ones_like(states), states, *flags]
-    _show_to_checkify(operator, [*leaves, *inits], direction, shown)
+    show_to_checkify(operator, [*leaves, *inits], direction, shown)
     return [products, states, *flags]
 
 
-def _show_to_checkify(
-    operator: Operator, operands: Sequence[Array], direction: Direction, results: Sequence[Array]
-) -> None:
-    """Repeats enough of a scan with JAX's own primitives, as checkify checks no others.
+def scan_with_own_derivative(
+    operator: Operator,
+    combine: Combine,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    direction: Direction,
+) -> list[Array]:
+    """For a function with a custom derivative, such as jnp.logaddexp.
 
-    Nothing uses the outcome, so it is dropped before the program is compiled.
+    The operator's steps compute the values. Their derivative may differ, so `combine` supplies it.
     """
-    operands, results = lax.stop_gradient((vary_alike(*operands), results))
-    if scan := operator.scan_in_jax:  # A scan of length 1 shows checkify the NaNs, and adds none.
-        if jnp.issubdtype(results[0].dtype, jnp.inexact):
-            scan(results[0][None], axis=0)
-    elif operator.names <= CHEAP:
-        show_nans_to_checkify(operator, results)
-    elif length_along(results, direction.axis) != 0:  # Results can hide a division by zero.
-        widen, count = half_float_widening(operator), len(results)
-        combine = operator.widened(widen).by_steps
-        operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))
-        leaves = start_from_init(combine, operands[:count], operands[count:], direction)
-        combine(*operand_pairs(results, leaves, direction))
+    # The results will all vary over the same mesh axes, and come back as the operator's arguments.
+    leaves, count = vary_alike(*start_from_init(combine, leaves, inits, direction)), len(leaves)
+    inclusive = direction._replace(exclusive=False)
+    # Capture both now: JAX may trace the rule later, when the closure or the options have changed.
+    traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
+    jaxpr = without_constants(traced)
 
+    def step(operands: Sequence[Array]) -> list[Array]:
+        return eval_jaxpr(jaxpr, [], *operands[2 * count :], *operands[: 2 * count])
 
-def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
-    """Runs an operator that doesn't divide on the results' NaNs, and on 1 elsewhere."""
-    nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
-    operator.by_steps(nans, nans)
+    @jax.custom_jvp
+    def scan(*operands: Array) -> list[Array]:
+        with current_options(options):
+            return scan_unsharded(operator, operands[:count], [], inclusive)
+
+    def rule(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
+        results, varied = scan(*operands), without_zeros(tangents)
+        scans = tangent_scans(options)
+        found = inclusive_tangents(operator, step, operands, varied, results, inclusive, *scans)
+        return results, [
+            found[k] if k in found else zero_from_primal(y, symbolic_zeros=True)
+            for k, y in enumerate(results)
+        ]
+
+    scan.defjvp(rule, symbolic_zeros=True)
+    return scan(*leaves, *traced.consts)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 
 _LONG_ROW, _LONG_ROWS, _SHORT_ROWS = (5 * TILE + 1013,), (3, 2 * TILE + 811), (37, 1001)
 _CALLS = 3

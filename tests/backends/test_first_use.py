@@ -12,9 +12,10 @@ import pytest
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._backends import first_use
-from jaxcompact._backends.portable.backend import PortableBackend
+from jaxcompact._backends import pallas
+from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._core import jax_compat
+from jaxcompact._core.plans import Backend, Plan
 from tests.support.choices import backends_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM, EmulatedProgram
@@ -100,21 +101,24 @@ def test_sound_kernels_are_checked_once_wherever_the_first_call_is(emulate, name
     assert sorted(program.launched) == [f"jaxcompact_{kernel}" for kernel in KERNELS]
 
 
-class OnTheCpu(PortableBackend):
+class OnTheCpu(Backend):
     """With this, the check compiles and runs for real."""
 
     platform = "cpu"
 
+    def plan(self, call):
+        return call.portable_plan()
+
 
 class OffByOne(OnTheCpu):
-    def plan_scatter(self, call):
-        plan = super().plan_scatter(call)
-        return type(plan)(lambda call: [x + 1 for x in plan.run(call)], plan.form)
+    def plan(self, call):
+        plan, error = super().plan(call), int(isinstance(call, Scatter))
+        return Plan(lambda call: [x + error for x in plan.run(call)], plan.form)
 
 
 def test_callers_in_many_threads_get_one_verdict(untried_kernels):
     with pytest.warns(RuntimeWarning) as warned, concurrent.futures.ThreadPoolExecutor(4) as pool:
-        verdicts = set(pool.map(first_use.why_kernels_fail, [OffByOne] * 4))
+        verdicts = set(pool.map(pallas.why_kernels_fail, [OffByOne] * 4))
     assert len(warned) == len(verdicts) == 1 and "indices are wrong" in verdicts.pop().reason
 
 
@@ -125,9 +129,9 @@ def test_it_runs_on_the_callers_default_device(untried_kernels, monkeypatch):
         seen.extend([jax_compat.get_default_device(), masks["auto"].device])
         return jax.jit(program)
 
-    monkeypatch.setattr(first_use, "_compile", compile_and_note)
+    monkeypatch.setattr(pallas, "_compile", compile_and_note)
     with jax.default_device(last):
-        assert first_use.why_kernels_fail(OnTheCpu) is None
+        assert pallas.why_kernels_fail(OnTheCpu) is None
     assert seen == [last, last] and last != jax.devices("cpu")[0]
 
 
@@ -136,8 +140,8 @@ def test_it_avoids_a_device_on_which_the_process_has_nothing(monkeypatch, used, 
     stats = [{"bytes_in_use": 256 * (k in used)} for k in range(3)]
     devices = [types.SimpleNamespace(id=k, memory_stats=stats[k].copy) for k in range(3)]
     monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
-    monkeypatch.setattr(first_use, "get_default_device", lambda: devices[0])
-    assert first_use.device_to_check("cpu").id == chosen
+    monkeypatch.setattr(pallas, "get_default_device", lambda: devices[0])
+    assert pallas.device_to_check("cpu").id == chosen
 
 
 @pytest.mark.parametrize("text", ["RESOURCE_EXHAUSTED: no room", "INTERNAL: out of memory"])
@@ -146,16 +150,16 @@ def test_memory_that_runs_out_leaves_no_verdict(untried_kernels, monkeypatch, te
         raise jax.errors.JaxRuntimeError(text)
 
     with monkeypatch.context() as patch, pytest.raises(jax.errors.JaxRuntimeError):
-        patch.setattr(first_use, "_compile", run_out)
-        first_use.why_kernels_fail(OnTheCpu)
-    assert first_use.why_kernels_fail(OnTheCpu) is None
+        patch.setattr(pallas, "_compile", run_out)
+        pallas.why_kernels_fail(OnTheCpu)
+    assert pallas.why_kernels_fail(OnTheCpu) is None
 
 
 @pytest.mark.slow
 def test_settings_for_the_whole_process_do_not_fail_it():
     code = f"""import runpy
 tests = runpy.run_path({__file__!r})
-print(tests["first_use"].why_kernels_fail(tests["OnTheCpu"]))"""
+print(tests["pallas"].why_kernels_fail(tests["OnTheCpu"]))"""
     strict = {"JAX_TRANSFER_GUARD": "disallow_explicit", "JAX_NUMPY_DTYPE_PROMOTION": "strict"}
     modes = {"JAX_DISABLE_JIT": "1", "JAX_ENABLE_X64": "1", "JAX_DEBUG_NANS": "1"}
     assert python("-c", code, JAX_PLATFORMS="cpu", **strict, **modes) == "None\n"
@@ -176,9 +180,9 @@ def test_the_real_kernels_pass_where_the_whole_process_checks_for_leaks(emulate)
 
 
 def test_it_runs_nothing_across_processes_or_without_a_device(untried_kernels, monkeypatch):
-    assert first_use.device_to_check("rocm") is None
+    assert pallas.device_to_check("rocm") is None
     monkeypatch.setattr(jax, "process_count", lambda _: 2)
-    assert first_use.why_kernels_fail(OffByOne) is None
+    assert pallas.why_kernels_fail(OffByOne) is None
 
 
 def lose_the_module(monkeypatch):

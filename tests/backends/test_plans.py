@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.interface import Hazard, Plan, Refusal
-from jaxcompact._backends.portable.backend import PortableBackend
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._compaction.scatter import Scatter
+from jaxcompact._compaction.tile_count import TileCount
+from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.plans import Backend, Hazard, Plan, Refusal
 from jaxcompact._explain import choices_of
+from jaxcompact._scans.block_scan import SumCounts
+from jaxcompact._scans.description import BlockScan
 from tests.support.choices import backends_of, last_path
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.emulator import compiler
@@ -23,20 +26,18 @@ MASK = random_mask(20_011, 0.5)
 find = functools.partial(jaxcompact.findall, size=9000)
 
 
-class NewBackend(PortableBackend):
+def plan_from_one(call):
+    return Plan(lambda call: [x + 1 for x in call.portable_plan().run(call)], "from 1")
+
+
+class NewBackend(Backend):
     """It has a scatter of its own, which adds 1 to each index, and it refuses every scan."""
 
     name, platform, hardware = "new", "cpu", "a CPU"
 
     def __init__(self, refusal):
-        self.refusal = refusal
-
-    def plan_block_scan(self, call):
-        return self.refusal
-
-    def plan_scatter(self, call):
-        portable = super().plan_scatter(call)
-        return Plan(lambda call: [x + 1 for x in portable.run(call)], "from 1")
+        refusals = dict.fromkeys([SumCounts, BlockScan], lambda call: refusal)
+        self.planners = {TileCount: TileCount.portable_plan, Scatter: plan_from_one, **refusals}
 
 
 def on_the_cpu(x):
@@ -44,7 +45,7 @@ def on_the_cpu(x):
 
 
 def test_a_backend_needs_only_its_entry_in_the_list():
-    candidates = NewBackend(Refusal("no")), *Options().candidates
+    candidates = NewBackend(Refusal("no")), *Options().backends
     with current_options(Options(simd=True, candidates=candidates)):
         assert_same(find(on_the_cpu(MASK)), flat_indices(MASK, 9000) + 1)
         choices = choices_of(find, on_the_cpu(MASK))

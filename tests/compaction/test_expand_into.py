@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.choices import primitives_of
 from tests.support.reference import (
     assert_same,

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
 from jaxcompact._core.jax_compat import jaxpr_of, pe
+from jaxcompact._core.plans import TILE
 from tests.support.modes import MODES
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.tiers import SLOW, on_compacting_backends, quick_first

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.conformance import check_round_trip
 from tests.support.reference import (
     assert_same,

@@ -7,7 +7,7 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.reference import assert_same, compacted, expanded, random_mask, rowwise
 from tests.support.tiers import SLOW, on_compacting_backends
 

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import strategies as st
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.reference import (
     assert_same,
     assert_same_bits,

@@ -117,8 +117,10 @@ def cases(names):
 @cases(STEPS)
 def test_scans(build, name, shape):
     operands, scan = draw(name, *shape), functools.partial(getattr(jaxcompact, name), axis=1)
-    references = (serially(name, operands, dtype) for dtype in (np.float32, EXACT))
-    assert_finite_where_serial(build(scan, *operands)(*operands), *references)
+    serial, exact = (serially(name, operands, dtype) for dtype in (np.float32, EXACT))
+    has_overflowed = np.logical_or.accumulate(abs(exact) >= IN_RANGE, 1)
+    exact[has_overflowed & (serial == 0)] = np.inf  # This is the exception.
+    assert_finite_where_serial(build(scan, *operands)(*operands), serial, exact)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.grouping_reference import (
     grouped,
     random_keys,

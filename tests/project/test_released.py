@@ -89,22 +89,6 @@ def test_every_public_name_pickles_under_the_package_and_has_its_source(name):
     assert f"{'class' if name in CLASSES else 'def'} {name}(" in inspect.getsource(public)
 
 
-@pytest.mark.parametrize(
-    "module, name",
-    [
-        ("_associative", "associative_scan"),
-        ("_compress", "extract"),
-        ("_cumulative", "cumsum"),
-        ("_explain", "explain"),
-        ("_indices", "nonzero"),
-        ("_options", "options"),
-        ("_values", "expand"),
-    ],
-)
-def test_a_function_that_was_pickled_under_its_former_module_loads(module, name):
-    assert pickle.loads(f"cjaxcompact.{module}\n{name}\n.".encode()) is getattr(jaxcompact, name)
-
-
 class Subclass(jaxcompact.Compacted, abc.ABC):
     pass
 

@@ -8,12 +8,12 @@ import pytest
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._backends.cpu import scatter as cpu_scatter
-from jaxcompact._backends.portable import backend as portable
+from jaxcompact import _selfcheck
+from jaxcompact._backends.cpu import compaction as cpu_compaction
 from jaxcompact._backends.simd import compaction
+from jaxcompact._compaction import scatter
 from jaxcompact._core import jax_compat
-from jaxcompact._selfcheck import command, timings
-from jaxcompact._selfcheck.vector_kernels import try_vector_kernels
+from jaxcompact._selfcheck import timings, try_vector_kernels
 from tests.support.backends import forcing
 
 
@@ -24,20 +24,20 @@ def test_a_sound_device_passes():
 
 
 def test_the_versions_start_with_the_packages_own():
-    assert command._versions()[0].startswith(f"jaxcompact {jaxcompact.__version__}, jax ")
+    assert _selfcheck._versions()[0].startswith(f"jaxcompact {jaxcompact.__version__}, jax ")
 
 
 def test_every_operation_is_checked():
-    checked = {check.name.split()[0] for check in command.checks()}
+    checked = {check.name.split()[0] for check in _selfcheck.checks()}
     others = {"Compacted", "Grouped", "Runs", "explain", "options"}
     assert checked == set(jaxcompact.__all__) - others
 
 
 @pytest.fixture
 def only_nonzero(monkeypatch):
-    first = command.checks()[:1]
-    monkeypatch.setattr(command, "checks", lambda: first)
-    monkeypatch.setattr(command, "try_vector_kernels", lambda _: ["the vector kernels' trial"])
+    first = _selfcheck.checks()[:1]
+    monkeypatch.setattr(_selfcheck, "checks", lambda: first)
+    monkeypatch.setattr(_selfcheck, "try_vector_kernels", lambda _: ["the vector kernels' trial"])
     jax.clear_caches()
     with jax.default_device(jax.devices("cpu")[0]):
         yield
@@ -62,9 +62,9 @@ def refusing(_):
 def test_a_fault_fails_with_the_options_that_avoid_it(
     only_nonzero, monkeypatch, capsys, fault, line
 ):
-    monkeypatch.setattr(portable, "scatter", fault(portable.scatter))
+    monkeypatch.setattr(scatter, "_scatter_portably", fault(scatter._scatter_portably))
     with forcing("portable"):  # It stands in for the kernels, as a path that "xla" leaves.
-        assert command.main([]) == 1
+        assert _selfcheck.main([]) == 1
     output = capsys.readouterr().out
     assert line in output and 'with jaxcompact.options(backend="xla"):' in output
 
@@ -72,8 +72,8 @@ def test_a_fault_fails_with_the_options_that_avoid_it(
 @pytest.mark.cpu
 @pytest.mark.slow
 def test_a_fault_that_no_option_avoids(only_nonzero, monkeypatch, capsys):
-    monkeypatch.setattr(cpu_scatter, "in_loops", off_by_one(cpu_scatter.in_loops))
-    assert command.main([]) == 1
+    monkeypatch.setattr(cpu_compaction, "in_loops", off_by_one(cpu_compaction.in_loops))
+    assert _selfcheck.main([]) == 1
     assert (
         "No option avoids it. Use JAX's own functions in place of nonzero"
         in capsys.readouterr().out
@@ -89,7 +89,7 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
     monkeypatch.setattr(timings, "milliseconds", milliseconds)
     monkeypatch.setattr(timings, "timed_length", lambda: 9000)
     with jaxcompact.options(simd=False):
-        verdict, *times, advice = try_vector_kernels(command.checks())
+        verdict, *times, advice = try_vector_kernels(_selfcheck.checks())
     assert "the 1 checks that they serve pass" in verdict and "JAXCOMPACT_SIMD=1" in advice
     assert len(times) == 4 and all(" 3.0x " in line for line in times)
 
@@ -98,11 +98,11 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(compaction, "scatter", off_by_one(compaction.scatter))
     with jaxcompact.options(simd=False):
-        problem, advice = try_vector_kernels(command.checks())
+        problem, advice = try_vector_kernels(_selfcheck.checks())
     assert "first at 8200" in problem and advice.startswith("Leave them off")
     with jaxcompact.options(simd=True):
-        assert try_vector_kernels(command.checks())[0].startswith("They are on")
-        assert command.main([]) == 1
+        assert try_vector_kernels(_selfcheck.checks())[0].startswith("They are on")
+        assert _selfcheck.main([]) == 1
     assert "pass without the vector kernels" in capsys.readouterr().out
 
 
@@ -113,35 +113,35 @@ def test_without_llvmlite_it_names_the_extra(a_new_process, monkeypatch):
 
 @pytest.mark.slow
 def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsys):
-    monkeypatch.setattr(command, "timing_table", list)
-    assert command.main([]) == 0
+    monkeypatch.setattr(timings, "timing_table", list)
+    assert _selfcheck.main([]) == 0
     output = capsys.readouterr().out
     assert f"JAX {jax.__version__} is newer than any tested, but XLA still compiles" in output
     assert "the vector kernels' trial" in output
 
 
 def test_the_verdict_comes_first_and_the_paths_only_on_request(only_nonzero, monkeypatch, capsys):
-    monkeypatch.setattr(command, "timing_table", lambda: ["the times"])
-    assert command.main([]) == 0
+    monkeypatch.setattr(timings, "timing_table", lambda: ["the times"])
+    assert _selfcheck.main([]) == 0
     short = capsys.readouterr().out
     assert short.startswith("All checks passed") and short.splitlines()[2] == "  the times"
     assert "Unusual" not in short and "jaxcompact_scatter" not in short
-    assert command.main(["--verbose"]) == 0
+    assert _selfcheck.main(["--verbose"]) == 0
     long, progress = capsys.readouterr()
     assert long.startswith(short) and "jaxcompact_scatter" in long and progress.endswith(" ok\n")
 
 
 def test_interpreted_loops_are_named(no_native_loops, only_nonzero):
     with forcing("xla"):
-        (line,) = command._unusual({c.name: command._choices(c) for c in command.checks()})
-    assert "nonzero" in line and command.why_loops_are_slow().reason in line
+        (line,) = _selfcheck._unusual({c.name: _selfcheck._choices(c) for c in _selfcheck.checks()})
+    assert "nonzero" in line and _selfcheck.why_loops_are_slow().reason in line
 
 
 @pytest.mark.parametrize("newest, lines", [((0, 1), 1), (jax.__version_info__, 0)])
 def test_an_accelerator_goes_by_the_newest_jax_of_the_kernels(monkeypatch, newest, lines):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax_compat, "NEWEST_TESTED_WITH_PALLAS", newest)
-    assert len(command._unusual({})) == lines
+    assert len(_selfcheck._unusual({})) == lines
 
 
 def test_a_call_that_is_slower_than_jaxs_own_is_flagged(monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.interface import Hazard
+from jaxcompact._core.plans import Hazard
 from jaxcompact._operators.precision import why_not_widened
 from jaxcompact._operators.reader import read_operator
 from tests.support.meshes import make_mesh, shard

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 import jaxcompact
 from devtools.hlo import collectives, peak_bytes
 from devtools.sharded_calls import compile_call
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.backends import forcing
 from tests.support.choices import backends_of
 from tests.support.meshes import make_mesh, shard, spec

@@ -6,9 +6,9 @@ import functools
 import jax
 
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.simd.backend import SimdBackend
+from jaxcompact._backends.simd import SimdBackend
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._core.options import Options, current_options
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
 from tests.support.tpu.interpreter import InterpretedProgram
@@ -55,7 +55,7 @@ def no_kernels():
 
 @functools.cache
 def _simd_options(tuning):
-    candidates = (SimdBackend(tuning) if b.name == "simd" else b for b in Options().candidates)
+    candidates = (SimdBackend(tuning) if b.name == "simd" else b for b in Options().backends)
     return Options(simd=True, candidates=tuple(candidates))
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.reference import (
     assert_same,
     assert_same_bits,

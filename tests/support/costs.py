@@ -14,7 +14,7 @@ import numpy as np
 import jaxcompact
 from devtools.tables import table
 from devtools.tunings import SWEEP, tuned
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._core.options import Options, current_options
 from tests.support import variants
 from tests.support.emulator import sass
 from tests.support.emulator.program import EmulatedProgram

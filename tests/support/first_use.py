@@ -6,18 +6,18 @@ from unittest import mock
 
 import jax
 
-from jaxcompact._backends import first_use
+from jaxcompact._backends import pallas
 from jaxcompact._backends.gpu import support
 from tests.support.emulator.program import SM, EmulatedProgram
 
 
 @contextlib.contextmanager
 def unchecked():
-    first_use._verdict.cache_clear()
+    pallas._verdict.cache_clear()
     try:
         yield
     finally:
-        first_use._verdict.cache_clear()
+        pallas._verdict.cache_clear()
 
 
 @contextlib.contextmanager
@@ -31,8 +31,8 @@ def checking_in_the_emulator(sm=SM, **settings):
 
     with (
         unchecked(),
-        mock.patch.object(first_use, "_compile", compile_for_the_emulator),
-        mock.patch.object(first_use, "device_to_check", device),
+        mock.patch.object(pallas, "_compile", compile_for_the_emulator),
+        mock.patch.object(pallas, "device_to_check", device),
         mock.patch.object(support, "device_to_check", device),
     ):
         yield programs

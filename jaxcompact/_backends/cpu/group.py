@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.calls import Group
 from jaxcompact._backends.cpu.loops import count_up, read
-from jaxcompact._backends.groups import buckets_of
+from jaxcompact._grouping.group_by import Group, buckets_of
 
 RecordMove = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> out
 

@@ -1,8 +1,12 @@
-"""Asks XLA whether it compiles a function's loops to native code, by compiling the function."""
+"""Asks XLA whether it compiles loops to native code, by compiling them.
+
+A probe asks that once for the backend's own loops, where XLA's rules may have changed.
+"""
 
 import functools
 import os
 import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +14,12 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._backends.cpu import compaction
+from jaxcompact._backends.cpu.group import counting_sort
+from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
+from jaxcompact._core.plans import Refusal
+from jaxcompact._grouping.group_by import Group
 
 # XLA's runtime interprets a list of "thunks", which a serialised executable holds as protocol
 # buffers. A native loop is a kernel there. An interpreted one is a thunk of the kind "while"
@@ -19,6 +28,9 @@ from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
 _WHILE_THUNK = re.compile(rb"\n\x05while\x12.\n.(while[\w.]*)", re.S)
 # Matches the flags that set the size limit for native loops, or that can turn that XLA pass off.
 _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
+
+_LENGTH = 1 << 20  # XLA's rules are stricter for large arrays.
+_INDEX = np.dtype(np.int32)
 
 
 def why_rules_may_differ() -> str | None:
@@ -67,3 +79,30 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
             return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
     return in_fresh_thread(work)
+
+
+@functools.cache
+def why_loops_are_slow() -> Refusal | None:
+    """Returns why loops can't be relied on to be native, or None. A failure also warns, once."""
+    cause = why_rules_may_differ()
+    if cause is None:
+        return None
+    words = jax.ShapeDtypeStruct((_LENGTH // WORD,), np.uint32)
+    if unreadable := why_xla_cannot_tell():
+        reason = f"{cause}, and XLA can't tell whether it compiles loops ({unreadable})"
+    elif not compiles_natively(_sample_loops, words, jax.ShapeDtypeStruct((_LENGTH,), _INDEX)):
+        reason = f"{cause}, and XLA interprets loops"
+    else:
+        return None
+    fix = "Remove that flag" if "XLA_FLAGS" in cause else "Upgrade jaxcompact, or take an older JAX"
+    advice = f"{fix} to get the speed back."
+    message = f"jaxcompact: {reason}. Using slower forms on the CPU. {advice}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return Refusal(reason, advice)
+
+
+def _sample_loops(words: Array, numbers: Array) -> list[Array]:
+    """Runs the backend's largest loop bodies. A toy loop would stay native under a tighter rule."""
+    passes = compaction.every_pass()
+    results = [compaction.find(passes, words, numbers[0], numbers[1], _LENGTH)]
+    return results + counting_sort(Group(numbers, 64, _INDEX, ("indices",)))

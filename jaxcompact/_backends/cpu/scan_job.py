@@ -1,4 +1,4 @@
-"""The input of the CPU's scan forms, for operators on scalars and on arrays alike."""
+"""A scan, with what the CPU's forms need to know of it."""
 
 import dataclasses
 import functools
@@ -11,50 +11,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.calls import ArrayScan, BlockScan
 from jaxcompact._core.broadcasts import length_along
-from jaxcompact._core.directions import Direction, start_from_init
 from jaxcompact._core.jax_compat import ShapedArray
-from jaxcompact._core.resets import Combine
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.directions import Combine, Direction, start_from_init
 from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.precision import half_float_widening, why_not_widened
+from jaxcompact._scans.description import BlockScan
 
 # A float32 sum of this many terms is still right to about a part in 10^5.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["leaves", "inits", "closed_over"],
-    meta_fields=["call", "operator", "direction", "kept", "batch_axes"],
-)
 @dataclasses.dataclass(frozen=True)
-class ScanJob:
-    """One scan. It is a pytree of its arrays, so a form's `run` can be compiled on its own."""
+class ScanJob(BlockScan):
+    """Its operator may be in wider floats than the call's."""
 
-    leaves: Sequence[Array]
-    inits: Sequence[Array]
-    closed_over: Sequence[Array]  # the values that an operator on arrays closes over
-    call: BlockScan | ArrayScan  # Only its operator is used.
-    operator: Operator  # perhaps in wider floats than the call's
-    direction: Direction
-    kept: tuple[int, ...]
     # The axes whose slices are independent, so that a loop may process them separately.
-    batch_axes: tuple[int, ...]
+    batch_axes: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, call: BlockScan | ArrayScan) -> "ScanJob":
-        direction, kept = call.direction, call.kept
-        if isinstance(call, ArrayScan):
-            outline = outline_of(call.step)
-            return cls(call.leaves, [], call.closed_over, call, outline, direction, kept, ())
-        others = tuple(axis for axis in range(len(call.shape)) if axis != direction.axis)
-        return cls(call.leaves, call.inits, [], call, call.operator, direction, kept, others)
-
-    @property
-    def is_scalar(self) -> bool:
-        return isinstance(self.call, BlockScan)
+    def of(cls, call: BlockScan) -> "ScanJob":
+        others = (axis for axis in range(len(call.shape)) if axis != call.direction.axis)
+        return cls(**vars(call), batch_axes=tuple(others if call.is_scalar else ()))
 
     @property
     def length(self) -> int:
@@ -79,11 +57,13 @@ class ScanJob:
         return self.operator.is_sum and jnp.issubdtype(self.operator.dtypes[0], jnp.floating)
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        if isinstance(self.call, BlockScan):
+        if self.is_scalar:
             return self.operator.by_steps(left, right)
-        call = dataclasses.replace(self.call, closed_over=self.closed_over)
-        widened = None if why_not_widened(outline_of(call.step)) else self.operator
-        combine: Combine = functools.partial(call.combine, widened=widened)
+        widened = None if why_not_widened(outline_of(self.step)) else self.operator
+        # `step` was traced without the batch axes, which all come before the scanned one.
+        unbatched = Direction(self.direction.axis - len(self.batch_axes))
+        by_step = dataclasses.replace(self, direction=unbatched).by_step
+        combine: Combine = functools.partial(by_step, widened=widened)
         for axis in reversed(self.batch_axes):
             combine = jax.vmap(combine, axis, axis)
         return combine(left, right)
@@ -126,6 +106,12 @@ class ScanJob:
         if not self.is_float_sum:
             return list(leaves)
         return [jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x) for x in leaves]
+
+
+# As a pytree of its arrays, a job lets a form's `run` be compiled on its own.
+_ARRAYS = "leaves", "inits", "closed_over"
+_OTHERS = [field.name for field in dataclasses.fields(ScanJob) if field.name not in _ARRAYS]
+jax.tree_util.register_dataclass(ScanJob, _ARRAYS, _OTHERS)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:

@@ -14,21 +14,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.calls import SegmentReduce
 from jaxcompact._backends.cpu.loops import count_up, for_each_row, read
-from jaxcompact._backends.cpu.native import compiles_natively, why_rules_may_differ
-from jaxcompact._backends.cpu.probe import why_loops_are_slow
-from jaxcompact._backends.interface import NextIsBest, Plan, Refusal
-from jaxcompact._backends.segments import (
+from jaxcompact._backends.cpu.native import (
+    compiles_natively,
+    why_loops_are_slow,
+    why_rules_may_differ,
+)
+from jaxcompact._backends.layouts import (
     Segments,
     check_dtypes_suit_a_loop,
     run_on_segments,
     types_of_segments,
     widened_operator,
 )
+from jaxcompact._core.broadcasts import where_flagged
 from jaxcompact._core.jax_compat import WIDE_LOOPS
-from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.resets import where_flagged
+from jaxcompact._core.plans import NextIsBest, Plan, Refusal
+from jaxcompact._core.types import ceil_div
+from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import (
     add_with_error,

@@ -17,9 +17,8 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up
 from jaxcompact._backends.cpu.scan_job import ScanJob
-from jaxcompact._core.broadcasts import choose
-from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.resets import zeroed
+from jaxcompact._core.broadcasts import choose, zeroed
+from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.precision import (
     add_with_error,
     corrected,

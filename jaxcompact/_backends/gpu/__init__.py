@@ -1,6 +1,193 @@
 """Pallas (Mosaic GPU) kernels for NVIDIA GPUs.
 
-The files at this level decide what runs, and don't import Pallas. The folders hold the kernels,
-each built on the one before it: `thread`, `block`, and then `compaction`, `scan` and
-`grouping`.
+This file and the `*_plans` decide what runs. A plan imports its kernel only when it runs, so that a
+change in Pallas can't break `import jaxcompact`. The kernels are built in layers: `thread`,
+`block`, and then `compaction`, `scan` and `counting_sort`.
 """
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.gpu import support
+from jaxcompact._backends.gpu.compaction_plans import (
+    CompactionPlan,
+    Counting,
+    folds_the_count,
+    plan_count,
+    plan_move,
+)
+from jaxcompact._backends.gpu.grouping_plans import GroupPlan, check_keys, plan_group
+from jaxcompact._backends.gpu.scan_plans import (
+    ScanPlan,
+    as_arrays,
+    as_block_scan,
+    block_scan_types,
+    plan_scan,
+)
+from jaxcompact._backends.gpu.tuning import ALIGNMENT, GpuTuning
+from jaxcompact._backends.pallas import PallasBackend
+from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
+from jaxcompact._compaction.tile_count import Counted, Flags, TileCount
+from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, with_tuning
+from jaxcompact._core.types import ceil_div
+from jaxcompact._grouping.group_by import Group
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._operators.reader import named_operator
+from jaxcompact._operators.unrolling import unroll
+from jaxcompact._scans.block_scan import SumCounts
+from jaxcompact._scans.description import NOTHING_TO_SCAN, BlockScan, not_scalar
+
+# A folded step builds no kernel. Its portable code has no readers, so XLA drops it as dead code.
+_FOLDED = "folded into the scatter or expand"
+
+
+def _plan_tile_count(call: TileCount, tuning: GpuTuning) -> Plan[TileCount]:
+    if folds_the_count(call, ceil_div(call.flags.x.shape[-1], call.tile), tuning):
+        return Plan(call.portable_plan().run, _FOLDED)
+    plan = plan_count(call, tuning)
+    return Plan(functools.partial(_tile_count, plan), plan.counting.value, plan.misses)
+
+
+def _plan_sum_counts(call: SumCounts, tuning: GpuTuning) -> Plan[SumCounts] | Refusal:
+    if folds_the_count(call, call.counts.shape[-1], tuning):
+        return Plan(call.portable_plan().run, _FOLDED)
+    scan = _plan_cumsum(call, call.counts.shape, call.counts.dtype, tuning)
+    if isinstance(scan, Refusal):
+        return scan
+    return Plan(lambda call: scan.run(call.counts), scan.form)
+
+
+def _plan_cumsum(
+    call: Call, shape: tuple[int, ...], dtype: Any, tuning: GpuTuning
+) -> Plan[Any] | Refusal:
+    """For counts within `call`, along their last axis. The plan runs on the counts themselves."""
+    counts: Any = jax.ShapeDtypeStruct(shape, dtype)
+    cumsum, along = named_operator(NamedScan.CUMSUM, counts.dtype), Direction(len(shape) - 1)
+    of_counts = BlockScan(cumsum, [counts], [], along, algorithm=call.algorithm)
+    if isinstance(scan := _plan_scan(of_counts, tuning), Refusal):
+        return scan
+    return Plan(lambda counts: scan.run(dataclasses.replace(of_counts, leaves=[counts])), scan.form)
+
+
+def _plan_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
+    axis = call.direction.axis
+    if not call.is_scalar:
+        return _plan_array_scan(call, tuning)
+    if refusal := support.check_scan(call.operator, call.shape, axis):
+        return refusal
+    if call.shape[axis] == 1 and not call.inits:
+        return NOTHING_TO_SCAN
+    plan = plan_scan(call, tuning)
+    return Plan(functools.partial(_block_scan, plan), plan.description)
+
+
+def _plan_array_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
+    unrolled = unroll(call.step, call.direction.axis)
+    if isinstance(unrolled, str):
+        return not_scalar(f"{call.why_not_scalar}, and it can't be unrolled, as {unrolled}")
+    if isinstance(scan := _plan_scan(block_scan_types(unrolled, call), tuning), Refusal):
+        return scan
+    run = lambda call: as_arrays(unrolled, call, scan.run(as_block_scan(unrolled, call)))
+    return Plan(run, scan.form)
+
+
+def _plan_move(call: Scatter | Expand, tuning: GpuTuning) -> Plan[Any]:
+    plan, move = plan_move(call, tuning), _scatter if isinstance(call, Scatter) else _expand
+    return Plan(functools.partial(move, plan), plan.counting.value, plan.misses)
+
+
+def _plan_total(call: OnlyTotal, tuning: GpuTuning) -> Plan[OnlyTotal]:
+    plan, is_counted = call.portable_plan(), plan_move(call, tuning).counting is Counting.SEPARATE
+    return plan if is_counted else Plan(plan.run, f"{plan.form}, counted by XLA")
+
+
+def _plan_group(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
+    if call.is_partition:
+        return check_keys(call, tuning) or _plan_partition(call, tuning)
+    if isinstance(plan := plan_group(call, tuning), Refusal):
+        return plan
+    if isinstance(scan := _plan_cumsum(call, plan.counts_shape, np.int32, tuning), Refusal):
+        return scan
+    return Plan(functools.partial(_group, plan, lambda x: scan.run(x)[0]), "counting sort")
+
+
+def _plan_partition(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
+    *batch, length = call.keys.shape
+    plan, shape = CompactionPlan(tuning, call.tile), (*batch, ceil_div(length, call.tile))
+    if isinstance(scan := _plan_cumsum(call, shape, call.dtype, tuning), Refusal):
+        return scan
+
+    def run(call: Group) -> list[Array]:
+        words, counts = _tile_count(plan, TileCount(Flags(call.keys), call.dtype))
+        return _partition(plan, Counted(words, scan.run(counts)[0]), call)
+
+    return Plan(run, "tile count, block scan and a partition")
+
+
+_PLANNERS: Planners = {
+    TileCount: _plan_tile_count,
+    SumCounts: _plan_sum_counts,
+    Scatter: _plan_move,
+    OnlyTotal: _plan_total,
+    Expand: _plan_move,
+    BlockScan: _plan_scan,
+    Group: _plan_group,
+}
+
+
+class GpuBackend(PallasBackend):
+    name = "gpu"
+    platform = "cuda"
+    hardware = "an NVIDIA GPU"
+    algorithms = Backend.algorithms | {"lookback"}
+    alignments: ClassVar[Mapping[str, int]] = {"gpu": ALIGNMENT}
+
+    def __init__(self, tuning: GpuTuning | None = None) -> None:
+        self.tuning = tuning or GpuTuning()
+        self.planners = with_tuning(_PLANNERS, self.tuning)
+
+    def check_devices(self, devices: Sequence[Any], insisted: bool) -> Refusal | None:
+        return support.check_devices(devices, insisted)
+
+
+def _tile_count(plan: CompactionPlan, call: TileCount) -> list[Array]:
+    from jaxcompact._backends.gpu.compaction.tile_count import tile_count
+
+    return tile_count(plan, call.flags, call.dtype)
+
+
+def _block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
+    from jaxcompact._backends.gpu.scan import block_scan
+
+    return block_scan(plan, call)
+
+
+def _scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:
+    from jaxcompact._backends.gpu.compaction.scatter import scatter
+
+    return scatter(plan, call)
+
+
+def _expand(plan: CompactionPlan, call: Expand) -> list[Array]:
+    from jaxcompact._backends.gpu.compaction.expand import expand
+
+    return expand(plan, call)
+
+
+def _group(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list[Array]:
+    from jaxcompact._backends.gpu.counting_sort import counting_sort
+
+    return counting_sort(plan, scan, call)
+
+
+def _partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array]:
+    from jaxcompact._backends.gpu.compaction.partition import partition
+
+    return partition(plan, counted, call)

@@ -3,11 +3,11 @@
 import enum
 from typing import NamedTuple
 
-from jaxcompact._backends.calls import Call, ColumnCall, TileCount
 from jaxcompact._backends.gpu.support import predicate_obstacle
 from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._backends.interface import Refusal
-from jaxcompact._backends.masks import Flags
+from jaxcompact._compaction.columns import ColumnCall
+from jaxcompact._compaction.tile_count import Flags, TileCount
+from jaxcompact._core.plans import Call, Refusal
 
 
 class Counting(enum.Enum):

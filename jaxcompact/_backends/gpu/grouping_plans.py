@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from jaxcompact._backends.calls import Group
 from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._backends.interface import Refusal
-from jaxcompact._core.lengths import ceil_div, round_up
+from jaxcompact._core.plans import Refusal
+from jaxcompact._core.types import ceil_div, round_up
+from jaxcompact._grouping.group_by import Group
 
 _MOST_KEYS = np.iinfo(np.int32).max  # The kernels index a row's keys with int32.
 

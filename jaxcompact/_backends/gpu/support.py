@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from jaxcompact._backends.first_use import device_to_check
-from jaxcompact._backends.gpu.hardware import registers_for
-from jaxcompact._backends.interface import Hazard, Refusal
-from jaxcompact._backends.masks import Flags
+from jaxcompact._backends.gpu.tuning import registers_for
+from jaxcompact._backends.pallas import device_to_check
+from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._core.jax_compat import get_default_device, has_old_mosaic_gpu, has_untested_pallas
+from jaxcompact._core.plans import Hazard, Refusal
+from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import why_not_widened
-from jaxcompact._operators.program import Program, Step, at_least_float32
-from jaxcompact._operators.rewrites import why_xla_may_differ
+from jaxcompact._operators.precision import why_not_widened, why_xla_may_differ
+from jaxcompact._operators.program import Program, Step
 
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.

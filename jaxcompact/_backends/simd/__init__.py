@@ -1,12 +1,86 @@
 """Vector kernels for the CPU. llvmlite compiles them, and XLA calls them through its FFI.
 
-The files at this level decide what runs, and don't import llvmlite.
+What they refuse goes to the CPU backend. The files at this level decide what runs, and don't import
+llvmlite. A plan picks kernels from the `catalogue`, and describes its call to them in `records`,
+which `launch` passes to XLA.
 
-backend     makes the plans
-calls       describes each primitive's call to the kernels, and launch passes that to XLA
-records     defines the layout of that description
-catalogue   lists the kernels
-
-Each folder builds on the one before it: `code` writes LLVM's IR, `kernels` move the data, and
-`runtime` compiles them and runs them on XLA's threads.
+Each folder builds on the one before it: `code` writes and compiles LLVM's IR, `kernels` move the
+data, and `runtime` runs them on XLA's threads.
 """
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jaxcompact._backends.simd import compaction, loading, scans, segments
+from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.tile_count import TileCount
+from jaxcompact._core.jax_compat import is_newer_than_tested
+from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, Switches, with_tuning
+from jaxcompact._grouping.segments import SegmentReduce
+from jaxcompact._scans.block_scan import SumCounts
+from jaxcompact._scans.description import BlockScan
+
+_TURN_ON = 'To turn them on, install the extra "simd" and set JAXCOMPACT_SIMD=1 or simd=True.'
+
+
+_PLANNERS: Planners = {
+    TileCount: compaction.plan_tile_count,
+    SumCounts: compaction.plan_sum_counts,
+    Scatter: compaction.plan_scatter,
+    Expand: compaction.plan_expand,
+    BlockScan: scans.plan_scan,
+    SegmentReduce: segments.plan_segment_reduce,
+}
+
+
+class SimdBackend(Backend):
+    name = "simd"
+    platform = "cpu"
+    hardware = "a CPU"
+
+    def __init__(self, tuning: SimdTuning | None = None) -> None:
+        self.tuning = tuning or SimdTuning()
+        self.planners = with_tuning(_PLANNERS, self.tuning)
+
+    def is_enabled(self, switches: Switches) -> bool:
+        is_on = loading.has_run_on_this_system() if switches.simd is None else switches.simd
+        return is_on and switches.backend == "auto"
+
+    def why_off(self, call: Call, switches: Switches) -> Refusal | None:
+        if switches.backend != "auto" or isinstance(self.plan(call), Refusal):
+            return None
+        if switches.simd is False:
+            return Refusal("the vector kernels are off", _TURN_ON)
+        return Refusal("the vector kernels start off on any system but x86-64 Linux", _TURN_ON)
+
+    def demand(self, must_load: bool) -> None:
+        """Registers the handler at once, so that a saved executable finds it.
+
+        JAX may put a registration off until its backend starts, which would then fail if XLA
+        refused the handler. So on an untested JAX, the backend must start first.
+        """
+        if not must_load:
+            return None if is_newer_than_tested() else loading.load_while_importing(self.tuning.cpu)
+        if is_newer_than_tested():
+            jax.devices("cpu")
+        if refusal := loading.why_kernels_cannot_load(self.tuning.cpu):
+            why = f"{refusal.reason}. {refusal.advice}"
+            raise ImportError(f"simd=True and JAXCOMPACT_SIMD=1 can't be honoured: {why}")
+
+    def plan_on(
+        self, devices: Sequence[Any] | None, call: Call, switches: Switches
+    ) -> Plan[Any] | Refusal:
+        if devices is None:
+            return Refusal("an exported program can't take the vector kernels along")
+        if switches.simd:
+            self.demand(must_load=True)
+        if isinstance(answer := self.plan(call), Refusal):
+            return answer
+        if isinstance(
+            refusal := loading.why_kernels_cannot_load(self.tuning.cpu), loading.UnsupportedJax
+        ):
+            loading.warn_once(refusal)
+        return refusal or answer

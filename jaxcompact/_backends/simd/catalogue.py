@@ -1,17 +1,42 @@
-"""Lists the kernels. They receive all shapes at run time, so no shape is part of one."""
+"""The kernels as data, from which any process can build them.
 
+They receive all shapes at run time, so no shape is part of one. Nor are most constants: the call
+passes those as the first fields of the kernel's record, and in the kernel's programs such a
+constant is a step without bytes. So operators that differ only in a number share a kernel.
+
+A kernel's description in JSON travels with each compiled program, so it may come from anywhere.
+Reading one yields only numbers within bounds, and names from the kernels' own lists.
+"""
+
+import dataclasses
 import enum
-from typing import NamedTuple
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 import numpy as np
+from jax import lax
 
-from jaxcompact._core.lengths import log2
-from jaxcompact._operators.program import Program
+from jaxcompact._backends.simd.records import FIELD_BYTES
+from jaxcompact._backends.simd.support import STEPS
+from jaxcompact._core.types import ceil_div, log2
+from jaxcompact._operators.program import Program, Step
+from jaxcompact._operators.unrolling import MOST_COMPONENTS
 
 VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector at a time.
 CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
 LANES = (16, 8, 1)  # the slices or columns that a scan or a reduction takes at once
 _STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
+
+_DTYPES = {dtype.name: dtype for dtype in STEPS}
+_STEP_NAMES = frozenset({"constant"}).union(*STEPS.values())
+_INDICES = range(1 << 20)  # of a program's values
+_EXPONENTS = range(-(1 << 63), 1 << 63)
+_WIDEST_ELEMENT = MOST_COMPONENTS * max(dtype.itemsize for dtype in STEPS)
+
+Reader = Callable[[Any], Any]
 
 
 class KernelKind(enum.Enum):
@@ -113,3 +138,126 @@ class SegmentPass(NamedTuple):
 
 
 AnyKernel = Kernel | Mover | ScanPass | SegmentPass
+
+
+@functools.lru_cache(maxsize=256)
+def describe(kernel: AnyKernel) -> str:
+    """One line of text. Equal kernels get equal text."""
+    return json.dumps([type(kernel).__name__, *kernel], default=_as_plain, separators=(",", ":"))
+
+
+def read_description(text: str) -> AnyKernel:
+    """The inverse of `describe`. Any other text raises an error."""
+    name, *fields = json.loads(text)
+    kind, readers = _KINDS[name]
+    return kind(*(read(x) for read, x in zip(readers, fields, strict=True)))
+
+
+def id_of(description: str) -> int:
+    """A program names a kernel by this. An address would defeat JAX's compilation cache."""
+    return int.from_bytes(hashlib.blake2b(description.encode(), digest_size=7).digest())
+
+
+def _as_plain(x: Any) -> Any:
+    match x:
+        case Program():
+            return x.arguments, x.steps, x.results
+        case Step():
+            return x.name, x.dtype, x.inputs, int(dict(x.params).get("y", 2)), x.constant.hex()
+    return x.name  # of a dtype or a kind of kernel
+
+
+def _one_of(allowed: Container[Any]) -> Reader:
+    def read(x: Any) -> Any:
+        if not (isinstance(x, int | str | None) and x in allowed):
+            raise ValueError(f"a kernel's description has the unexpected value {x!r}")
+        return x
+
+    return read
+
+
+def _integer_in(allowed: range) -> Reader:
+    """`in` would search the whole range for a value that is no integer."""
+    return lambda x: _one_of(allowed)(int.__index__(x))
+
+
+def _each(read: Reader) -> Reader:
+    return lambda entries: tuple(map(read, entries))
+
+
+_flag, _lanes, _dtype = _one_of((False, True)), _one_of(LANES), _DTYPES.__getitem__
+_indices = _each(_integer_in(_INDICES))
+
+
+def _step(fields: Any) -> Step:
+    name, dtype, inputs, exponent, constant = fields
+    step = Step(_dtype(dtype), inputs=_indices(inputs), constant=bytes.fromhex(constant))
+    if _one_of(_STEP_NAMES)(name) == "constant":
+        return step
+    params = (("y", _integer_in(_EXPONENTS)(exponent)),)  # Only integer_pow reads it.
+    return dataclasses.replace(step, primitive=getattr(lax, f"{name}_p"), params=params)
+
+
+def _program(fields: Any) -> Program:
+    arguments, steps, results = fields
+    return Program(_each(_dtype)(arguments), _each(_step)(steps), _indices(results))
+
+
+def _element_type(fields: Any) -> ElementType:
+    dtype, components = fields
+    return ElementType(_dtype(dtype), _integer_in(range(1, MOST_COMPONENTS + 1))(components))
+
+
+# For each kind of kernel, the reader of each of its fields.
+_READERS: dict[type, list[Reader]] = {
+    Kernel: [
+        KernelKind.__getitem__,
+        _one_of((None, *VECTOR_WIDTHS)),
+        _one_of((None, *CHUNKS)),
+        lambda test: None if test is None else _program(test),
+    ],
+    Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
+    ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],
+    SegmentPass: [_program, _program, _dtype, _lanes, _flag, _flag],
+}
+_KINDS = {kind.__name__: (kind, readers) for kind, readers in _READERS.items()}
+
+
+@functools.lru_cache(maxsize=256)
+def without_constants(kernel: AnyKernel) -> tuple[AnyKernel, tuple[int, ...]]:
+    """The kernel, and the fields that hold its constants, program by program."""
+    fields: list[int] = []
+
+    def emptied(program: Program) -> Program:
+        steps = dict(program.numbered_steps)
+        for number in _worth_passing(program):
+            padded = steps[number].constant.ljust(FIELD_BYTES * fields_for(steps[number]), b"\0")
+            fields.extend(np.frombuffer(padded, np.int64).tolist())
+            steps[number] = dataclasses.replace(steps[number], constant=b"")
+        return Program(program.arguments, tuple(steps.values()), program.results)
+
+    parts: list[Any] = [emptied(x) if isinstance(x, Program) else x for x in kernel]
+    return type(kernel)(*parts), tuple(fields)
+
+
+def is_passed(step: Step) -> bool:
+    return step.primitive is None and not step.constant
+
+
+def fields_for(step: Step) -> int:
+    return ceil_div(step.dtype.itemsize, FIELD_BYTES)
+
+
+def _worth_passing(program: Program) -> list[int]:
+    """All but the constants that LLVM makes use of.
+
+    It folds identities and infinities away, and turns a division by a known integer into a product.
+    """
+    divisions = (s for s in program.steps if s.name in ("div", "rem") and s.dtype.kind in "iu")
+    behind_divisors = program.values_behind(step.inputs[1] for step in divisions)
+    return [
+        number
+        for number, step in program.numbered_steps.items()
+        if step.primitive is None and number not in behind_divisors
+        if np.isfinite(step.value) and step.value.item() not in (0, 1, -1)
+    ]

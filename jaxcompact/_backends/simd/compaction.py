@@ -1,20 +1,86 @@
-"""Describes each step of a compaction to the kernels, and launches it."""
+"""Plans each step of a compaction on the kernels, and launches it."""
 
 import dataclasses
+import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.calls import BlockScan, ColumnCall, Expand, Scatter, TileCount
-from jaxcompact._backends.gathering import scatter_by_index
-from jaxcompact._backends.masks import WORD, Column, word_count
 from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
-from jaxcompact._backends.simd.launch import Launch, task_units
+from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
 from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part, RowScalar
+from jaxcompact._backends.simd.support import TOO_SMALL, check_predicate
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._core.bits import as_bits
-from jaxcompact._core.lengths import ceil_div
+from jaxcompact._compaction.columns import Column, ColumnCall
+from jaxcompact._compaction.gathering import scatter_by_index, searching_once
+from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.tile_count import WORD, TileCount, word_count
+from jaxcompact._core.plans import NextIsBest, Plan, Refusal
+from jaxcompact._core.types import as_bits, ceil_div
+from jaxcompact._scans.block_scan import SumCounts
+
+
+def plan_tile_count(call: TileCount, tuning: SimdTuning) -> Plan[TileCount] | Refusal:
+    shape = call.flags.x.shape
+    if math.prod(shape) <= tuning.few_elements or shape[-1] <= tuning.tiny_row:
+        return TOO_SMALL
+    if not call.is_stored:
+        return NextIsBest("XLA packs the flags as it computes them, and stores no mask")
+    refusal = call.flags.test and check_predicate(call.flags.test)
+    return refusal or Plan(functools.partial(tile_count, tuning), "kernel")
+
+
+def plan_sum_counts(call: SumCounts, tuning: SimdTuning) -> Plan[SumCounts] | Refusal:
+    if call.counts.shape[-1] == 1:
+        return TOO_SMALL
+    return Plan(functools.partial(sum_counts, tuning), "kernel")
+
+
+def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
+    if _is_small(call, tuning):
+        return TOO_SMALL
+    has_values = any(column.values is not None for column in call.columns)
+    computes_dropped_rows = not call.values_are_stored and call.size < mask_length(call)
+    if has_values and (computes_dropped_rows or _suits_a_gather(call, tuning)):
+        if mask_length(call) <= tuning.short_gathered_row:
+            return NextIsBest("one fusion gathers from so short a row, and stores no index")
+        find_and_gather = functools.partial(scatter_and_gather, tuning)
+        return searching_once(Plan(find_and_gather, "kernel, then XLA's gather"), call)
+    return Plan(functools.partial(scatter, tuning), "kernel")
+
+
+def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
+    if _is_small(call, tuning):
+        return TOO_SMALL
+    fills = (column.fill for column in call.columns)
+    widest = max(math.prod(x.shape[len(call.counted.batch) :]) * x.dtype.itemsize for x in fills)
+    if _suits_a_gather(call, tuning) or widest > tuning.widest_expanded_bytes:
+        return NextIsBest("XLA's gather moves these values faster")
+    # A backward pass has no flags. XLA has stored its forward values, which are as large.
+    is_computed = not call.values_are_stored and call.counted.flags is not None
+    if is_computed and sum(nbytes(c.values) for c in call.columns) > tuning.most_computed_bytes:
+        return NextIsBest("XLA's gather computes the values, and stores none")
+    return Plan(functools.partial(expand, tuning), "kernel")
+
+
+def _is_small(call: ColumnCall, tuning: SimdTuning) -> bool:
+    batch = call.counted.batch
+    widest = max(math.prod(column.fill.shape[len(batch) :]) for column in call.columns)
+    flags = mask_length(call)
+    searched = flags // tuning.flags_per_searched_element
+    elements = math.prod(batch) * max(searched, call.size * widest)
+    return elements <= tuning.few_elements or flags <= tuning.tiny_row
+
+
+def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
+    """Whether XLA's gather should move the values. Kernels can't address sub-byte dtypes."""
+    flags = mask_length(call)
+    is_packed = any(jax.dtypes.itemsize_bits(c.fill.dtype) < 8 for c in call.columns)
+    is_sparse = flags >= call.size * tuning.shared_flags_per_slot
+    searches_once = bool(call.copied_axes) and (is_sparse or flags <= tuning.few_shared_flags)
+    return is_packed or call.is_transposed or searches_once
 
 
 def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
@@ -44,8 +110,8 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
     return _run(launch, grid, tuning)
 
 
-def sum_counts(tuning: SimdTuning, call: BlockScan) -> list[Array]:
-    (counts,), launch = call.leaves, Launch(tuning)
+def sum_counts(tuning: SimdTuning, call: SumCounts) -> list[Array]:
+    counts, launch = call.counts, Launch(tuning)
     *batch, tiles = counts.shape
     grid = Grid(math.prod(batch), 1, row_tiles=tiles, count_bytes=counts.dtype.itemsize)
     buffers = KernelBuffers(launch.operand(counts), launch.result(counts.shape, counts.dtype))

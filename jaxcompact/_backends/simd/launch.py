@@ -9,13 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.simd.catalogue import AnyKernel
-from jaxcompact._backends.simd.constants import without_constants
-from jaxcompact._backends.simd.descriptions import describe, id_of
+from jaxcompact._backends.simd.catalogue import AnyKernel, describe, id_of, without_constants
 from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.types import ceil_div
 
 
 def nbytes(x: Any) -> int:

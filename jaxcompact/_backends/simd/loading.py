@@ -13,10 +13,9 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from jaxcompact._backends.interface import Refusal
-from jaxcompact._backends.simd.catalogue import AnyKernel
-from jaxcompact._backends.simd.descriptions import describe
+from jaxcompact._backends.simd.catalogue import AnyKernel, describe
 from jaxcompact._core.jax_compat import in_fresh_thread
+from jaxcompact._core.plans import Refusal
 
 _OLDEST_LLVMLITE = 0, 44  # the first with LLVM's new pass manager
 _INSTALL = 'Install jaxcompact with its extra "simd": in a clone, that is pip install ".[simd]".'
@@ -72,7 +71,7 @@ def _load(cpu: str | None) -> Any:
             oldest = ".".join(map(str, _OLDEST_LLVMLITE))
             found = f"llvmlite {oldest} or later, and this is {llvmlite.__version__}"
             return Refusal(f"the vector kernels need {found}", _INSTALL)
-        from jaxcompact._backends.simd.runtime.library import FfiMismatch, Library
+        from jaxcompact._backends.simd.runtime import FfiMismatch, Library
 
         try:
             return Library(cpu)

@@ -10,8 +10,8 @@ from jax import Array
 from jaxcompact._backends.simd.catalogue import ScanPass
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import OUTER_AXES, ScanGrid, Steps
-from jaxcompact._core.directions import Direction
-from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.types import ceil_div
+from jaxcompact._operators.directions import Direction
 
 _IN_PLACE_BLOCK = 16  # Across a wide tile, the prefetcher follows this many rows at once.
 _LEAST_TILE_BYTES = 256  # Threads that took narrower tiles would share cache lines.

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from jaxcompact._backends.interface import Refusal
+from jaxcompact._core.plans import NextIsBest, Refusal
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import why_not_widened
+from jaxcompact._operators.precision import why_not_widened, why_xla_may_differ
 from jaxcompact._operators.program import Program
-from jaxcompact._operators.rewrites import why_xla_may_differ
+
+TOO_SMALL = NextIsBest("so small a call is faster without a kernel")
 
 _EVERY_DTYPE = "add sub mul neg eq ne select_n convert_element_type square integer_pow "
 _ORDERED = _EVERY_DTYPE + "lt le gt ge max min clamp abs sign div "

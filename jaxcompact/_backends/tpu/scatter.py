@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.calls import Scatter
-from jaxcompact._backends.gathering import take_rows
-from jaxcompact._backends.masks import WORD, Column, Counted
-from jaxcompact._backends.tpu import long_rows, short_rows, tuning
+from jaxcompact._backends.tpu import tuning
+from jaxcompact._backends.tpu.kernels import pack_long_rows, pack_short_rows
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.gathering import take_rows
+from jaxcompact._compaction.scatter import Scatter
+from jaxcompact._compaction.tile_count import WORD, Counted
 from jaxcompact._core.types import view
 
 # The arguments are a mask, columns, whether to return positions too, and how many elements to keep.
@@ -25,10 +27,10 @@ def scatter(call: Scatter, in_long_rows: bool) -> list[Array]:
         k: c.values for k, c in enumerate(columns) if c.values is not None and _fits(c, batch)
     }
     needs_positions = len(direct) < len(columns)
-    pack: Pack = short_rows.pack
+    pack: Pack = pack_short_rows
     if in_long_rows:
         ends = counted.ends.reshape(math.prod(batch), -1)
-        pack = functools.partial(long_rows.pack, ends, call.tile)
+        pack = functools.partial(pack_long_rows, ends, call.tile)
     with jax.enable_x64(False):
         packed = _pack(pack, counted, list(direct.values()), needs_positions, size)
     packed = [x.reshape(*batch, size) for x in packed]

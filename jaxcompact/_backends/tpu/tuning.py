@@ -1,6 +1,6 @@
 """The sizes that the kernels work in."""
 
-from jaxcompact._core.lengths import ceil_div
+from jaxcompact._core.types import ceil_div
 
 LANES, SUBLANES = 128, 8  # the shape of a vector register
 TILE = LANES * LANES  # the shape of the matrix unit

@@ -10,7 +10,7 @@ import pytest
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._backends.cpu import native, probe
+from jaxcompact._backends.cpu import native
 from jaxcompact._core import jax_compat
 from tests.support.cpu_executables import compile_on_cpu, has_loop
 from tests.support.reference import assert_same, flat_indices, random_mask
@@ -68,7 +68,7 @@ def test_if_xla_cannot_tell_it_warns_once(untested_jax, monkeypatch, name, fault
 
 def test_it_may_be_asked_inside_any_trace(untested_jax):
     with jax.transfer_guard("disallow"), jax.disable_jit(), jax.checking_leaks():
-        assert jax.eval_shape(probe.why_loops_are_slow) is None
+        assert jax.eval_shape(native.why_loops_are_slow) is None
 
 
 _UNDER_A_FLAG = """

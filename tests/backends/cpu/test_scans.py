@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.cpu import block_scan as planning
+from jaxcompact._backends.cpu import scan as planning
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
-from jaxcompact._backends.cpu.short_scan import OneFusion
-from jaxcompact._backends.cpu.stretch_scan import Stretches
+from jaxcompact._backends.cpu.wide_scans import OneFusion, Stretches
 from jaxcompact._explain import choices_of
 from tests.support.choices import misses_of
 from tests.support.cpu_executables import compile_on_cpu, has_loop

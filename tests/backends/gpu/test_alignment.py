@@ -12,9 +12,9 @@ from jax.experimental import checkify, jet
 import jaxcompact
 from devtools.device_checks import in_loops, on_slices
 from jaxcompact._backends.gpu.block import launch
-from jaxcompact._backends.masks import TILE
-from jaxcompact._dispatch.backends import ALIGNMENTS
-from jaxcompact._primitives import admit
+from jaxcompact._core import admit
+from jaxcompact._core.options import ALIGNMENTS
+from jaxcompact._core.plans import TILE
 from tests.support.backends import build_lookback
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM

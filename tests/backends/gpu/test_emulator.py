@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.emulator.machine import Machine
 from tests.support.emulator.ptx import Fault
 from tests.support.emulator.schedule import Schedule, Scheduler

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from jaxcompact._explain import choices_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.masks import TILE
+from jaxcompact._core.plans import TILE
 from tests.support.emulator.machine import run_kernel
 from tests.support.reference import assert_same, flat_indices, random_mask
 

@@ -10,10 +10,10 @@ import pytest
 from jax.experimental import jet
 
 import jaxcompact
-from jaxcompact._backends.gpu.backend import GpuBackend
+from jaxcompact._backends.gpu import GpuBackend
 from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._backends.masks import TILE
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.plans import TILE
 from tests.support import conformance
 from tests.support.backends import build_lookback
 from tests.support.emulator.program import EmulatedProgram

@@ -10,7 +10,7 @@ import pytest
 import jaxcompact
 from devtools import device_checks
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.masks import Flags
+from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._operators.reader import read_operator, read_predicate
 from tests.support.emulator.optimised import as_xla_computes
 from tests.support.emulator.program import SM

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._core.options import Options, current_options
 from jaxcompact._explain import choices_of
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM

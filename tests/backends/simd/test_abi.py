@@ -8,8 +8,9 @@ import jax
 import pytest
 
 import jaxcompact
-from jaxcompact._backends.simd.runtime import abi, library
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._backends.simd import runtime
+from jaxcompact._backends.simd.runtime import abi
+from jaxcompact._core.options import Options, current_options
 from tests.support.choices import backends_of
 from tests.support.reference import assert_same, flat_indices, random_mask
 
@@ -107,5 +108,5 @@ def test_it_needs_neither_the_header_nor_pythons_constant(a_new_process, monkeyp
 
 def test_a_second_import_takes_another_name(a_new_process):
     jax.devices("cpu")  # Before that, JAX would only queue the handlers.
-    assert library.Library(None).name != library.Library(None).name
+    assert runtime.Library(None).name != runtime.Library(None).name
     assert backends_that_find_a_mask() == {"simd"}

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from devtools.processes import ROOT
-from jaxcompact._backends.calls import BlockScan, Expand, Scatter, TileCount
-from jaxcompact._backends.masks import WORD, Column, Counted, Flags
 from jaxcompact._backends.simd import compaction
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._core.directions import Direction
-from jaxcompact._operators.operator import sum_of_counts
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.tile_count import WORD, Counted, Flags, TileCount
 from jaxcompact._operators.reader import read_predicate
+from jaxcompact._scans.block_scan import SumCounts
 from tests.support.reference import compacted, expanded, rowwise
 from tests.support.simd.catalogue import KERNELS
 from tests.support.simd.guarded import running_guarded
@@ -49,8 +49,7 @@ def draw_case(rng, cpu):
 
 def count(tuning, flags, dtype):
     words, counts = compaction.tile_count(tuning, TileCount(Flags(flags), dtype, tile=TILE))
-    scan = BlockScan(sum_of_counts(dtype), [counts], [], Direction(axis=1))
-    return Counted(words, *compaction.sum_counts(tuning, scan))
+    return Counted(words, *compaction.sum_counts(tuning, SumCounts(counts)))
 
 
 def draw_columns(rng, rows, length):

@@ -17,10 +17,15 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._backends.simd import loading
-from jaxcompact._backends.simd.catalogue import Kernel, KernelKind, Mover
-from jaxcompact._backends.simd.descriptions import describe, read_description
-from jaxcompact._backends.simd.runtime.compiler import Compiler
-from jaxcompact._dispatch.options import Options, current_options
+from jaxcompact._backends.simd.catalogue import (
+    Kernel,
+    KernelKind,
+    Mover,
+    describe,
+    read_description,
+)
+from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._core.options import Options, current_options
 from tests.support.choices import backends_of, misses_of
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.simd.catalogue import KERNELS

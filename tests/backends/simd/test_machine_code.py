@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from jaxcompact._backends.simd.catalogue import ElementType, Kernel, KernelKind, ScanPass
-from jaxcompact._backends.simd.kernels.define import define_kernel
-from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.kernels import define_kernel
 from jaxcompact._backends.simd.runtime.handler import define_handler
-from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.operator import NamedScan
 from jaxcompact._operators.precision import in_double_precision
 from jaxcompact._operators.reader import named_operator
 from tests.support.simd.catalogue import KERNELS

@@ -134,7 +134,7 @@ def test_equal_segments_give_the_same_bits_wherever_they_lie(shape):
     rows = np.float32(rng.normal(size=shape) * 10.0 ** rng.integers(-9, 9, shape))
     x, offsets = np.concatenate([rows[:3], *[rows] * copies]), 3 + shape[0] * np.arange(copies + 1)
     reduce = functools.partial(jaxcompact.segment_reduce, jnp.add, init=0.1)
-    assert backends_of(reduce, x, offsets) == {"simd"}
+    assert last_path(reduce, x, offsets)[0] == "simd"
     sums = np.asarray(reduce(x, offsets))
     assert_same_bits(sums, sums[[0] * copies])
     np.testing.assert_allclose(sums[0], rows.sum(0, np.float64) + 0.1, 1e-3)

@@ -8,12 +8,13 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcompact._backends.calls import ArrayScan, BlockScan
-from jaxcompact._backends.simd.backend import SimdBackend
-from jaxcompact._core.directions import Direction
+from jaxcompact._backends.simd import SimdBackend
 from jaxcompact._core.jax_compat import jaxpr_of
-from jaxcompact._operators.named_scans import NamedScan
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.reader import named_operator
+from jaxcompact._scans.description import BlockScan
 from tests.support.backends import SMALL_TASKS
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, odd_maps, serial_scan
@@ -70,7 +71,7 @@ def check_matrices(rng, cpu, side):
     )
     step = jaxpr_of(jax.make_jaxpr(lambda a, b: [a @ b])(*[x.take([0], axis)] * 2))
     direction = Direction(axis, bool(rng.random() < 0.5))
-    (found,) = run(ArrayScan(step, [], [x], direction, (0,), ""), rng, cpu)
+    (found,) = run(BlockScan(outline_of(step), [x], [], direction, step=step), rng, cpu)
     assert_same(found, serial_scan(np.matmul, x, axis, reverse=direction.reverse))
 
 

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
-from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.code import Compiler
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._explain import choices_of
 from tests.support.backends import SMALL_TASKS, using_simd

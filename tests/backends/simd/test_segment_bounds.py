@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcompact._backends.calls import SegmentReduce
-from jaxcompact._backends.simd.backend import SimdBackend
+from jaxcompact._backends.simd import SimdBackend
+from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators.reader import operator_from
 from tests.support.backends import SMALL_TASKS
 from tests.support.grouping_reference import reduced, varied_offsets

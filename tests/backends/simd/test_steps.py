@@ -9,10 +9,10 @@ from jax import lax
 from llvmlite import ir
 
 from jaxcompact._backends.simd import support
-from jaxcompact._backends.simd.code.components import load_components, store_components
-from jaxcompact._backends.simd.code.control import for_, function
+from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.code.scalars import for_, function
 from jaxcompact._backends.simd.code.steps import Emitter
-from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.code.vectors import load_components, store_components
 from jaxcompact._operators.reader import read_predicate
 from tests.support.tiers import quick_first
 

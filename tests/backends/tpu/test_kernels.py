@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxcompact
-from jaxcompact._backends import first_use
-from jaxcompact._backends.calls import Scatter
-from jaxcompact._backends.interface import Plan
-from jaxcompact._backends.masks import Column, Counted
-from jaxcompact._backends.tpu import long_rows
-from jaxcompact._backends.tpu.backend import TpuBackend
+from jaxcompact._backends import pallas
+from jaxcompact._backends.tpu import TpuBackend, kernels
 from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_STEP, TILE
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.scatter import Scatter
+from jaxcompact._compaction.tile_count import Counted
+from jaxcompact._core.plans import Plan
 from jaxcompact._selfcheck.operations import checks
 from tests.support.conformance import check_rows
 from tests.support.meshes import make_mesh, shard
@@ -69,13 +69,11 @@ def test_the_self_check_passes():
 
 
 def test_short_rows_are_not_padded_to_a_tile(monkeypatch):
-    from jaxcompact._backends.tpu import short_rows
-
-    shapes, pad_to = [], short_rows.pad_to
-    monkeypatch.setattr(short_rows, "pad_to", lambda x, *to: shapes.append(to) or pad_to(x, *to))
+    shapes, pad_to = [], kernels.pad_to
+    monkeypatch.setattr(kernels, "pad_to", lambda x, *to: shapes.append(to) or pad_to(x, *to))
     for length in 20, 1000:
         masks = jax.ShapeDtypeStruct((4096, length), np.int8)
-        jax.eval_shape(lambda masks: short_rows.pack(masks, [], True, 9), masks)
+        jax.eval_shape(lambda masks: kernels.pack_short_rows(masks, [], True, 9), masks)
     assert [rows * width / 4096 for rows, width in shapes] == [pytest.approx(24, 0.1), 1024]
 
 
@@ -99,7 +97,7 @@ def test_what_takes_the_portable_path(fn, x64):
 @pytest.mark.parametrize("length", [100, STEP])
 def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
     monkeypatch.setattr(TpuBackend, "check_devices", lambda *_: None)  # There is no chip.
-    first_use._verdict.cache_clear()
+    pallas._verdict.cache_clear()
     mesh, specs = make_mesh(4), {"in_specs": jax.P("i"), "out_specs": jax.P("i")}
     find = jax.shard_map(lambda mask: jaxcompact.findall(mask, size=8), mesh=mesh, **specs)
     traced = jax.jit(find).trace(shard(mesh, np.ones(4 * length, bool), "i"))
@@ -121,7 +119,7 @@ def plan_for_rows(rows):
 
 
 def dropping_the_wrapped_lanes(stage, packed, first):
-    stage[long_rows.pl.ds(first >> 7, 128), :] = packed
+    stage[kernels.pl.ds(first >> 7, 128), :] = packed
 
 
 def past_the_stage(put):
@@ -140,7 +138,7 @@ def past_the_stage(put):
     ids=["lost lanes", "poisoned memory", "out of bounds", "race"],
 )
 def test_a_planted_fault_is_caught(monkeypatch, name, fault, error, message):
-    monkeypatch.setattr(long_rows, name, fault(getattr(long_rows, name)))
+    monkeypatch.setattr(kernels, name, fault(getattr(kernels, name)))
     shape = (1, 2 * STEP + 77)
     with pytest.raises(error, match=message):
         check_rows(InterpretedProgram, shape, STEP, [random_mask(shape, 0.6)])

@@ -5,9 +5,9 @@ import functools
 
 import numpy as np
 
+from jaxcompact._backends.simd.code import Compiler
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.runtime import abi
-from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import (
     ATTRIBUTES,
     FIRST_ENTRY,

@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 
-from jaxcompact._backends.simd.descriptions import read_description
+from jaxcompact._backends.simd.catalogue import read_description
 from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 

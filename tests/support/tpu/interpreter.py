@@ -14,15 +14,13 @@ from unittest import mock
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxcompact._dispatch.choice import Site
-from jaxcompact._dispatch.report import recording_choices
-from jaxcompact._primitives.array_scan import array_scan_p
-from jaxcompact._primitives.block_scan import block_scan_p
-from jaxcompact._primitives.group import group_p
-from jaxcompact._primitives.partition import partition_p
-from jaxcompact._primitives.repeat import repeat_p
-from jaxcompact._primitives.scatter import expand_p, scatter_p
-from jaxcompact._primitives.tile_count import tile_count_p
+from jaxcompact._compaction.scatter import expand_p, scatter_p
+from jaxcompact._compaction.tile_count import tile_count_p
+from jaxcompact._core.choice import Site, recording_choices
+from jaxcompact._grouping.group_by import group_p
+from jaxcompact._grouping.offsets import repeat_p
+from jaxcompact._scans.array_scan import array_scan_p
+from jaxcompact._scans.block_scan import block_scan_p
 
 CHIP = types.SimpleNamespace(device_kind="TPU v5 lite")
 _PRIMITIVES = (
@@ -32,7 +30,6 @@ _PRIMITIVES = (
     scatter_p,
     expand_p,
     group_p,
-    partition_p,
     repeat_p,
 )
 _CHECKS = pltpu.InterpretParams(

@@ -13,9 +13,9 @@ from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.lookback import Chain, Trees
 from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP
 from jaxcompact._backends.gpu.thread.intrinsics import thread_index
 from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP
 
 _PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, shuffle_element, warp_scan
-from jaxcompact._backends.gpu.hardware import WARP
 from jaxcompact._backends.gpu.thread.integers import to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import (
     as_scalar,
@@ -29,7 +28,8 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.lengths import log2
+from jaxcompact._backends.gpu.tuning import WARP
+from jaxcompact._core.types import log2
 
 _WRITTEN = 1 << 32  # This flag shares a 64-bit cell with 32 bits of a total, so no fence is needed.
 _FIRST_PAUSE_NS = 32  # Each further poll waits twice as long.

@@ -17,7 +17,6 @@ from jaxcompact._backends.gpu.block.warp import (
     striped_scan,
     warp_scan,
 )
-from jaxcompact._backends.gpu.hardware import WARP
 from jaxcompact._backends.gpu.thread.intrinsics import (
     as_scalar,
     barrier,
@@ -28,7 +27,8 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.lengths import log2
+from jaxcompact._backends.gpu.tuning import WARP
+from jaxcompact._core.types import log2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.hardware import VECTOR_WORDS, WARP
 from jaxcompact._backends.gpu.thread.intrinsics import from_words, to_words, warp_barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._core.lengths import ceil_div, log2
+from jaxcompact._backends.gpu.tuning import VECTOR_WORDS, WARP
+from jaxcompact._core.types import ceil_div, log2
 
 # A block with more words transposes in two rounds of half the lanes, so it needs at most 18 KiB.
 _MOST_WORDS = 4096

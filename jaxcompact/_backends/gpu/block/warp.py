@@ -6,9 +6,9 @@ from typing import Literal
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.hardware import WARP
 from jaxcompact._backends.gpu.thread.intrinsics import select, shuffle
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
+from jaxcompact._backends.gpu.tuning import WARP
 
 
 def shuffle_element(mode: Literal["up", "idx"], element: Element, lane: ArrayLike) -> Element:

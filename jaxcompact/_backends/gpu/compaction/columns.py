@@ -9,21 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.gathering import take_rows
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice, Trees
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.warp import warp_scan
-from jaxcompact._backends.gpu.compaction.flags import FlagReader, per_row
 from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock
-from jaxcompact._backends.gpu.compaction.tile_count import tile_count
+from jaxcompact._backends.gpu.compaction.tile_count import FlagReader, per_row, tile_count
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, add, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
-from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP, registers_for
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.masks import Column, Counted
-from jaxcompact._core.lengths import ceil_div
-from jaxcompact._core.types import view
+from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP, registers_for
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.gathering import take_rows
+from jaxcompact._compaction.tile_count import Counted
+from jaxcompact._core.types import ceil_div, view
 
 
 @dataclasses.dataclass(frozen=True)

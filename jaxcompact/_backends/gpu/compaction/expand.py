@@ -9,15 +9,15 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.calls import Expand
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
 from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.masks import WORD
-from jaxcompact._core.lengths import log2
+from jaxcompact._compaction.scatter import Expand
+from jaxcompact._compaction.tile_count import WORD
+from jaxcompact._core.types import log2
 
 
 def expand(plan: CompactionPlan, call: Expand) -> list[Array]:

@@ -7,20 +7,19 @@ packed words places both.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.calls import Partition
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
 from jaxcompact._backends.gpu.compaction.expand import publish_words
-from jaxcompact._backends.gpu.compaction.hits import Hits
-from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
+from jaxcompact._backends.gpu.compaction.ranked_block import Hits, RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, barrier, select
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.groups import partition_offsets
-from jaxcompact._backends.masks import WORD, Column, Counted
+from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.tile_count import WORD, Counted
+from jaxcompact._grouping.group_by import Group, partition_offsets
 
 
-def partition(plan: CompactionPlan, counted: Counted, call: Partition) -> list[Array]:
+def partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array]:
     length = call.keys.shape[-1]
     falses = length - counted.total
     offsets = partition_offsets(falses, length, call.num_groups)

@@ -9,12 +9,12 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.hardware import WARP, WARPGROUP
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.masks import WORD
-from jaxcompact._core.lengths import ceil_div
+from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP
+from jaxcompact._compaction.tile_count import WORD
+from jaxcompact._core.types import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

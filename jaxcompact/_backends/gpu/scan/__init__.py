@@ -1,1 +1,88 @@
-"""The kernels for block scan."""
+"""Launches a scan's passes. `kernels.py` has the kernels, and `block/steps.py` their steps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcompact._backends.gpu.block.launch import launch
+from jaxcompact._backends.gpu.block.lookback import Trees
+from jaxcompact._backends.gpu.block.steps import Block
+from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_arrays
+from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
+from jaxcompact._backends.gpu.scan_plans import ScanPlan
+from jaxcompact._backends.gpu.thread.operators import Lifting, in_registers, with_wide_range
+from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.gpu.tuning import registers_for
+from jaxcompact._core.types import at_least_float32
+from jaxcompact._operators.wide_range import from_real_parts, real_parts
+from jaxcompact._scans.description import BlockScan
+
+
+def block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
+    """Complex arrays are split into real and imaginary parts: Mosaic GPU has no complex buffers."""
+    operator, dtypes = call.operator, call.operator.dtypes
+    combine, lifting = (
+        with_wide_range(operator) if operator.is_product else (in_registers(operator), Lifting())
+    )
+    scan = Scan(plan, combine, call.shape, *call.direction, lifting)
+    kept = [k in call.kept for k, d in enumerate(dtypes) for _ in range(2 if d.kind == "c" else 1)]
+    parts = _scan(scan, real_parts(call.leaves), real_parts(call.inits), kept)
+    return from_real_parts(parts, [dtypes[k] for k in call.kept])
+
+
+def _scan(
+    scan: Scan, leaves: Sequence[Array], inits: Sequence[Array], kept: Sequence[bool]
+) -> list[Array]:
+    carries: list[Array] = []
+    if totals_plan := scan.plan.totals_plan:
+        totals = _run_pass(scan, leaves, inits, [], kept=None)
+        # The totals are stored in the scan's own order, and already include any init.
+        of_totals = Scan(totals_plan, scan.combine, totals_plan.shape, 1)
+        carries = _scan(of_totals, totals, [], [True for _ in totals])
+    return _run_pass(scan, leaves, inits, carries, kept)
+
+
+def _run_pass(
+    scan: Scan,
+    leaves: Sequence[Array],
+    inits: Sequence[Array],
+    carries: Sequence[Array],
+    kept: Sequence[bool] | None,
+) -> list[Array]:
+    """Returns the `kept` leaves' results, or without those the tiles' totals."""
+    plan = scan.plan
+
+    def body(
+        block: Block, inputs: Sequence[list[Pointer]], outputs: list[Any], **shared: Pointer
+    ) -> None:
+        leaves, inits, carries = inputs
+        outs, totals = ([], outputs) if kept is None else (outputs, [])
+        buffers = ScanBuffers(leaves, inits, carries, outs, totals)
+        scratch = shared.pop("scratch", None)
+        run_kernel(
+            block, scan, buffers, Shared(list(shared.values()), scratch) if scratch else None
+        )
+
+    dtypes = [*scan.lifting.added_dtypes, *(x.dtype for x in leaves)]
+    types: list[Any] = [
+        jax.ShapeDtypeStruct(plan.totals_shape, at_least_float32(d)) for d in dtypes
+    ]
+    if kept is not None:
+        pairs = zip(leaves, kept, strict=True)
+        types = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype) if is_kept else None for x, is_kept in pairs
+        ]
+    words = sum(map(registers_for, dtypes))
+    results = launch(
+        body,
+        (list(leaves), list(inits), list(carries)),
+        types,
+        name="block_scan_totals" if kept is None else "block_scan",
+        blocks=plan.blocks,
+        threads=plan.threads,
+        shared=shared_arrays(plan, dtypes),
+        trees=Trees(*plan.totals_shape, words, *plan.looks_back) if plan.looks_back else None,
+    )
+    return jax.tree.leaves(results)

@@ -13,7 +13,6 @@ from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.transpose import Transposer, shared_words
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, striped_scan, warp_scan
-from jaxcompact._backends.gpu.hardware import WARP, registers_for
 from jaxcompact._backends.gpu.scan.slices import Piece, Prefix, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
@@ -21,6 +20,7 @@ from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, sel
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.gpu.tuning import WARP, registers_for
 
 PieceAt = Callable[[Array | int], Piece]  # Returns the piece with this index within the block.
 

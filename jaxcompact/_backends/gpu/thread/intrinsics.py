@@ -10,8 +10,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, nvvm
 
-from jaxcompact._backends.gpu.hardware import WARP
 from jaxcompact._backends.gpu.thread.mlir import assembly, integer, per_thread, spread
+from jaxcompact._backends.gpu.tuning import WARP
 
 State = TypeVar("State")
 

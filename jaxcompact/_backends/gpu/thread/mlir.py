@@ -17,7 +17,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
 
-from jaxcompact._backends.gpu.hardware import WARPGROUP
+from jaxcompact._backends.gpu.tuning import WARPGROUP
 
 _LANES = plgpu.Layout.WG_STRIDED((WARPGROUP,), vec_size=1)
 

@@ -15,7 +15,6 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.hardware import registers_for
 from jaxcompact._backends.gpu.thread.intrinsics import (
     narrow_float,
     rounded,
@@ -25,10 +24,11 @@ from jaxcompact._backends.gpu.thread.intrinsics import (
 )
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
+from jaxcompact._backends.gpu.tuning import registers_for
+from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import why_not_widened
-from jaxcompact._operators.program import Program, Step, at_least_float32
-from jaxcompact._operators.rewrites import side_with_flag
+from jaxcompact._operators.precision import side_with_flag, why_not_widened
+from jaxcompact._operators.program import Program, Step
 from jaxcompact._operators.wide_range import WideRange
 
 # One element of a scan: an integer register for each leaf.

@@ -1,1 +1,76 @@
-"""Emits LLVM IR from Python operators and `with` blocks, for any instruction set."""
+"""Emits LLVM IR from Python operators and `with` blocks, for any instruction set.
+
+This file turns that IR into machine code.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+
+# LLVM's names of the x86 processors without AVX2 that a `SimdTuning` may ask for.
+_WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
+# An engine owns its machine code, which a helper thread may still run when Python exits.
+_ENGINES: list[llvm.ExecutionEngine] = []
+
+
+class Compiler:
+    """Compiles for the host by default, or for LLVM's `cpu`, which may have another `triple`."""
+
+    def __init__(self, cpu: str | None = None, triple: str | None = None) -> None:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        self._target = llvm.Target.from_triple(triple or llvm.get_process_triple())
+        # A virtual machine may lack some features that the processor's name implies.
+        listed = "" if cpu else llvm.get_host_cpu_features().flatten()
+        self._machine = self._target.create_target_machine(
+            cpu or llvm.get_host_cpu_name(), listed, opt=2, jit=True
+        )
+        if cpu is None:
+            features = listed.split(",")
+            self.register_bytes = (
+                64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+            )
+        else:
+            has_avx2 = self._target.name == "x86-64" and cpu not in _WITHOUT_AVX2
+            self.register_bytes = 32 if has_avx2 else 16
+
+    def load(self, module: ir.Module, names: Sequence[str]) -> list[int]:
+        """Compiles `module` into this process, and returns the addresses of the symbols `names`.
+
+        Only the machine code is kept. No two modules of one compiler may define the same name.
+        """
+        with self._optimised(module) as optimised:
+            code = self._machine.emit_object(optimised)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        return [self._engine.get_global_value_address(name) for name in names]
+
+    def assembly(self, module: ir.Module) -> str:
+        with self._optimised(module) as optimised:
+            return str(self._machine.emit_assembly(optimised))
+
+    @functools.cached_property
+    def _engine(self) -> llvm.ExecutionEngine:
+        empty = llvm.parse_assembly("", llvm.create_context())
+        _ENGINES.append(engine := llvm.create_mcjit_compiler(empty, self._machine))
+        return engine
+
+    @contextlib.contextmanager
+    def _optimised(self, module: ir.Module) -> Iterator[llvm.ModuleRef]:
+        module.triple, module.data_layout = self._target.triple, str(self._machine.target_data)
+        # A separate LLVM context isolates this from Numba, which may compile in another thread.
+        with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
+            parsed.verify()
+            settings = llvm.create_pipeline_tuning_options(speed_level=2)
+            # The hot loops are vectorised already, so these passes would only add compile time.
+            settings.loop_unrolling = False
+            settings.loop_vectorization = settings.slp_vectorization = False
+            with (
+                llvm.create_pass_builder(self._machine, settings) as builder,
+                builder.getModulePassManager() as passes,
+            ):
+                passes.run(parsed, builder)
+            yield parsed

@@ -1,19 +1,20 @@
 """Emits an operator's or a predicate's steps on vectors, with the meaning that XLA gives them.
 
-`support` lists the steps that this file can emit.
+`support` lists the steps that this file can emit. LLVM would call the C library for each lane of an
+exponential or a logarithm. So each of those reduces its argument to a small range, and sums a
+Taylor series there. They are right to a few units in the last place.
 """
 
 import functools
 import math
 import operator as python
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcompact._backends.simd.code import functions
-from jaxcompact._backends.simd.code.integers import builder
-from jaxcompact._backends.simd.code.numbers import (
+from jaxcompact._backends.simd.code.scalars import builder
+from jaxcompact._backends.simd.code.vectors import (
     Complex,
     Numbers,
     Value,
@@ -22,8 +23,74 @@ from jaxcompact._backends.simd.code.numbers import (
     is_finite,
     parts_of,
 )
+from jaxcompact._operators.precision import side_with_flag
 from jaxcompact._operators.program import Program, Step
-from jaxcompact._operators.rewrites import side_with_flag
+
+# The terms after which a series changes nothing, by the bytes of the dtype.
+_EXP_TERMS, _LOG_TERMS = {4: 7, 8: 13}, {4: 5, 8: 11}
+# log(2) in two parts. The first has so few bits that its product with any exponent is exact.
+_LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.1219444005469058e-4
+_SATURATED = 40  # From here on exp(x) - 1 is exp(x), even in float64.
+
+
+def exp(x: Numbers) -> Numbers:
+    excess, low_power, high_power = _reduced_exp(x)
+    return (excess + 1) * low_power * high_power
+
+
+def expm1(x: Numbers) -> Numbers:
+    excess, low_power, high_power = _reduced_exp(x)
+    power = low_power * high_power
+    result = (x > _SATURATED).where(
+        (excess + 1) * low_power * high_power, excess * power + (power - 1)
+    )
+    return x.equals(0).where(x, result)
+
+
+def log(x: Numbers) -> Numbers:
+    """x is 2**exponent * m with m near 1, and log(m) is 2 * atanh((m - 1) / (m + 1))."""
+    mantissa_bits = np.finfo(x.dtype).nmant
+    exponent = (x.bits() - x.like(math.sqrt(0.5)).bits()).apply("ashr", mantissa_bits)
+    m = (x.bits() - exponent.apply("shl", mantissa_bits)).view(x.dtype)
+    ratio, n = (m - 1) / (m + 1), exponent.astype(np.int32).astype(x.dtype)
+    series = [2 / (2 * k + 1) for k in range(_LOG_TERMS[x.dtype.itemsize])]
+    result = n * _LOG_2_HIGH + (ratio * _polynomial(ratio * ratio, series) + n * _LOG_2_LOW)
+    special = x.equals(0).where(-np.inf, (x < 0).where(np.nan, x))
+    return ((x > 0) & (x < np.inf)).where(result, special)
+
+
+def log1p(x: Numbers) -> Numbers:
+    """The quotient undoes the rounding of 1 + x."""
+    rounded = x + 1
+    return (rounded.equals(1) | x.equals(np.inf)).where(x, log(rounded) * (x / (rounded - 1)))
+
+
+def tanh(x: Numbers) -> Numbers:
+    excess = expm1((abs(x) > _SATURATED).where(_SATURATED, abs(x)) * 2)
+    return (excess / (excess + 2)).intrinsic("copysign", x)
+
+
+def _reduced_exp(x: Numbers) -> tuple[Numbers, Numbers, Numbers]:
+    """exp(x) is (1 + excess) * 2**n. That power is in two halves, which can't overflow."""
+    info = np.finfo(x.dtype)
+    limit = float(info.maxexp)  # exp has overflowed or vanished well before this.
+    x = (x > limit).where(limit, (x < -limit).where(-limit, x))
+    # Adding this rounds to an integer, and leaves that integer in the lowest bits.
+    shifter = x.like(1.5 * 2.0**info.nmant)
+    shifted = x * math.log2(math.e) + shifter
+    n, integer = shifted - shifter, shifted.bits() - shifter.bits()
+    r = (x - n * _LOG_2_HIGH) - n * _LOG_2_LOW
+    series = [1 / math.factorial(k) for k in range(2, _EXP_TERMS[x.dtype.itemsize] + 1)]
+    power = lambda k: (k + (info.maxexp - 1)).apply("shl", info.nmant).view(x.dtype)
+    half = integer.apply("ashr", 1)
+    return r + r * r * _polynomial(r, series), power(half), power(integer - half)
+
+
+def _polynomial(x: Numbers, coefficients: Sequence[float]) -> Numbers:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.intrinsic("fmuladd", x, coefficient)
+    return result
 
 
 class Emitter(NamedTuple):
@@ -144,7 +211,7 @@ def _shift(instruction: str, x: Numbers, distance: Numbers) -> Numbers:
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _REAL: dict[str, Callable[..., Value]] = {
     **{name: getattr(python, name) for name in ("add", "sub", "mul", "neg", "abs", "xor")},
-    **{name: getattr(functions, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
+    **{fn.__name__: fn for fn in (exp, expm1, log, log1p, tanh)},
     **{name: python.methodcaller("intrinsic", name) for name in ("floor", "ceil", "sqrt")},
     "and": python.and_,
     "or": python.or_,
@@ -160,8 +227,8 @@ _REAL: dict[str, Callable[..., Value]] = {
     "shift_right_arithmetic": functools.partial(_shift, "ashr"),
     "is_finite": is_finite,
     "rsqrt": lambda x: x.like(1) / x.intrinsic("sqrt"),
-    "exp2": lambda x: functions.exp(x * math.log(2)),
-    "logistic": lambda x: x.like(1) / (functions.exp(-x) + 1),
+    "exp2": lambda x: exp(x * math.log(2)),
+    "logistic": lambda x: x.like(1) / (exp(-x) + 1),
     "complex": Complex,
 }
 _COMPLEX: dict[str, Callable[..., Value]] = {

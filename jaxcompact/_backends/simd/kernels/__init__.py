@@ -1,13 +1,75 @@
-"""The kernels. Each writes one task's units of one result.
+"""The kernels. Each writes one task's units of one result, and `define_kernel` emits any of them.
 
 A compaction stores a vector whole, even if only some lanes are valid. The others must stay within
 the task's own units, which it overwrites later. Loads must stay within their buffer. Near either
 limit a kernel moves one element at a time. These bounds hold whatever the words and counts contain.
-
-`define` emits a kernel's function, from `tile_count`, `sum_counts`, `scatter`, `expand`,
-`segment_reduce`, or for the public scans `block_scan` and `staging`. `short_rows` has leaner loops
-for scatter and expand.
-
-`elements` copies one element at a time, and `lanes` a vector of them. `record` reads a kernel's
-arguments, `task` walks a task's rows, and `mask_rows` reads their packed masks.
 """
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from jaxcompact._backends.simd.catalogue import (
+    AnyKernel,
+    Kernel,
+    KernelKind,
+    Mover,
+    ScanPass,
+    SegmentPass,
+)
+from jaxcompact._backends.simd.code.scalars import Int, function
+from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
+from jaxcompact._backends.simd.kernels.elements import Elements
+from jaxcompact._backends.simd.kernels.record import RecordReader
+from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues, expand
+from jaxcompact._backends.simd.kernels.segment_reduce import SegmentKernel
+from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
+from jaxcompact._backends.simd.kernels.task import Task
+from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, sum_counts, tile_count
+from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
+
+
+def define_kernel(
+    kernel: AnyKernel, register_bytes: int, link: Callable[[Mover], int], name: str = "kernel"
+) -> ir.Module:
+    """`link` returns the address of a mover that the kernel calls.
+
+    Any other kernel receives the addresses of its record and of the buffers' table, and the range
+    of units to write.
+    """
+    module = ir.Module()
+    if isinstance(kernel, Mover):
+        is_hot = kernel.lanes > 1  # With one lane it copies only carries, once for each slice.
+        with function(module, name, len(MoverArguments._fields), is_hot) as arguments:
+            run_mover(kernel, MoverArguments(*arguments), register_bytes)
+        return module
+    with function(module, name, arguments=4) as (address, buffers, start, stop):
+        record = RecordReader(address, buffers)
+        if isinstance(kernel, ScanPass):
+            BlockScanKernel(kernel, record, link).run(start, stop)
+        elif isinstance(kernel, SegmentPass):
+            SegmentKernel(kernel, record).run(start, stop)
+        else:
+            _compact(kernel, record, start, stop, register_bytes)
+    return module
+
+
+def _compact(
+    kernel: Kernel, record: RecordReader, start: Int, stop: Int, register_bytes: int
+) -> None:
+    test = record.emitter_for(kernel.test) if kernel.test else None
+    grid, part = record.read(Grid), record.read(Part)
+    buffers = KernelBuffers(*map(record.address_of, record.read(KernelBuffers)))
+    task = Task(grid, part, buffers, start, stop)
+    elements = Elements(task, kernel, register_bytes)
+    match kernel.kind:
+        case KernelKind.TILE_COUNT:
+            tile_count(task, FlagPacker(task, test, record))
+        case KernelKind.SUM_COUNTS:
+            sum_counts(task)
+        case KernelKind.INDICES:
+            ScatterIndices(task, elements).run()
+        case KernelKind.SCATTER:
+            ScatterValues(task, elements).run()
+        case KernelKind.EXPAND:
+            expand(task, elements)

@@ -10,18 +10,27 @@ from typing import Any
 import numpy as np
 
 from jaxcompact._backends.simd.catalogue import Mover, ScanPass
-from jaxcompact._backends.simd.code.components import load_components, store_components
-from jaxcompact._backends.simd.code.control import for_, if_
-from jaxcompact._backends.simd.code.integers import Int, Variable, as_int, maximum, minimum, select
-from jaxcompact._backends.simd.code.memory import room_on_stack
-from jaxcompact._backends.simd.code.numbers import (
+from jaxcompact._backends.simd.code.scalars import (
+    Int,
+    Variable,
+    as_int,
+    for_,
+    if_,
+    maximum,
+    minimum,
+    room_on_stack,
+    select,
+)
+from jaxcompact._backends.simd.code.steps import cast, choose
+from jaxcompact._backends.simd.code.vectors import (
     Numbers,
     Value,
     ValueVariable,
     in_every_lane,
     is_finite,
+    load_components,
+    store_components,
 )
-from jaxcompact._backends.simd.code.steps import cast, choose
 from jaxcompact._backends.simd.kernels.record import RecordReader, room_for, write_record
 from jaxcompact._backends.simd.kernels.streams import Copying, ScanBlock, Stream
 from jaxcompact._backends.simd.records import ScanGrid

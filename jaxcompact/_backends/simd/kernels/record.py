@@ -4,11 +4,10 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
-from jaxcompact._backends.simd.code.components import load_scalar
-from jaxcompact._backends.simd.code.integers import Int
-from jaxcompact._backends.simd.code.memory import load, room_on_stack, store
+from jaxcompact._backends.simd.catalogue import fields_for, is_passed
+from jaxcompact._backends.simd.code.scalars import Int, load, room_on_stack, store
 from jaxcompact._backends.simd.code.steps import Emitter
-from jaxcompact._backends.simd.constants import fields_for, is_passed
+from jaxcompact._backends.simd.code.vectors import load_scalar
 from jaxcompact._backends.simd.records import FIELD_BYTES, OUTER_AXES
 from jaxcompact._operators.program import Program
 

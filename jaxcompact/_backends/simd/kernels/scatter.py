@@ -1,25 +1,104 @@
-"""The kernels that list the selected elements, or their positions."""
+"""The kernels that list the selected elements or their positions, and the inverse, expand."""
 
 import abc
+import contextlib
+from collections.abc import Callable, Iterator
 
-from jaxcompact._backends.masks import WORD
-from jaxcompact._backends.simd.code.control import if_, while_
-from jaxcompact._backends.simd.code.integers import (
+from jaxcompact._backends.simd.code.scalars import (
+    Condition,
     Int,
+    IntLike,
     Variable,
+    as_int,
     clamp,
+    for_,
+    if_,
+    if_else,
     lowest_bit,
+    maximum,
     minimum,
+    select,
+    store,
+    while_,
     without_lowest_bit,
 )
-from jaxcompact._backends.simd.code.memory import store
-from jaxcompact._backends.simd.kernels.elements import Elements
-from jaxcompact._backends.simd.kernels.mask_rows import MaskRow
-from jaxcompact._backends.simd.kernels.short_rows import scatter_short_rows
-from jaxcompact._backends.simd.kernels.task import Span, Task
+from jaxcompact._backends.simd.kernels.elements import Elements, Lanes
+from jaxcompact._backends.simd.kernels.task import MaskRow, Span, Task
+from jaxcompact._compaction.tile_count import WORD
+
+_MOST_FLAGS = 128  # From about twice as many on, the general kernel's unrolled words are faster.
+
+# (output address, row, position of the step's first flag, flags from that position on)
+AppendStep = Callable[[Variable, Int, Int, Int], None]
 
 # With more words per hit than this, skipping the empty words beats storing vectors for every word.
 _WORDS_PER_HIT = 4
+
+
+def scatter_short_rows(task: Task, elements: Elements, lanes: Lanes, append: AppendStep) -> Task:
+    """Scatters the task's leading short rows, and returns the rest of the task.
+
+    Setup would dominate the general kernel's time there. Here every row runs the same steps, which
+    may run over into the rows that follow. So a task's last rows are left to the general kernel.
+    """
+    grid, start = task.grid, Variable(task.start)
+    row_bytes = grid.row_units * lanes.width
+
+    def scatter_rows(flags: IntLike, padding_bytes: IntLike) -> None:
+        reach = lanes.reach(flags)
+        # The padding is as long as a row, and starts after the hits.
+        with _each_row(task, elements, start, row_bytes + reach + lanes.vector_bytes, reach) as row:
+            result = elements.result(row)
+            to = Variable(result)
+            with _each_step(task, lanes, row, flags) as (position, bits):
+                append(to, row, position, bits)
+            padding, fills = minimum(to, result + row_bytes), elements.fills(row)
+            with for_(0, padding_bytes, lanes.vector_bytes) as offset:
+                fills.store(padding + offset)
+
+    fits_a_vector = (grid.row_flags <= lanes.step_flags) & (row_bytes <= lanes.vector_bytes)
+    with if_else(fits_a_vector) as (one_vector, several):
+        with one_vector:  # Constant bounds remove both inner loops, and half the instructions.
+            scatter_rows(lanes.step_flags, lanes.vector_bytes)
+        with several:
+            scatter_rows(grid.row_flags, row_bytes)
+    return task._replace(start=start.now())
+
+
+def expand_short_rows(task: Task, elements: Elements, lanes: Lanes) -> Task:
+    """Expands the task's leading short rows, and returns the rest of the task."""
+    start, reach = Variable(task.start), lanes.reach(task.grid.row_flags)
+    with _each_row(task, elements, start, reach, reach) as row:
+        result, fills = elements.result(row), elements.fills(row)
+        source, source_end = Variable(elements.source(row)), elements.source(row + 1)
+        with _each_step(task, lanes, row, task.grid.row_flags) as (position, bits):
+            lanes.spread(result + position * lanes.width, bits, source, source_end, fills)
+    return task._replace(start=start.now())
+
+
+@contextlib.contextmanager
+def _each_row(
+    task: Task, elements: Elements, start: Variable, store_reach: IntLike, load_reach: IntLike
+) -> Iterator[Int]:
+    """Loops over the leading rows that have room for both reaches, and moves `start` past them."""
+    grid, source_length = task.grid, task.part.source_length
+    rows_in = lambda reach, length: as_int(reach) // (length * elements.width)
+    first = task.start // grid.row_units
+    with if_((grid.row_flags <= _MOST_FLAGS) & (first * grid.row_units == task.start)):
+        stop = Variable(task.stop // grid.row_units - rows_in(store_reach, grid.row_units))
+        with if_(source_length > 0):  # The kernel for indices has no source.
+            stop.set(minimum(stop, grid.rows - rows_in(load_reach, source_length)))
+        with for_(first, stop) as row:
+            yield row
+        start.set(maximum(first, stop) * grid.row_units)
+
+
+@contextlib.contextmanager
+def _each_step(task: Task, lanes: Lanes, row: Int, flags: IntLike) -> Iterator[tuple[Int, Int]]:
+    """Loops over a row's steps. Yields each step's first position, and the flags from there on."""
+    words = MaskRow(task, row).words
+    with for_(0, flags, lanes.step_flags) as position:
+        yield position, words[position // WORD] >> (position & (WORD - 1))
 
 
 class HitWalker(abc.ABC):
@@ -114,3 +193,66 @@ class ScatterValues(HitWalker):
 
     def _address(self, row: Int, position: Int) -> Int:
         return self.elements.source(row) + position * self.elements.width
+
+
+def expand(task: Task, elements: Elements) -> None:
+    if lanes := elements.lanes:
+        task = expand_short_rows(task, elements, lanes)
+    with task.each_span() as span:
+        _SpanWriter(task, elements, span).run()
+
+
+class _SpanWriter:
+    def __init__(self, task: Task, elements: Elements, span: Span) -> None:
+        self.elements, self.span, self.mask = elements, span, MaskRow(task, span.row)
+        self.position = Variable(span.start)
+        # The address of the next element to read. The row's elements may run out before its hits.
+        self.source = Variable(elements.source(span.row))
+        self.row_end = elements.source(span.row + 1)
+        with if_(span.start > 0):
+            taken = clamp(self.mask.hits_before(span.start), 0, task.part.source_length)
+            self.source += taken * elements.width
+
+    def run(self) -> None:
+        with while_(self._has_more):
+            if lanes := self.elements.lanes:
+                with if_((self.position & (WORD - 1)) == 0):
+                    self._write_by_vectors(lanes)
+            with if_(self._has_more()):
+                self._write_rest_of_word()
+        start, end = self._address(self.position), self._address(self.span.stop)
+        self.elements.pad(start, end, self.span.row)
+
+    def _has_more(self) -> Condition:
+        return (self.position < self.span.stop) & (self.source < self.row_end)
+
+    def _address(self, position: Int) -> Int:
+        return self.elements.result(self.span.row) + position * self.elements.width
+
+    def _bits(self) -> Int:
+        return self.mask.words[self.position // WORD]
+
+    def _write_by_vectors(self, lanes: Lanes) -> None:
+        """Expands whole words, for as long as the task has room and the row has elements."""
+        elements, reach = self.elements, lanes.reach(WORD)
+        last_start = minimum(self._address(self.span.stop) - 1, elements.task_end - reach)
+        last_source = minimum(self.row_end - 1, elements.source_end - reach)
+        fills = elements.fills(self.span.row)
+        has_room = lambda: self._address(self.position) <= last_start
+        with while_(lambda: has_room() & (self.source <= last_source)):
+            bits = self._bits()
+            for first in lanes.steps_in_word:
+                to = self._address(self.position + first)
+                lanes.spread(to, bits >> first, self.source, self.row_end, fills)
+            self.position += WORD
+
+    def _write_rest_of_word(self) -> None:
+        elements, offset = self.elements, self.position & (WORD - 1)
+        stop = minimum(self.position - offset + WORD, self.span.stop)
+        bits, fill = Variable(self._bits() >> offset), elements.fill(self.span.row)
+        with for_(self.position, stop) as position:
+            takes_one = ((bits & 1) != 0) & (self.source < self.row_end)
+            elements.copy(self._address(position), select(takes_one, self.source, fill))
+            self.source += select(takes_one, elements.width, 0)
+            bits.set(bits >> 1)
+        self.position.set(stop)

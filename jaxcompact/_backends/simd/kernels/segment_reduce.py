@@ -1,4 +1,4 @@
-"""The kernel that reduces segments with any operator. `segment_passes` describes its two passes.
+"""The kernel that reduces segments with any operator. `segments` describes its two passes.
 
 A vector holds neighbouring columns of one row. With only one column, it holds a row from each of
 several short segments, or else neighbouring rows of a long one. A tree combines those pair by pair,
@@ -13,27 +13,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcompact._backends.simd.catalogue import SegmentPass
-from jaxcompact._backends.simd.code.components import (
-    load_components,
-    load_numbers,
-    load_scalar,
-    store_components,
-    transpose,
-)
-from jaxcompact._backends.simd.code.control import for_, if_, if_else, while_
-from jaxcompact._backends.simd.code.integers import (
+from jaxcompact._backends.simd.code.scalars import (
     Int,
     IntLike,
     Variable,
     as_int,
+    for_,
+    if_,
+    if_else,
+    load,
     low_bits,
     lowest_bit,
     minimum,
     select,
+    while_,
     without_lowest_bit,
 )
-from jaxcompact._backends.simd.code.memory import load
-from jaxcompact._backends.simd.code.numbers import (
+from jaxcompact._backends.simd.code.steps import Emitter, cast, choose
+from jaxcompact._backends.simd.code.vectors import (
     Complex,
     Numbers,
     Value,
@@ -42,9 +39,13 @@ from jaxcompact._backends.simd.code.numbers import (
     each_part,
     in_every_lane,
     is_finite,
+    load_components,
+    load_numbers,
+    load_scalar,
     parts_of,
+    store_components,
+    transpose,
 )
-from jaxcompact._backends.simd.code.steps import Emitter, cast, choose
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
 from jaxcompact._operators.precision import add_with_error

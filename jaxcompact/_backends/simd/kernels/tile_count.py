@@ -1,27 +1,32 @@
-"""The kernel that packs flags into words, and counts them tile by tile."""
+"""The kernels that pack flags into words, count them tile by tile, and add the counts up."""
 
 import numpy as np
 
-from jaxcompact._backends.masks import WORD
-from jaxcompact._backends.simd.code.components import load_components, load_scalar
-from jaxcompact._backends.simd.code.control import for_, if_
-from jaxcompact._backends.simd.code.integers import (
+from jaxcompact._backends.simd.code.scalars import (
     Int,
     IntLike,
     Variable,
     as_int,
+    copy,
+    for_,
+    if_,
     low_bits,
     maximum,
     minimum,
     popcount,
+    zeros_on_stack,
 )
-from jaxcompact._backends.simd.code.memory import copy, zeros_on_stack
-from jaxcompact._backends.simd.code.numbers import as_bits_of_an_int, parts_of
 from jaxcompact._backends.simd.code.steps import Emitter
-from jaxcompact._backends.simd.kernels.mask_rows import CountRow, WordRow
+from jaxcompact._backends.simd.code.vectors import (
+    as_bits_of_an_int,
+    load_components,
+    load_scalar,
+    parts_of,
+)
 from jaxcompact._backends.simd.kernels.record import RecordReader
-from jaxcompact._backends.simd.kernels.task import Task
+from jaxcompact._backends.simd.kernels.task import CountRow, Task, WordRow
 from jaxcompact._backends.simd.records import RowScalar
+from jaxcompact._compaction.tile_count import WORD
 
 
 class FlagPacker:
@@ -90,3 +95,17 @@ def _count_rows_of_one_word(task: Task, packer: FlagPacker) -> Task:
             CountRow(grid, task.buffers.result, row)[0] = popcount(bits)
         start.set(maximum(task.start, stop))
     return task._replace(start=start.now())
+
+
+def sum_counts(task: Task) -> None:
+    """Writes the inclusive prefix sums of each row's counts. A unit of the task is a whole row."""
+    grid, buffers = task.grid, task.buffers
+    with for_(task.start, task.stop) as row:
+        counts, ends = (
+            CountRow(grid, buffers.source, row),
+            CountRow(grid, buffers.result, row),
+        )
+        total = Variable(0)
+        with for_(0, grid.row_tiles) as tile:
+            total += counts[tile]
+            ends[tile] = total

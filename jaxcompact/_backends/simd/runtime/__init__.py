@@ -1,8 +1,101 @@
-"""Compiles the kernels, and runs them for XLA.
+"""The kernels that this process has built, behind one `handler` that XLA knows by name."""
 
-library   registers the handler with XLA, and adds each kernel when it is first needed
-compiler  turns IR into machine code
-handler   is the function that XLA calls, and turns the call into a job
-job       shares a job's tasks among XLA's threads
-xla_api   reads XLA's structs and calls its functions, which abi describes
-"""
+import ctypes
+import itertools
+import pathlib
+import threading
+import traceback
+import zlib
+from collections.abc import Iterable
+
+import jax
+
+from jaxcompact._backends.simd.catalogue import describe, id_of, read_description
+from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.kernels import define_kernel
+from jaxcompact._backends.simd.runtime import abi
+from jaxcompact._backends.simd.runtime.handler import (
+    FIRST_ENTRY,
+    HANDLER,
+    KernelEntry,
+    add_entry,
+    define_handler,
+)
+
+_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+
+
+class FfiMismatch(Exception):
+    """XLA's foreign function interface is not the one that the handler is written for."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"the vector kernels are written for version {'.'.join(map(str, abi.VERSION))} of "
+            f"XLA's FFI, which JAX {jax.__version__} doesn't support ({cause})"
+        )
+
+
+class Library:
+    def __init__(self, cpu: str | None) -> None:
+        _check_version()
+        self._compiler, self._building = Compiler(cpu), threading.Lock()
+        self._rebuild = _Function(self._build_for_saved_program)
+        module = define_handler(ctypes.cast(self._rebuild, ctypes.c_void_p).value or 0)
+        handler, entry = self._compiler.load(module, [HANDLER, FIRST_ENTRY])
+        self._last_entry = KernelEntry.from_address(entry)
+        self.addresses: dict[int, int] = {}  # by the kernel's id
+        wanted = f"jaxcompact_simd_{cpu or 'host'}_{_checksum_of_source():08x}"
+        self.name = _register(wanted, handler)
+
+    def build(self, descriptions: Iterable[str]) -> None:
+        with self._building:
+            for description in descriptions:
+                self._add(description)
+
+    def _add(self, description: str) -> int:
+        """Builds the kernel unless it has been built, and returns its address."""
+        if (key := id_of(description)) not in self.addresses:
+            names, link = (f"kernel_{key}", f"entry_{key}"), lambda m: self._add(describe(m))
+            kernel, register_bytes = read_description(description), self._compiler.register_bytes
+            module = add_entry(define_kernel(kernel, register_bytes, link, names[0]), names[1])
+            address, entry = self._compiler.load(module, names)
+            new_entry = KernelEntry.from_address(entry)
+            new_entry.id, new_entry.address = key, address
+            self._last_entry.next, self._last_entry = entry, new_entry
+            self.addresses[key] = address
+        return self.addresses[key]
+
+    def _build_for_saved_program(self, attribute: int) -> None:
+        """The handler runs this in a new thread, for a program that another process has lowered."""
+        kernels = abi.Array.from_address(attribute)
+        try:
+            self.build(ctypes.string_at(kernels.data, kernels.size).decode().splitlines())
+        except Exception:  # The handler then misses the kernel, and reports that.
+            traceback.print_exc()
+
+
+def _checksum_of_source() -> int:
+    """It is part of the handler's name, so that a program saved by other code is refused."""
+    folder = pathlib.Path(__file__).parents[1]
+    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py"))))
+
+
+def _check_version() -> None:
+    """XLA checks the version too, but only by calling the handler. A jaxlib may lack the header."""
+    if abi.header().exists():
+        installed = abi.installed_version()
+        if installed[0] != abi.VERSION[0] or installed < abi.VERSION:
+            raise FfiMismatch(f"it has version {'.'.join(map(str, installed))}")
+
+
+def _register(wanted: str, handler: int) -> str:
+    """Returns the name registered. An earlier import of this package may already hold `wanted`."""
+    for earlier in itertools.count():
+        name = f"{wanted}_{earlier}" if earlier else wanted
+        try:
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_Function(handler)), platform="cpu")
+            break
+        except jax.errors.JaxRuntimeError as error:
+            if "Duplicate" not in str(error):
+                raise FfiMismatch(str(error).partition("\n")[0]) from error
+    return name

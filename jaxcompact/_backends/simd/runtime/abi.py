@@ -1,4 +1,4 @@
-"""The parts of XLA's foreign function interface that the handler uses.
+"""The parts of XLA's foreign function interface that generated code reads and calls.
 
 A struct `Name` mirrors `XLA_FFI_Name` in the header `xla/ffi/api/c_api.h`, which jaxlib ships.
 """
@@ -10,6 +10,18 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import jax
+
+from jaxcompact._backends.simd.code.scalars import (
+    Condition,
+    Int,
+    IntLike,
+    call_at,
+    constant,
+    if_,
+    load,
+    store,
+    zeros_on_stack,
+)
 
 # The FFI version of JAX 0.10.2. A later minor version only adds to it, or XLA refuses the handler.
 VERSION = (0, 3)
@@ -124,3 +136,71 @@ def header() -> pathlib.Path:
 def installed_version() -> tuple[int, int]:
     numbers = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header().read_text()))
     return int(numbers["MAJOR"]), int(numbers["MINOR"])
+
+
+class Struct:
+    """A C struct at an address. Its fields are read and written by name."""
+
+    def __init__(self, kind: type[ctypes.Structure], address: Int) -> None:
+        self.kind, self.address = kind, address
+
+    def __getitem__(self, name: str) -> Int:
+        return load(self.address_of(name), self._field(name).size)
+
+    def __setitem__(self, name: str, x: IntLike) -> None:
+        store(self.address_of(name), x, self._field(name).size)
+
+    def address_of(self, name: str) -> Int:
+        return self.address + self._field(name).offset
+
+    def inner(self, name: str, kind: type[ctypes.Structure]) -> "Struct":
+        return Struct(kind, self.address_of(name))
+
+    def _field(self, name: str) -> Any:
+        return getattr(self.kind, name)
+
+
+class Xla:
+    """Emits calls of XLA's FFI functions. The methods that may fail report whether they did."""
+
+    def __init__(self, api: Int) -> None:
+        self._api = Struct(Api, api)
+
+    def new_error(self, code: int, message: str) -> Int:
+        text = constant(f"{message}\0".encode())
+        return self._call(_arguments(Error_Create_Args, message=text, errc=code))
+
+    def count_threads(self, context: Int) -> Int:
+        """The number of threads in XLA's pool, or 0 if there is no pool."""
+        threads = zeros_on_stack(8)
+        self._try(_arguments(ThreadPool_NumThreads_Args, ctx=context, num_threads=threads))
+        return load(threads)
+
+    def schedule(self, context: Int, function: Int, argument: Int) -> Condition:
+        kind = ThreadPool_Schedule_Args
+        return self._try(_arguments(kind, ctx=context, task=function, data=argument))
+
+    def new_future(self) -> Int:
+        """A new future, or 0 if XLA fails to create one."""
+        arguments = _arguments(Future_Create_Args)
+        self._try(arguments)
+        return arguments["future"]
+
+    def complete(self, future: Int) -> None:
+        self._try(_arguments(Future_SetAvailable_Args, future=future))
+
+    def _call(self, arguments: Struct) -> Int:
+        return call_at(self._api[function_name(arguments.kind)], arguments.address)
+
+    def _try(self, arguments: Struct) -> Condition:
+        error = self._call(arguments)
+        with if_(error != 0):
+            self._call(_arguments(Error_Destroy_Args, error=error))
+        return error == 0
+
+
+def _arguments(kind: type[ctypes.Structure], **fields: IntLike) -> Struct:
+    struct = Struct(kind, zeros_on_stack(ctypes.sizeof(kind)))
+    for name, x in {"struct_size": ctypes.sizeof(kind), **fields}.items():
+        struct[name] = x
+    return struct

@@ -1,0 +1,213 @@
+"""Packs flags in fusions, and lists the set bits with loops that write straight into the result.
+
+A fast pass processes the rows that are dense enough, and a pass of one hit per iteration finishes.
+They are separate loops over the rows, since one loop with both would be too large to be native. XLA
+doesn't vectorise such short stores, and a vectorised store of a whole word's hits was no faster.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._backends.cpu.loops import for_each_row, read, write
+from jaxcompact._compaction.gathering import scatter_by_index
+from jaxcompact._compaction.scatter import Scatter, nth_highest_bit
+from jaxcompact._compaction.tile_count import WORD, TileCount, count_tiles, pack, reduce_groups
+from jaxcompact._core.types import is_true
+
+# (row, limit on hits, next word, hits so far, out) -> (next word, hits so far, out)
+WriteRow = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]
+
+_BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+# Row b lists the set bits of the byte b, lowest first.
+_SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
+_GROUP = 8  # The number of hits that one iteration stores on a sparse row.
+_DENSE = 9  # From this many hits per word on, the pass by bytes beats the pass by groups of hits.
+_FEW_WORDS = 64  # Up to this many words, even the pass of one hit per iteration costs microseconds.
+_SHORT_ROW = 4  # Up to this many words, a fusion is about as fast as a loop, or faster.
+
+
+def tile_count(call: TileCount) -> list[Array]:
+    """Packs flags into bytes, and those into words.
+
+    XLA fuses whatever computes a mask into the packing. It unrolls a sum of 8 terms, and so
+    vectorises it even where it would not vectorise a sum of 32, such as after a concatenation.
+    """
+    flags = is_true(call.flags.as_bytes())
+    in_bytes = reduce_groups(functools.partial(pack, dtype=jnp.uint8), flags, 8)
+    words = reduce_groups(functools.partial(pack, bits_each=8), in_bytes, 4)
+    return [words, count_tiles(words, call)]
+
+
+class Pass(NamedTuple):
+    """One loop over the rows."""
+
+    description: str  # what one iteration stores, for `explain`
+    for_words: Callable[[Array], WriteRow]
+    least_hits_per_word: int  # The pass skips sparser rows, on which the next pass is faster.
+
+
+def has_short_rows(row_words: int) -> bool:
+    return row_words <= _SHORT_ROW
+
+
+def suits_a_fusion(rows: int, row_words: int, gathers: bool) -> bool:
+    # A few indices may serve a gather of many values. XLA would fuse the search into the gather and
+    # repeat it for every value, whereas a loop's result is computed once and stored.
+    return has_short_rows(row_words) and not (gathers and rows * row_words <= _FEW_WORDS)
+
+
+def every_pass() -> list[Pass]:
+    """The passes in order, from the one for the densest rows to the one that finishes any row."""
+    return [
+        Pass("a byte's hits", _by_byte, 3),
+        Pass(f"{_GROUP} hits", functools.partial(_by_hits, group=_GROUP), 1),
+        Pass("one hit", functools.partial(_by_hits, group=1), 0),
+    ]
+
+
+def choose_passes(rows: int, row_words: int, size: int) -> list[Pass]:
+    """Each pass adds compile time, so `size` picks the one fast pass that is likely to help."""
+    dense, sparse, last = every_pass()
+    if rows * row_words <= _FEW_WORDS or size < max(row_words, 2 * WORD):
+        return [last]
+    return [dense if size >= _DENSE * row_words else sparse, last]
+
+
+def in_one_fusion(call: Scatter) -> list[Array]:
+    return scatter_by_index(lambda fill: find_each_slot(call.counted.words, fill, call.size), call)
+
+
+def in_loops(passes: Sequence[Pass], call: Scatter) -> list[Array]:
+    def with_fill(fill: Array) -> Array:
+        with jax.enable_x64(True):
+            return find(passes, call.counted.words, call.counted.total, fill, call.size)
+
+    return scatter_by_index(with_fill, call)
+
+
+def find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size: int) -> Array:
+    words, totals = words.reshape(fill.size, -1), totals.reshape(-1)
+    out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
+    # Unsigned counters spare each access a sign extension and half of its clamp.
+    cursors = jnp.zeros((fill.size, 2), f"uint{8 * totals.dtype.itemsize}")
+    for each in passes:
+        least_total = each.least_hits_per_word * words.shape[1]
+        cursors, out = _over_rows(each.for_words(words), totals, least_total, cursors, out)
+    return out.reshape(*fill.shape, size)
+
+
+def _over_rows(
+    write_row: WriteRow, totals: Array, least_total: int, cursors: Array, out: Array
+) -> tuple[Array, Array]:
+    """Runs one pass. `cursors` holds each row's next word, and the number of hits before it."""
+    rows, size = out.shape
+
+    def step(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        cursors, out = state
+        (position, found), total = read(cursors, row), read(totals, row).astype(row.dtype)
+        limit = jnp.where(total >= least_total, jnp.minimum(total, size), 0)
+        *cursor, out = write_row(row, limit, position, found, out)
+        return write(cursors, jnp.stack(cursor), row, jnp.zeros_like(row)), out
+
+    return for_each_row(rows, cursors.dtype, step, (cursors, out))
+
+
+def _by_byte(words: Array) -> WriteRow:
+    """Stores eight candidates for each byte and keeps those that are set: no branch on the data.
+
+    The loop stops a word short of the limit, so later hits overwrite every spare candidate.
+    """
+
+    def write_row(
+        row: Array, limit: Array, position: Array, found: Array, out: Array
+    ) -> tuple[Array, Array, Array]:
+        dtype = out.dtype
+        table = jnp.asarray(_SET_BITS, dtype)
+
+        def write_word(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            position, found, out = state
+            word, first = read(words, row, position), (WORD * position).astype(dtype)
+
+            def write_byte(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                found, out = state
+                byte = (word >> (8 * k.astype(word.dtype))) & 255
+                out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
+                return found + lax.population_count(byte).astype(found.dtype), out
+
+            unroll = dtype.itemsize == 4  # Four 64-bit stores would make the step too large.
+            found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
+            return position + 1, found, out
+
+        def has_room(state: tuple[Array, Array, Array]) -> Array:
+            _, found, _ = state
+            return found + WORD <= limit
+
+        return lax.while_loop(has_room, write_word, (position, found, out))
+
+    return write_row
+
+
+def _by_hits(words: Array, group: int) -> WriteRow:
+    """Stores `group` hits of a pair of words per iteration. Later hits overwrite spare slots."""
+
+    def write_row(
+        row: Array, limit: Array, position: Array, found: Array, out: Array
+    ) -> tuple[Array, Array, Array]:
+        ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
+
+        def pair_at(position: Array) -> Array:
+            # A read past the row's end repeats its last word, but the loop reaches `limit` first.
+            low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
+            return low | (high << WORD)
+
+        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            bits, position, found, out = state
+            left = ones(bits)
+
+            def write_hit(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                bits, out = state
+                # Subtracting 1 clears the lowest set bit, and sets the bits below it.
+                hit = (WORD * position + ones(~bits & (bits - 1))).astype(out.dtype)
+                return bits & (bits - 1), write(out, hit, row, found + k.astype(found.dtype))
+
+            bits, out = lax.fori_loop(0, group, write_hit, (bits, out), unroll=True)
+            position = jnp.where(left <= group, position + 2, position)
+            bits = jnp.where(left <= group, pair_at(position), bits)
+            return bits, position, found + jnp.minimum(left, group), out
+
+        def has_room(state: tuple[Array, ...]) -> Array:
+            _, _, found, _ = state
+            return found + group <= limit
+
+        start: tuple[Array, ...] = pair_at(position), position, found, out
+        bits, position, found, out = lax.while_loop(has_room, step, start)
+        # The next pass starts this pair of words again, so its hits so far don't count.
+        return position, found - ones(pair_at(position) ^ bits), out
+
+    return write_row
+
+
+def find_each_slot(words: Array, fill: Array, size: int) -> Array:
+    """Every output slot searches its own row. That repeats work, but in vector registers."""
+    *batch, length = words.shape
+    shape = (*batch, size)
+    slot = lax.broadcasted_iota(jnp.uint32, shape, len(batch))
+    word_at = lambda k: jnp.broadcast_to(words[..., k : k + 1], shape)
+
+    # Each slot moves on to the next word for as long as the words so far end before it.
+    word, first_bit = word_at(0), jnp.zeros_like(slot)
+    end = lax.population_count(word)
+    for k in range(1, length):
+        beyond = slot >= end
+        word = lax.select(beyond, word_at(k), word)
+        first_bit = jnp.where(beyond, WORD * k, first_bit)
+        end = lax.select(beyond, end + lax.population_count(word), end)
+
+    hits = (first_bit + nth_highest_bit(word, end - slot)).astype(fill.dtype)
+    return jnp.where(slot < end, hits, fill[..., None])

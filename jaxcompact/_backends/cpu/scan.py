@@ -1,0 +1,154 @@
+"""Chooses the form of a scan: a serial loop, unless the axis is short or a loop would be slow."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.cpu.native import (
+    compiles_natively,
+    why_loops_are_slow,
+    why_rules_may_differ,
+)
+from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
+from jaxcompact._backends.cpu.wide_scans import LONGEST_STRETCH, OneFusion, Stretches
+from jaxcompact._core.jax_compat import WIDE_LOOPS
+from jaxcompact._core.plans import NextIsBest, Plan, Refusal
+from jaxcompact._operators.operator import independent_groups
+from jaxcompact._operators.precision import needs_compensation, why_it_may_stall, why_not_widened
+from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
+from jaxcompact._scans.description import BlockScan, not_scalar
+
+ScanForm = Loop | Transposed | Stretches | OneFusion
+
+# Each threshold is roughly where the two forms that it separates were equally fast, on the machine
+# of docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of each.
+_TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first fill its outputs.
+_SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
+_OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
+_VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
+_LONGEST_TRANSCENDENTAL_LOOP = 512  # Beyond this length, stretches are faster.
+_WIDE_STEP = 256  # From this many elements per iteration on, interpreting a loop costs little.
+
+_FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
+
+_NARROW_TILES = 8, 4, 1  # the tile widths to try where XLA compiles only small loop bodies
+
+
+def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
+    job = ScanJob.of(call)
+    if refusal := _check_a_tree_is_no_better(job):
+        return refusal
+    forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
+    in_stretches = [form for form in forms if isinstance(form, Stretches)]
+    if in_stretches and job.operator.is_product:  # A stretch's product could leave the range.
+        return in_stretches[0].miss or NextIsBest("a tree keeps the products in range")
+
+    def run(call: BlockScan) -> list[Array]:
+        results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
+        return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
+
+    misses = [form.miss for form in in_stretches if form.miss]
+    if not call.is_scalar:
+        misses.append(not_scalar(call.why_not_scalar))
+    return Plan(run, " and ".join(dict.fromkeys(form.description for form in forms)), misses)
+
+
+def _check_a_tree_is_no_better(job: ScanJob) -> Refusal | None:
+    operator = job.operator
+    if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
+        return Refusal("XLA packs dtypes of under 8 bits", "Cast the leaves to 8 bits.")
+    if job.length <= _TINY_AXIS and _is_large(job) and not _suits_one_fusion(job):
+        return NextIsBest("a tree is as fast on so short an axis")
+    if operator.has_half_floats and (why := why_not_widened(operator)):
+        return Refusal(f"half floats would stall in a loop, and {why}", "Scan in float32.")
+    return None
+
+
+def _is_large(job: ScanJob) -> bool:
+    return math.prod(job.shape) > _FEW_ELEMENTS
+
+
+def _independent_parts(job: ScanJob) -> list[ScanJob]:
+    """Results that share no carried leaf get loops of their own, which XLA may run at once."""
+    if not _is_large(job):
+        return [job]
+    parts = independent_groups(job.kept, job.operator.leaves_carried)
+    return [dataclasses.replace(job, kept=tuple(part)) for part in parts]
+
+
+def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
+    results: dict[int, Array] = {}
+    for part, form in zip(_independent_parts(job), forms, strict=True):
+        results.update(zip(part.kept, form.run(part), strict=True))
+    return [results[k] for k in job.kept]
+
+
+def _scan_within_stretches(job: ScanJob) -> list[Array]:
+    """Runs a scan for `Stretches`. Cutting it again for vectors isn't worth the compile time."""
+    return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
+
+
+def _suits_one_fusion(job: ScanJob) -> bool:
+    is_cheap = job.operator.names <= CHEAP and all(d.kind != "c" for d in job.operator.dtypes)
+    is_last = job.direction.axis == len(job.shape) - 1
+    # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
+    longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
+    if job.is_scalar and job.length <= 2:  # Then no work is repeated.
+        return True
+    return job.is_scalar and len(job.carried) == 1 and job.length <= longest and _is_large(job)
+
+
+def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
+    if _suits_one_fusion(job):
+        return OneFusion()
+    if job.could_stall and (why := why_it_may_stall(job.operator)):
+        return Stretches(_scan_within_stretches, Refusal(f"a float32 loop could stall, and {why}"))
+    wide_loop = Loop(_WIDE_STEP * len(job.carried))
+    most_elements = wide_loop.elements_per_step(job)
+    contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
+    best = Loop(max(contiguous, _OVERLAPPING_SLICES))
+    if job.operator.names & TRANSCENDENTAL:
+        if (
+            most_elements < _VECTOR_SLICES
+            and needs_vectors
+            and job.length > _LONGEST_TRANSCENDENTAL_LOOP
+        ):
+            return Stretches(_scan_within_stretches)  # A loop would wait for each result in turn.
+        # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
+        wanted_adjacent = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
+        adjacent = job.shape[-1] if contiguous > 1 else 1
+        if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and job.has_columns():
+            form = _choose_form(job.as_columns())
+            return Transposed(form) if isinstance(form, Loop) else form
+    if best.elements_per_step(job) >= wide_loop.width:
+        return best
+    if not why_loops_are_slow() and (native := _first_native_loop(job, best)):
+        return native
+    if most_elements >= _WIDE_STEP or job.length <= LONGEST_STRETCH:
+        return wide_loop
+    return Stretches(
+        _scan_within_stretches, why_loops_are_slow() or Refusal("XLA would interpret a loop")
+    )
+
+
+def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
+    """The first variant of `best` that is native. Asking XLA is slow, so tested loops skip it."""
+    is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
+    is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
+    is_tested = (
+        is_plain and (WIDE_LOOPS or is_small) and not needs_compensation(job.operator, job.length)
+    )
+    if is_tested and not why_rules_may_differ():
+        return best
+    loops = [best]
+    if WIDE_LOOPS and len(job.carried) > 1:
+        loops.append(best._replace(stacks_carries=True))
+    if not WIDE_LOOPS and best.elements_per_step(job) < _WIDE_STEP:
+        loops += [Loop(n) for n in _NARROW_TILES if Loop(n).tile(job) != best.tile(job)]
+    return next((loop for loop in loops if compiles_natively(loop.run, job)), None)

@@ -1,0 +1,129 @@
+"""Scans that repeat work, so that XLA can run them in vectors and on every core."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._core.broadcasts import at_full_length, where_flagged
+from jaxcompact._core.plans import Refusal
+from jaxcompact._core.types import ceil_div
+from jaxcompact._operators.directions import shifted_in
+
+# Up to this length, so little work is repeated that fusing with the surrounding operations pays.
+_FUSED_LENGTH = 3
+
+# Longer stretches were no faster: an iteration's elements then lie in more cache lines.
+LONGEST_STRETCH = 64
+
+
+class OneFusion:
+    """Scans a short axis."""
+
+    description = "one fusion"
+
+    def run(self, job: ScanJob) -> list[Array]:
+        """Every result folds its own prefix, in order. That repeats work, in vector registers."""
+        job = job.without_inits()
+        shape, (axis, reverse, _) = job.shape, job.direction
+        # Without the barriers, XLA would also repeat whatever computes the leaves, once for each
+        # position, and would repeat the whole scan in each fusion that reads it.
+        barrier = lax.optimization_barrier if job.length > _FUSED_LENGTH else list
+        stored = job.flushed(barrier(job.leaves))
+        leaves = [jnp.broadcast_to(x, shape) for x in stored]
+        position = lax.broadcasted_iota(jnp.int32, shape, axis)
+        element = lambda k: [jnp.broadcast_to(lax.index_in_dim(x, k, axis), shape) for x in leaves]
+        first, *rest = range(shape[axis])[:: -1 if reverse else 1]
+        results = element(first)
+        for k in rest:
+            reached = position <= k if reverse else position >= k
+            pairs = zip(job.combine(results, element(k)), results, strict=True)
+            results = [lax.select(reached, longer, shorter) for longer, shorter in pairs]
+        return barrier([results[k] for k in job.kept])
+
+
+class Stretches(NamedTuple):
+    """Cuts a long axis into stretches, scans them side by side, and applies their scanned totals.
+
+    That applies the operator twice to each element. In return the iterations are wide, so they are
+    vectorised and fast even when interpreted, and no float accumulates for more than a stretch.
+    """
+
+    scan_shorter: Callable[[ScanJob], list[Array]]  # scans the stretches, and then their totals
+    miss: Refusal | None = None  # why a plain loop can't be used, if it would be faster
+    description: str = "stretches"
+
+    def run(self, job: ScanJob) -> list[Array]:
+        job = job.without_inits()
+        (axis, reverse, _), length = job.direction, job.length
+        stretch = _stretch_length(length)
+        count = ceil_div(length, stretch)
+        spare = count * stretch - length
+        # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
+        read = job.operator.leaves_read(job.kept)
+        is_constant = lambda k: (
+            k in job.operator.pass_through_leaves and job.leaves[k].shape[axis] == 1
+        )
+        varying = tuple(k for k in read if not is_constant(k))
+
+        def cut(x: Array) -> Array:
+            """Copies of the last position fill the last stretch, and their results are dropped."""
+            copies = jnp.repeat(lax.index_in_dim(x, 0 if reverse else -1, axis), spare, axis)
+            padded = jnp.concatenate([copies, x] if reverse else [x, copies], axis)
+            return padded.reshape(*x.shape[:axis], count, stretch, *x.shape[axis + 1 :])
+
+        def scanned(job: ScanJob) -> list[Array]:
+            results = self.scan_shorter(dataclasses.replace(job, kept=varying))
+            found = dict(zip(varying, results, strict=True))
+            return [found.get(k, x) for k, x in enumerate(job.leaves)]
+
+        side_by_side = dataclasses.replace(
+            job,
+            leaves=[
+                jnp.expand_dims(job.leaves[k], axis) if is_constant(k) else cut(x)
+                for k, x in enumerate(at_full_length(job.leaves, axis))
+            ],
+            direction=job.direction._replace(axis=axis + 1),
+            batch_axes=tuple(sorted([axis, *(k + (k > axis) for k in job.batch_axes)])),
+        )
+        partials = scanned(side_by_side)
+        totals = [lax.index_in_dim(x, 0 if reverse else -1, axis + 1, False) for x in partials]
+        ends = scanned(dataclasses.replace(job, leaves=totals))
+
+        def spread(per_stretch: list[Array]) -> list[Array]:
+            pairs = zip(per_stretch, partials, strict=True)
+            return [jnp.broadcast_to(jnp.expand_dims(x, axis + 1), y.shape) for x, y in pairs]
+
+        # The first stretch has no carry. Its own total stands in, and that result is dropped.
+        stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
+        carries = lax.optimization_barrier(shifted_in(ends, stand_ins, job.direction))
+        results = side_by_side.combine(spread(carries), partials)
+        if job.is_float_sum:
+            results = [_level_with_end(*results, *partials, *spread(totals), *spread(ends))]
+        numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, count), axis)
+        results = where_flagged(numbers == (count - 1 if reverse else 0), partials, results)
+
+        def joined(x: Array) -> Array:
+            padded = lax.collapse(x, axis, axis + 2)
+            start = spare if reverse else 0
+            return lax.slice_in_dim(padded, start, start + length, axis=axis)
+
+        return [joined(results[k]) for k in job.kept]
+
+
+def _stretch_length(length: int) -> int:
+    """Prefers a nearby divisor of the length, which avoids the copies that padding needs."""
+    most = min(LONGEST_STRETCH, math.isqrt(length))
+    return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
+
+
+def _level_with_end(result: Array, partial: Array, total: Array, end: Array) -> Array:
+    """Reconciles a float sum with `end`, which is summed in another order and rounds differently.
+
+    No result of the stretch may overshoot `end`, and one followed only by zeros must equal it.
+    """
+    return lax.select((partial == total) | ((partial < total) & (result > end)), end, result)

@@ -1,1 +1,0 @@
-"""The kernels of a counting sort: a histogram for each tile, and after a scan, the scatter."""

@@ -1,1 +1,0 @@
-"""Loop-free XLA, for every device and case without a tuned path."""

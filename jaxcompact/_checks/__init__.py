@@ -1,1 +1,0 @@
-"""Argument checks that the public functions share. `name` is the public function's, for errors."""

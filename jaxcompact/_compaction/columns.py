@@ -1,0 +1,326 @@
+"""What scatter and expand share: each moves several columns by one mask.
+
+The results don't depend on each other, so each rule binds the primitive for just the results that
+the rule affects. The parameter `copied_axes` lists the batch axes along which vmap has copied one
+mask.
+
+JAX hands each rule a flat list: of operands, or of their types, tangents or batch axes. `Operands`
+names the entries of such a list, and `OperandLayout` is the parameter that tells them apart.
+"""
+
+import dataclasses
+import enum
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcompact._compaction.tile_count import Counted, Flags, count_separately
+from jaxcompact._core.broadcasts import also_sharded_like
+from jaxcompact._core.jax_compat import ShapedArray, ad, pe, register_batching, register_jet
+from jaxcompact._core.options import Options
+from jaxcompact._core.plans import Call
+from jaxcompact._core.primitive import (
+    Narrowed,
+    PlannedPrimitive,
+    Series,
+    batch_at,
+    drop_unused_results,
+    has_tangent,
+    no_tangent,
+    zero_terms,
+)
+from jaxcompact._core.producers import Producer
+from jaxcompact._core.types import result_type, varying_axes, without_axis, x64_if_needed
+from jaxcompact._operators.program import Program
+
+
+class Column(NamedTuple):
+    """An array to move, of shape (*batch, rows, *row), and its fill, of shape (*batch, *row).
+
+    The fill's batch axes may have length 1. If `values` is None, the column stands for the row
+    indices, in the fill's dtype.
+    """
+
+    values: Array | None
+    fill: Array
+
+    def rows(self, batch_axes: int) -> int:
+        """The number of rows of `values`."""
+        assert self.values is not None
+        return self.values.shape[batch_axes]
+
+    def fills(self, batch: tuple[int, ...]) -> Array:
+        """The fill, broadcast to the batch shape."""
+        return jnp.broadcast_to(self.fill, batch + self.fill.shape[len(batch) :])
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnCall(Call):
+    """A call that moves columns by a mask, and returns `size` rows for each column."""
+
+    counted: Counted
+    columns: Sequence[Column]
+    size: int
+    copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
+    # The caller transposes the values and the results. XLA fuses that into a gather, not a kernel.
+    is_transposed: bool = False
+    # The values that move are the array that the predicate tests, so one read can serve both.
+    moves_tested: bool = False
+    # If not, XLA may compute the values within a gather, and then only those that are gathered.
+    values_are_stored: bool = True
+    with_total: bool = False  # whether a scatter returns the number of set flags after the columns
+
+
+class ResultKind(enum.IntEnum):
+    """Each value is the number of operands that such a result has to itself."""
+
+    TOTAL = 0
+    INDICES = 1  # a fill
+    VALUES = 2  # the values, and their fill
+
+
+class OperandLayout(NamedTuple):
+    kinds: tuple[ResultKind, ...]
+    test: Program | None  # the predicate that computes the flags, if there is one
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    words: Any
+    ends: Any
+    flags: Sequence[Any]  # the tested array and its scalars, or nothing
+    by_result: Sequence[Sequence[Any]]  # each result's own operands; see `ResultKind`
+    test: Program | None
+
+    @classmethod
+    def from_list(cls, layout: OperandLayout, entries: Sequence[Any]) -> "Operands":
+        words, ends, *rest = entries
+        remaining = iter(rest)
+        flags = list(itertools.islice(remaining, len(rest) - sum(layout.kinds)))
+        by_result = [list(itertools.islice(remaining, kind)) for kind in layout.kinds]
+        return cls(words, ends, flags, by_result, layout.test)
+
+    def as_list(self) -> list[Any]:
+        return [self.words, self.ends, *self.flags, *itertools.chain(*self.by_result)]
+
+    @property
+    def layout(self) -> OperandLayout:
+        return OperandLayout(tuple(ResultKind(len(own)) for own in self.by_result), self.test)
+
+    @property
+    def counted(self) -> Counted:
+        if not self.flags:
+            return Counted(self.words, self.ends)
+        x, *scalars = self.flags
+        return Counted(self.words, self.ends, Flags(x, tuple(scalars), self.test))
+
+    @property
+    def columns(self) -> list[Column]:
+        owns = (own for own in self.by_result if len(own) != ResultKind.TOTAL)
+        return [
+            Column(*own) if len(own) == ResultKind.VALUES else Column(None, *own) for own in owns
+        ]
+
+    @property
+    def with_total(self) -> bool:
+        return self.layout.kinds[-1] is ResultKind.TOTAL
+
+    def only(self, kept: Sequence[bool]) -> "Operands":
+        """The operands of a call that computes only the `kept` results."""
+        return dataclasses.replace(self, by_result=list(itertools.compress(self.by_result, kept)))
+
+    def counted_separately(self, options: Options, axes: "Operands | None" = None) -> "Operands":
+        """Replaces the flags by a separate count of them. Under vmap, `axes` has the batch axes."""
+        if not self.flags:
+            return self
+        count = functools.partial(count_separately, options=options)
+        if axes and any(axis is not None for axis in axes.flags):
+            count = jax.vmap(count, (axes.counted.flags,))
+        with x64_if_needed(self.ends.dtype):
+            words, ends, _ = count(self.counted.flags)  # type: ignore[arg-type]
+        return Operands(words, ends.astype(self.ends.dtype), (), self.by_result, None)
+
+    def reached_by(self, is_marked: Callable[[Any], bool]) -> list[bool]:
+        """For each result, whether it depends on a marked entry. The words stand for the flags."""
+        by_the_mask = is_marked(self.words) or is_marked(self.ends)
+        return [by_the_mask or any(map(is_marked, own)) for own in self.by_result]
+
+
+def define_column_primitive(step: str, make_call: Callable[..., Call]) -> PlannedPrimitive:
+    primitive = PlannedPrimitive(step, _abstract_eval, make_call, inspect=_inspect)
+    ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
+    register_batching(primitive, functools.partial(_batch, primitive))
+    pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
+    drop_unused_results(primitive, _narrow)
+    register_jet(primitive, functools.partial(_jet, primitive))
+    return primitive
+
+
+def bind_columns(
+    primitive: PlannedPrimitive,
+    counted: Counted,
+    columns: Sequence[Column],
+    with_total: bool = False,
+    **params: Any,
+) -> list[Array]:
+    """One result per column, and then the total if it is asked for.
+
+    Columns that vary over different mesh axes are bound separately, or every result would vary over
+    all of those axes. Empty columns are bound separately too, since they use the portable backend.
+    """
+    words, ends, flags = counted
+    # JAX's zeros may come without the sharding of the batch.
+    by_result = [[also_sharded_like(x, words) for x in own if x is not None] for own in columns]
+    if with_total:
+        by_result.append([])
+    flag_operands, test = ([flags.x, *flags.scalars], flags.test) if flags else ([], None)
+    groups: dict[Any, list[int]] = {}
+    for k, own in enumerate(by_result):
+        is_empty = any(0 in x.shape for x in own)
+        groups.setdefault((varying_axes(words, *own), is_empty), []).append(k)
+    results: dict[int, Array] = {}
+    for group in groups.values():
+        operands = Operands(words, ends, flag_operands, [by_result[k] for k in group], test)
+        outs = primitive.apply(*operands.as_list(), layout=operands.layout, **params)
+        results.update(zip(group, outs, strict=True))
+    return [results[k] for k in range(len(by_result))]
+
+
+def _in_two_parts(
+    marked: Sequence[bool],
+    for_marked: Callable[[Sequence[bool]], Sequence[Any]],
+    for_others: Callable[[Sequence[bool]], Sequence[Any]],
+) -> list[Any]:
+    """Computes marked and other results separately, in order. Each function receives a mask."""
+    others = [not mark for mark in marked]
+    first = iter(for_marked(marked) if any(marked) else ())
+    second = iter(for_others(others) if any(others) else ())
+    return [next(first if mark else second) for mark in marked]
+
+
+def _abstract_eval(
+    *avals: ShapedArray, layout: OperandLayout, size: int, **_: Any
+) -> list[ShapedArray]:
+    types = Operands.from_list(layout, avals)
+
+    def moved(column: Column) -> ShapedArray:
+        like: Any = types.words if column.values is None else column.values
+        return result_type(like, size, column.fill.dtype, axis=types.words.ndim - 1)
+
+    results = list(map(moved, types.columns))
+    return [*results, without_axis(types.ends, -1)] if types.with_total else results
+
+
+def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) -> dict[str, Any]:
+    values: list[Any] = [c.values for c in Operands.from_list(layout, producers).columns]
+    return {"values_are_stored": all(x is None or x.is_stored for x in values)}
+
+
+def _jvp(
+    primitive: PlannedPrimitive,
+    primals: Sequence[Array],
+    tangents: Sequence[Any],
+    *,
+    layout: OperandLayout,
+    **params: Any,
+) -> tuple[list[Array], list[Any]]:
+    # Count separately, so that a backward pass saves only the packed words and not the flags.
+    of_primals = Operands.from_list(layout, primals).counted_separately(params["options"])
+    of_tangents = Operands.from_list(layout, tangents)
+    outs = primitive.apply(*of_primals.as_list(), layout=of_primals.layout, **params)
+
+    def move(kept: Sequence[bool]) -> list[Array]:
+        own = [list(map(ad.instantiate_zeros, own)) for own in of_tangents.only(kept).by_result]
+        operands = dataclasses.replace(of_primals, by_result=own)
+        return primitive.apply(*operands.as_list(), layout=operands.layout, **params)
+
+    def zeros(kept: Sequence[bool]) -> list[ad.Zero]:
+        return list(map(no_tangent, itertools.compress(outs, kept)))
+
+    return outs, _in_two_parts(of_tangents.reached_by(has_tangent), move, zeros)
+
+
+def _jet(
+    primitive: PlannedPrimitive,
+    primals: Sequence[Array],
+    series: Series,
+    *,
+    layout: OperandLayout,
+    **params: Any,
+) -> tuple[Any, Series]:
+    """Each term moves as the values do. Row numbers and the total are constants."""
+    outs = primitive.bind(*primals, layout=layout, **params)
+    counted = Operands.from_list(layout, primals).counted_separately(params["options"]).counted
+    orders = (Operands.from_list(layout, terms) for terms in zip(*series, strict=True))
+    moved = [
+        bind_columns(primitive, counted, terms.columns, terms.with_total, **params)
+        for terms in orders
+    ]
+    return outs, [
+        terms if jnp.issubdtype(out.dtype, jnp.inexact) else zero_terms(out, series)
+        for out, *terms in zip(outs, *moved, strict=True)
+    ]
+
+
+def _batch(
+    primitive: PlannedPrimitive,
+    arrays: Sequence[Array],
+    dims: Sequence[int | None],
+    *,
+    layout: OperandLayout,
+    copied_axes: tuple[int, ...],
+    **params: Any,
+) -> tuple[list[Array], list[int | None]]:
+    operands, axes = Operands.from_list(layout, arrays), Operands.from_list(layout, dims)
+    copied_with_batch = tuple(axis + 1 for axis in copied_axes)
+    if axes.words is None and axes.ends is None:
+        copied_with_batch = (0, *copied_with_batch)
+    if axes.flags and axes.flags[0] is None:  # Packed words are cheaper to copy than flags.
+        operands = operands.counted_separately(params["options"], axes)
+        mask_axis = 0 if any(axis is not None for axis in axes.flags) else None
+        axes = Operands(mask_axis, mask_axis, (), axes.by_result, None)
+
+    def batched(kept: Sequence[bool]) -> list[Array]:
+        some, their_axes = operands.only(kept), axes.only(kept)
+        indices = Operands.from_list(some.layout, range(len(some.as_list())))
+        fills = [own[-1] for own in indices.by_result if own]
+        scalars_and_fills = {*indices.flags[1:], *fills}
+        together = batch_at(0, some.as_list(), their_axes.as_list(), scalars_and_fills)
+        return primitive.bind(
+            *together, layout=some.layout, copied_axes=copied_with_batch, **params
+        )
+
+    def unbatched(kept: Sequence[bool]) -> list[Array]:
+        some = operands.only(kept)
+        return primitive.bind(
+            *some.as_list(), layout=some.layout, copied_axes=copied_axes, **params
+        )
+
+    in_batch = axes.reached_by(lambda axis: axis is not None)
+    return _in_two_parts(in_batch, batched, unbatched), [0 if mark else None for mark in in_batch]
+
+
+def _partial_eval(
+    primitive: PlannedPrimitive, trace: Any, *tracers: Any, layout: OperandLayout, **params: Any
+) -> list[Any]:
+    """Keeps known results known, so that jax.linear_transpose can treat them as constants."""
+    operands = Operands.from_list(layout, tracers)
+
+    def process(kept: Sequence[bool]) -> list[Any]:
+        some = operands.only(kept)
+        return trace.default_process_primitive(
+            primitive, some.as_list(), {**params, "layout": some.layout}
+        )
+
+    unknown = operands.reached_by(lambda x: not trace.to_jaxpr_tracer(x).pval.is_known())
+    return _in_two_parts(unknown, process, process)
+
+
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    kept = Operands.from_list(params["layout"], indices).only(used)
+    return Narrowed(kept.as_list(), {"layout": kept.layout})

@@ -1,0 +1,169 @@
+"""Tile count, step one of a compaction: tests elements, packs the flags, counts them per tile.
+
+The arrays between the steps are the same on every backend, so backends can be mixed.
+
+words:  uint32; bit b of word w is element 32 w + b. Bits past the mask's end are 0.
+counts: the number of set bits in each tile, which has TILE elements by default.
+ends:   the inclusive prefix sum of counts. The last entry is the total.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from jaxcompact._core.broadcasts import broadcast_alike
+from jaxcompact._core.jax_compat import ShapedArray, register_batching
+from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.plans import Call, Plan
+from jaxcompact._core.primitive import PlannedPrimitive, batch_at
+from jaxcompact._core.producers import Producer
+from jaxcompact._core.types import ceil_div, index_dtype, is_symbolic, is_true, result_type
+from jaxcompact._operators.program import Program
+from jaxcompact._scans.block_scan import sum_counts
+
+WORD = 32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flags:
+    """The elements of `x` for which `test(element, *scalars)` holds.
+
+    Without a test, `x` holds bytes, and a nonzero byte is set. Each scalar broadcasts to the batch.
+    """
+
+    x: Array
+    scalars: tuple[Array, ...] = ()
+    test: Program | None = dataclasses.field(default=None, metadata={"static": True})
+    # Whether `x` is also the only array of values that is moved by these flags.
+    is_moved: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    def as_bytes(self) -> Array:
+        if self.test is None:
+            return self.x
+        scalars = [jnp.broadcast_to(scalar[..., None], self.x.shape) for scalar in self.scalars]
+        (holds,) = self.test.on_arrays([self.x, *scalars])
+        return broadcast_alike(holds, self.x)[0]
+
+
+class Counted(NamedTuple):
+    """A packed and counted mask. If `flags` is given too, a backend may count those instead."""
+
+    words: Array
+    ends: Array
+    flags: Flags | None = None
+
+    @property
+    def total(self) -> Array:
+        return jax.lax.index_in_dim(self.ends, self.ends.shape[-1] - 1, -1, keepdims=False)
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.words.shape[:-1]
+
+
+def word_count(length: int) -> int:
+    return ceil_div(length, WORD)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileCount(Call):
+    """Returns the flags packed into words, and each tile's count of set flags in `dtype`."""
+
+    flags: Flags
+    dtype: np.dtype
+    is_stored: bool = True  # If not, XLA may compute the tested array within its own fusions.
+
+    def portable_plan(self) -> Plan["TileCount"]:
+        return Plan(_count_portably, "fusions")
+
+
+def count_flags(flags: Flags) -> Counted:
+    """Binds tile count and block scan. A scatter or expand kernel may then do both steps itself."""
+    if flags.x.shape[-1] == 0:  # One false flag spares every backend the empty case.
+        none = jnp.zeros_like(flags.x, bool)
+        flags = Flags(jnp.pad(none, [(0, 0)] * (none.ndim - 1) + [(0, 1)]))
+    dtype = index_dtype()
+    words, counts = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=dtype)
+    return Counted(words, sum_counts(counts), flags)
+
+
+def count_separately(flags: Flags, options: Options | None = None) -> Counted:
+    """`count_flags`, never folded into a later kernel, for a count that is read more than once."""
+    with current_options((options or current_options.value)._replace(algorithm="scan_scatter")):
+        return count_flags(flags)._replace(flags=None)
+
+
+def _make_call(x: Array, *scalars: Array, test: Program | None, **params: Any) -> TileCount:
+    return TileCount(Flags(x, scalars, test), **params)
+
+
+def _abstract_eval(
+    x: ShapedArray, *_scalars: Any, test: Program | None, dtype: np.dtype, options: Options
+) -> list[ShapedArray]:
+    length = x.shape[-1]
+    return [
+        result_type(x, word_count(length), jnp.uint32),
+        result_type(x, ceil_div(length, options.tile), dtype),
+    ]
+
+
+def _batch(
+    operands: Sequence[Array], dims: Sequence[int | None], *, test: Program | None, **params: Any
+) -> Any:
+    if dims[0] is None:  # Only scalars are batched, and a batch of masks is smaller than one of x.
+        x, *scalars = batch_at(0, operands, dims)
+        operands, test = [Flags(x, tuple(scalars), test).as_bytes()], None
+    else:
+        operands = batch_at(0, operands, dims, broadcasting=range(1, len(operands)))
+    return tile_count_p.bind(*operands, test=test, **params), [0, 0]
+
+
+def _inspect(producers: Sequence[Producer], **_: Any) -> dict[str, Any]:
+    return {"is_stored": producers[0].is_stored}
+
+
+def _count_portably(call: TileCount) -> list[Array]:
+    words = pack_words(call.flags)
+    return [words, count_tiles(words, call)]
+
+
+def pack_words(flags: Flags) -> Array:
+    return reduce_groups(pack, is_true(flags.as_bytes()), WORD)
+
+
+def count_tiles(words: Array, call: TileCount) -> Array:
+    def count(tiles: Array) -> Array:
+        return lax.population_count(tiles).astype(call.dtype).sum(-1, dtype=call.dtype)
+
+    return reduce_groups(count, words, call.tile // WORD)
+
+
+def pack(parts: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
+    """Packs the parts along the last axis into one integer, the first part in its lowest bits."""
+    places = bits_each * lax.broadcasted_iota(dtype, parts.shape, parts.ndim - 1)
+    # This shifts, since a select would become a branch on the data where XLA can't vectorise.
+    return (parts.astype(dtype) << places).sum(-1, dtype=dtype)
+
+
+def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
+    """Applies `reduce` to each group of `width` elements along the last axis."""
+    *batch, length = x.shape
+    if is_symbolic(length):
+        groups = ceil_div(length, width)
+        padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, groups * width - length)])
+        return reduce(padded.reshape(*batch, groups, width))
+    # Padding puts a bounds check in the inner loop, which doubles the time on a CPU.
+    whole = length // width
+    parts = [x[..., : whole * width].reshape(*batch, whole, width), x[..., None, whole * width :]]
+    return jnp.concatenate([reduce(part) for part in parts if 0 not in part.shape[-2:]], axis=-1)
+
+
+tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call, inspect=_inspect)
+register_batching(tile_count_p, _batch)

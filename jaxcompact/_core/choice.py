@@ -1,0 +1,142 @@
+"""Chooses the plan for one call of a primitive while JAX lowers it, and tells `explain`."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxcompact._core.jax_compat import devices_of_lowering, mlir
+from jaxcompact._core.options import Options
+from jaxcompact._core.plans import Backend, Call, Decomposition, Hazard, NextIsBest, Plan, Refusal
+from jaxcompact._core.types import is_symbolic, mesh_of
+
+_PORTABLE = "portable"  # what `explain` prints in place of a backend
+
+
+class Site(NamedTuple):
+    """Where a call will run."""
+
+    platforms: tuple[str, ...]
+    devices: Sequence[Any] | None  # None if they are unknown
+    types: Sequence[Any]  # the types of the whole operands, and then of the results
+    partitioned: bool = False  # by XLA, over an auto mesh
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":
+        module, mesh = ctx.module_context, mesh_of(ctx.avals_in)
+        if mesh.manual_axes or mesh.explicit_axes:
+            partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+        else:
+            partitioned = getattr(module.axis_context, "num_devices", 1) > 1
+        platforms = tuple(ctx.platforms or module.platforms)
+        return cls(
+            platforms, devices_of_lowering(ctx), [*ctx.avals_in, *ctx.avals_out], partitioned
+        )
+
+
+def choose_plan(name: str, call: Call, site: Site, options: Options) -> Plan[Any]:
+    """The first plan that a backend has for the primitive `name`, or else the portable one."""
+    refusals: list[Refusal] = []
+    if not any(0 in aval.shape for aval in site.types):  # An empty array leaves nothing to tune.
+        refusals = _check_site(site, options)
+        backends = [] if refusals else _backends_for(site, options)
+        refusals += _why_others_are_off(call, site, options) if backends else []
+        for backend in backends:
+            answer = backend.plan_on(site.devices, call, options.switches)
+            if isinstance(answer, Plan):
+                record(name, site.types, backend.name, answer.form, [*refusals, *answer.misses])
+                return answer
+            refusals.append(answer)
+    plan = call.portable_plan()
+    if not isinstance(plan, Decomposition):
+        if refusals:
+            check_fallback_is_allowed(options, refusals[-1])
+        record(name, site.types, _PORTABLE, plan.form, refusals)
+    return plan
+
+
+def note_tree(name: str, x: Array, refusal: Refusal) -> None:
+    """Tells `explain`, while tracing, that lax's tree replaces the primitive `name`."""
+    record(name, [jax.typeof(x)], _PORTABLE, "tree", [refusal])
+
+
+def _backends_for(site: Site, options: Options) -> list[Backend]:
+    return [b for b in options.backends if b.platform in site.platforms and options.allow(b)]
+
+
+def _why_others_are_off(call: Call, site: Site, options: Options) -> list[Refusal]:
+    """A backend that is off is asked only for `explain`, so that off costs and risks nothing."""
+    here = [b for b in options.backends if b.platform in site.platforms and is_recording()]
+    answers = (b.why_off(call, options.switches) for b in here if not options.allow(b))
+    return list(filter(None, answers))
+
+
+def _check_site(site: Site, options: Options) -> list[Refusal]:
+    """Why no tuned backend can serve this site. They need static shapes and one device's arrays."""
+    if any(is_symbolic(length) for aval in site.types for length in aval.shape):
+        return [Refusal("a shape is symbolic", "Export the function with static shapes.")]
+    if len(site.platforms) > 1:
+        return [Refusal("the program is lowered for several platforms", "Export it for each.")]
+    if site.partitioned:
+        advice = "Use jax.shard_map, or an explicit mesh."
+        return [Refusal("XLA can't partition loops or kernels over an auto mesh", advice)]
+    if _backends_for(site, options):
+        return []
+    if options.backend == "xla" or not options.backends:
+        return [Refusal("the options rule out the kernels", "Use backend='auto'.")]
+    wanted = " or ".join(dict.fromkeys(b.hardware for b in options.backends if options.allow(b)))
+    return [Refusal(f"the tuned backends need {wanted}, and the platform is {site.platforms[0]}")]
+
+
+def check_fallback_is_allowed(options: Options, refusal: Refusal) -> None:
+    reason = f"{refusal.reason}. {refusal.advice}".rstrip(". ")
+    if isinstance(refusal, Hazard):
+        return
+    if options.backend == "pallas":
+        raise _not_honoured("backend", options.backend, reason)
+    if options.insists_on_algorithm and options.algorithm not in Backend.algorithms:
+        reason = f"only the GPU kernels have it ({reason})"
+        raise _not_honoured("algorithm", options.algorithm, reason)
+
+
+def _not_honoured(option: str, value: str, reason: str) -> ValueError:
+    return ValueError(
+        f"options({option}={value!r}) can't be honoured: {reason}. Use {option}='auto'."
+    )
+
+
+class Choice(NamedTuple):
+    primitive: str
+    shape: str  # of the call's largest array
+    backend: str
+    form: str
+    misses: tuple[Refusal, ...]  # why faster paths don't apply
+
+
+_log: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("choices", default=None)
+
+
+@contextlib.contextmanager
+def recording_choices() -> Iterator[list[Choice]]:
+    choices: list[Choice] = []
+    token = _log.set(choices)
+    try:
+        yield choices
+    finally:
+        _log.reset(token)
+
+
+def is_recording() -> bool:
+    return _log.get() is not None
+
+
+def record(
+    primitive: str, types: Sequence[Any], backend: str, form: str, refusals: Sequence[Refusal]
+) -> None:
+    if (choices := _log.get()) is not None:
+        largest = max(reversed(types), key=lambda aval: 0 if is_symbolic(aval.size) else aval.size)
+        misses = dict.fromkeys(r for r in refusals if not isinstance(r, NextIsBest))
+        choices.append(Choice(primitive, largest.str_short(), backend, form, tuple(misses)))

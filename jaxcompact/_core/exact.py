@@ -1,0 +1,74 @@
+"""Moves narrow floats as their bits, with the derivatives of the plain move.
+
+A `custom_jvp` would not do: `jet` ignores those, and `linear_transpose` fails on their bit casts.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcompact._core.broadcasts import via_float32
+from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
+from jaxcompact._core.primitive import as_first_operand, batch_at
+from jaxcompact._core.types import as_bits, is_narrow_float, view
+
+Mover = Callable[..., Array]
+
+
+def move_exactly(move: Mover, *operands: Array) -> Array:
+    """`move(*operands)`, bit for bit. `move` must only copy elements, and close over no array."""
+    plain = move(*operands)
+    return in_place_of(plain, move, *operands) if is_narrow_float(plain) else plain
+
+
+def copy_exactly(copy: Mover, x: Array, *indices: Array) -> Array:
+    """`move_exactly` for a move that may duplicate elements. Its gradient sums in float32."""
+    plain = via_float32(lambda x: copy(x, *indices), x)
+    return in_place_of(plain, copy, x, *indices) if is_narrow_float(plain) else plain
+
+
+def in_place_of(plain: Array, move: Mover, *operands: Array) -> Array:
+    """`move(*operands)`, bit for bit, with the derivatives of `plain`, which is equal to it."""
+    return exact_p.bind(plain, *operands, move=move)
+
+
+def _move_bits(plain: Array, *operands: Array, move: Mover) -> Array:
+    """Only derivatives need the value of `plain`, so XLA drops its computation."""
+    return view(move(*map(as_bits, operands)), plain.dtype)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], move: Mover) -> tuple[Array, Any]:
+    return exact_p.bind(*primals, move=move), tangents[0]
+
+
+def _transpose(cotangent: Any, plain: Any, *operands: Any, move: Mover) -> list[Any]:
+    return [cotangent, *(None for _ in operands)]
+
+
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -> tuple[Array, int]:
+    # An empty `plain` is a constant, so it has no batch axis yet.
+    plain, *_ = batch_at(0, operands, dims)
+    move_each = jax.vmap(move, tuple(dims[1:]), axis_size=plain.shape[0])
+    return exact_p.bind(plain, *operands[1:], move=move_each), 0
+
+
+exact_p = core.Primitive("jaxcompact_exact")
+exact_p.def_impl(_move_bits)
+exact_p.def_abstract_eval(lambda plain, *operands, move: plain)
+mlir.register_lowering(exact_p, mlir.lower_fun(_move_bits, multiple_results=False))
+ad.primitive_jvps[exact_p] = _jvp
+ad.primitive_transposes[exact_p] = _transpose
+register_batching(exact_p, _batch)
+register_jet(exact_p, as_first_operand(exact_p))
+
+
+def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
+    """`promises` are `unique_indices` or `indices_are_sorted`, which speed up the gradient."""
+
+    def gather(x: Array, indices: Array) -> Array:
+        chosen = x.at[(*[slice(None)] * axis, indices)]
+        return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False, **promises)
+
+    return (move_exactly if promises.get("unique_indices") else copy_exactly)(gather, x, indices)

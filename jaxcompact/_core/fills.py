@@ -1,0 +1,145 @@
+"""Checks a pytree's leaves, and the fills or inits that go with them."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._core.broadcasts import broadcasts_to
+from jaxcompact._core.checks import check_array, has_wide_integers
+from jaxcompact._core.types import index_dtype, is_key
+
+
+def check_leaves(
+    name: str,
+    argument: str,
+    values: Any,
+    leading: tuple[int, ...] | None = (),
+    owner: str = "mask's",
+) -> tuple[list[tuple[str, Array]], Any]:
+    """The (label, leaf) pairs and the tree. Shapes start with `leading`, or any axis if None."""
+    with_paths, tree = jax.tree.flatten_with_path(values)
+    labelled = []
+    for path, leaf in with_paths:
+        label = f"{argument}{jax.tree_util.keystr(path)}"
+        leaf = check_array(name, label, leaf)
+        if leading is None:
+            fits, wanted = leaf.ndim > 0, "an axis of rows"
+        else:
+            fits, wanted = leaf.shape[: len(leading)] == leading, f"the {owner} shape {leading}"
+        if not fits:
+            raise ValueError(
+                f"{name}: the shape of {label} must start with {wanted}, got {leaf.shape}"
+            )
+        labelled.append((label, leaf))
+    return labelled, tree
+
+
+def check_fills(
+    name: str, fill_value: Any, values: Any, labelled: Sequence[tuple[str, Array]], row_axis: int
+) -> list[Array | None]:
+    """A fill for each labelled leaf of `values`, whose rows start at `row_axis`."""
+    pairs = zip(labelled, per_leaf(name, "fill_value", fill_value, values), strict=True)
+    return [
+        check_fill(name, "fill_value", k, fill, x, x.shape[row_axis:]) for (k, x), fill in pairs
+    ]
+
+
+def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
+    """Broadcasts `parts`, a pytree prefix of `values`, to one entry for each leaf of `values`."""
+    prefix: Any
+    fills, prefix = jax.tree.flatten(parts, is_leaf=lambda x: x is None)
+    try:
+        subtrees = prefix.flatten_up_to(values)
+    except ValueError as error:
+        raise ValueError(
+            f"{name}: {argument} must be a scalar or a pytree prefix of the data, but {prefix} "
+            f"is no prefix of {jax.tree.structure(values)}"
+        ) from error
+    return [fill for fill, part in zip(fills, subtrees, strict=True) for _ in jax.tree.leaves(part)]
+
+
+def check_fill(
+    name: str,
+    argument: str,
+    label: str,
+    fill: Any,
+    leaf: Array,
+    row: tuple[int, ...],
+    cast: bool = False,
+) -> Array | None:
+    """The fill for rows of shape `row`, or None for zeros.
+
+    Unless `cast` is true, the leaf's dtype must be able to hold the fill.
+    """
+    if fill is None or (type(fill) in (int, bool) and fill == 0):
+        return None
+    subject = f"the {argument} for {label}"
+    on_host = isinstance(fill, np.ndarray | np.generic | int | float | complex)
+    fill = np.asarray(fill) if on_host else check_array(name, subject, fill)
+    if not broadcasts_to(fill.shape, row):
+        raise ValueError(
+            f"{name}: {subject} must be a scalar or broadcast to one row, of shape {row}, got "
+            f"shape {fill.shape}"
+        )
+    dtype = jax.typeof(leaf).dtype
+    if is_key(leaf) or is_key(fill):
+        fits = fill.dtype == dtype
+    elif fill.dtype == object:  # A Python integer beyond 64 bits.
+        fits = False
+    elif on_host:
+        converted = _convert(fill, dtype)
+        # Like jnp, refuse to cast an integer that overflows even the default integer dtype.
+        castable = cast and (fill.dtype != np.int64 or _holds(fill, fill.astype(index_dtype())))
+        if castable or _holds(fill, converted):
+            return jax.device_put(converted)  # An explicit transfer, for jax.transfer_guard.
+        fits = False
+    else:
+        fits = cast or _kind(fill.dtype) <= _kind(dtype)
+    if not fits:
+        got = fill.tolist() if on_host else f"an array of {fill.dtype}"
+        advice = f"Give each leaf its own {argument} with a pytree."
+        if has_wide_integers([leaf]):
+            advice = "Keep 64 bits with jax.config.update('jax_enable_x64', True)."
+        raise ValueError(f"{name}: {subject} must fit its dtype {dtype}, got {got}. {advice}")
+    return fill
+
+
+class _Kind(enum.IntEnum):
+    """Kinds of number, ordered so that each can represent the kinds before it."""
+
+    INTEGER = 0  # or boolean
+    REAL = 1
+    COMPLEX = 2
+
+
+def _kind(dtype: np.dtype) -> _Kind:
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        return _Kind.COMPLEX
+    return _Kind.REAL if jnp.issubdtype(dtype, jnp.inexact) else _Kind.INTEGER
+
+
+def _convert(fill: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if _kind(fill.dtype) is _Kind.COMPLEX and _kind(dtype) is not _Kind.COMPLEX:
+        fill = fill.real
+    if _kind(fill.dtype) is _Kind.REAL and jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)  # Saturate, as XLA does.
+        clip = lambda x: 0 if x != x else int(max(limits.min, min(float(x), limits.max)))
+        fill = np.array([clip(x) for x in fill.flat], object).reshape(fill.shape)
+    with np.errstate(all="ignore"):
+        return fill.astype(dtype)
+
+
+def _holds(fill: np.ndarray, converted: np.ndarray) -> bool:
+    """Whether the conversion did no more than round a float."""
+    if _kind(converted.dtype) is _Kind.INTEGER:
+        return fill.tolist() == converted.tolist()
+    with np.errstate(all="ignore"):  # Signalling NaNs warn.
+        before, after = fill.astype(complex), converted.astype(complex)
+    same = lambda test: np.array_equal(test(before), test(after))
+    keeps_imaginary_part = _kind(converted.dtype) is _Kind.COMPLEX or same(np.iscomplex)
+    return same(np.isnan) and same(np.isinf) and keeps_imaginary_part

@@ -1,0 +1,127 @@
+"""The settings that steer the choice of backend."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+
+from jaxcompact._core.plans import TILE, Backend, Switches
+
+BackendOption = Literal["auto", "pallas", "xla"]
+Algorithm = Literal["auto", "scan_scatter", "lookback"]
+
+
+# The backends import the operations that they serve, so they are handed in by `install_backends`.
+_installed: list[Backend] = []
+ALIGNMENTS: dict[str, int] = {}  # those of all the backends
+
+
+class Options(NamedTuple):
+    backend: str = "auto"
+    algorithm: str = "auto"
+    simd: bool | None = None  # None uses the vector kernels where they have run and can load.
+    insists_on_algorithm: bool = True
+    # Only tests and benchmarks set these two: to pass in another tuning, or to leave the portable
+    # backend as the only one.
+    candidates: tuple[Backend, ...] | None = None
+    tile: int = TILE
+
+    def __repr__(self) -> str:
+        """A short form, since every printed jaxpr shows the options."""
+        return f"Options(backend={self.backend!r}, algorithm={self.algorithm!r}, simd={self.simd})"
+
+    def for_derivatives(self) -> "Options":
+        """Lets derivatives fall back: the kernels may accept a scan but refuse its derivative."""
+        return self._replace(insists_on_algorithm=False) if self.algorithm == "lookback" else self
+
+    @property
+    def backends(self) -> Sequence[Backend]:
+        return _installed if self.candidates is None else self.candidates
+
+    @property
+    def switches(self) -> Switches:
+        return Switches(self.backend, self.simd)
+
+    def allow(self, backend: Backend) -> bool:
+        return backend.is_enabled(self.switches) and self.algorithm in backend.algorithms
+
+
+def _simd_from_environment() -> bool | None:
+    setting = os.environ.get("JAXCOMPACT_SIMD", "")
+    if setting not in ("", "0", "1"):
+        raise ValueError(f"JAXCOMPACT_SIMD must be 1 (on) or 0 (off), got {setting!r}")
+    return setting == "1" if setting else None
+
+
+# Read it while tracing and bind it as a parameter: lowering may come after the context's exit.
+current_options = jax.make_user_context(Options(simd=_simd_from_environment()))
+
+
+def install_backends(backends: Sequence[Backend]) -> None:
+    """Among those for one platform, the first that has a plan serves a call."""
+    _installed[:] = backends
+    for backend in backends:
+        ALIGNMENTS.update(backend.alignments)
+        if current_options.value.simd:
+            backend.demand(must_load=False)  # A program on a GPU never needs the extra.
+
+
+class _Default(str):
+    """A default that prints as its text, but can be told from an explicit argument by identity."""
+
+
+_NOT_GIVEN: Any = _Default("auto")
+
+
+def options(
+    backend: BackendOption = _NOT_GIVEN,
+    algorithm: Algorithm = _NOT_GIVEN,
+    *,
+    simd: bool | None = None,
+) -> contextlib.AbstractContextManager[None]:
+    """Context manager that forces a backend or an algorithm, or switches the CPU's vector kernels.
+
+    The choice holds for calls traced in this thread and is part of the jit cache key. A call
+    that can't honour it raises a ValueError that says why. With only `simd` given, the backend
+    and the algorithm stay as they are. In any other call, each of them is "auto" unless given.
+
+    Args:
+        backend: "auto" picks the fastest path that works, "pallas" insists on the kernels
+            and "xla" rules them out.
+        algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in fewer launches
+            where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs; it has been
+            emulated, and not yet run on hardware.
+        simd: False turns the vector kernels off, and None leaves them as they are. True demands
+            them, and raises an ImportError if they can't load. They start on where the extra
+            "simd" is installed on x86-64 Linux, or as `JAXCOMPACT_SIMD` (1 or 0) says when
+            jaxcompact is imported. Only backend="auto" uses them.
+
+    Example:
+        >>> with jaxcompact.options(backend="xla"):
+        ...     print(jaxcompact.findall(jnp.array([False, True, True])))
+        [1 2]
+    """
+    _check_option("backend", backend, get_args(BackendOption))
+    _check_option("algorithm", algorithm, get_args(Algorithm))
+    if simd is not None and not isinstance(simd, bool):
+        raise ValueError(f"options: simd must be one of (True, False, None), got {simd!r}")
+    if simd:
+        for each in _installed:
+            each.demand(must_load=True)
+    return _using(backend, algorithm, simd)
+
+
+def _check_option(name: str, value: str, allowed: tuple[str, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"options: {name} must be one of {allowed}, got {value!r}")
+
+
+@contextlib.contextmanager
+def _using(backend: str, algorithm: str, simd: bool | None) -> Iterator[None]:
+    outer = current_options.value
+    has_only_simd = backend is _NOT_GIVEN and algorithm is _NOT_GIVEN and simd is not None
+    chosen = outer if has_only_simd else Options(backend, algorithm)
+    with current_options(chosen._replace(simd=outer.simd if simd is None else simd)):
+        yield

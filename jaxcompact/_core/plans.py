@@ -1,0 +1,108 @@
+"""What passes between a primitive and a backend: a call, and in answer a plan or a refusal."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from jax import Array
+
+# The best length for a block of GPU threads. Half as many move more bytes, and twice as many leave
+# room for too few blocks.
+TILE = 8192
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Call:
+    """The description of one call of a primitive. A subclass adds its operands and parameters.
+
+    While a backend plans, a call holds the types of one device's shards in place of arrays. The
+    plan is then run on the same call with arrays in it. Leading axes are a batch.
+    """
+
+    algorithm: str = "auto"  # one of the backend's `algorithms`
+    tile: int = TILE  # the number of flags that each count covers
+
+    def portable_plan(self) -> "Plan[Any]":
+        """Plain XLA, which serves on any device and with any shapes where no backend does."""
+        raise NotImplementedError
+
+
+SomeCall = TypeVar("SomeCall", bound=Call)
+
+
+@dataclasses.dataclass(frozen=True)
+class Refusal:
+    """Why a faster path can't serve a call. The next backend steps in, if the options allow."""
+
+    reason: str
+    advice: str = ""  # a sentence on what would help
+
+
+class NextIsBest(Refusal):
+    """The next backend is the fastest path for this call, so `explain` gives no reason."""
+
+
+class Hazard(Refusal):
+    """A kernel would launch, but go wrong. The portable backend steps in, whatever the options."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Generic[SomeCall]):
+    """How a backend will run a call. `run` makes no choices, so `explain` reports what runs."""
+
+    run: Callable[[SomeCall], list[Array]]
+    form: str  # a short description of the algorithm, for `explain`
+    misses: Sequence[Refusal] = ()  # why the backend's faster forms don't apply
+
+
+class Decomposition(Plan[SomeCall]):
+    """A plan that binds other primitives. Those choose their own backends, for `explain` too."""
+
+
+# A backend's table: for each kind of call that it serves, the function that plans it.
+Planners = Mapping[type[Call], Callable[..., Plan[Any] | Refusal]]
+
+
+class Switches(NamedTuple):
+    """The user's options that enable backends."""
+
+    backend: str
+    simd: bool | None
+
+
+class Backend:
+    name: ClassVar[str]  # as `explain` prints it
+    platform: ClassVar[str]  # the platform that JAX must be lowering for
+    hardware: ClassVar[str]  # the platform's name in error messages
+    planners: Planners
+    algorithms: ClassVar[frozenset[str]] = frozenset({"auto", "scan_scatter"})
+    # The alignment in bytes that an array's address needs, keyed by `Device.platform`.
+    alignments: ClassVar[Mapping[str, int]] = {}
+
+    def is_enabled(self, switches: Switches) -> bool:
+        return switches.backend != "pallas"
+
+    def why_off(self, call: Call, switches: Switches) -> Refusal | None:
+        """For `explain`: how to enable the backend, if it would then serve the call faster."""
+        return None
+
+    def demand(self, must_load: bool) -> None:
+        """Answers `simd=True`. With `must_load`, it may raise an error that names an extra."""
+        return None
+
+    def plan_on(
+        self, devices: Sequence[Any] | None, call: Call, switches: Switches
+    ) -> Plan[Any] | Refusal:
+        """Plans the call if the backend can run on `devices`, which is None for an export."""
+        return self.plan(call)
+
+    def plan(self, call: Call) -> Plan[Any] | Refusal:
+        if type(call) not in self.planners:
+            return NextIsBest(f"the {self.name} backend has no plan for a {type(call).__name__}")
+        return self.planners[type(call)](call)
+
+
+def with_tuning(planners: Planners, tuning: Any) -> Planners:
+    """For a table whose planners take a backend's tuning as their second argument."""
+    return {kind: functools.partial(plan, tuning=tuning) for kind, plan in planners.items()}

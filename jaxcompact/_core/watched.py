@@ -1,0 +1,45 @@
+"""Shows checkify a computation that XLA never runs.
+
+checkify checks only JAX's own primitives, and JAX drops unused ones as it differentiates. This
+primitive returns its first operand, and so keeps the second, a witness, alive until it is lowered.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
+from jaxcompact._core.primitive import as_first_operand
+
+
+def watched(x: Array, witness: Array) -> Array:
+    return watched_p.bind(x, witness)
+
+
+def jvp_that_shows_nans(
+    jvp: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any], **params: Any
+) -> tuple[list[Array], list[Any]]:
+    """Wraps the rule of a primitive with an operator. checkify reports the NaN of any addition."""
+    results, found = jvp(primals, tangents, **params)
+    if params["operator"].named or any(step.rounds for step in params["operator"].steps):
+        pairs = zip(results, lax.stop_gradient(results), strict=True)
+        results = [
+            watched(x, y + y) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x, y in pairs
+        ]
+    return results, found
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
+    return watched_p.bind(*primals), tangents[0]
+
+
+watched_p = core.Primitive("jaxcompact_watched")
+watched_p.def_impl(lambda x, _: x)
+watched_p.def_abstract_eval(lambda x, _: x)
+mlir.register_lowering(watched_p, lambda _ctx, x, _: [x])
+ad.primitive_jvps[watched_p] = _jvp
+ad.primitive_transposes[watched_p] = lambda cotangent, *_: [cotangent, None]
+register_batching(watched_p, lambda operands, dims: (watched_p.bind(*operands), dims[0]))
+register_jet(watched_p, as_first_operand(watched_p))

@@ -1,1 +1,0 @@
-"""Decides which backend serves a call, from the user's options and the backends' answers."""

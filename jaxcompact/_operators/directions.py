@@ -1,0 +1,109 @@
+"""Segmented scans: makes any operator restart at flagged positions."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._core.broadcasts import length_along, where_flagged
+
+# A scan's operator on arrays: combine(earlier leaves, later leaves) returns the combined leaves.
+Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
+
+
+class Direction(NamedTuple):
+    axis: int
+    reverse: bool = False
+    exclusive: bool = False
+
+
+def start_from_init(
+    combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
+) -> list[Array]:
+    """Arrays whose plain inclusive scan is the scan of `leaves` from `inits`, if there are any.
+
+    A leaf that broadcasts along the axis is returned as it is, so its init must not change it.
+    """
+    if not inits or length_along(leaves, direction.axis) == 0:
+        return list(leaves)
+    if direction.exclusive:
+        return shifted_in(leaves, inits, direction)
+    firsts = combine(inits, at_position(leaves, 0, direction))
+    return _with_firsts(leaves, firsts, direction, drops_start=not direction.reverse)
+
+
+def shifted_in(
+    leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction
+) -> list[Array]:
+    """The leaves shifted by one position in the scan's direction, with `firsts` shifted in."""
+    if length_along(leaves, direction.axis) == 0:
+        return list(leaves)
+    return _with_firsts(leaves, firsts, direction, drops_start=direction.reverse)
+
+
+def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
+    """The leaves shifted by one position. The first has no predecessor, and keeps its value."""
+    return shifted_in(leaves, at_position(leaves, 0, direction), direction)
+
+
+def operand_pairs(
+    results: Sequence[Array], leaves: Sequence[Array], direction: Direction
+) -> tuple[list[Array], list[Array]]:
+    """The left and the right arguments that a serial scan passes to its operator."""
+    axis, length = direction.axis, length_along(leaves, direction.axis)
+    spans = [(0, length - 1), (1, length)][:: -1 if direction.reverse else 1]
+    return _between(results, *spans[0], axis), _between(leaves, *spans[1], axis)
+
+
+class FirstPosition(NamedTuple):
+    """A scan's first position. It has no left argument, so the operator is not applied there."""
+
+    flags: Array  # true at the first position; the last axis is the scanned one
+    direction: Direction
+
+    def with_stand_ins(self, leaves: Sequence[Array]) -> list[Array]:
+        """The leaves, with their first position replaced by the second, with no derivative.
+
+        Paired with `previous(results)`, every position then has operands that the scan combines.
+        Any other pair might make a NaN, as a mean does of two weights of zero.
+        """
+        seconds = lax.stop_gradient(at_position(leaves, 1, self.direction))
+        return [
+            x if x.shape[self.direction.axis] == 1 else where_flagged(self.flags, [second], [x])[0]
+            for x, second in zip(leaves, seconds, strict=True)
+        ]
+
+
+def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPosition:
+    axis, length = direction.axis, length_along(leaves, direction.axis)
+    numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, length), axis)
+    return FirstPosition(numbers == (length - 1 if direction.reverse else 0), direction)
+
+
+def at_position(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
+    """The leaves' slices at index `number`, counted in the scan's direction."""
+    position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
+    return _between(leaves, position, position + 1, direction.axis)
+
+
+def _with_firsts(
+    leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction, drops_start: bool
+) -> list[Array]:
+    """Drops a position at the start or the end of the axis, and begins the scan with `firsts`."""
+    axis, length = direction.axis, length_along(leaves, direction.axis)
+    rests = _between(leaves, *((1, length) if drops_start else (0, length - 1)), axis)
+    return [
+        jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
+        if leaf.shape[axis] == length
+        else leaf
+        for leaf, first, rest in zip(leaves, firsts, rests, strict=True)
+    ]
+
+
+def _between(leaves: Sequence[Array], start: int, stop: int, axis: int) -> list[Array]:
+    length = length_along(leaves, axis)
+    return [
+        lax.slice_in_dim(x, start, stop, axis=axis) if x.shape[axis] == length else x
+        for x in leaves
+    ]

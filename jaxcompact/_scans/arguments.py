@@ -1,0 +1,173 @@
+"""Checks a scan's arguments: the function, the pytree that it combines, `init` and `resets`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._core.broadcasts import broadcasts_to
+from jaxcompact._core.checks import check_array, check_axis, check_not_sharded, check_shardings
+from jaxcompact._core.fills import check_fill, check_leaves, per_leaf
+from jaxcompact._core.types import is_key, is_true
+from jaxcompact._scans.read_function import ScalarOperator, read_function
+from jaxcompact._scans.run_scan import one_position
+
+
+class Combinable(NamedTuple):
+    """A pytree whose leaves have one length along `axis`, and the function that combines two."""
+
+    name: str  # of the public function, for errors
+    argument: str  # the pytree's name there
+    fn: Callable[[Any, Any], Any]
+    tree: Any
+    labelled: Sequence[tuple[str, Array]]
+    axis: int
+
+    @property
+    def leaves(self) -> list[Array]:
+        return [leaf for _, leaf in self.labelled]
+
+    @property
+    def is_logaddexp(self) -> bool:
+        """That function's own derivative is NaN at -inf, and wrong where rounding absorbs terms."""
+        is_one_array = self.tree.node_data() is None
+        return (
+            self.fn is jnp.logaddexp
+            and is_one_array
+            and jnp.issubdtype(self.leaves[0].dtype, jnp.inexact)
+        )
+
+    def check_init(self, init: Any, segments: int | None = None) -> list[Array]:
+        """One position for each leaf, or one for each segment if its init has all its axes."""
+        parts, inits = per_leaf(self.name, "init", init, self.tree.unflatten(self.leaves)), []
+        for (label, leaf), part in zip(self.labelled, parts, strict=True):
+            if part is None:
+                raise ValueError(f"{self.name}: init must have a value for {label} too, got None")
+            row = leaf.shape[: self.axis] + leaf.shape[self.axis + 1 :]
+            if segments is None or getattr(part, "ndim", 0) != leaf.ndim:
+                checked = check_fill(self.name, "init", label, part, leaf, row)
+                inits.append(one_position(leaf, checked, self.axis))
+                continue
+            if not broadcasts_to(part.shape, shape := (segments, *row)):
+                raise ValueError(
+                    f"{self.name}: the init for {label} has as many axes as that, so it must have "
+                    f"a row for each segment and broadcast to {shape}, got shape {part.shape}"
+                )
+            subject = "the axis of the segments"
+            check_not_sharded(self.name, f"the init for {label}", part, [0], subject)
+            rows = check_fill(self.name, "init", label, part, leaf, shape)
+            inits.append(jax.vmap(lambda x, leaf=leaf: one_position(leaf, x, 0)[0])(rows))
+        return inits
+
+    def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        """Calls `fn`, and checks its result."""
+        name, tree = self.name, self.tree
+        results, structure = jax.tree.flatten(self.fn(tree.unflatten(left), tree.unflatten(right)))
+        # As in JAX, a list may stand for a tuple.
+        if _as_tuples(structure) != _as_tuples(tree):
+            raise TypeError(
+                f"{name}: fn must keep the structure of {self.argument}, {tree}, got {structure}"
+            )
+        for (label, _), argument, result in zip(self.labelled, right, results, strict=True):
+            given, got = jax.typeof(argument), jax.typeof(result)
+            if (got.shape, got.dtype) != (given.shape, given.dtype):
+                raise TypeError(
+                    f"{name}: fn must keep the shape and dtype of {label}, but it turned a slice "
+                    f"of type {given.str_short()} into {got.str_short()}"
+                )
+        return results
+
+
+def check_elements(
+    name: str, argument: str, fn: Any, elems: Any, axis: Any, init: Any
+) -> Combinable:
+    if not callable(fn):
+        raise TypeError(f"{name}: fn must be callable, got {type(fn).__name__}")
+    labelled, tree = check_leaves(name, argument, elems)
+    if not labelled:
+        raise ValueError(f"{name}: {argument} must hold at least one array")
+    first_label, first = labelled[0]
+    axis = check_axis(name, first_label, axis, first.ndim)
+    for label, leaf in labelled:
+        if is_key(leaf):
+            raise TypeError(
+                f"{name}: {label} holds PRNG keys, which can't be combined. Pass their "
+                "jax.random.key_data, and apply jax.random.wrap_key_data to the result."
+            )
+        if leaf.shape[axis : axis + 1] != (first.shape[axis],):
+            raise ValueError(
+                f"{name}: {label} must have length {first.shape[axis]} along axis {axis}, as "
+                f"{first_label} has, got shape {leaf.shape}"
+            )
+    elements = Combinable(name, argument, fn, tree, labelled, axis)
+    return elements if init is None else _counting_booleans(elements, init)
+
+
+def _counting_booleans(elements: Combinable, init: Any) -> Combinable:
+    """Booleans that `fn` adds take the dtype of a numeric init. JAX would add them by `or`."""
+    parts = per_leaf(elements.name, "init", init, elements.tree.unflatten(elements.leaves))
+    for k, ((label, leaf), part) in enumerate(zip(elements.labelled, parts, strict=True)):
+        is_number = isinstance(part, int | float | np.generic | np.ndarray | Array)
+        if leaf.dtype == jnp.bool_ and is_number and jnp.result_type(part) != jnp.bool_:
+            labelled = list(elements.labelled)
+            labelled[k] = label, _as_numbers(leaf, jnp.result_type(part))
+            if _adds(promoted := elements._replace(labelled=labelled), k):
+                elements = promoted
+    return elements
+
+
+_as_numbers = jax.jit(lambda x, dtype: is_true(x).astype(dtype), static_argnums=1)
+
+
+def _adds(elements: Combinable, leaf: int) -> bool:
+    try:
+        read = read_function(elements.combine, elements.leaves, [], elements.axis)
+    except (TypeError, ValueError):  # The function needs booleans there.
+        return False
+    if not isinstance(read, ScalarOperator) or read.operator.leaves_read([leaf]) != [leaf]:
+        return False
+    return read.operator.restricted_to([leaf]).is_sum
+
+
+def _as_tuples(tree: Any) -> Any:
+    node = tree.node_data()
+    is_sequence = node is not None and issubclass(node[0], list | tuple)
+    return tuple if is_sequence else node, [_as_tuples(child) for child in tree.children()]
+
+
+def check_resets(
+    name: str, resets: Any, leaves: Sequence[tuple[str, Array]], axis: int | None
+) -> Array | None:
+    """The flags, with leading axes that broadcast to each labelled leaf's.
+
+    With `axis=None` the one leaf is to be flattened, and the flags may be flat already.
+    """
+    if resets is None:
+        return None
+    resets = check_array(name, "resets", resets)
+    if resets.dtype != jnp.bool_:
+        raise TypeError(
+            f"{name}: resets must hold booleans, got {resets.dtype}. For flags of 0 and 1, pass "
+            "resets != 0. For the segments' ids, pass ids != jnp.roll(ids, 1, axis), or roll by -1 "
+            "in reverse."
+        )
+    shape = resets.shape
+    if axis is None and shape == (leaves[0][1].size,):
+        return resets
+    if resets.ndim == 1 and axis:
+        resets = jnp.expand_dims(resets, range(axis))
+    for label, leaf in leaves:
+        pairs = zip(resets.shape, leaf.shape, strict=False)
+        is_ambiguous = axis is None and resets.ndim == 1 and leaf.ndim > 1 and shape != (1,)
+        if is_ambiguous or resets.ndim > leaf.ndim or any(n not in (1, m) for n, m in pairs):
+            length = leaf.size if axis is None else leaf.shape[axis]
+            raise ValueError(
+                f"{name}: resets must have shape ({length},), or the leading axes of {label}, "
+                f"{leaf.shape}, where length 1 broadcasts. Got shape {shape}."
+            )
+    if axis is not None and axis < resets.ndim:
+        check_shardings(name, [(label, x, [axis]) for label, x in (*leaves, ("resets", resets))])
+    return resets

@@ -1,0 +1,299 @@
+"""The derivative of a scan, as linear recurrences, which are scans again.
+
+With y[i] = f(y[i - 1], x[i]), a leaf's tangent is dy[i] = slope[i] * dy[i - 1] + drive[i]. The
+slope is f's derivative in that leaf's left argument, and the drive is the rest of the tangent.
+So a leaf's recurrence can be solved once those of the other leaves that it reads have been.
+
+Where leaves are arrays, or read each other in a cycle, the slope is a Jacobian J[i]. Since the
+operator is associative, the product of the Jacobians over a range is the Jacobian at (the result
+before the range, the range's elements combined). So no Jacobian is ever stored. A serial loop drops
+the combined elements as unused, and is then the same loop as the derivative of `lax.scan`.
+"""
+
+import functools
+import graphlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcompact._core.broadcasts import (
+    at_full_length,
+    length_along,
+    stop_gradient_where,
+    where_flagged,
+)
+from jaxcompact._core.jax_compat import core, jaxpr_of
+from jaxcompact._core.primitive import Tangents, tangents_of
+from jaxcompact._core.types import at_least_float32, spec_of
+from jaxcompact._operators.directions import (
+    Combine,
+    Direction,
+    at_position,
+    first_position,
+    previous,
+    shifted_in,
+)
+from jaxcompact._operators.operator import STATE, NamedScan, Operator
+from jaxcompact._operators.reader import named_operator
+
+# scan(operator, leaves, direction, kept) is inclusive, and returns the `kept` leaves.
+KeptScan = Callable[[Any, Sequence[Array], Direction, Sequence[int]], list[Array]]
+
+# With one of these steps, a complex leaf's derivative is not a product with one complex slope.
+_NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
+# With one of these steps, a result may ignore what came before it, and so must its derivative.
+_CHOICES = frozenset({"clamp", "max", "min", "select_n"})
+
+
+@functools.lru_cache(maxsize=256)
+def _stages(operator: Operator) -> list[tuple[tuple[int, ...], ...]]:
+    """The inexact leaves, in groups that read each other. A stage's groups read earlier stages."""
+    inexact = [k for k, dtype in enumerate(operator.dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
+    carried = {k: set(operator.leaves_carried([k])).intersection(inexact) for k in inexact}
+    group_of = {k: tuple(sorted(j for j in carried[k] if k in carried[j])) for k in inexact}
+    order = graphlib.TopologicalSorter(
+        {group: {group_of[j] for j in carried[k]} - {group} for k, group in group_of.items()}
+    )
+    order.prepare()
+    stages = []
+    while order.is_active():
+        stages.append(order.get_ready())
+        order.done(*stages[-1])
+    return stages
+
+
+def has_scalar_slopes(operator: Operator) -> bool:
+    """Whether each leaf of an operator on scalars has one number as its slope, not a Jacobian."""
+    groups = [group for stage in _stages(operator) for group in stage]
+    return _is_holomorphic(operator) and all(len(group) == 1 for group in groups)
+
+
+def _is_holomorphic(operator: Operator) -> bool:
+    if not any(dtype.kind == "c" for dtype in operator.dtypes):
+        return True
+    return not any(
+        step.name in _NOT_HOLOMORPHIC
+        or (step.name == "convert_element_type" and step.dtype.kind == "f")
+        for step in operator.steps
+        if any(dtype.kind == "c" for dtype in operator.operand_dtypes(step))
+    )
+
+
+def inclusive_tangents(
+    operator: Operator,
+    step: Callable[[Sequence[Array]], list[Array]],
+    operands: Sequence[Array],
+    tangents: Tangents,
+    results: Sequence[Array],
+    direction: Direction,
+    scan_arrays: KeptScan,
+    scan_scalars: KeptScan | None = None,
+) -> Tangents:
+    """The tangents of an inclusive scan without an init. `operator` says which leaf reads which.
+
+    `step` computes the values. `operands` are the leaves, and then any arguments that `step`
+    receives after the left and the right leaves. `tangents` are the operands' tangents. The last
+    two arguments run the recurrences. Only an operator on scalars has `scan_scalars`.
+    """
+    count, is_scalar = len(results), scan_scalars is not None
+    leaves, others = operands[:count], operands[count:]
+    d_leaves = {k: t for k, t in tangents.items() if k < count}
+    if length_along(leaves, direction.axis) in (0, 1):
+        return d_leaves
+    first = first_position(leaves, direction)
+    # Any leaf may depend on the extra arguments of `step`, which `operator` doesn't track.
+    is_varied = lambda k: (
+        not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
+        or (not is_scalar and len(tangents) > len(d_leaves))
+    )
+
+    def masking_the_first(operands: Sequence[Array]) -> list[Array]:
+        """Stops the derivatives at the first position, whose step is computed and then dropped."""
+        cut = lambda k, x: (
+            x if k in operator.pass_through_leaves else stop_gradient_where(first.flags, [x])[0]
+        )
+        lefts = [cut(k, x) for k, x in enumerate(operands[:count])]
+        return [*lefts, *first.with_stand_ins(operands[count : 2 * count]), *operands[2 * count :]]
+
+    def step_but_first(operands: Sequence[Array]) -> list[Array]:
+        own, combined = operands[count : 2 * count], step(masking_the_first(operands))
+        return [
+            x if k in operator.pass_through_leaves else where_flagged(first.flags, [x], [y])[0]
+            for k, (x, y) in enumerate(zip(own, combined, strict=True))
+        ]
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return step([*left, *right, *others])
+
+    arguments = [*previous(results, direction), *operands]  # y[i - 1], x[i], and the extra ones
+    known = {count + k: tangent for k, tangent in tangents.items()}
+    found: dict[int, Array] = {}
+    for stage in _stages(operator):
+        groups = [group for group in stage if is_varied(group[0])]
+        if not groups:
+            continue
+        drives = tangents_of(step_but_first, arguments, known)
+        recurrent = [g for g in groups if len(g) > 1 or g[0] in operator.left_leaves_read(g[0])]
+        solved = {k: drives[k] for group in groups for k in group}
+        if scan_scalars and has_scalar_slopes(operator):
+            slopes = _slopes(step, masking_the_first(arguments), [k for (k,) in recurrent], count)
+            solved |= {
+                k: _solve_by_slopes(operator, slopes[k], drives[k], direction, scan_scalars)
+                for k in slopes
+            }
+        else:
+            for group in recurrent:
+                own = [drives[k] for k in group]
+                own = _solve_coupled(
+                    operator, combine, group, leaves, results, own, direction, scan_arrays
+                )
+                solved.update(zip(group, own, strict=True))
+        found |= solved
+        for k, tangent in solved.items():
+            (known[k],) = previous([tangent], direction)
+    return found
+
+
+def _slopes(
+    step: Callable[[list[Array]], list[Array]],
+    operands: Sequence[Array],
+    leaves: Sequence[int],
+    count: int,
+) -> dict[int, Array]:
+    """The derivative of each of `leaves` in its own left argument. They don't read each other.
+
+    Each slope has length 1 along the axes that it can't vary along, so no broadcast is stored.
+    `count` is the number of all the leaves.
+    """
+
+    def slopes(*operands: Array) -> list[Array]:
+        tangents = tangents_of(step, operands, {k: jnp.ones_like(operands[k]) for k in leaves})
+        return [tangents[k] for k in leaves]
+
+    if not leaves:
+        return {}
+    traced = jax.make_jaxpr(slopes)(*operands)
+    full = core.jaxpr_as_fun(traced)(*operands)
+    axes_read = _axes_read(jaxpr_of(traced), 2 * count)
+    return dict(zip(leaves, map(_narrowed, full, axes_read), strict=True))
+
+
+def _axes_read(jaxpr: core.Jaxpr, aligned: int) -> list[set[int]]:
+    """For each result, the axes along which any of its inputs may vary.
+
+    The first `aligned` arguments keep their axis order. Other arrays may end up along any axis.
+    """
+    leaves: list[Any] = jaxpr.invars[:aligned]
+    others: list[Any] = [*jaxpr.constvars, *jaxpr.invars[aligned:]]
+    every_axis = set(range(leaves[0].aval.ndim))
+    axes = {var: {k for k in every_axis if var.aval.shape[k] != 1} for var in leaves}
+    axes |= {var: set() if var.aval.size == 1 else every_axis for var in others}
+
+    def of(variables: Sequence[Any]) -> set[int]:
+        return set().union(*(axes[var] for var in variables if isinstance(var, core.Var)))
+
+    for eqn in jaxpr.eqns:
+        axes.update(dict.fromkeys(eqn.outvars, of(eqn.invars)))
+    return [of([var]) for var in jaxpr.outvars]
+
+
+def _narrowed(slope: Array, axes_read: set[int]) -> Array:
+    for axis, names in enumerate(spec_of(jax.typeof(slope))):
+        if axis not in axes_read and not names and slope.shape[axis] != 0:
+            slope = lax.index_in_dim(slope, 0, axis)
+    return slope
+
+
+def _solve_by_slopes(
+    operator: Operator, slope: Array, drive: Array, direction: Direction, scan: KeptScan
+) -> Array:
+    named = NamedScan.CUT_RECURRENCE if operator.names & _CHOICES else NamedScan.RECURRENCE
+    dtype = at_least_float32(drive.dtype)
+    recurrence, pair = named_operator(named, dtype), [slope.astype(dtype), drive.astype(dtype)]
+    (solved,) = scan(recurrence, pair, direction, [STATE])
+    return solved.astype(drive.dtype)
+
+
+class _Range(NamedTuple):
+    """Neighbouring positions, as one element of the recurrence's scan."""
+
+    before: dict[int, Array]  # the results just before the range, for leaves the Jacobian reads
+    elements: list[Array]
+    tangents: list[Array]  # or cotangents, of the group's leaves
+
+
+def _solve_coupled(
+    operator: Operator,
+    combine: Combine,
+    group: Sequence[int],
+    leaves: Sequence[Array],
+    results: Sequence[Array],
+    drives: list[Array],
+    direction: Direction,
+    scan: KeptScan,
+) -> list[Array]:
+    """The tangents of the leaves in `group`. They are linear in the given `drives`."""
+    read = sorted(set().union(*map(operator.left_leaves_read, group)))
+    count, back = len(leaves), direction._replace(reverse=not direction.reverse)
+    arrays = at_full_length([*leaves, *results], direction.axis)
+    leaves, results = arrays[:count], [arrays[count + k] for k in read]
+    befores = dict(zip(read, previous(results, direction), strict=True))
+
+    def by_the_left(at: _Range) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:
+        """The group's results as a function of its left leaves, and those leaves' values."""
+
+        def of_group(own: list[Array]) -> list[Array]:
+            known = at.before | dict(zip(group, own, strict=True))
+            combined = combine([known.get(k, x) for k, x in enumerate(at.elements)], at.elements)
+            return [combined[k] for k in group]
+
+        return of_group, [at.before[k] for k in group]
+
+    def push_forward(at: _Range, tangents: list[Array]) -> list[Array]:
+        of_group, own = by_the_left(at)
+        return jax.jvp(of_group, (own,), (tangents,))[1]
+
+    def forwards(earlier: _Range, later: _Range) -> _Range:
+        tangents = map(jnp.add, push_forward(later, earlier.tangents), later.tangents)
+        return _Range(earlier.before, combine(earlier.elements, later.elements), list(tangents))
+
+    def backwards(later: _Range, earlier: _Range) -> _Range:
+        (pulled_back,) = jax.vjp(*by_the_left(earlier))[1](later.tangents)
+        tangents = map(jnp.add, pulled_back, earlier.tangents)
+        return _Range(earlier.before, combine(earlier.elements, later.elements), list(tangents))
+
+    first, ranges = first_position(leaves, direction), functools.partial(_Range, befores, leaves)
+
+    def solve(_: object, drives: list[Array]) -> list[Array]:
+        return _scan_ranges(forwards, ranges(drives), direction, scan)
+
+    def solve_transposed(_: object, cotangents: list[Array]) -> list[Array]:
+        """J[i] transposed contributes to position i - 1, so that cotangent is shifted to i."""
+        moved, last = previous(cotangents, direction), at_position(cotangents, 0, back)
+        at_last = jax.tree.map(lambda x: at_position([x], 0, back)[0], ranges(moved))
+        start = backwards(at_last._replace(tangents=last), at_last).tangents
+        moved = where_flagged(first_position(leaves, back).flags, start, moved)
+        return shifted_in(_scan_ranges(backwards, ranges(moved), back, scan), last, back)
+
+    def drives_of(tangents: list[Array]) -> list[Array]:
+        """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
+        at = _Range(befores, first.with_stand_ins(leaves), tangents)
+        carried = push_forward(at, previous(tangents, direction))
+        return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))
+
+    return lax.custom_linear_solve(drives_of, drives, solve, solve_transposed)
+
+
+def _scan_ranges(
+    join: Callable[[_Range, _Range], _Range], ranges: _Range, direction: Direction, scan: KeptScan
+) -> list[Array]:
+    arrays, tree = jax.tree.flatten(ranges)
+    as_ranges = functools.partial(jax.tree.unflatten, tree)
+
+    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+        return jax.tree.leaves(join(as_ranges(left), as_ranges(right)))
+
+    return scan(combine, arrays, direction, range(len(arrays) - len(ranges.tangents), len(arrays)))
