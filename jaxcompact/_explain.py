@@ -27,8 +27,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
             `fn` with `functools.partial`.
 
     Returns:
-        A row for each distinct call of a primitive, with its largest array, its backend and the
-        form of its algorithm. Where a call misses the fastest path, a note says why.
+        A row for each distinct call of a primitive, with its largest array, its backend and its
+        algorithm. Where a call misses the fastest path, a note says why.
 
     Example:
         >>> with jaxcompact.options(backend="xla"):

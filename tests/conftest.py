@@ -59,6 +59,14 @@ def without_simd_if_marked_cpu(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def compiling_quickly_if_slow(request):
+    """Most of a test's time goes to compiling. The default tier covers LLVM's optimisations."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_quick = "slow" in marks and marks.isdisjoint({"optimised", "gpu"}) and not backends.has_gpu()
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+
+
 @pytest.fixture
 def checking_leaks():
     with jax.checking_leaks():

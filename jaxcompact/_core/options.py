@@ -91,8 +91,7 @@ def options(
         backend: "auto" picks the fastest path that works, "pallas" insists on the kernels
             and "xla" rules them out.
         algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in fewer launches
-            where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs; it has been
-            emulated, and not yet run on hardware.
+            where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs.
         simd: False turns the vector kernels off, and None leaves them as they are. True demands
             them, and raises an ImportError if they can't load. They start on where the extra
             "simd" is installed on x86-64 Linux, or as `JAXCOMPACT_SIMD` (1 or 0) says when

@@ -11,6 +11,8 @@ import jaxcompact
 from tests.support.reference import assert_same, pad_to
 from tests.support.tiers import SLOW, on_compacting_backends, quick_first
 
+pytestmark = pytest.mark.optimised
+
 X = np.random.default_rng(0).integers(0, 9, (6, 6)).astype(np.int32)
 TABLE = np.arange(9) % 3 == 0
 

@@ -16,7 +16,7 @@ from tests.support.choices import backends_of
 from tests.support.compilations import counting_compilations
 from tests.support.reference import assert_same, flat_indices, random_mask
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimised]
 
 
 def test_eager_calls_with_changing_counts_compile_and_keep_nothing_more():

@@ -1,6 +1,7 @@
 """The examples and the documentation's code all run."""
 
 import doctest
+import re
 import subprocess
 
 import jax
@@ -54,18 +55,23 @@ def test_docstring_examples(name):
     check_examples(getattr(jaxcompact, name).__doc__, name, names)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/usage.md",
-        "docs/size.md",
-        "docs/sharding.md",
-        "docs/simd.md",
-        "docs/grouping.md",
-        "docs/recipes.md",
-    ],
-)
+PAGES = {
+    str(path.relative_to(ROOT)): path.read_text()
+    for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+}
+
+
+# The examples of the API page are those of the docstrings.
+@pytest.mark.parametrize("page", [k for k in PAGES if ">>>" in PAGES[k] and k != "docs/api.md"])
 def test_manual_examples(page):
     with jax.default_device(jax.devices("cpu")[0]):
-        check_examples((ROOT / page).read_text().replace("```", ""), page, {})
+        check_examples(PAGES[page].replace("```", ""), page, {})
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -16,6 +16,8 @@ from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, first_argmax, latest, segmented_sum
 
+pytestmark = pytest.mark.optimised
+
 
 def as_bfloat16(x):
     return x.astype(jnp.bfloat16).astype(x.dtype)

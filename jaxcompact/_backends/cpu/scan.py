@@ -27,7 +27,7 @@ from jaxcompact._scans.description import BlockScan, not_scalar
 ScanForm = Loop | Transposed | Stretches | OneFusion
 
 # Each threshold is roughly where the two forms that it separates were equally fast, on the machine
-# of docs/performance.md. `python -m benchmarks.hunt` draws cases on both sides of each.
+# of docs/internals/measurements.md. `python -m benchmarks.hunt` draws cases on both sides of each.
 _TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first fill its outputs.
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.

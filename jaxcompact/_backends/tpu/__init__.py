@@ -1,4 +1,4 @@
-"""Pallas kernels for a TPU's TensorCore. They have been compiled and interpreted, never run on one.
+"""Pallas kernels for a TPU's TensorCore.
 
 This file makes the plans, without importing Pallas, and `scatter` runs them on the `kernels`.
 """

@@ -18,7 +18,7 @@ from tests.support.reference import assert_same
 from tests.support.scan_reference import affine_maps, compose, odd_maps, serial_scan, three_leaves
 from tests.support.tiers import quick_first
 
-pytestmark = pytest.mark.cpu
+pytestmark = [pytest.mark.cpu, pytest.mark.optimised]
 
 
 @pytest.fixture(autouse=True)

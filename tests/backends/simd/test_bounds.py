@@ -157,7 +157,7 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
 def test_a_planted_fault_is_caught(fault, outcome):
     code = f"""
 from jaxcompact._backends.simd.kernels.elements import Elements
-from jaxcompact._backends.simd.code.integers import select
+from jaxcompact._backends.simd.code.scalars import select
 sound = Elements.__init__
 def faulty(self, task, *others):
     sound(self, task, *others)

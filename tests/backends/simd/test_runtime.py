@@ -21,7 +21,7 @@ from tests.support.choices import backends_of
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, compacted, flat_indices, random_mask
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.optimised]
 only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux or glibc")
 
 

@@ -16,7 +16,7 @@ from jaxcompact._backends.simd.code.vectors import load_components, store_compon
 from jaxcompact._operators.reader import read_predicate
 from tests.support.tiers import quick_first
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.optimised]
 
 LANES, LENGTH = 8, 4096
 UNARY = {"neg", "abs", "sign", "square", "is_finite", "floor", "ceil", "conj", "real", "imag"}

@@ -3,7 +3,7 @@
 The totals of a slice's tiles are the leaves of a tree. A tile publishes its own total, and the
 total of each node whose last leaf it is. On each level it combines its ancestor's earlier siblings.
 So the order of operations depends only on the tile's index, and float results are reproducible bit
-for bit. docs/lookback.md explains why this is correct.
+for bit. docs/internals/lookback.md explains why this is correct.
 """
 
 import dataclasses
