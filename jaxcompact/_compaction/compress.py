@@ -16,20 +16,12 @@ from jaxcompact._compaction.selection import (
     find_shards,
     scatter_selected,
 )
-from jaxcompact._core.checks import (
-    OutSharding,
-    check_array,
-    check_axis,
-    check_mask,
-    check_out_sharding,
-    check_shardings,
-    check_size,
-    shard_results,
-)
+from jaxcompact._core.checks import check_array, check_axis, check_mask, check_shardings, check_size
 from jaxcompact._core.fills import check_fill
 from jaxcompact._core.jax_compat import min_dim
 from jaxcompact._core.known import computing_known, read_count
 from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import is_symbolic, spec_of
 
 # If the condition is this many times shorter than the axis, cutting the values costs less than
@@ -157,7 +149,7 @@ def _compress_along(
     sharding = check_out_sharding(name, out_sharding, flags, a)
     row = () if axis is None else a.shape[:axis] + a.shape[axis + 1 :]
     length = a.size if axis is None else a.shape[axis]
-    check_condition_can_be_resized(name, flags, argument, length)
+    _check_condition_can_be_resized(name, flags, argument, length)
     searched_length = _length_to_search(flags, a, axis or 0, length)
     select = functools.partial(_select_slices, axis=axis, length=searched_length)
     if size is None:  # As in jnp, the fill is ignored, since the result has no padding.
@@ -232,7 +224,9 @@ def _with_weak_type_of(a: Array, result: Array) -> Array:
     return result
 
 
-def check_condition_can_be_resized(name: str, condition: Array, argument: str, length: int) -> None:
+def _check_condition_can_be_resized(
+    name: str, condition: Array, argument: str, length: int
+) -> None:
     if any(spec_of(jax.typeof(condition))) and condition.size != length:
         raise ValueError(
             f"{name}: a sharded condition must have {length} entries, like {argument}, got "

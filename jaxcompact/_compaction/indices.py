@@ -20,16 +20,9 @@ from jaxcompact._compaction.selection import (
 )
 from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._core.admit import admit
-from jaxcompact._core.checks import (
-    OutSharding,
-    check_array,
-    check_mask,
-    check_out_sharding,
-    check_size,
-    exact_mask,
-    shard_results,
-)
+from jaxcompact._core.checks import check_array, check_mask, check_size, exact_mask
 from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import index_dtype, is_symbolic
 
 Fill = ArrayLike | tuple[ArrayLike, ...] | None
@@ -75,10 +68,10 @@ def nonzero(
         >>> print(rows, columns)
         [ 0  1 -1] [ 1  0 -1]
     """
-    return find_by_axis("nonzero", "a", a, size, fill_value, return_count, out_sharding)
+    return _find_by_axis("nonzero", "a", a, size, fill_value, return_count, out_sharding)
 
 
-def find_by_axis(
+def _find_by_axis(
     name: str,
     argument: str,
     a: Any,
@@ -216,6 +209,40 @@ def findall(
     return _find("findall", flags, size, fill_value, return_count, out_sharding, "flat")
 
 
+# fmt: off
+@overload
+def where(condition: ArrayLike, x: None = ..., y: None = ..., /, *, size: int | None = ...,
+          fill_value: Fill = ...) -> tuple[Array, ...]: ...
+@overload
+def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, size: None = ...,
+          fill_value: None = ...) -> Array: ...
+# fmt: on
+def where(
+    condition: ArrayLike,
+    x: ArrayLike | None = None,
+    y: ArrayLike | None = None,
+    /,
+    *,
+    size: int | None = None,
+    fill_value: Fill = None,
+) -> Any:
+    """Like `jnp.where`. Of a condition alone it is `nonzero`, with its `size` and `fill_value`.
+
+    With `x` and `y` it chooses between them elementwise, which is left to JAX.
+
+    Example:
+        >>> print(*jaxcompact.where(jnp.array([False, True, True]), size=3, fill_value=-1))
+        [ 1  2 -1]
+    """
+    if x is None and y is None:
+        return _find_by_axis("where", "condition", condition, size, fill_value)
+    if x is None or y is None:
+        raise ValueError("where: pass both x and y, or neither of them")
+    if size is not None or fill_value is not None:
+        raise ValueError("where: size and fill_value pad indices, so leave them out with x and y")
+    return jnp.where(condition, x, y)
+
+
 def _find(
     name: str,
     mask: Array | Flags,
@@ -227,7 +254,7 @@ def _find(
 ) -> Any:
     size, x = check_size(name, size), tested_array(mask)
     shape = (x.size,) if layout == "flat" else x.shape
-    fills = check_index_fills(name, fill_value, max(len(shape), 1))
+    fills = _check_index_fills(name, fill_value, max(len(shape), 1))
     sharding = check_out_sharding(name, out_sharding, x)
     if size is None:
         run = lambda selection, size: _find_indices(selection, None, size, shape, layout, False)[0]
@@ -272,41 +299,7 @@ def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:
     return [flat, *reversed(axes)]
 
 
-# fmt: off
-@overload
-def where(condition: ArrayLike, x: None = ..., y: None = ..., /, *, size: int | None = ...,
-          fill_value: Fill = ...) -> tuple[Array, ...]: ...
-@overload
-def where(condition: ArrayLike, x: ArrayLike, y: ArrayLike, /, *, size: None = ...,
-          fill_value: None = ...) -> Array: ...
-# fmt: on
-def where(
-    condition: ArrayLike,
-    x: ArrayLike | None = None,
-    y: ArrayLike | None = None,
-    /,
-    *,
-    size: int | None = None,
-    fill_value: Fill = None,
-) -> Any:
-    """Like `jnp.where`. Of a condition alone it is `nonzero`, with its `size` and `fill_value`.
-
-    With `x` and `y` it chooses between them elementwise, which is left to JAX.
-
-    Example:
-        >>> print(*jaxcompact.where(jnp.array([False, True, True]), size=3, fill_value=-1))
-        [ 1  2 -1]
-    """
-    if x is None and y is None:
-        return find_by_axis("where", "condition", condition, size, fill_value)
-    if x is None or y is None:
-        raise ValueError("where: pass both x and y, or neither of them")
-    if size is not None or fill_value is not None:
-        raise ValueError("where: size and fill_value pad indices, so leave them out with x and y")
-    return jnp.where(condition, x, y)
-
-
-def check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:
+def _check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:
     """One integer scalar for each of `ndim` axes, or None for zeros."""
     if fill_value is None:
         return None

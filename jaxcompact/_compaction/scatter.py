@@ -1,7 +1,6 @@
-"""The requests to a backend: one class for each primitive, holding its operands and parameters.
+"""Scatter, step three of a compaction, and its inverse, expand. Each is the other's transpose.
 
-While a backend plans, a call holds the types of one device's shards in place of arrays. The plan is
-then run on the same call with arrays in it. Leading axes are a batch.
+`columns` has the rules that the two share.
 """
 
 import dataclasses
@@ -74,6 +73,49 @@ def scatter(
 def expand(counted: Counted, columns: Sequence[Column], size: int) -> list[Array]:
     """Each column's k-th row at the k-th set flag of `size`, and its fill elsewhere."""
     return bind_columns(expand_p, counted, columns, size=size, copied_axes=(), is_transposed=False)
+
+
+def _scatter_portably(call: Scatter) -> list[Array]:
+    """Finds the set bits by scattering once per word, not once per element."""
+    words, ends, _ = call.counted
+    find = over_batch(functools.partial(_find_in_row, size=call.size), words.ndim - 1)
+    return scatter_by_index(functools.partial(find, words, ends), call)
+
+
+def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
+    dtype = ends.dtype
+    word_ends = prefix_sum(lax.population_count(words).astype(dtype))
+    # A slot belongs to the first word that ends after it.
+    # The spare slot keeps a symbolic size above 0, and stops XLA from sharing these zeros with a
+    # zero fill, which would need a second copy of them.
+    closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
+    owner = prefix_sum(closings)[:size]
+    take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
+    slot = lax.iota(dtype, size)
+    bit = nth_highest_bit(take(words), (take(word_ends) - slot).astype(jnp.uint32))
+    return jnp.where(slot < ends[-1], WORD * owner + bit.astype(dtype), fill)
+
+
+def nth_highest_bit(word: Array, n: Array) -> Array:
+    """The position of the n-th set bit from the top, counting from 1."""
+    position = jnp.zeros_like(word)
+    for width in (16, 8, 4, 2, 1):  # a binary search of the word
+        higher = position + width
+        position = jnp.where(lax.population_count(word >> higher) >= n, higher, position)
+    return position
+
+
+def _expand_portably(call: Expand) -> list[Array]:
+    """Each position computes its rank from its word, and gathers."""
+    words, ends, _ = call.counted
+    axis, dtype = words.ndim - 1, ends.dtype
+    word_ends = prefix_sum(lax.population_count(words).astype(dtype))
+    shape = (*words.shape, WORD)
+    from_here = words[..., None] >> lax.broadcasted_iota(jnp.uint32, shape, axis + 1)
+    ranks = word_ends[..., None] - lax.population_count(from_here).astype(dtype)
+    flatten = lambda x: x.reshape(*words.shape[:-1], words.shape[-1] * WORD)[..., : call.size]
+    ranks, selected = flatten(ranks), flatten((from_here & 1) == 1)
+    return [take_rows(c, ranks, selected & (ranks < c.rows(axis))) for c in call.columns]
 
 
 def _scatter_call(*arrays: Array, layout: OperandLayout, **params: Any) -> ColumnCall:
@@ -150,49 +192,6 @@ def _filled_by_expand(counted: Counted, rows: int, **params: Any) -> Array:
     no = jnp.zeros_like(counted.ends[..., :1], bool)  # zeros_like keeps the batch's sharding.
     probe = Column(jnp.repeat(no, rows, axis=-1), ~no[..., 0])
     return bind_columns(expand_p, counted, [probe], **params)[0]
-
-
-def _scatter_portably(call: Scatter) -> list[Array]:
-    """Finds the set bits by scattering once per word, not once per element."""
-    words, ends, _ = call.counted
-    find = over_batch(functools.partial(_find_in_row, size=call.size), words.ndim - 1)
-    return scatter_by_index(functools.partial(find, words, ends), call)
-
-
-def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
-    dtype = ends.dtype
-    word_ends = prefix_sum(lax.population_count(words).astype(dtype))
-    # A slot belongs to the first word that ends after it.
-    # The spare slot keeps a symbolic size above 0, and stops XLA from sharing these zeros with a
-    # zero fill, which would need a second copy of them.
-    closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
-    owner = prefix_sum(closings)[:size]
-    take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
-    slot = lax.iota(dtype, size)
-    bit = nth_highest_bit(take(words), (take(word_ends) - slot).astype(jnp.uint32))
-    return jnp.where(slot < ends[-1], WORD * owner + bit.astype(dtype), fill)
-
-
-def nth_highest_bit(word: Array, n: Array) -> Array:
-    """The position of the n-th set bit from the top, counting from 1."""
-    position = jnp.zeros_like(word)
-    for width in (16, 8, 4, 2, 1):  # a binary search of the word
-        higher = position + width
-        position = jnp.where(lax.population_count(word >> higher) >= n, higher, position)
-    return position
-
-
-def _expand_portably(call: Expand) -> list[Array]:
-    """Each position computes its rank from its word, and gathers."""
-    words, ends, _ = call.counted
-    axis, dtype = words.ndim - 1, ends.dtype
-    word_ends = prefix_sum(lax.population_count(words).astype(dtype))
-    shape = (*words.shape, WORD)
-    from_here = words[..., None] >> lax.broadcasted_iota(jnp.uint32, shape, axis + 1)
-    ranks = word_ends[..., None] - lax.population_count(from_here).astype(dtype)
-    flatten = lambda x: x.reshape(*words.shape[:-1], words.shape[-1] * WORD)[..., : call.size]
-    ranks, selected = flatten(ranks), flatten((from_here & 1) == 1)
-    return [take_rows(c, ranks, selected & (ranks < c.rows(axis))) for c in call.columns]
 
 
 scatter_p = define_column_primitive("scatter", _scatter_call)

@@ -1,4 +1,4 @@
-"""The result of `compact`, and what other results share with it."""
+"""`compact` and its inverse `expand`, which move whole pytrees by a mask."""
 
 import dataclasses
 import functools
@@ -27,19 +27,17 @@ from jaxcompact._compaction.selection import (
 from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._core.broadcasts import where_flagged
 from jaxcompact._core.checks import (
-    OutSharding,
     check_mask,
     check_nothing_wraps,
-    check_out_sharding,
     check_shardings,
     check_size,
     exact_mask,
-    shard_results,
 )
 from jaxcompact._core.exact import in_place_of, move_exactly
 from jaxcompact._core.fills import check_fills, check_leaves
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Result, Values, overflows, real_rows, result_pytree
+from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import index_dtype, is_on_a_mesh, is_symbolic
 
 # From this many mask positions per row on, storing the rows beats a pass over all the positions.
@@ -121,7 +119,7 @@ def compact(
     size = check_size("compact", size)
     flags = _flags_of(mask, values, counted_now=size is None)
     tested = tested_array(flags)
-    leaves, fills, tree = check_values("compact", values, fill_value, tested, tested.shape)
+    leaves, fills, tree = _check_values("compact", values, fill_value, tested, tested.shape)
     sharding = check_out_sharding("compact", out_sharding, tested, *leaves)
     if size is None:
         run = lambda selection, size: _compact(selection, leaves, None, size, tested.ndim)[:2]
@@ -191,12 +189,12 @@ def expand(
         raise ValueError(
             "expand: into gives the other positions their values, so leave out fill_value"
         )
-    leaves, fills, tree = check_values("expand", values, fill_value, flags, None)
+    leaves, fills, tree = _check_values("expand", values, fill_value, flags, None)
     sharding = check_out_sharding("expand", out_sharding, flags, *leaves)
     if into is None:
         results = _expand(flags, leaves, fills)
     else:
-        results = _expand_into(flags, leaves, check_into(into, tree.unflatten(leaves), flags))
+        results = _expand_into(flags, leaves, _check_into(into, tree.unflatten(leaves), flags))
     return jax.tree.unflatten(tree, shard_results("expand", results, sharding))
 
 
@@ -242,7 +240,7 @@ def _choose(is_new: Array, new: Array, old: Array) -> Array:
     return where_flagged(is_new, [new], [old])[0]
 
 
-def check_values(
+def _check_values(
     name: str, values: Any, fill_value: Any, mask: Array, leading: tuple[int, ...] | None
 ) -> tuple[list[Array], list[Array | None], Any]:
     """The leaves, their fills and their tree. Shapes start with `leading`, or any axis if None."""
@@ -255,7 +253,7 @@ def check_values(
     return [leaf for _, leaf in labelled], fills, tree
 
 
-def check_into(into: Any, values: Any, mask: Array) -> list[Array]:
+def _check_into(into: Any, values: Any, mask: Array) -> list[Array]:
     """The leaves of `expand`'s `into`, which must be like those of its result."""
     labelled, tree = check_leaves("expand", "into", into, mask.shape)
     if tree != (wanted := jax.tree.structure(values)):

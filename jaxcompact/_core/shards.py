@@ -1,4 +1,4 @@
-"""How an axis is sharded on an explicit mesh, and the cutting of arrays along it.
+"""Explicit meshes: cuts arrays along a sharded axis, and shards results as `out_sharding` says.
 
 A shard is treated like a large tile. The axis is reshaped to (shards, elements of a shard), the
 primitives treat the shards as a batch axis, and the devices exchange one total each.
@@ -12,9 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AbstractMesh, PartitionSpec, use_abstract_mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from jaxcompact._core.types import broadcast_sharded, shard_count, spec_of
+from jaxcompact._core.jax_compat import Tracer
+from jaxcompact._core.types import broadcast_sharded, mesh_axes, shard_count, spec_of
+
+OutSharding = NamedSharding | PartitionSpec | None
+
+_reshard = jax.jit(jax.reshard, static_argnums=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,3 +94,45 @@ def _reshard_axis(x: Array, axis: int, mesh: AbstractMesh, names: Any) -> Array:
     spec[axis] = names
     with use_abstract_mesh(mesh):
         return jax.reshard(x, PartitionSpec(*spec))
+
+
+def check_out_sharding(name: str, out_sharding: Any, *inputs: Any) -> NamedSharding | None:
+    """Resolves `out_sharding`. A PartitionSpec refers to the current mesh, or else the inputs'."""
+    if out_sharding is None:
+        return None
+    if isinstance(out_sharding, NamedSharding):
+        meshes, spec = [out_sharding.mesh], out_sharding.spec
+    elif isinstance(out_sharding, PartitionSpec):
+        of_inputs = (jax.typeof(x).sharding.mesh for x in inputs)
+        meshes, spec = [jax.sharding.get_abstract_mesh(), *of_inputs], out_sharding
+    else:
+        raise TypeError(
+            f"{name}: out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}"
+        )
+    mesh = next((mesh for mesh in meshes if mesh.axis_names), None)
+    if mesh is None or not set(sum(map(mesh_axes, spec), ())) <= set(mesh.explicit_axes):
+        raise ValueError(
+            f"{name}: out_sharding must name explicit axes of a mesh, got {spec} on {mesh}. Set "
+            "one with jax.set_mesh, or use lax.with_sharding_constraint on an auto mesh."
+        )
+    return NamedSharding(mesh, spec)
+
+
+def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> Any:
+    """Reshards each result, with the spec truncated to that result's rank."""
+    if sharding is None:
+        return results
+
+    def place(x: Array) -> Array:
+        spec = tuple(sharding.spec)[: x.ndim]
+        for length, names in zip(x.shape, spec, strict=False):
+            if length % (count := shard_count(sharding.mesh, names)):
+                raise ValueError(
+                    f"{name}: out_sharding cuts an axis of length {length} into {count} shards. "
+                    f"Leave that axis out of it, or make the length (size=) a multiple of {count}."
+                )
+        eager = isinstance(sharding.mesh, Mesh) and not isinstance(x, Tracer)
+        move: Any = jax.device_put if eager else _reshard
+        return move(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+
+    return jax.tree.map(place, results)

@@ -1,4 +1,4 @@
-"""Reads and builds arrays' types: their lengths, dtypes and shardings."""
+"""Reads and builds arrays' types, and does arithmetic on their lengths, which may be symbolic."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""`group_by`, `runs`, `repeat` and `segment_reduce`, which are built from compactions and scans.
+"""`group_by`, `run_lengths`, `repeat` and `segment_reduce`, built from compactions and scans.
 
 The last two are each other's transpose, so their primitives share the file `segments`.
 """

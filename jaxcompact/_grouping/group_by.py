@@ -121,26 +121,9 @@ def _group_by(keys: Array, leaves: list[Array], num_groups: int) -> Grouped[Any]
     return Grouped(values, indices, positions, counts, offsets)
 
 
-def last_key(dtype: DTypeLike, num_groups: int) -> int:
-    """The largest key of this dtype that has a group. With no groups it is 0, which is harmless."""
-    return min(max(num_groups - 1, 0), jnp.iinfo(dtype).max)
-
-
-def buckets_of(keys: Array, num_groups: int, dtype: DTypeLike) -> Array:
-    """Each key's bucket: its group, or the extra bucket `num_groups` if the key is out of range."""
-    has_group = (keys >= 0) & (keys <= jnp.asarray(last_key(keys.dtype, num_groups), keys.dtype))
-    return jnp.where(has_group, keys.astype(dtype), jnp.asarray(num_groups, dtype))
-
-
-def offsets_from(group_ends: Array) -> Array:
-    """The groups' offsets, given the inclusive prefix sums of their counts along the last axis."""
-    return jnp.pad(group_ends, [(0, 0)] * (group_ends.ndim - 1) + [(1, 0)])
-
-
-def partition_offsets(falses: Array, length: int, num_groups: int) -> Array:
-    """The groups' offsets for boolean keys, given the number of false ones in each row."""
-    group = lax.broadcasted_iota(falses.dtype, (*falses.shape, num_groups + 1), falses.ndim)
-    return jnp.where(group == 0, 0, jnp.where(group == 1, falses[..., None], length))
+def _can_partition(length: int, num_groups: int) -> bool:
+    fits_twice = is_symbolic(length) or 2 * length <= np.iinfo(index_dtype()).max
+    return num_groups > 0 and fits_twice
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,17 +149,6 @@ class Group(Call):
         return Plan(_by_a_stable_sort, "stable sort")
 
 
-def _abstract_eval(
-    keys: ShapedArray, *, num_groups: int, dtype: np.dtype, wanted: Sequence[GroupResult], **_: Any
-) -> list[ShapedArray]:
-    lengths = {"counts": num_groups, "offsets": num_groups + 1}
-    return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
-
-
-def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
-
-
 def _by_a_stable_sort(call: Group) -> list[Array]:
     def group_row(keys: Array) -> list[Array]:
         buckets = buckets_of(keys, call.num_groups, call.dtype)
@@ -190,11 +162,6 @@ def _by_a_stable_sort(call: Group) -> list[Array]:
         )
 
     return over_batch(group_row, call.keys.ndim - 1)(call.keys)
-
-
-def _can_partition(length: int, num_groups: int) -> bool:
-    fits_twice = is_symbolic(length) or 2 * length <= np.iinfo(index_dtype()).max
-    return num_groups > 0 and fits_twice
 
 
 def _by_a_compaction(call: Group) -> list[Array]:
@@ -223,6 +190,39 @@ def _by_a_compaction(call: Group) -> list[Array]:
         return call.only_wanted(**results)
 
     return over_batch(partition_row, call.keys.ndim - 1)(call.keys)
+
+
+def last_key(dtype: DTypeLike, num_groups: int) -> int:
+    """The largest key of this dtype that has a group. With no groups it is 0, which is harmless."""
+    return min(max(num_groups - 1, 0), jnp.iinfo(dtype).max)
+
+
+def buckets_of(keys: Array, num_groups: int, dtype: DTypeLike) -> Array:
+    """Each key's bucket: its group, or the extra bucket `num_groups` if the key is out of range."""
+    has_group = (keys >= 0) & (keys <= jnp.asarray(last_key(keys.dtype, num_groups), keys.dtype))
+    return jnp.where(has_group, keys.astype(dtype), jnp.asarray(num_groups, dtype))
+
+
+def offsets_from(group_ends: Array) -> Array:
+    """The groups' offsets, given the inclusive prefix sums of their counts along the last axis."""
+    return jnp.pad(group_ends, [(0, 0)] * (group_ends.ndim - 1) + [(1, 0)])
+
+
+def partition_offsets(falses: Array, length: int, num_groups: int) -> Array:
+    """The groups' offsets for boolean keys, given the number of false ones in each row."""
+    group = lax.broadcasted_iota(falses.dtype, (*falses.shape, num_groups + 1), falses.ndim)
+    return jnp.where(group == 0, 0, jnp.where(group == 1, falses[..., None], length))
+
+
+def _abstract_eval(
+    keys: ShapedArray, *, num_groups: int, dtype: np.dtype, wanted: Sequence[GroupResult], **_: Any
+) -> list[ShapedArray]:
+    lengths = {"counts": num_groups, "offsets": num_groups + 1}
+    return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
+
+
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
 
 
 group_p = PlannedPrimitive("group", _abstract_eval, Group)

@@ -10,19 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcompact._core.checks import (
-    OutSharding,
     check_array,
     check_axis,
     check_indexable,
     check_integers,
-    check_out_sharding,
     check_size,
-    shard_results,
 )
 from jaxcompact._core.exact import copy_exactly
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import assuming_sizes, computing_known, is_known, read_count
-from jaxcompact._core.shards import replicated
+from jaxcompact._core.shards import OutSharding, check_out_sharding, replicated, shard_results
 from jaxcompact._core.types import index_dtype, is_symbolic
 from jaxcompact._grouping.offsets import limited_counts
 from jaxcompact._grouping.segments import repeat_slices

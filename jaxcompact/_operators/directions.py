@@ -1,4 +1,4 @@
-"""Segmented scans: makes any operator restart at flagged positions."""
+"""A scan's direction, and slices and shifts of its leaves along the scanned axis."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

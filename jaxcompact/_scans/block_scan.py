@@ -1,7 +1,7 @@
 """Block scan: step two of a compaction (tile counts to offsets), and any scan of scalars.
 
 Its operands are the leaves, and then any inits. Its results are the `kept` leaves, which have one
-shape; the others broadcast to that. The direction's axis is counted from the end, so that it stays
+shape; the others broadcast to that. Its parameter counts the axis from the end, so that this stays
 the same when a batch axis is put before it.
 
 A sum, and the recurrence h[i] = a[i] * h[i - 1] + b[i], are each linear in one leaf, with or

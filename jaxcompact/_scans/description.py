@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length, choose, where_flagged, with_rank
-from jaxcompact._core.jax_compat import eval_jaxpr
+from jaxcompact._core.jax_compat import ShapedArray, eval_jaxpr
 from jaxcompact._core.plans import Call, Plan, Refusal
 from jaxcompact._core.types import ceil_div, index_dtype, is_symbolic
 from jaxcompact._operators.directions import (
@@ -97,6 +98,40 @@ NOTHING_TO_SCAN = Plan[BlockScan](lambda call: call.only_kept(call.leaves), "not
 def not_scalar(why: str) -> Refusal:
     advice = "Operators that work element by element are the fastest."
     return Refusal(f"the operator is no plain function of scalars: {why}", advice)
+
+
+def in_memory_order(
+    plan_scan: Callable[[BlockScan], Plan[Any] | Refusal], call: BlockScan
+) -> Plan[BlockScan] | Refusal:
+    """Scans a transposed array as it lies in memory.
+
+    Under vmap, JAX's elementwise operations move the batch axis to the front. XLA would have to
+    store that transpose for a loop or a kernel. Transposing it back is free, as the two cancel.
+    """
+    if (order := call.memory_order) is None:
+        return plan_scan(call)
+    plan = plan_scan(_transposed(call, order))
+    if isinstance(plan, Refusal):
+        return plan
+
+    def run(call: BlockScan) -> list[Array]:
+        return [y.transpose(np.argsort(order)) for y in plan.run(_transposed(call, order))]
+
+    return Plan(run, plan.form, plan.misses)
+
+
+def _transposed(call: BlockScan, order: tuple[int, ...]) -> BlockScan:
+    def transpose(x: Any) -> Any:
+        is_type = isinstance(x, ShapedArray)
+        return ShapedArray([x.shape[k] for k in order], x.dtype) if is_type else x.transpose(order)
+
+    return dataclasses.replace(
+        call,
+        leaves=list(map(transpose, call.leaves)),
+        inits=list(map(transpose, call.inits)),
+        direction=call.direction._replace(axis=order.index(call.direction.axis)),
+        memory_order=None,
+    )
 
 
 def scan_by_tree(

@@ -20,7 +20,7 @@ from jaxcompact._backends.cpu.native import (
     why_loops_are_slow,
     why_rules_may_differ,
 )
-from jaxcompact._backends.layouts import (
+from jaxcompact._backends.segments import (
     Segments,
     check_dtypes_suit_a_loop,
     run_on_segments,
@@ -45,6 +45,29 @@ _NARROW_TILES = 16, 8, 4  # the numbers of columns to try where XLA compiles onl
 _COVERING_FACTOR = 3
 _LONGEST_FUSED = 12
 _LONGEST_FUSED_MEAN = 8  # With longer segments the fusion costs more than it spares the loop.
+
+
+def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
+    if refusal := check_dtypes_suit_a_loop(call) or why_loops_are_slow():
+        return refusal
+    types = types_of_segments(call)
+    columns = types.leaves[0].shape[2]
+    fused = _choose_fused_length(call.length, types.per_matrix)
+    tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
+    is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not why_rules_may_differ()
+    is_tested &= not needs_compensation(call.operator, call.length)
+    for tile in tiles:
+        reduction = Reduction(widened_operator(call), fused, tile)
+        if is_tested or compiles_natively(reduction.run, types):
+            form = f"one fusion for up to {fused} rows, and a loop" if fused else "loop"
+            return Plan(functools.partial(run_on_segments, reduction.run), form)
+    return NextIsBest("XLA would interpret the loop")
+
+
+def _choose_fused_length(length: int, segments: int) -> int:
+    mean = length / segments
+    covering = min(math.ceil(_COVERING_FACTOR * mean), _LONGEST_FUSED, length)
+    return covering if mean <= _LONGEST_FUSED_MEAN else 0
 
 
 class Reduction(NamedTuple):
@@ -124,26 +147,3 @@ class Reduction(NamedTuple):
             return count_up(segments.per_matrix, counter, visit, outs)
 
         return for_each_row(batch * tiles, counter, visit_tile, outs)
-
-
-def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
-    if refusal := check_dtypes_suit_a_loop(call) or why_loops_are_slow():
-        return refusal
-    types = types_of_segments(call)
-    columns = types.leaves[0].shape[2]
-    fused = _choose_fused_length(call.length, types.per_matrix)
-    tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
-    is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not why_rules_may_differ()
-    is_tested &= not needs_compensation(call.operator, call.length)
-    for tile in tiles:
-        reduction = Reduction(widened_operator(call), fused, tile)
-        if is_tested or compiles_natively(reduction.run, types):
-            form = f"one fusion for up to {fused} rows, and a loop" if fused else "loop"
-            return Plan(functools.partial(run_on_segments, reduction.run), form)
-    return NextIsBest("XLA would interpret the loop")
-
-
-def _choose_fused_length(length: int, segments: int) -> int:
-    mean = length / segments
-    covering = min(math.ceil(_COVERING_FACTOR * mean), _LONGEST_FUSED, length)
-    return covering if mean <= _LONGEST_FUSED_MEAN else 0

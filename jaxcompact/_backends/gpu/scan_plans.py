@@ -1,4 +1,4 @@
-"""Chooses a scan's kernel by its shape, and the passes that the scan needs."""
+"""Fits a scan to the kernels: chooses one by its shape, and splits small arrays into scalars."""
 
 import dataclasses
 import enum

@@ -20,7 +20,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.layouts import in_memory_order
 from jaxcompact._backends.simd.catalogue import ElementType, ScanPass
 from jaxcompact._backends.simd.launch import Launch
 from jaxcompact._backends.simd.records import OUTER_AXES
@@ -41,7 +40,7 @@ from jaxcompact._operators.precision import (
 )
 from jaxcompact._operators.program import CHEAP
 from jaxcompact._operators.unrolling import unroll
-from jaxcompact._scans.description import BlockScan
+from jaxcompact._scans.description import BlockScan, in_memory_order
 
 # A float32 sum of up to 1,024 terms doesn't stall. As an odd number of cache lines, this length
 # also keeps the stretches of a vector out of each other's cache sets.

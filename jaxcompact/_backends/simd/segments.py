@@ -11,7 +11,7 @@ import math
 
 from jax import Array
 
-from jaxcompact._backends.layouts import (
+from jaxcompact._backends.segments import (
     Segments,
     check_dtypes_suit_a_loop,
     run_on_segments,

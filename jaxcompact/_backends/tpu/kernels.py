@@ -121,7 +121,7 @@ def pack_long_rows(
     positions: bool,
     size: int,
 ) -> list[Array]:
-    """Like `short_rows.pack`. `ends` has an entry for every `counted_tile` flags."""
+    """Like `pack_short_rows`. `ends` has an entry for every `counted_tile` flags."""
     (rows, length), block = mask.shape, step_length(mask.shape[1])
     steps, lines, out_blocks = ceil_div(length, block), block // LANES, ceil_div(size, block)
     out_lines = min(lines, round_up(ceil_div(size, LANES), SUBLANES))

@@ -1,7 +1,4 @@
-"""Emits LLVM IR from Python operators and `with` blocks, for any instruction set.
-
-This file turns that IR into machine code.
-"""
+"""Turns LLVM's IR into machine code. The files beside this one emit that IR from Python."""
 
 import contextlib
 import functools

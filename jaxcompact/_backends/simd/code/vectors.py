@@ -315,7 +315,7 @@ def _blend(sources: Mapping[int, Numbers]) -> Numbers:
     return result
 
 
-def _vector_type(lanes: int, lane_bytes: int) -> ir.VectorType:
+def _integer_lanes(lanes: int, lane_bytes: int) -> ir.VectorType:
     return ir.VectorType(ir.IntType(8 * lane_bytes), lanes)
 
 
@@ -329,11 +329,11 @@ class Vector:
 
     @classmethod
     def load(cls, address: Int, lanes: int, lane_bytes: int) -> "Vector":
-        return cls(builder().load(pointer(address, _vector_type(lanes, lane_bytes)), align=1))
+        return cls(builder().load(pointer(address, _integer_lanes(lanes, lane_bytes)), align=1))
 
     @classmethod
     def full(cls, x: IntLike, lanes: int, lane_bytes: int) -> "Vector":
-        zeros = _vector_type(lanes, lane_bytes)(None)
+        zeros = _integer_lanes(lanes, lane_bytes)(None)
         first = builder().insert_element(zeros, narrowed(x, lane_bytes), _LANE_NUMBER(0))
         all_from_first = ir.VectorType(_LANE_NUMBER, lanes)(None)
         return cls(builder().shuffle_vector(first, zeros, all_from_first))
@@ -351,12 +351,12 @@ class Vector:
         """The same signed numbers, in lanes at least as wide."""
         if lane_bytes == self.lane_bytes:
             return self
-        return Vector(builder().sext(self.value, _vector_type(self.lanes, lane_bytes)))
+        return Vector(builder().sext(self.value, _integer_lanes(self.lanes, lane_bytes)))
 
     def view(self, lane_bytes: int) -> "Vector":
         """The same bytes, reinterpreted as lanes of another width."""
         lanes = self.lanes * self.lane_bytes // lane_bytes
-        return Vector(builder().bitcast(self.value, _vector_type(lanes, lane_bytes)))
+        return Vector(builder().bitcast(self.value, _integer_lanes(lanes, lane_bytes)))
 
     def take(self, lanes: "Vector") -> "Vector":
         """`self[lanes]`. LLVM's IR has no variable permute, but its code generators spot this."""

@@ -1,56 +1,18 @@
-"""The layouts in which the CPU's loops and its vector kernels take a scan or a reduction."""
+"""The form in which the CPU's loops and its vector kernels take a reduction of segments."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxcompact._core.jax_compat import ShapedArray
-from jaxcompact._core.plans import NextIsBest, Plan, Refusal
+from jaxcompact._core.plans import NextIsBest, Refusal
 from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import half_float_widening, why_it_may_stall
-from jaxcompact._scans.description import BlockScan
-
-
-def in_memory_order(
-    plan_scan: Callable[[BlockScan], Plan[Any] | Refusal], call: BlockScan
-) -> Plan[BlockScan] | Refusal:
-    """Scans a transposed array as it lies in memory.
-
-    Under vmap, JAX's elementwise operations move the batch axis to the front. XLA would have to
-    store that transpose for a loop or a kernel. Transposing it back is free, as the two cancel.
-    """
-    if (order := call.memory_order) is None:
-        return plan_scan(call)
-    plan = plan_scan(_transposed(call, order))
-    if isinstance(plan, Refusal):
-        return plan
-
-    def run(call: BlockScan) -> list[Array]:
-        return [y.transpose(np.argsort(order)) for y in plan.run(_transposed(call, order))]
-
-    return Plan(run, plan.form, plan.misses)
-
-
-def _transposed(call: BlockScan, order: tuple[int, ...]) -> BlockScan:
-    def transpose(x: Any) -> Any:
-        is_type = isinstance(x, ShapedArray)
-        return ShapedArray([x.shape[k] for k in order], x.dtype) if is_type else x.transpose(order)
-
-    return dataclasses.replace(
-        call,
-        leaves=list(map(transpose, call.leaves)),
-        inits=list(map(transpose, call.inits)),
-        direction=call.direction._replace(axis=order.index(call.direction.axis)),
-        memory_order=None,
-    )
 
 
 class Segments(NamedTuple):
