@@ -18,6 +18,7 @@ from jaxcompact._backends.simd.code.scalars import (
     IntLike,
     Variable,
     as_int,
+    clamp,
     for_,
     if_,
     if_else,
@@ -215,7 +216,7 @@ class SegmentKernel:
             load_numbers(arrays.offsets + (group + k) * dtype.itemsize, dtype, _GROUP)
             for k in (0, 1)
         )
-        firsts = [self._offset(arrays.offsets, group + k) for k in range(_GROUP)]
+        firsts = [self._offset(arrays.offsets, group + k, _SHORT) for k in range(_GROUP)]
         wide, lengths = self._operators.wide, stops - starts
         inits = [ValueVariable(load_scalar(*place, _GROUP)) for place in arrays.inits.places(0)]
         with if_(self._grid.init_rows > 1):
@@ -251,9 +252,10 @@ class SegmentKernel:
         size = self._kernel.offset_dtype.itemsize
         return self._offsets + matrix * (self._grid.segments + 1) * size
 
-    def _offset(self, offsets: Int, number: Int) -> Int:
+    def _offset(self, offsets: Int, number: Int, reach: int = 0) -> Int:
+        """It leaves room for `reach` rows, even if the offsets are residuals that nobody wrote."""
         size = self._kernel.offset_dtype.itemsize
-        return load(offsets + number * size, size)
+        return clamp(load(offsets + number * size, size), 0, self._grid.rows - reach)
 
     def _search(self, offsets: Int, target: Int, weight: int) -> Int:
         """The first k with `offsets[k] + weight * k >= target`, or else the last k."""
