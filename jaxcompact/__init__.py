@@ -23,6 +23,8 @@ from jaxcompact._scans.cumulative import (
     cumulative_sum,
 )
 from jaxcompact._scans.recurrence import linear_recurrence
+from jaxcompact._sorting.sorts import argsort, lexsort, sort, sort_by
+from jaxcompact._sorting.unique import unique
 
 __version__ = "0.3.0"
 
@@ -30,6 +32,7 @@ __all__ = [
     "Compacted",
     "Grouped",
     "Runs",
+    "argsort",
     "argwhere",
     "associative_scan",
     "compact",
@@ -47,12 +50,16 @@ __all__ = [
     "findall",
     "flatnonzero",
     "group_by",
+    "lexsort",
     "linear_recurrence",
     "nonzero",
     "options",
     "repeat",
     "run_lengths",
     "segment_reduce",
+    "sort",
+    "sort_by",
+    "unique",
     "where",
 ]
 

@@ -17,6 +17,7 @@ from benchmarks.hunt.jobs import log_uniform
 from benchmarks.hunt.known_cliffs import known_cliffs
 from benchmarks.hunt.reductions import draw_reduction
 from benchmarks.hunt.scans import SERIAL, draw_scan
+from benchmarks.hunt.sorts import draw_sort
 from benchmarks.hunt.surroundings import surround
 from jaxcompact._core.options import Options
 
@@ -64,6 +65,7 @@ def draw(seed, number, most_elements, has_hazards=False):
     steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
     share = rng.random()
     family = draw_reduction if share < 0.1 else draw_scan if share < 0.62 else draw_compaction
+    family = draw_sort if share > 0.88 else family
     job = family(rng, max(elements // batch // steps, 4))
     return surround(rng, add_hazards(rng, job) if has_hazards else job, batch, steps)
 

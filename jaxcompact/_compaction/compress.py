@@ -22,7 +22,7 @@ from jaxcompact._core.jax_compat import min_dim
 from jaxcompact._core.known import computing_known, read_count
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
-from jaxcompact._core.types import is_symbolic, spec_of
+from jaxcompact._core.types import is_symbolic, spec_of, with_weak_type_of
 
 # If the condition is this many times shorter than the axis, cutting the values costs less than
 # padding the condition, even if the cut makes a copy.
@@ -157,7 +157,7 @@ def _compress_along(
         row_bytes = math.prod(row) * a.dtype.itemsize
         result, count = at_exact_size(name, run, flags, row_bytes, [a], axis or 0, searched_length)
         _check_excess_is_false(name, flags, argument, length)
-        result = _with_weak_type_of(a, result)
+        result = with_weak_type_of(a, result)
     else:
         fill = _check_fill(name, argument, fill_value, a, row)
         result, count = select(flags, a, fill, size, bool(return_count))
@@ -215,13 +215,6 @@ def _check_excess_is_false(name: str, flags: Array, argument: str, length: int) 
 @functools.partial(jax.jit, static_argnames="length")
 def _any_beyond(flags: Array, length: int) -> Array:
     return jnp.any(jnp.ravel(flags)[length:])
-
-
-def _with_weak_type_of(a: Array, result: Array) -> Array:
-    """Restores a weak type, as jnp does without `size`, unless that would lose a sharding."""
-    if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
-        return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
-    return result
 
 
 def _check_condition_can_be_resized(

@@ -47,6 +47,10 @@ class Hazard(Refusal):
     """A kernel would launch, but go wrong. The portable backend steps in, whatever the options."""
 
 
+class LeftToXla(NextIsBest, Hazard):
+    """XLA's own operation is what this hardware is meant to run, whatever the options."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Plan(Generic[SomeCall]):
     """How a backend will run a call. `run` makes no choices, so `explain` reports what runs."""

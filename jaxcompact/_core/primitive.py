@@ -210,6 +210,11 @@ def drop_unused_results(
     register_dce_rule(primitive, rule)
 
 
+def narrow_wanted(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    """For a primitive whose parameter `wanted` lists its results."""
+    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
+
+
 def batch_at(
     batch_axis: int,
     operands: Sequence[Array],

@@ -116,6 +116,13 @@ def view(x: Array, dtype: DTypeLike) -> Array:
     return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 
+def with_weak_type_of(a: Array, result: Array) -> Array:
+    """Restores a weak type, as jnp would have it, unless that would lose a sharding."""
+    if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
+        return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
+    return result
+
+
 def under_jit() -> bool:
     """Whether a jaxpr is being traced. Only then is an array without inputs a tracer."""
     return isinstance(lax.iota(jnp.int32, 0), Tracer)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, Generic, Literal, overload
 
@@ -28,10 +27,10 @@ from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Call, Decomposition, Plan
 from jaxcompact._core.primitive import (
-    Narrowed,
     PlannedPrimitive,
     batch_on_leading_axes,
     drop_unused_results,
+    narrow_wanted,
 )
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Result, Values, result_pytree
@@ -97,7 +96,12 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
     if isinstance(keys, tuple | list) and any(np.ndim(column) for column in keys):
         raise TypeError(
             f"group_by: keys must be one array, got a {type(keys).__name__} of arrays. Combine "
-            "columns into one key, as in row * columns + column."
+            "columns into one key, as in row * columns + column, or use sort_by."
+        )
+    if jnp.issubdtype(dtype := getattr(keys, "dtype", int), jnp.inexact):
+        raise TypeError(
+            f"group_by: keys must hold integers or booleans, got {dtype}. Convert small whole "
+            "numbers with astype(int). For any other keys, use sort_by and then run_lengths."
         )
     groups = check_static_count("group_by", "num_groups", num_groups)
     keys = exact_keys(check_integers("group_by", "keys", keys), groups)
@@ -221,10 +225,6 @@ def _abstract_eval(
     return [result_type(keys, lengths.get(name, keys.shape[-1]), dtype) for name in wanted]
 
 
-def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
-
-
 group_p = PlannedPrimitive("group", _abstract_eval, Group)
 batch_on_leading_axes(group_p)
-drop_unused_results(group_p, _narrow)
+drop_unused_results(group_p, narrow_wanted)

@@ -32,6 +32,7 @@ from jaxcompact._core.known import computing_known
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Result, Values, overflows, real_rows, result_pytree
 from jaxcompact._core.types import index_dtype, is_true, view
+from jaxcompact._grouping.group_by import offsets_from
 from jaxcompact._scans.cumulative import cumsum
 
 _NAME = "run_lengths"
@@ -64,6 +65,11 @@ class Runs(Result, Generic[Values]):
     count: Array
 
     @property
+    def offsets(self) -> Array:
+        """0, and then each run's end, as `segment_reduce` takes them. Padding is an empty run."""
+        return _offsets_of(self.starts, self.lengths)
+
+    @property
     def valid(self) -> Array:
         """Which runs are real, not padding."""
         return real_rows(self.starts, self.count)
@@ -72,6 +78,11 @@ class Runs(Result, Generic[Values]):
     def overflowed(self) -> Array:
         """Whether runs were dropped because `size` was too small."""
         return overflows(self.starts, self.count)
+
+
+@jax.jit
+def _offsets_of(starts: Array, lengths: Array) -> Array:
+    return offsets_from(starts + lengths)
 
 
 def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -> Runs[Values]:

@@ -43,7 +43,8 @@ class Check(NamedTuple):
 
 def checks() -> list[Check]:
     rng = np.random.default_rng(0)
-    return [*_index_checks(rng), *_value_checks(rng), *_scan_checks(rng), *_grouping_checks(rng)]
+    families = _index_checks, _value_checks, _scan_checks, _grouping_checks, _sort_checks
+    return [check for family in families for check in family(rng)]
 
 
 def _mask(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -181,3 +182,15 @@ def _grouping_checks(rng: np.random.Generator) -> Iterator[Check]:
     add_up = functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0)
     sums = np.diff(np.insert(steps.cumsum(), 0, 0)[offsets])
     yield Check("segment_reduce", add_up, (steps, offsets), sums)
+
+
+def _sort_checks(rng: np.random.Generator) -> Iterator[Check]:
+    x = rng.standard_normal(_LONG_ROW, np.float32).round(2)
+    ids, order = rng.integers(0, 99, _LONG_ROW, np.int32), x.argsort(stable=True)
+    yield Check("sort", jaxcompact.sort, (x,), x[order])
+    yield Check("argsort", jaxcompact.argsort, (x,), order)
+    yield Check("sort_by", jaxcompact.sort_by, (x, ids), (x[order], ids[order]))
+    yield Check("lexsort", lambda *keys: jaxcompact.lexsort(keys), (x, ids), np.lexsort((x, ids)))
+    values, counts = np.unique(ids, return_counts=True)
+    unique = functools.partial(jaxcompact.unique, return_counts=True, size=values.size)
+    yield Check("unique", unique, (ids,), (values, counts))

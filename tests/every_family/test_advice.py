@@ -55,6 +55,11 @@ ADVICE = {
         lambda: jaxcompact.group_by(FLOATS.astype(int), num_groups=3).counts,
         [0, 1, 1],
     ),
+    r"any other keys, use sort_by and then run_lengths": (
+        lambda: jaxcompact.group_by(FLOATS % 2 / 4, num_groups=3),
+        lambda: jaxcompact.run_lengths(jaxcompact.sort_by(FLOATS % 2 / 4)[0]).offsets,
+        [0, 2, 4],
+    ),
     r"offsets must hold integers.*astype\(int\)": (
         lambda: add_up(X, np.float32(OFFSETS)),
         lambda: add_up(X, np.float32(OFFSETS).astype(int)),

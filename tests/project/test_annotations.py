@@ -19,6 +19,7 @@ def use(x: Array, state: dict[str, Array], flag: bool) -> None:
     assert_type(jaxcompact.group_by(x, (x, x), num_groups=3), Grouped[tuple[Array, Array]])
     assert_type(jaxcompact.run_lengths(x), Runs[Array])
     assert_type(jaxcompact.segment_reduce(lambda a, b: b, state, x, init=0), dict[str, Array])
+    assert_type(jaxcompact.sort_by((x, x), state), tuple[tuple[Array, Array], dict[str, Array]])
     assert_type(jaxcompact.findall(x), Array)
     assert_type(jaxcompact.findall(x, return_count=True), tuple[Array, Array])
     assert_type(jaxcompact.where(x, size=3), tuple[Array, ...])

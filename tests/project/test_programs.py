@@ -23,6 +23,9 @@ from devtools.processes import ROOT, python
         ("min_gru", "The loss fell from"),
         ("advantages", "Advantages of 65,536 steps"),
         ("particle_filter", "matched the Kalman filter"),
+        ("coo_to_csr", "rows matched NumPy"),
+        ("roc_auc", "scores matched NumPy"),
+        ("voxel_downsampling", "voxels matched NumPy"),
         ("token_routing", "of 65,536 tokens dropped"),
     ],
 )

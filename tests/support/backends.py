@@ -34,6 +34,9 @@ SMALL_TASKS = SimdTuning(
     segment_tile_bytes=1000,
     most_segment_columns=1 << 30,
     few_segments=0,
+    few_sorted_keys=0,
+    sorted_piece_bytes=4096,
+    longest_whole_row_bytes=16384,
     task_bytes=5000,
     least_shared_bytes=0,
 )

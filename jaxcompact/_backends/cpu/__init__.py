@@ -11,6 +11,7 @@ from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
 from jaxcompact._backends.cpu.native import why_loops_are_slow
 from jaxcompact._backends.cpu.scan import plan_scan
 from jaxcompact._backends.cpu.segment_reduce import plan_segment_reduce
+from jaxcompact._backends.cpu.sort import plan_sort
 from jaxcompact._compaction.gathering import distinct_masks, searching_once
 from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
 from jaxcompact._compaction.tile_count import TileCount
@@ -19,6 +20,7 @@ from jaxcompact._grouping.group_by import Group
 from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan, in_memory_order
+from jaxcompact._sorting.primitive import Sort
 
 
 def _plan_scatter(call: Scatter) -> Plan[Scatter] | Refusal:
@@ -52,6 +54,7 @@ _PLANNERS: Planners = {
     BlockScan: functools.partial(in_memory_order, plan_scan),
     Group: _plan_group,
     SegmentReduce: plan_segment_reduce,
+    Sort: plan_sort,
 }
 
 

@@ -27,29 +27,43 @@ def beats_a_sort(call: Group) -> bool:
 
 
 def counting_sort(call: Group) -> list[Array]:
-    *batch, length = call.keys.shape
-    rows, row_buckets = math.prod(batch), call.num_groups + 1
-    # Unsigned counters spare each access a sign extension and half of its clamp.
-    counter = np.dtype(np.uint32 if rows * max(length, row_buckets) < 2**32 else np.uint64)
     with jax.enable_x64(True):
-        row = lax.iota(counter, rows).reshape(*batch, 1)
-        buckets = row * row_buckets + buckets_of(call.keys, call.num_groups, counter)
-        buckets = buckets.ravel().astype(np.min_scalar_type(rows * row_buckets))
-        counts = _count(buckets, rows * row_buckets, counter)
-        starts, by_row = _sums_before(counts), (*batch, row_buckets)
+        row, buckets, counts, starts = _count_and_sum(call.keys, call.num_groups)
+        first, by_row = row * call.keys.shape[-1], (*row.shape[:-1], call.num_groups + 1)
 
         def place_keys(record: RecordMove) -> Array:
             """Flat indices may overflow the result's dtype, but their differences are right."""
             flat = _place_keys(buckets, starts, record, jnp.zeros(buckets.shape, call.dtype))
-            return flat.reshape(call.keys.shape) - (row * length).astype(call.dtype)
+            return flat.reshape(call.keys.shape) - first.astype(call.dtype)
 
         # XLA drops the loop of a result that is not wanted.
         return call.only_wanted(
             indices=place_keys(lambda out, source, place: _put(out, place, source)),
             positions=place_keys(lambda out, source, place: _put(out, source, place)),
             counts=counts.reshape(by_row)[..., :-1].astype(call.dtype),
-            offsets=(starts.reshape(by_row) - row * length).astype(call.dtype),
+            offsets=(starts.reshape(by_row) - first).astype(call.dtype),
         )
+
+
+def move_by_keys(keys: Array, num_groups: int, values: Array) -> Array:
+    """The values, which have the keys' shape, in the keys' order. Call it with x64 on."""
+    _, buckets, _, starts = _count_and_sum(keys, num_groups)
+    flat = values.ravel()
+    move = lambda out, source, place: _put(out, place, read(flat, source))
+    return _place_keys(buckets, starts, move, jnp.zeros_like(flat)).reshape(values.shape)
+
+
+def _count_and_sum(keys: Array, num_groups: int) -> tuple[Array, Array, Array, Array]:
+    """Each row's number, each key's bucket, and each bucket's count and first slot."""
+    *batch, length = keys.shape
+    rows, row_buckets = math.prod(batch), num_groups + 1
+    # Unsigned counters spare each access a sign extension and half of its clamp.
+    counter = np.dtype(np.uint32 if rows * max(length, row_buckets) < 2**32 else np.uint64)
+    row = lax.iota(counter, rows).reshape(*batch, 1)
+    buckets = row * row_buckets + buckets_of(keys, num_groups, counter)
+    buckets = buckets.ravel().astype(np.min_scalar_type(rows * row_buckets))
+    counts = _count(buckets, rows * row_buckets, counter)
+    return row, buckets, counts, _sums_before(counts)
 
 
 def _put(x: Array, index: Array, value: Array) -> Array:

@@ -34,7 +34,7 @@ from jaxcompact._backends.gpu.tuning import ALIGNMENT, GpuTuning
 from jaxcompact._backends.pallas import PallasBackend
 from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
 from jaxcompact._compaction.tile_count import Counted, Flags, TileCount
-from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, with_tuning
+from jaxcompact._core.plans import Backend, Call, LeftToXla, Plan, Planners, Refusal, with_tuning
 from jaxcompact._core.types import ceil_div
 from jaxcompact._grouping.group_by import Group
 from jaxcompact._operators.directions import Direction
@@ -43,6 +43,7 @@ from jaxcompact._operators.reader import named_operator
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import NOTHING_TO_SCAN, BlockScan, not_scalar
+from jaxcompact._sorting.primitive import Sort
 
 # A folded step builds no kernel. Its portable code has no readers, so XLA drops it as dead code.
 _FOLDED = "folded into the scatter or expand"
@@ -139,6 +140,7 @@ _PLANNERS: Planners = {
     Expand: _plan_move,
     BlockScan: _plan_scan,
     Group: _plan_group,
+    Sort: lambda call, tuning: LeftToXla("XLA hands a sort to CUB"),
 }
 
 

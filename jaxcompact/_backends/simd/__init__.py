@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jaxcompact._backends.simd import compaction, loading, scans, segments
+from jaxcompact._backends.simd import compaction, loading, scans, segments, sort
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._compaction.scatter import Expand, Scatter
 from jaxcompact._compaction.tile_count import TileCount
@@ -22,6 +22,7 @@ from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, Switc
 from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
+from jaxcompact._sorting.primitive import Sort
 
 _TURN_ON = 'To turn them on, install the extra "simd" and set JAXCOMPACT_SIMD=1 or simd=True.'
 
@@ -33,6 +34,7 @@ _PLANNERS: Planners = {
     Expand: compaction.plan_expand,
     BlockScan: scans.plan_scan,
     SegmentReduce: segments.plan_segment_reduce,
+    Sort: sort.plan_sort,
 }
 
 

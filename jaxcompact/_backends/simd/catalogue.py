@@ -29,9 +29,11 @@ VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector 
 CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
 LANES = (16, 8, 1)  # the slices or columns that a scan or a reduction takes at once
 _STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
+_SORTED_ON_STACK_BYTES = 1 << 18  # half of a small L2 cache
 
 _DTYPES = {dtype.name: dtype for dtype in STEPS}
 _STEP_NAMES = frozenset({"constant"}).union(*STEPS.values())
+_WORD_TYPES = (4, 1), (8, 1), (8, 2)
 _INDICES = range(1 << 20)  # of a program's values
 _EXPONENTS = range(-(1 << 63), 1 << 63)
 _WIDEST_ELEMENT = MOST_COMPONENTS * max(dtype.itemsize for dtype in STEPS)
@@ -137,7 +139,64 @@ class SegmentPass(NamedTuple):
     is_compensated: bool  # whether it is a sum that carries its rounding error along
 
 
-AnyKernel = Kernel | Mover | ScanPass | SegmentPass
+class WordType(NamedTuple):
+    """What a sort compares: signed integers of one or two parts."""
+
+    width: int  # the bytes of a part
+    parts: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"int{8 * self.width}")
+
+    @property
+    def bytes(self) -> int:
+        return self.width * self.parts
+
+    @property
+    def on_stack(self) -> int:
+        """The most words that a kernel sorts on its stack."""
+        return _SORTED_ON_STACK_BYTES // self.bytes
+
+
+class WordRoutine(NamedTuple):
+    """Sorts or partitions words in place, for every pass of a sort that has such words."""
+
+    words: WordType
+    partitions: bool
+
+
+class SortStep(enum.Enum):
+    ROWS = "rows"
+    SAMPLE = "sample"
+    SPLIT = "split"
+    BUCKETS = "buckets"
+    RESTORE = "restore"
+
+
+class SortPass(NamedTuple):
+    step: SortStep
+    key_dtype: np.dtype  # of 32 or 64 bits
+    index_dtype: np.dtype | None  # None if no indices are wanted
+    stores_keys: bool
+
+    @property
+    def shares_a_part(self) -> bool:
+        """Whether a key and its index are the halves of one integer."""
+        return self.index_dtype is not None and self.key_dtype.itemsize == 4
+
+    @property
+    def words(self) -> WordType:
+        if self.index_dtype is None:
+            return WordType(self.key_dtype.itemsize, 1)
+        return WordType(8, 1 if self.shares_a_part else 2)
+
+    @property
+    def alters_keys(self) -> bool:
+        return self.stores_keys and self.key_dtype.kind == "f"
+
+
+AnyKernel = Kernel | Mover | ScanPass | SegmentPass | SortPass | WordRoutine
 
 
 @functools.lru_cache(maxsize=256)
@@ -169,7 +228,7 @@ def _as_plain(x: Any) -> Any:
 
 def _one_of(allowed: Container[Any]) -> Reader:
     def read(x: Any) -> Any:
-        if not (isinstance(x, int | str | None) and x in allowed):
+        if not (isinstance(x, int | str | tuple | None) and x in allowed):
             raise ValueError(f"a kernel's description has the unexpected value {x!r}")
         return x
 
@@ -219,6 +278,8 @@ _READERS: dict[type, list[Reader]] = {
     Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
     ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],
     SegmentPass: [_program, _program, _dtype, _lanes, _flag, _flag],
+    SortPass: [SortStep.__getitem__, _dtype, lambda name: name and _dtype(name), _flag],
+    WordRoutine: [lambda words: WordType(*_one_of(_WORD_TYPES)(tuple(words))), _flag],
 }
 _KINDS = {kind.__name__: (kind, readers) for kind, readers in _READERS.items()}
 

@@ -120,3 +120,27 @@ class SegmentBuffers(NamedTuple, Generic[Number]):
     totals: Number
     init: Any = 0
     result: Any = 0
+
+
+class SortGrid(NamedTuple, Generic[Number]):
+    """A sort's record starts with this, and goes on with its `SortBuffers`."""
+
+    rows: Number
+    length: Number
+    chunks: Number  # in a row
+    buckets: Number  # a power of two
+    oversampling: Number  # the keys in a row's sample, for each bucket
+    offset_bytes: Number
+
+
+class SortBuffers(NamedTuple):
+    """A pass ignores the ones that it has no use for."""
+
+    keys: Any = 0
+    sorted_keys: Any = 0
+    indices: Any = 0
+    altered: Any = 0  # for each chunk, whether it has a zero or a NaN that must be restored
+    splitters: Any = 0
+    words: Any = 0  # each chunk's, partitioned into the buckets
+    offsets: Any = 0  # of the buckets within each chunk
+    spare: Any = 0  # room to sort words in

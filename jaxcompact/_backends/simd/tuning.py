@@ -62,6 +62,23 @@ class SimdTuning:
     few_segments: int = 128
     tiny_segment: int = 32
 
+    # A smaller sort stays with XLA, and so do rows of up to this many keys.
+    few_sorted_keys: int = 256
+    tiny_sorted_row: int = 1
+    # A bucket of a long row has about this many bytes, and a chunk twice as many.
+    sorted_piece_bytes: int = 1 << 17
+    # With more, each chunk's share of a bucket would be too short to copy quickly.
+    most_sorted_pieces: int = 256
+    # A bucket's size is then within 18% of the mean, as one standard deviation.
+    oversampling: int = 32
+    # So many rows keep the threads busy. They are then cut only if they don't fit the L2 cache.
+    many_sorted_rows: int = 16
+    longest_whole_row_bytes: int = 1 << 20
+    # Sorting a byte costs about as much as moving this many.
+    sorted_byte_cost: int = 16
+    # A sort has several buffers, which glibc maps afresh as one if their sum is large.
+    least_huge_sort_bytes: int = 4 << 20
+
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
     # A smaller call is one task. On two cores, waking a thread for it cost more than it saved.

@@ -16,10 +16,11 @@ from jaxcompact._backends.pallas import PallasBackend
 from jaxcompact._backends.tpu import tuning
 from jaxcompact._compaction.scatter import OnlyTotal, Scatter
 from jaxcompact._compaction.tile_count import WORD, TileCount, pack_words, reduce_groups
-from jaxcompact._core.plans import NextIsBest, Plan, Planners, Refusal
+from jaxcompact._core.plans import LeftToXla, NextIsBest, Plan, Planners, Refusal
 from jaxcompact._core.types import ceil_div
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
+from jaxcompact._sorting.primitive import Sort
 
 _CHIPS = {f"TPU {v}" for v in ("v4", "v5 lite", "v5e", "v5", "v5p", "v6 lite", "v6e")} | {"TPU7x"}
 _NO_INT64 = Refusal("the TPU kernels have no int64, which x64 makes indices", "Turn x64 off.")
@@ -67,6 +68,7 @@ _PLANNERS: Planners = {
     OnlyTotal: OnlyTotal.portable_plan,
     # By the compiler's estimates a kernel would gain at most 1.4x, and only for integers.
     BlockScan: lambda call: NextIsBest("on a TPU a kernel would gain little over XLA's own scan"),
+    Sort: lambda call: LeftToXla("there is no TPU kernel for a sort"),
 }
 
 

@@ -200,6 +200,7 @@ GROUPINGS = {
     "few groups": functools.partial(jaxcompact.group_by, num_groups=3),
     "many groups": lambda keys: jaxcompact.group_by(keys, num_groups=keys.size),
     "partition": lambda keys: jaxcompact.group_by(keys > 0, num_groups=2),
+    "radix sort": jaxcompact.argsort,
     "runs": lambda keys: jaxcompact.run_lengths(keys, size=keys.size // 2),
     "few repeats": lambda keys: jaxcompact.repeat(keys, keys, total_repeat_length=keys.size),
     "many repeats": lambda keys: jaxcompact.repeat(keys, keys, total_repeat_length=9 * keys.size),

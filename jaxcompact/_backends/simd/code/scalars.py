@@ -60,6 +60,9 @@ class Int:
         """Unsigned division, so neither operand may be negative."""
         return Int(builder().udiv(self.value, value_of(other)))
 
+    def __mod__(self, other: "IntLike") -> "Int":
+        return Int(builder().urem(self.value, value_of(other)))
+
     def __and__(self, other: "IntLike") -> "Int":
         return Int(builder().and_(self.value, value_of(other)))
 
@@ -258,7 +261,8 @@ def function(
     token = current_builder.set(ir.IRBuilder(body))
     try:
         yield [Int(argument) for argument in defined.args]
-        return_(0)
+        if not builder().block.is_terminated:
+            return_(0)
     finally:
         current_builder.reset(token)
 

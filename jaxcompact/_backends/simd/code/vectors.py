@@ -15,6 +15,7 @@ from jaxcompact._backends.simd.code.scalars import (
     Int,
     IntLike,
     builder,
+    minimum,
     narrowed,
     on_stack,
     pointer,
@@ -23,6 +24,7 @@ from jaxcompact._backends.simd.code.scalars import (
 _FLOATS = {4: ir.FloatType(), 8: ir.DoubleType()}
 
 _LANE_NUMBER = ir.IntType(32)
+_UNALIGNED = ir.IntType(32)(1)  # an alignment of one byte
 
 
 def vector_type(dtype: np.dtype, lanes: int) -> ir.VectorType:
@@ -62,11 +64,8 @@ class Numbers:
         dtypes = [self.dtype] if dtype is None else [np.dtype(dtype), self.dtype]
         suffixes = (f"v{self.lanes}{'f' if d.kind == 'f' else 'i'}{8 * d.itemsize}" for d in dtypes)
         operands = [self.value, *(self.like(x).value for x in others)]
-        signature = ir.FunctionType(vector_type(dtypes[0], self.lanes), [x.type for x in operands])
-        function = builder().module.declare_intrinsic(
-            ".".join(["llvm", name, *suffixes]), (), signature
-        )
-        return Numbers(builder().call(function, operands), dtypes[0])
+        name, result = ".".join(["llvm", name, *suffixes]), vector_type(dtypes[0], self.lanes)
+        return Numbers(call_intrinsic(name, result, *operands), dtypes[0])
 
     def __add__(self, other: Any) -> "Numbers":
         return self.apply("fadd" if self.is_float else "add", other)
@@ -231,7 +230,7 @@ def load_components(address: Int, dtype: np.dtype, components: int, lanes: int) 
 
 def store_components(address: Int, values: Sequence[Value]) -> None:
     scalars = [x.astype(_stored_dtype(x.dtype)) for value in values for x in parts_of(value)]
-    for k, chunk in enumerate(_interleave(scalars)):
+    for k, chunk in enumerate(interleave(scalars)):
         store_numbers(address + k * chunk.lanes * chunk.dtype.itemsize, chunk)
 
 
@@ -242,6 +241,44 @@ def load_numbers(address: Int, dtype: DTypeLike, lanes: int) -> Numbers:
 
 def store_numbers(address: Int, x: Numbers) -> None:
     builder().store(x.value, pointer(address, x.value.type), align=1)
+
+
+def load_lanes(address: Int, dtype: np.dtype, lanes: "int | Numbers", otherwise: int) -> Numbers:
+    """`lanes` is their number, or a mask. A lane that the mask leaves out touches no memory."""
+    if isinstance(lanes, int):
+        return load_numbers(address, dtype, lanes)
+    others = Numbers.full(otherwise, dtype, lanes.lanes).value
+    arguments = pointer(address, others.type), _UNALIGNED, lanes.value, others
+    name = f"llvm.masked.load.v{lanes.lanes}i{8 * dtype.itemsize}.p0"
+    return Numbers(call_intrinsic(name, others.type, *arguments), dtype)
+
+
+def store_lanes(address: Int, x: Numbers, lanes: "int | Numbers | None") -> None:
+    """All of `x`, unless `lanes` is a mask."""
+    if not isinstance(lanes, Numbers):
+        return store_numbers(address, x)
+    name = f"llvm.masked.store.v{x.lanes}i{8 * x.dtype.itemsize}.p0"
+    call_intrinsic(
+        name, ir.VoidType(), x.value, pointer(address, x.value.type), _UNALIGNED, lanes.value
+    )
+
+
+def call_intrinsic(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    signature = ir.FunctionType(result, [x.type for x in arguments])
+    return builder().call(builder().module.declare_intrinsic(name, (), signature), arguments)
+
+
+def splat(x: Int, dtype: DTypeLike, lanes: int) -> Numbers:
+    return Numbers(Vector.full(x, lanes, np.dtype(dtype).itemsize).value, dtype)
+
+
+def lane_numbers(dtype: DTypeLike, lanes: int) -> Numbers:
+    return Numbers(vector_type(np.dtype(dtype), lanes)(list(range(lanes))), dtype)
+
+
+def first_lanes(count: Int, dtype: np.dtype, lanes: int) -> Numbers:
+    """A mask for numbers of `dtype`. The count may be negative, or more than the lanes."""
+    return lane_numbers(dtype, lanes) < splat(minimum(count, lanes), dtype, lanes)
 
 
 def load_scalar(address: Int, dtype: np.dtype, lanes: int) -> Value:
@@ -287,12 +324,12 @@ def _deinterleave(chunks: Sequence[Numbers]) -> list[Numbers]:
     return scalars
 
 
-def _interleave(scalars: Sequence[Numbers]) -> list[Numbers]:
+def interleave(scalars: Sequence[Numbers]) -> list[Numbers]:
     """The inverse of `_deinterleave`."""
     count, lanes = len(scalars), scalars[0].lanes
     if count % 2 == 0:
         zipped = [k // 2 + k % 2 * lanes for k in range(2 * lanes)]
-        pairs = zip(_interleave(scalars[::2]), _interleave(scalars[1::2]), strict=True)
+        pairs = zip(interleave(scalars[::2]), interleave(scalars[1::2]), strict=True)
         return [a.shuffled(half, b) for a, b in pairs for half in (zipped[:lanes], zipped[lanes:])]
     if count == 1:
         return list(scalars)

@@ -6,6 +6,7 @@ limit a kernel moves one element at a time. These bounds hold whatever the words
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from llvmlite import ir
 
@@ -16,13 +17,17 @@ from jaxcompact._backends.simd.catalogue import (
     Mover,
     ScanPass,
     SegmentPass,
+    SortPass,
+    WordRoutine,
 )
 from jaxcompact._backends.simd.code.scalars import Int, function
 from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
 from jaxcompact._backends.simd.kernels.elements import Elements
+from jaxcompact._backends.simd.kernels.quicksort import Words, run_routine
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues, expand
 from jaxcompact._backends.simd.kernels.segment_reduce import SegmentKernel
+from jaxcompact._backends.simd.kernels.sort import SortKernel
 from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, sum_counts, tile_count
@@ -30,9 +35,9 @@ from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 
 
 def define_kernel(
-    kernel: AnyKernel, register_bytes: int, link: Callable[[Mover], int], name: str = "kernel"
+    kernel: AnyKernel, register_bytes: int, link: Callable[[Any], int], name: str = "kernel"
 ) -> ir.Module:
-    """`link` returns the address of a mover that the kernel calls.
+    """`link` returns the address of a mover or a routine that the kernel calls.
 
     Any other kernel receives the addresses of its record and of the buffers' table, and the range
     of units to write.
@@ -43,12 +48,18 @@ def define_kernel(
         with function(module, name, len(MoverArguments._fields), is_hot) as arguments:
             run_mover(kernel, MoverArguments(*arguments), register_bytes)
         return module
+    if isinstance(kernel, WordRoutine):
+        with function(module, name, arguments=5) as arguments:
+            run_routine(kernel, Words(kernel.words, register_bytes, link), arguments)
+        return module
     with function(module, name, arguments=4) as (address, buffers, start, stop):
         record = RecordReader(address, buffers)
         if isinstance(kernel, ScanPass):
             BlockScanKernel(kernel, record, link).run(start, stop)
         elif isinstance(kernel, SegmentPass):
             SegmentKernel(kernel, record).run(start, stop)
+        elif isinstance(kernel, SortPass):
+            SortKernel(kernel, record, Words(kernel.words, register_bytes, link)).run(start, stop)
         else:
             _compact(kernel, record, start, stop, register_bytes)
     return module

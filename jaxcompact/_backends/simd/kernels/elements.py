@@ -17,12 +17,19 @@ from jaxcompact._backends.simd.code.scalars import (
     popcount,
     while_,
 )
-from jaxcompact._backends.simd.code.vectors import Vector
+from jaxcompact._backends.simd.code.vectors import (
+    Numbers,
+    Vector,
+    as_bits_of_an_int,
+    call_intrinsic,
+)
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._compaction.tile_count import WORD
 
 _MOST_FLAGS = 8  # per step, so that a table has 256 rows and stays in the L1 cache
 _UNSELECTED = -1
+# By a register's bytes, those of the lanes that a processor with such registers can permute.
+_PERMUTED_BYTES = {16: 1, 32: 4, 64: 8}
 
 
 def _every_mask(flags: int) -> np.ndarray:
@@ -44,6 +51,31 @@ def _look_up(table: np.ndarray, row: Int, lane_bytes: int) -> Vector:
     lanes = table.shape[1]
     address = constant(table.astype(np.int8).tobytes()) + row * lanes
     return Vector.load(address, lanes, 1).widened(lane_bytes)
+
+
+def flagged_first(x: Numbers, flags: Numbers) -> Numbers:
+    """The lanes of a whole register in another order, with the flagged ones first."""
+    width, size = x.dtype.itemsize, x.lanes * x.dtype.itemsize
+    if x.lanes > _MOST_FLAGS:  # Only AVX-512 has so many, and it has an instruction for this.
+        others = _compress(x, ~flags, x).shuffled(reversed(range(x.lanes)))
+        return _compress(x, flags, others)
+    lane_bytes = _PERMUTED_BYTES[size]
+    order = _look_up(
+        _by_lanes(_hits_first(x.lanes), width // lane_bytes), as_bits_of_an_int(flags), lane_bytes
+    )
+    return Numbers(Vector(x.value).view(lane_bytes).take(order).view(width).value, x.dtype)
+
+
+def _compress(x: Numbers, flags: Numbers, others: Numbers) -> Numbers:
+    """The flagged lanes of `x`, and then the remaining lanes of `others`."""
+    name = f"llvm.x86.avx512.mask.compress.v{x.lanes}i{8 * x.dtype.itemsize}"
+    return Numbers(call_intrinsic(name, x.value.type, x.value, others.value, flags.value), x.dtype)
+
+
+def _by_lanes(elements: np.ndarray, per_element: int) -> np.ndarray:
+    """Turns a table of permutations of whole elements into one of their lanes."""
+    lanes = per_element * elements[:, :, None] + np.arange(per_element)
+    return lanes.reshape(len(elements), -1)
 
 
 class Lanes:
@@ -97,9 +129,7 @@ class Lanes:
 
     def _order(self, elements: np.ndarray, flags: Int) -> Vector:
         """The lane permutation for `flags`, given a table of permutations of whole elements."""
-        per_element = self.width // self.lane_bytes
-        lanes = per_element * elements[:, :, None] + np.arange(per_element)
-        lanes = lanes.reshape(len(elements), -1)
+        lanes = _by_lanes(elements, self.width // self.lane_bytes)
         whole_vectors = np.pad(lanes, [(0, 0), (0, self.lanes - lanes.shape[1])])
         return _look_up(whole_vectors, flags, self.lane_bytes)
 

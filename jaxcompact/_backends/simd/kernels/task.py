@@ -52,12 +52,11 @@ class Task(NamedTuple):
             start.set(0)
 
 
-class CountRow:
-    """A row's counts or ends. Branching on their width is cheaper than doubling the kernels."""
+class IntegerRow:
+    """Integers of 4 or 8 bytes. Branching on their width is cheaper than doubling the kernels."""
 
-    def __init__(self, grid: Grid[Int], buffer: Int, row: Int) -> None:
-        self._width = grid.count_bytes
-        self._start = buffer + row * (grid.row_tiles * grid.count_bytes)
+    def __init__(self, start: Int, width: Int) -> None:
+        self._start, self._width = start, width
 
     def __getitem__(self, tile: IntLike) -> Int:
         address, count = self._start + self._width * tile, Variable(0)
@@ -75,6 +74,13 @@ class CountRow:
                 store(address, count, 8)
             with narrow:
                 store(address, count, 4)
+
+
+class CountRow(IntegerRow):
+    """A row's counts or ends."""
+
+    def __init__(self, grid: Grid[Int], buffer: Int, row: Int) -> None:
+        super().__init__(buffer + row * (grid.row_tiles * grid.count_bytes), grid.count_bytes)
 
 
 class WordRow:

@@ -1,0 +1,90 @@
+"""Sorts integers in place of the keys, since XLA compares those far faster than floats.
+
+XLA is also far faster on one array than on two, so a key of 32 bits shares a word with its index.
+Long rows of such words take a radix sort, whose passes are the loops of `group`.
+"""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._backends.cpu.group import move_by_keys
+from jaxcompact._backends.cpu.native import why_loops_are_slow
+from jaxcompact._core.plans import NextIsBest, Plan, Refusal
+from jaxcompact._core.types import view
+from jaxcompact._sorting.primitive import Sort, ordered_bits, take_along
+from jaxcompact._sorting.single_keys import by_single_keys
+
+_LEAST_RADIX_ROW = 512  # From this length on, a row's counts cost less than XLA's comparisons.
+_DIGIT_BITS = 11  # Three passes then cover 32 bits, and the counts fit the L1 cache.
+_HALF = np.uint64(32)
+
+
+def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
+    first, *others = call.keys
+    if not (others or call.wants_indices or jnp.issubdtype(first.dtype, jnp.floating)):
+        return NextIsBest("XLA's sort of integers alone is as fast")
+    if call.length >= 2**32:
+        return Refusal("an index must fit 32 bits")
+    by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
+    run = functools.partial(by_single_keys, functools.partial(_sort_rows, by_digits))
+    needs_order = bool(others) or call.wants_indices or first.dtype.itemsize < 4
+    return Plan(run, "radix sort" if by_digits and needs_order else "XLA's sort, on integers")
+
+
+def _sort_rows(
+    by_digits: bool, keys: Array, index_dtype: np.dtype | None, stores_keys: bool
+) -> tuple[Any, Any]:
+    bits = ordered_bits(keys)
+    if index_dtype is None:
+        # Only the indices tell apart the zeros, or the NaNs, that the integers have made equal.
+        is_exact = (view(_as_floats(bits, keys.dtype), bits.dtype) == view(keys, bits.dtype)).all()
+        directly = lambda: _as_floats(lax.sort(bits), keys.dtype)
+        by_order = lambda: take_along(keys, _order(by_digits, bits).astype(np.uint32), 1)
+        return lax.cond(is_exact, directly, by_order), None
+    order = _order(by_digits, bits).astype(index_dtype)
+    return take_along(keys, order, 1), order
+
+
+def _as_floats(bits: Array, dtype: np.dtype) -> Array:
+    """The inverse of `ordered_bits`."""
+    sign = bits.dtype.type(1 << (8 * dtype.itemsize - 1))
+    floats = view(jnp.where(bits >= sign, bits ^ sign, ~bits), dtype)
+    return jnp.where(floats != floats, dtype.type(np.nan), floats)
+
+
+def _order(by_digits: bool, bits: Array) -> Array:
+    order = lax.broadcasted_iota(np.uint32, bits.shape, 1)
+    sort_words = _by_digits if by_digits else functools.partial(lax.sort, is_stable=False)
+
+    def refined(order: Array, half: Array) -> Array:
+        return sort_words(half.astype(np.uint64) << _HALF | order.astype(np.uint64)).astype(
+            np.uint32
+        )
+
+    def find() -> Array:
+        if bits.dtype == np.uint32:
+            return refined(order, bits)
+        by_low = refined(order, bits)
+        return refined(by_low, take_along(bits >> _HALF, by_low, 1))
+
+    if not by_digits:
+        return find() if bits.dtype == np.uint32 else lax.sort((bits, order), num_keys=1)[1]
+    return lax.cond(_ascend(bits), lambda: order, find)
+
+
+def _by_digits(words: Array) -> Array:
+    """A stable sort by the upper halves. It skips a digit that is in order already."""
+    width = min(_DIGIT_BITS, words.shape[1].bit_length() - 2)  # so that counts are few beside keys
+    for shift in range(32, 64, width):
+        digits = (words >> np.uint64(shift)).astype(np.uint16) & np.uint16((1 << width) - 1)
+        move = functools.partial(move_by_keys, digits, 1 << width)
+        words = lax.cond(_ascend(digits), lambda words: words, move, words)
+    return words
+
+
+def _ascend(x: Array) -> Array:
+    return (x[:, :-1] <= x[:, 1:]).all()

@@ -1,0 +1,64 @@
+"""Runs any sort as sorts of a matrix's rows by a single key of 32 or 64 bits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._core.types import is_true
+from jaxcompact._sorting.primitive import Sort, ordered_bits, take_along
+
+# sort_rows(keys, index dtype or None, whether the keys are wanted) is stable. It returns the sorted
+# keys and their indices, each of which may be None if it is not wanted.
+SortRows = Callable[[Array, np.dtype | None, bool], tuple[Any, Any]]
+
+
+def by_single_keys(sort_rows: SortRows, call: Sort) -> list[Array]:
+    moved = [jnp.moveaxis(x, call.axis, -1) for x in call.keys]
+    keys = [x.reshape(-1, call.length) for x in moved]
+    with jax.enable_x64(True):
+        results = _sort(sort_rows, keys, call)
+    return [jnp.moveaxis(y.reshape(moved[0].shape), -1, call.axis) for y in results]
+
+
+def _sort(sort_rows: SortRows, keys: Sequence[Array], call: Sort) -> list[Array]:
+    is_plain = call.dtype in (np.int32, np.int64)
+    index_dtype = (
+        call.dtype if is_plain else np.dtype(np.int32 if call.length < 2**31 else np.int64)
+    )
+    if len(keys) == 1 and (wide := _widened(keys[0])) is not None:
+        results = sort_rows(wide, index_dtype if call.wants_indices else None, 0 in call.wanted)
+        return [results[k].astype((keys[0].dtype, call.dtype)[k]) for k in call.wanted]
+    # A stable sort by each word in turn, from the least significant one on, sorts by them all.
+    *others, last = _as_words(keys)
+    _, order = sort_rows(last, index_dtype, False)
+    for word in reversed(others):
+        _, step = sort_rows(take_along(word, order, -1), index_dtype, False)
+        order = take_along(order, step, -1)
+    of_result = lambda k: (
+        take_along(keys[k], order, -1) if k < len(keys) else order.astype(call.dtype)
+    )
+    return list(map(of_result, call.wanted))
+
+
+def _widened(keys: Array) -> Array | None:
+    """The keys in 32 or 64 bits, or None if the way back could alter them, as it could a NaN."""
+    if keys.dtype.itemsize >= 4:
+        return keys
+    if jnp.issubdtype(keys.dtype, jnp.floating):
+        return None
+    return (is_true(keys) if keys.dtype == jnp.bool_ else keys).astype(np.int32)
+
+
+def _as_words(keys: Sequence[Array]) -> list[Array]:
+    """Two neighbouring keys of 32 bits share a word, and so one sort."""
+    words: list[Array] = []
+    for bits in map(ordered_bits, keys):
+        if words and words[-1].dtype == bits.dtype == np.uint32:
+            words[-1] = words[-1].astype(np.uint64) << np.uint64(32) | bits.astype(np.uint64)
+        else:
+            words.append(bits)
+    return words

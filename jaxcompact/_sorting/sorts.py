@@ -1,0 +1,285 @@
+"""Drop-ins for jax.numpy's sorts, and `sort_by`, which sorts a pytree."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcompact._core.admit import admit
+from jaxcompact._core.checks import (
+    check_indexable,
+    check_not_sharded,
+    check_nothing_wraps,
+    check_numbers,
+    is_too_wide,
+)
+from jaxcompact._core.exact import move_exactly, take
+from jaxcompact._core.fills import check_leaves
+from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.results import Values
+from jaxcompact._core.types import is_key, is_symbolic
+from jaxcompact._sorting.primitive import ordered_bits, sort_keys, take_along
+
+Keys = TypeVar("Keys")
+
+# Beyond this many keys, a loop sorts by some at a time, so that the program doesn't grow with them.
+_KEYS_AT_ONCE = 16
+
+
+def sort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    *,
+    kind: None = None,
+    order: None = None,
+    stable: bool = True,
+    descending: bool = False,
+) -> Array:
+    """A sorted copy of `a`, like `jnp.sort`. NaNs go last, and 0.0 equals -0.0.
+
+    Args:
+        a: the array to sort.
+        axis: the axis to sort along. With None, `a` is flattened.
+        kind: not supported, as in JAX.
+        order: not supported, as in JAX.
+        stable: whether equal elements must keep their order.
+        descending: whether to reverse the result.
+
+    Example:
+        >>> print(jaxcompact.sort(jnp.array([3.0, jnp.nan, -1.0])))
+        [-1.  3. nan]
+    """
+    return _sort(admit_if_array(a), axis, kind, order, stable, descending)
+
+
+def argsort(
+    a: ArrayLike,
+    axis: int | None = -1,
+    *,
+    kind: None = None,
+    order: None = None,
+    stable: bool = True,
+    descending: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """The indices that sort `a`, like `jnp.argsort`.
+
+    The arguments are those of `sort`, and `dtype` is that of the indices. Equal elements keep their
+    order also when `descending`.
+
+    Example:
+        >>> print(jaxcompact.argsort(jnp.array([2, 9, 2]), descending=True))
+        [1 0 2]
+    """
+    return _argsort(admit_if_array(a), axis, kind, order, stable, descending, dtype)
+
+
+def lexsort(
+    keys: ArrayLike | Sequence[ArrayLike], axis: int = -1, *, batch_size: int = _KEYS_AT_ONCE
+) -> Array:
+    """The indices that sort by several keys, of which the last comes first, like `jnp.lexsort`.
+
+    Args:
+        keys: a sequence of arrays of one shape, or one array that has them along its first axis.
+        axis: the axis of a key to sort along.
+        batch_size: the most keys that one step sorts by. It doesn't change the result.
+
+    Example:
+        >>> print(jaxcompact.lexsort([jnp.array([5, 4, 3]), jnp.array([1, 0, 1])]))
+        [1 2 0]
+    """
+    if (batch_size := operator.index(batch_size)) < 1:
+        raise ValueError(f"lexsort: batch_size must be positive, got {batch_size}")
+    return _lexsort(jax.tree.map(admit_if_array, keys), axis, batch_size)
+
+
+# fmt: off
+@overload
+def sort_by(keys: Keys, values: None = ..., *,
+            descending: bool | Sequence[bool] = ...) -> tuple[Keys, None]: ...
+@overload
+def sort_by(keys: Keys, values: Values, *,
+            descending: bool | Sequence[bool] = ...) -> tuple[Keys, Values]: ...
+# fmt: on
+def sort_by(keys: Any, values: Any = None, *, descending: bool | Sequence[bool] = False) -> Any:
+    """Sorts the rows of `values` by `keys`, and returns both. Equal keys keep their order.
+
+    Each key is ordered as in `argsort`. Values are copied bit for bit, and gradients reach them.
+
+    Args:
+        keys: a 1-D array, or a tuple or list of them with the most significant first.
+        values: a pytree of arrays whose first axis has the keys' length.
+        descending: one boolean, or one for each key.
+
+    Example:
+        >>> shop, price = jnp.array([7, 2, 7]), jnp.array([1.0, 5.0, 3.0])
+        >>> keys, names = jaxcompact.sort_by((shop, price), jnp.arange(3), descending=(False, True))
+        >>> print(*keys, names)
+        [2 7 7] [5. 3. 1.] [1 2 0]
+    """
+    columns, tree = _check_keys(keys)
+    labelled, values_tree = check_leaves("sort_by", "values", values, columns[0][1].shape, "keys'")
+    for label, x in labelled:
+        if not (is_served(x) or is_key(x) or x.dtype.kind == "c"):
+            raise TypeError(f"sort_by: {label} must have a dtype that JAX has, got {x.dtype}")
+    check_nothing_wraps("sort_by", [*columns, *labelled])
+    for label, x in *columns, *labelled:
+        check_not_sharded("sort_by", label, x, [0])
+    arrays, directions = [x for _, x in columns], _check_descending(descending, len(columns))
+    rows, stand_ins = [x for _, x in labelled], list(map(_at_full_width, arrays))
+    sorted_keys, rows = _sort_by(arrays, stand_ins, rows, directions)
+    return tree.unflatten(sorted_keys), values_tree.unflatten(rows)
+
+
+def admit_if_array(x: Any) -> Any:
+    """Anything else is left for jax.numpy to refuse."""
+    return admit(jnp.asarray(x) if hasattr(x, "__jax_array__") and not isinstance(x, Array) else x)
+
+
+def is_served(keys: Any) -> bool:
+    """Complex numbers and PRNG keys are left to jax.numpy."""
+    return any(jnp.issubdtype(keys.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
+
+
+@functools.partial(inlined_jit, static_argnums=range(1, 6))
+def _sort(
+    a: Array, axis: int | None, kind: None, order: None, stable: bool, descending: bool
+) -> Array:
+    usual = lambda: jnp.sort(a, axis, kind=kind, order=order, stable=stable, descending=descending)
+    jax.eval_shape(usual)  # It raises jnp's errors.
+    if not is_served(a):
+        return usual()
+    a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
+    (result,), _ = sort_keys([a], axis, is_stable=stable)
+    return move_exactly(_reversing(axis), result) if descending else result
+
+
+@functools.partial(inlined_jit, static_argnums=range(1, 7))
+def _argsort(
+    a: Array, axis: int | None, kind: None, order: None, stable: bool, descending: bool, dtype: Any
+) -> Array:
+    keywords: dict[str, Any] = {
+        "kind": kind,
+        "order": order,
+        "stable": stable,
+        "descending": descending,
+    }
+    in_jnp = lambda a: jnp.argsort(a, axis, dtype=dtype, **keywords)
+    usual = jax.eval_shape(in_jnp, a)  # It raises jnp's errors.
+    if not is_served(a) or not _can_index(usual.dtype, usual.shape[axis or 0]):
+        return in_jnp(a)
+    a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
+    if not descending:
+        return sort_keys([a], axis, usual.dtype, stable)[1]
+    # Equal keys keep their order if they are reversed twice.
+    _, from_the_end = sort_keys([_reversing(axis)(a)], axis, usual.dtype, stable)
+    return jnp.asarray(a.shape[axis] - 1, usual.dtype) - _reversing(axis)(from_the_end)
+
+
+def _reversing(axis: int) -> Callable[[Array], Array]:
+    return functools.partial(lax.rev, dimensions=[axis])
+
+
+def _can_index(dtype: np.dtype, length: int) -> bool:
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    return is_integer and (is_symbolic(length) or 0 <= length - 1 <= jnp.iinfo(dtype).max)
+
+
+@functools.partial(inlined_jit, static_argnums=(1, 2))
+def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
+    is_stacked = isinstance(keys, Array) and keys.ndim > 0
+    # Two keys show jnp's errors as well as a thousand, which an older JAX would trace one by one.
+    usual = jax.eval_shape(lambda: jnp.lexsort(keys[:2] if is_stacked else keys, axis))
+    if usual.ndim == 0 or not all(map(is_served, jax.tree.leaves(keys))):
+        return jnp.lexsort(keys, axis)
+    return order_by(keys[::-1], axis % usual.ndim, usual.dtype, batch_size)
+
+
+def order_by(
+    keys: Array | Sequence[Array], axis: int, dtype: Any = None, batch_size: int = _KEYS_AT_ONCE
+) -> Array:
+    """The indices that sort by the keys, which may be stacked. The most significant comes first."""
+
+    def refined(order: Array, batch: Any) -> tuple[Array, None]:
+        _, step = sort_keys([take_along(x, order, axis) for x in batch], axis, dtype)
+        return take_along(order, step, axis), None
+
+    batches = (len(keys) - 1) // batch_size
+    _, order = sort_keys(list(keys[batches * batch_size :]), axis, dtype)
+    if batches and isinstance(keys, Array):
+        stacked = keys[: batches * batch_size].reshape(batches, batch_size, *keys.shape[1:])
+        return lax.scan(refined, order, stacked, reverse=True)[0]
+    for batch in reversed(range(batches)):
+        order, _ = refined(order, keys[batch * batch_size :][:batch_size])
+    return order
+
+
+def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
+    columns = keys if isinstance(keys, tuple | list) else [keys]
+    if not columns or not all(hasattr(x, "shape") for x in columns):
+        raise TypeError(
+            f"sort_by: keys must be an array, or a tuple or list of arrays, got {keys!r:.80}. "
+            "Convert a list of numbers with jnp.asarray."
+        )
+    labelled, tree = check_leaves("sort_by", "keys", keys)
+    first_label, first = labelled[0]
+    for label, x in labelled:
+        check_numbers("sort_by", label, x)
+        if x.ndim != 1:
+            raise ValueError(
+                f"sort_by: {label} must have one axis, got shape {x.shape}. Pass several keys as a "
+                "tuple, and use jax.vmap for a batch."
+            )
+        if x.shape != first.shape:
+            raise ValueError(
+                f"sort_by: {label} must have length {first.shape[0]}, as {first_label} has, got "
+                f"{x.shape[0]}"
+            )
+    check_indexable("sort_by", f"keys has {first.shape[0]} rows", first.shape[0])
+    return labelled, tree
+
+
+def _check_descending(descending: Any, count: int) -> tuple[bool, ...]:
+    flags = list(descending) if isinstance(descending, tuple | list) else [descending] * count
+    if len(flags) != count or not all(isinstance(flag, bool | np.bool_) for flag in flags):
+        raise ValueError(
+            f"sort_by: descending must be a Python bool, or one for each of the {count} keys, got "
+            f"{descending!r}"
+        )
+    return tuple(map(bool, flags))
+
+
+def _at_full_width(keys: Any) -> Any:
+    """Keys of 32 bits that sort like NumPy's floats of 64, which JAX would round. Else None."""
+    if not is_too_wide(keys) or keys.dtype.kind in "iu":
+        return None
+    with jax.enable_x64(True):
+        parts = [keys.real, keys.imag] if keys.dtype.kind == "c" else [keys]
+        return [half for part in parts for half in _in_halves(part)]
+
+
+@jax.jit
+def _in_halves(keys: Array) -> tuple[Array, Array]:
+    bits = ordered_bits(keys)
+    return (bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32)
+
+
+@functools.partial(inlined_jit, static_argnames="descending")
+def _sort_by(
+    keys: list[Array], stand_ins: list[Any], rows: list[Array], descending: tuple[bool, ...]
+) -> tuple[list[Array], list[Array]]:
+    compared: list[Array] = []
+    for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
+        parts = stand_in or ([x.real, x.imag] if x.dtype.kind == "c" else [x])
+        compared += [~ordered_bits(part) for part in parts] if is_descending else parts
+    in_order, indices = sort_keys(compared, 0)
+    permute = lambda x: take(x, indices, unique_indices=True) if x.size else x
+    sorted_already = {id(x): y for x, y in zip(compared, in_order, strict=True)}
+    sorted_keys = [sorted_already[id(x)] if id(x) in sorted_already else permute(x) for x in keys]
+    return sorted_keys, list(map(permute, rows))

@@ -1,0 +1,152 @@
+"""A drop-in for jax.numpy's unique: a sort, and a compaction of each run's first row."""
+
+import contextlib
+import functools
+import math
+import operator
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcompact._compaction.exact_size import at_exact_size
+from jaxcompact._compaction.selection import (
+    Selection,
+    count_selected,
+    row_bytes_of,
+    scatter_selected,
+)
+from jaxcompact._core.admit import admit
+from jaxcompact._core.broadcasts import with_rank
+from jaxcompact._core.checks import check_static_count
+from jaxcompact._core.exact import move_exactly, take
+from jaxcompact._core.jax_compat import core
+from jaxcompact._core.known import computing_known
+from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.types import is_symbolic, with_weak_type_of
+from jaxcompact._scans.cumulative import cumsum
+from jaxcompact._sorting.primitive import sort_keys
+from jaxcompact._sorting.sorts import is_served, order_by
+
+_SIZE_HINT = "To make unique() compatible with jit and other transforms, pass a static size=."
+
+
+class _Wanted(NamedTuple):
+    indices: bool
+    inverse: bool
+    counts: bool
+
+
+def unique(
+    ar: ArrayLike,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    size: int | None = None,
+    fill_value: ArrayLike | None = None,
+    sorted: bool = True,
+) -> Any:
+    """The distinct elements of `ar`, sorted, like `jnp.unique`.
+
+    Args:
+        ar: an array. It is flattened unless `axis` is given.
+        return_index: whether to return the index of each one's first occurrence too.
+        return_inverse: whether to return, for each element, its index in the result too.
+        return_counts: whether to return how often each one occurs too.
+        axis: the axis along which to find distinct slices.
+        equal_nan: whether all NaNs count as one.
+        size: the static length of the result, needed if `ar` is traced, as under jit and vmap.
+        fill_value: what pads a result with fewer than `size`. The default is the least element.
+        sorted: ignored, as in JAX.
+
+    Example:
+        >>> x = jnp.array([7, 3, 7])
+        >>> print(*jaxcompact.unique(x, return_counts=True, size=3, fill_value=-1))
+        [ 3  7 -1] [1 2 0]
+    """
+    wanted = _Wanted(bool(return_index), bool(return_inverse), bool(return_counts))
+    if size is not None and not is_symbolic(size):
+        size = core.concrete_or_error(operator.index, size, f"size is traced. {_SIZE_HINT}")
+        check_static_count("unique", "size", size)
+    if not (isinstance(ar, Array | np.ndarray) and is_served(ar)) or 0 in (ar.size, size):
+        return jnp.unique(ar, *wanted, axis, equal_nan=equal_nan, size=size, fill_value=fill_value)
+    ar = cast(Array, admit(ar))
+    if size is None:
+        core.concrete_or_error(None, ar, f"The first argument of unique() is traced. {_SIZE_HINT}")
+    with computing_known(ar) if size is None else contextlib.nullcontext():
+        rows, order, is_first = _in_order(
+            ar, axis, bool(equal_nan), wanted.indices or wanted.inverse
+        )
+    if size is None:
+        run = lambda selection, size: _first_rows(selection, rows, order, None, size, wanted)
+        (values, index, counts), _ = at_exact_size("unique", run, is_first, row_bytes_of([rows], 1))
+    else:
+        values, index, counts = _first_rows(is_first, rows, order, fill_value, size, wanted)
+    inverse = (
+        _inverse(order, is_first, ar.shape if axis is None else (-1,)) if wanted.inverse else None
+    )
+    values = with_weak_type_of(ar, jnp.moveaxis(values, 0, axis) if axis else values)
+    others = [x for x in (index, inverse, counts) if x is not None]
+    return (values, *others) if others else values
+
+
+@functools.partial(inlined_jit, static_argnums=(1, 2, 3))
+def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) -> Any:
+    """The sorted rows, their indices if `with_order`, and whether each is the first of its run."""
+    rows = jnp.ravel(ar) if axis is None else jnp.moveaxis(ar, axis, 0)
+    jax.eval_shape(functools.partial(jnp.sort, axis=0), rows)  # It refuses a sharded axis.
+    if rows.ndim == 1:
+        (rows,), order = sort_keys([rows], 0)
+    else:
+        order = order_by(rows.reshape(rows.shape[0], math.prod(rows.shape[1:])).T, 0)
+        rows = take(rows, order, unique_indices=True)
+
+    def differ(before: Array, after: Array) -> Array:
+        both_nan = jnp.isnan(before) & jnp.isnan(after) & equal_nan
+        return ((before != after) & ~both_nan).any(range(1, rows.ndim))
+
+    # True, but made from the rows, so that it has their sharding under vmap.
+    first = differ(rows[:1], rows[:1]) | True
+    return (
+        rows,
+        order if with_order else None,
+        jnp.concatenate([first, differ(rows[:-1], rows[1:])]),
+    )
+
+
+@functools.partial(inlined_jit, static_argnames=("size", "wanted"))
+def _first_rows(
+    is_first: Array | Selection,
+    rows: Array,
+    order: Any,
+    fill_value: Any,
+    size: int,
+    wanted: _Wanted,
+) -> Any:
+    """Each run's first row, and if they are wanted, its index and the run's length."""
+    selection = count_selected(is_first)
+    columns = [rows, order] if wanted.indices else [rows]
+    fills = [move_exactly(lambda x: x[0], x) for x in columns]
+    # Find one extra start, since the last run that is kept ends there.
+    firsts, starts, _ = scatter_selected(selection, columns, fills, size + 1, selection.length)
+    assert starts is not None
+    values, *index = (move_exactly(lambda x: x[:size], x) for x in firsts)
+    if fill_value is not None:  # As in jnp, it broadcasts against all the rows.
+        is_real = with_rank(starts[:size] < selection.length, values.ndim)
+        values = jnp.where(is_real, values, jnp.asarray(fill_value).astype(values.dtype))
+    return values, index[0] if index else None, jnp.diff(starts) if wanted.counts else None
+
+
+@functools.partial(inlined_jit, static_argnames="shape")
+def _inverse(order: Array, is_first: Array, shape: tuple[int, ...]) -> Array:
+    places = jnp.zeros_like(order).at[order]
+    runs = cumsum(is_first) - 1
+    return places.set(
+        runs, unique_indices=True, mode="promise_in_bounds", wrap_negative_indices=False
+    ).reshape(shape)

@@ -1,0 +1,1 @@
+"""sort, argsort, lexsort, unique and sort_by."""

@@ -1,0 +1,84 @@
+"""Every backend sorts as NumPy's stable sort does, and keeps every bit of the keys."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcompact
+from tests.support.reference import assert_same, assert_same_bits, random_bits
+from tests.support.sort_reference import comparable, order_of, varied_keys
+from tests.support.tiers import SLOW, on_compacting_backends, quick_first
+
+every_build = on_compacting_backends(gpu=SLOW)
+
+
+def sorts(x, axis=-1):
+    """The keys alone, the indices alone, and both together, which are three different plans."""
+    both = jax.vmap(jaxcompact.sort_by) if x.ndim == 2 and axis == -1 else None
+    together = both(x, jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape)) if both else ()
+    return jaxcompact.sort(x, axis), jaxcompact.argsort(x, axis), *together
+
+
+def check(build, shape, dtype, axis=-1):
+    with jax.enable_x64(np.dtype(dtype).itemsize == 8):
+        run, index = None, jax.dtypes.canonicalize_dtype(int)
+        for x in varied_keys(shape, dtype):
+            run = run or build(functools.partial(sorts, axis=axis), x)
+            found, order = run(x), order_of(x, axis).astype(index)
+            expected = np.take_along_axis(x, order, axis), order
+            assert_same_bits(found, expected * (len(found) // 2))
+
+
+@every_build
+@pytest.mark.parametrize(
+    "dtype", quick_first(["float32", "int32", "float64", "uint64"], ["float32"])
+)
+def test_long_rows(build, dtype):
+    check(build, (2, 20_011), dtype)
+
+
+@pytest.mark.slow
+@every_build
+@pytest.mark.parametrize("length", [1, 2, 9, 65, 300])
+def test_short_rows(build, length):
+    check(build, (77, length), "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "dtype", [bool, "int8", "uint16", "uint32", "int64", "float16", jnp.bfloat16]
+)
+def test_other_dtypes_along_a_middle_axis(build, dtype):
+    if dtype in ("float16", jnp.bfloat16) and build.__name__ in ("build_portable", "build_gpu"):
+        # XLA's own sort may widen half floats, which quiets a signalling NaN.
+        x = next(varied_keys((3, 700, 2), dtype))
+        assert_same(build(sorts_along_one, x)(x)[1], np.int32(order_of(x, 1)))
+    else:
+        check(build, (3, 700, 2), dtype, axis=1)
+
+
+sorts_along_one = functools.partial(sorts, axis=1)
+
+
+@pytest.mark.parametrize("length", quick_first([60, 3001], [3001]))
+def test_several_keys_in_either_direction(build, length):
+    rng = np.random.default_rng(0)
+    keys = [rng.choice(random_bits((n,), d), length) for n, d in [(3, "int8"), (9, "f"), (5, "I")]]
+    rows = random_bits((length, 3), np.float32)
+    sort_by = functools.partial(jaxcompact.sort_by, descending=(False, True, False))
+    # Ranks can be negated, even those of NaNs.
+    ranks = [np.unique(comparable(x), return_inverse=True)[1] for x in keys]
+    order = np.lexsort([ranks[2], -ranks[1], ranks[0]])
+    found = build(sort_by, keys, rows)(keys, rows)
+    assert_same_bits(found, ([x[order] for x in keys], rows[order]))
+
+
+@pytest.mark.slow
+def test_unique(build):
+    x = np.random.default_rng(0).integers(-3000, 3000, 20_011, np.int32)
+    values, *others = np.unique(x, True, True, True)
+    unique = lambda x: jaxcompact.unique(x, True, True, True, size=values.size)
+    assert_same(build(unique, x)(x), (values, *map(np.int32, others)))

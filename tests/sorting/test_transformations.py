@@ -1,0 +1,158 @@
+"""The sorts under JAX's transformations, beside jax.numpy's."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify, jet
+
+import jaxcompact
+from devtools.hlo import collectives
+from tests.support.choices import choices_of
+from tests.support.emulator import compiler
+from tests.support.emulator.program import SM
+from tests.support.meshes import mesh_named, shard
+from tests.support.reference import assert_same
+from tests.support.tiers import quick_first
+
+pytestmark = pytest.mark.usefixtures("checking_leaks")
+
+X = np.random.default_rng(0).integers(-50, 50, (4, 6, 70)).astype(np.float32)
+WEIGHTS = np.arange(70, dtype=np.float32)
+
+
+def every_sort(module, x):
+    pair = (x % 3, x) if module is jnp else None
+    by_two = jax.lax.sort(pair, num_keys=2) if pair else jaxcompact.sort_by((x % 3, x))[0]
+    return (
+        module.sort(x, descending=True),
+        module.argsort(x),
+        module.lexsort((x, x % 3)),
+        module.unique(x, True, True, True, size=40),
+        by_two,
+    )
+
+
+def check(transform, *args):
+    ours, theirs = (transform(functools.partial(every_sort, m))(*args) for m in (jaxcompact, jnp))
+    assert_same(ours, theirs)
+
+
+def loss(fn):
+    def total(x):
+        floats = (y for y in jax.tree.leaves(fn(x)) if y.dtype == np.float32)
+        return sum((y * y * WEIGHTS[: len(y)]).sum() for y in floats)
+
+    return total
+
+
+TRANSFORMS = {
+    "nested vmap": lambda fn: jax.jit(jax.vmap(jax.vmap(fn, 1), 1)),
+    "gradient": lambda fn: lambda x: jax.jit(jax.grad(loss(fn)))(x[:, 0, 0]),
+    "Hessian": lambda fn: lambda x: jax.jit(jax.hessian(loss(fn)))(x[:, 0, 0]),
+    "vmap of remat": lambda fn: (
+        lambda x: jax.jit(jax.vmap(jax.grad(jax.checkpoint(loss(fn))), 1))(x[:, 0])
+    ),
+    "scan": lambda fn: lambda x: jax.lax.map(fn, x[:, 0].T),
+}
+
+
+@pytest.mark.parametrize("name", quick_first(TRANSFORMS, ["nested vmap", "gradient"]))
+def test_values_and_derivatives_are_jnps(name):
+    check(TRANSFORMS[name], X.T)
+
+
+@pytest.mark.slow
+def test_a_batch_may_share_one_of_the_keys():
+    by_both = lambda m: jax.vmap(lambda *keys: m.lexsort(keys), (None, 0))(X[0, 0], X[1] % 2)
+    assert_same(by_both(jaxcompact), by_both(jnp))
+
+
+@pytest.mark.slow
+def test_gradients_reach_sort_bys_values_and_descending_keys():
+    def total(keys, values):
+        return sum((y * WEIGHTS).sum() for y in jaxcompact.sort_by(keys, values, descending=True))
+
+    ranks = np.float32((-X[0, 0]).argsort(stable=True).argsort())
+    assert_same(jax.grad(total, (0, 1))(X[0, 0], X[0, 1]), (ranks, ranks))
+
+
+@pytest.mark.slow
+def test_jet_and_checkify():
+    x, order = X[0, 0], X[0, 0].argsort(stable=True)
+    assert_same(jet.jet(jaxcompact.sort, (x,), ([WEIGHTS],))[1], [WEIGHTS[order]])
+    error, found = checkify.checkify(
+        jax.jit(functools.partial(every_sort, jaxcompact)), checkify.all_checks
+    )(x)
+    assert error.get() is None
+    assert_same(found, every_sort(jnp, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", ["4, 70", "b, n"])
+def test_export(shape):
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    ours, theirs = (jax.jit(jax.vmap(functools.partial(every_sort, m))) for m in (jaxcompact, jnp))
+    exported = jax.export.deserialize(jax.export.export(ours)(spec).serialize())
+    assert_same(exported.call(X[:, 0]), theirs(X[:, 0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["explicit", "auto", "shard_map"])
+def test_a_sharded_batch_needs_no_communication(how):
+    mesh = mesh_named("auto" if how == "auto" else "explicit")
+    fn = jax.vmap(functools.partial(every_sort, jaxcompact))
+    if how == "shard_map":
+        fn = jax.shard_map(fn, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    x = X.reshape(4, -1)
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(fn).lower(shard(mesh, x, "i")).compile()
+        found = compiled(shard(mesh, x, "i"))
+    assert not collectives(compiled)
+    assert_same(found, jax.vmap(functools.partial(every_sort, jnp))(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sort", "argsort", "unique"])
+def test_a_sharded_sorted_axis_behaves_as_in_jnp(name):
+    x, keywords = X[0].ravel(), {"size": 9} if name == "unique" else {}
+    ours, theirs = (functools.partial(getattr(m, name), **keywords) for m in (jaxcompact, jnp))
+    assert_same(ours(shard(mesh_named("auto"), x, "i")), theirs(x))
+    with jax.set_mesh(mesh := mesh_named("explicit")):
+        with pytest.raises(Exception, match="shard") as refusal:
+            theirs(shard(mesh, x, "i"))
+        with pytest.raises(refusal.type):
+            ours(shard(mesh, x, "i"))
+
+
+def test_only_what_is_used_is_sorted():
+    (choice,) = choices_of(lambda x: jaxcompact.sort_by(x, x)[0], X.ravel())
+    lowered = jax.jit(lambda x: jaxcompact.sort_by(x, x)[0]).lower(X.ravel()).as_text()
+    assert choice.primitive == "jaxcompact_sort" and "gather" not in lowered
+
+
+ON_A_GPU = {
+    "sort": lambda m, x: m.sort(x),
+    "descending": lambda m, x: m.sort(x, descending=True),
+    "argsort": lambda m, x: m.argsort(x),
+    "descending argsort": lambda m, x: m.argsort(x, descending=True),
+    "first axis": lambda m, x: m.argsort(x.reshape(-1, 2), 0),
+    "lexsort": lambda m, x: m.lexsort([x]),
+    "unique": lambda m, x: m.unique(x, return_inverse=True, size=9),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_gpu_reaches_cub_wherever_jnp_does(emulate, dtype):
+    def reaches_cub(call, module):
+        with compiler.target(SM) as device, jax.check_tracer_leaks(False):
+            x = compiler.placed_on(device, jax.ShapeDtypeStruct((1 << 20,), dtype))
+            return "cub" in jax.jit(functools.partial(call, module)).lower(x).compile().as_text()
+
+    theirs = {name for name, call in ON_A_GPU.items() if reaches_cub(call, jnp)}
+    assert "sort" in theirs
+    assert {name for name in theirs if not reaches_cub(ON_A_GPU[name], jaxcompact)} == set()
