@@ -13,7 +13,7 @@ SAMPLES = 1_000_000
 def area(scores, labels, cumsum, cummax, cummin):
     """For sorted scores. A positive beats the negatives below it, and half of those that tie."""
     differs = scores[1:] != scores[:-1]
-    is_first, is_last = jnp.insert(differs, 0, True), jnp.append(differs, True)
+    is_first, is_last = jnp.append(True, differs), jnp.append(differs, True)
     negatives = cumsum(~labels)
     below = cummax(jnp.where(is_first, negatives - ~labels, 0))
     up_to = cummin(jnp.where(is_last, negatives, negatives[-1]), reverse=True)

@@ -154,10 +154,16 @@ class Group(Call):
 
 
 def _by_a_stable_sort(call: Group) -> list[Array]:
-    def group_row(keys: Array) -> list[Array]:
-        buckets = buckets_of(keys, call.num_groups, call.dtype)
-        numbers = lax.iota(call.dtype, keys.shape[0])
-        _, indices = lax.sort((buckets, numbers), num_keys=1, is_stable=True)
+    buckets = buckets_of(call.keys, call.num_groups, call.dtype)
+    numbers = lax.broadcasted_iota(call.dtype, buckets.shape, buckets.ndim - 1)
+    return from_order(call, buckets, lax.sort((buckets, numbers), num_keys=1, is_stable=True)[1])
+
+
+def from_order(call: Group, buckets: Array, indices: Array) -> list[Array]:
+    """The call's results, given the indices that sort it. The buckets may be in any order."""
+
+    def of_row(buckets: Array, indices: Array) -> list[Array]:
+        numbers = lax.iota(call.dtype, indices.shape[0])
         positions = jnp.zeros_like(numbers).at[indices].set(numbers, unique_indices=True)
         counts = jnp.zeros(call.num_groups, call.dtype).at[buckets].add(1, mode="drop")
         offsets = offsets_from(prefix_sum(counts))
@@ -165,7 +171,7 @@ def _by_a_stable_sort(call: Group) -> list[Array]:
             indices=indices, positions=positions, counts=counts, offsets=offsets
         )
 
-    return over_batch(group_row, call.keys.ndim - 1)(call.keys)
+    return over_batch(of_row, call.keys.ndim - 1)(buckets, indices)
 
 
 def _by_a_compaction(call: Group) -> list[Array]:

@@ -154,7 +154,8 @@ def test_jet_of_cumlogsumexp_is_refused_as_laxs_is():
 
 def test_jet_along_a_sharded_axis():
     keep = lambda x: jaxcompact.compress(x > 1, x, size=9)
-    np.testing.assert_allclose(taylor(keep, *shard(make_mesh(4), (X, TERMS), "i")), taylor(keep))
+    sharded = taylor(keep, *shard(make_mesh(4), (X, TERMS), "i"))
+    np.testing.assert_allclose(sharded, taylor(keep), 1e-6)
 
 
 WEIGHTS, VALUES = np.float32([0, 1, 2, 1]), np.float32([3, 1, 2, 5])

@@ -83,12 +83,21 @@ def test_a_traced_number_of_groups():
         jax.jit(lambda n: jaxcompact.group_by(KEYS, num_groups=n))(5)
 
 
-def choice_on_cpu(num_groups):
+def choice_on_cpu(num_groups, keys=KEYS):
     with jax.default_device(jax.devices("cpu")[0]):
-        (choice,) = choices_of(jaxcompact.group_by, KEYS, num_groups=num_groups)
+        (choice,) = choices_of(jaxcompact.group_by, keys, num_groups=num_groups)
     return choice.form, len(choice.misses)
 
 
+def test_the_vector_kernels_sort_where_the_groups_are_many():
+    keys = random_keys((9, 111), 9999)
+    with jaxcompact.options(simd=True):
+        assert choice_on_cpu(5, keys) == ("counting sort", 0)
+        assert choice_on_cpu(9999, keys) == ("kernel that sorts", 0)
+        assert_same(jaxcompact.group_by(keys, num_groups=9999), grouped(keys, None, 9999))
+
+
+@pytest.mark.cpu
 def test_the_choice_of_a_sort():
     assert choice_on_cpu(5) == ("counting sort", 0)
     assert choice_on_cpu(9999) == ("stable sort", 0)

@@ -8,11 +8,20 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from tests.support.choices import choices_of
 from tests.support.reference import assert_same, assert_same_bits, random_bits
 from tests.support.sort_reference import comparable, order_of, varied_keys
 from tests.support.tiers import SLOW, on_compacting_backends, quick_first
 
+LONG = 33_013  # A row this long takes buckets on the vector kernels, and a radix sort without them.
 every_build = on_compacting_backends(gpu=SLOW)
+
+
+@pytest.mark.cpu
+def test_long_rows_take_a_radix_sort_without_the_vector_kernels():
+    with jaxcompact.options(simd=False), jax.default_device(jax.devices("cpu")[0]):
+        forms = [choices_of(jaxcompact.argsort, np.zeros(n, "f"))[0].form for n in (3, 300, LONG)]
+    assert forms[1:] == ["XLA's sort, on integers", "radix sort"] and forms[0] not in forms[1:]
 
 
 def sorts(x, axis=-1):
@@ -37,7 +46,7 @@ def check(build, shape, dtype, axis=-1):
     "dtype", quick_first(["float32", "int32", "float64", "uint64"], ["float32"])
 )
 def test_long_rows(build, dtype):
-    check(build, (2, 20_011), dtype)
+    check(build, (2, LONG), dtype)
 
 
 @pytest.mark.slow
@@ -63,7 +72,7 @@ def test_other_dtypes_along_a_middle_axis(build, dtype):
 sorts_along_one = functools.partial(sorts, axis=1)
 
 
-@pytest.mark.parametrize("length", quick_first([60, 3001], [3001]))
+@pytest.mark.parametrize("length", quick_first([60, 3001, LONG], [3001]))
 def test_several_keys_in_either_direction(build, length):
     rng = np.random.default_rng(0)
     keys = [rng.choice(random_bits((n,), d), length) for n, d in [(3, "int8"), (9, "f"), (5, "I")]]
@@ -78,7 +87,7 @@ def test_several_keys_in_either_direction(build, length):
 
 @pytest.mark.slow
 def test_unique(build):
-    x = np.random.default_rng(0).integers(-3000, 3000, 20_011, np.int32)
+    x = np.random.default_rng(0).integers(-3000, 3000, LONG, np.int32)
     values, *others = np.unique(x, True, True, True)
     unique = lambda x: jaxcompact.unique(x, True, True, True, size=values.size)
     assert_same(build(unique, x)(x), (values, *map(np.int32, others)))

@@ -35,6 +35,7 @@ SMALL_TASKS = SimdTuning(
     most_segment_columns=1 << 30,
     few_segments=0,
     few_sorted_keys=0,
+    least_sorted_groups=64,
     sorted_piece_bytes=4096,
     longest_whole_row_bytes=16384,
     task_bytes=5000,

@@ -18,7 +18,11 @@ from jaxcompact._core.types import view
 from jaxcompact._sorting.primitive import Sort, ordered_bits, take_along
 from jaxcompact._sorting.single_keys import by_single_keys
 
-_LEAST_RADIX_ROW = 512  # From this length on, a row's counts cost less than XLA's comparisons.
+_LEAST_MAPPED_ROW = (
+    4  # A shorter row takes so few comparisons that the passes to integers cost more.
+)
+# From this length on, a radix sort keeps up with jnp even on keys whose comparisons are predictable.
+_LEAST_RADIX_ROW = 1 << 15
 _DIGIT_BITS = 11  # Three passes then cover 32 bits, and the counts fit the L1 cache.
 _HALF = np.uint64(32)
 
@@ -27,6 +31,8 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
     first, *others = call.keys
     if not (others or call.wants_indices or jnp.issubdtype(first.dtype, jnp.floating)):
         return NextIsBest("XLA's sort of integers alone is as fast")
+    if call.length < _LEAST_MAPPED_ROW:
+        return NextIsBest("XLA's sort of a few keys is as fast")
     if call.length >= 2**32:
         return Refusal("an index must fit 32 bits")
     by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
@@ -78,10 +84,10 @@ def _order(by_digits: bool, bits: Array) -> Array:
 
 def _by_digits(words: Array) -> Array:
     """A stable sort by the upper halves. It skips a digit that is in order already."""
-    width = min(_DIGIT_BITS, words.shape[1].bit_length() - 2)  # so that counts are few beside keys
-    for shift in range(32, 64, width):
-        digits = (words >> np.uint64(shift)).astype(np.uint16) & np.uint16((1 << width) - 1)
-        move = functools.partial(move_by_keys, digits, 1 << width)
+    values = 1 << _DIGIT_BITS
+    for shift in range(32, 64, _DIGIT_BITS):
+        digits = (words >> np.uint64(shift)).astype(np.uint16) & np.uint16(values - 1)
+        move = functools.partial(move_by_keys, digits, values)
         words = lax.cond(_ascend(digits), lambda words: words, move, words)
     return words
 

@@ -19,6 +19,7 @@ from jaxcompact._compaction.scatter import Expand, Scatter
 from jaxcompact._compaction.tile_count import TileCount
 from jaxcompact._core.jax_compat import is_newer_than_tested
 from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, Switches, with_tuning
+from jaxcompact._grouping.group_by import Group
 from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
@@ -35,6 +36,7 @@ _PLANNERS: Planners = {
     BlockScan: scans.plan_scan,
     SegmentReduce: segments.plan_segment_reduce,
     Sort: sort.plan_sort,
+    Group: sort.plan_group,
 }
 
 

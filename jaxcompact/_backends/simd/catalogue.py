@@ -28,6 +28,7 @@ from jaxcompact._operators.unrolling import MOST_COMPONENTS
 VECTOR_WIDTHS = (1, 2, 4, 8)  # Elements of these widths in bytes move a vector at a time.
 CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, or else by memcpy.
 LANES = (16, 8, 1)  # the slices or columns that a scan or a reduction takes at once
+SHORT_ROW_LANES = (2, 4, 8, 16, 32)  # A row of up to so many keys is sorted in one vector.
 _STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
 _SORTED_ON_STACK_BYTES = 1 << 18  # half of a small L2 cache
 
@@ -179,6 +180,7 @@ class SortPass(NamedTuple):
     key_dtype: np.dtype  # of 32 or 64 bits
     index_dtype: np.dtype | None  # None if no indices are wanted
     stores_keys: bool
+    row_lanes: int | None = None  # for rows that are sorted in one vector, its lanes
 
     @property
     def shares_a_part(self) -> bool:
@@ -278,7 +280,13 @@ _READERS: dict[type, list[Reader]] = {
     Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
     ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],
     SegmentPass: [_program, _program, _dtype, _lanes, _flag, _flag],
-    SortPass: [SortStep.__getitem__, _dtype, lambda name: name and _dtype(name), _flag],
+    SortPass: [
+        SortStep.__getitem__,
+        _dtype,
+        lambda name: name and _dtype(name),
+        _flag,
+        _one_of((None, *SHORT_ROW_LANES)),
+    ],
     WordRoutine: [lambda words: WordType(*_one_of(_WORD_TYPES)(tuple(words))), _flag],
 }
 _KINDS = {kind.__name__: (kind, readers) for kind, readers in _READERS.items()}

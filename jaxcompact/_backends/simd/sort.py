@@ -13,24 +13,42 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.simd.catalogue import SortPass, SortStep
+from jaxcompact._backends.simd.catalogue import SHORT_ROW_LANES, SortPass, SortStep
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import SortBuffers, SortGrid
 from jaxcompact._backends.simd.support import TOO_SMALL
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._core.plans import Plan, Refusal
+from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import ceil_div
+from jaxcompact._grouping.group_by import Group, buckets_of, from_order
 from jaxcompact._sorting.primitive import Sort
 from jaxcompact._sorting.single_keys import by_single_keys
 
 
 def plan_sort(call: Sort, tuning: SimdTuning) -> Plan[Sort] | Refusal:
-    if call.length <= tuning.tiny_sorted_row or call.keys[0].size <= tuning.few_sorted_keys:
+    if call.length == 1 or call.keys[0].size <= tuning.few_sorted_keys:
         return TOO_SMALL
     return Plan(functools.partial(by_single_keys, functools.partial(sort_rows, tuning)), "kernel")
+
+
+def plan_group(call: Group, tuning: SimdTuning) -> Plan[Group] | Refusal:
+    length, needs_order = call.keys.shape[-1], {"indices", "positions"}.intersection(call.wanted)
+    if call.is_partition or not needs_order or call.keys.size <= tuning.few_sorted_keys:
+        return TOO_SMALL
+    if call.num_groups < min(tuning.least_sorted_groups, length):
+        return NextIsBest("one counting sort is faster while its counts fit the cache")
+
+    def run(call: Group) -> list[Array]:
+        buckets = buckets_of(call.keys, call.num_groups, call.dtype).reshape(-1, length)
+        with jax.enable_x64(True):
+            results = sort_rows(tuning, buckets, call.dtype, stores_keys=True)
+        return from_order(call, *(x.reshape(call.keys.shape) for x in results))
+
+    return Plan(run, "kernel that sorts")
 
 
 def sort_rows(
@@ -38,7 +56,8 @@ def sort_rows(
 ) -> tuple[Any, Any]:
     rows, length = keys.shape
     tuning = dataclasses.replace(tuning, least_huge_page_bytes=tuning.least_huge_sort_bytes)
-    kernel = SortPass(SortStep.ROWS, keys.dtype, index_dtype, stores_keys)
+    row_lanes = next((lanes for lanes in SHORT_ROW_LANES if length <= lanes), None)
+    kernel = SortPass(SortStep.ROWS, keys.dtype, index_dtype, stores_keys, row_lanes)
     grid = _choose_grid(kernel, rows, length, tuning)
     parts, word = kernel.words.parts, kernel.words.dtype
     types: dict[str, Any] = {
@@ -95,7 +114,7 @@ def _choose_grid(kernel: SortPass, rows: int, length: int, tuning: SimdTuning) -
         if rows >= tuning.many_sorted_rows
         else tuning.sorted_piece_bytes
     )
-    if row_bytes <= longest:
+    if row_bytes <= longest or kernel.row_lanes:
         return SortGrid(rows, length, 1, 1, 0, offset_bytes)
     pieces = min(ceil_div(row_bytes, tuning.sorted_piece_bytes), tuning.most_sorted_pieces)
     buckets = 1 << (pieces - 1).bit_length()

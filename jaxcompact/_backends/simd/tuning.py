@@ -62,9 +62,10 @@ class SimdTuning:
     few_segments: int = 128
     tiny_segment: int = 32
 
-    # A smaller sort stays with XLA, and so do rows of up to this many keys.
+    # A smaller sort stays with XLA.
     few_sorted_keys: int = 256
-    tiny_sorted_row: int = 1
+    # From this many groups on, a counting sort misses the cache so often that a quicksort wins.
+    least_sorted_groups: int = 1 << 16
     # A bucket of a long row has about this many bytes, and a chunk twice as many.
     sorted_piece_bytes: int = 1 << 17
     # With more, each chunk's share of a bucket would be too short to copy quickly.

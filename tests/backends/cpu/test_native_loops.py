@@ -210,7 +210,7 @@ GROUPINGS = {
 @both_index_widths
 @pytest.mark.parametrize("name", quick_first(GROUPINGS, ["few groups", "many repeats"]))
 def test_groupings(name, x64):
-    for shape in (1, 1_000_003), (50_000, 7), (300, 1000):
+    for shape in (1, 1_000_003), (50_000, 7), (300, 1000), (3, 40_000):
         with jax.enable_x64(x64):
             compiled = compile_on_cpu(jax.vmap(GROUPINGS[name]), specs(shape, "int32", x64))
         assert not interpreted_loops(compiled), shape

@@ -137,6 +137,7 @@ def test_ctrl_c_during_a_build_is_raised_and_the_next_call_is_right(a_new_proces
         return load(*args)
 
     monkeypatch.setattr(Compiler, "load", interrupt_and_load)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
     with pytest.raises(KeyboardInterrupt):
         find(MASK)
     interrupted.set()

@@ -171,14 +171,14 @@ def test_the_shapes_on_which_xla_is_faster_stay_with_it(scan, on_xla, on_kernels
 )
 @pytest.mark.slow
 def test_the_segments_on_which_xla_is_faster_stay_with_it(on_xla, on_kernels):
-    def backends(batch, rows, columns, segments):
+    def backend(batch, rows, columns, segments):
         reduce = jax.vmap(functools.partial(jaxcompact.segment_reduce, jnp.add, init=0))
-        return backends_of(
-            reduce, normal(batch, rows, columns), np.zeros((batch, segments + 1), np.int32)
-        )
+        offsets = np.zeros((batch, segments + 1), np.int32)
+        choices = choices_of(reduce, normal(batch, rows, columns), offsets)
+        return [c.backend for c in choices if c.primitive == "jaxcompact_segment_reduce"]
 
     with using_simd(SimdTuning()):
-        assert "simd" not in backends(*on_xla) and backends(*on_kernels) == {"simd"}
+        assert "simd" not in backend(*on_xla) and backend(*on_kernels) == ["simd"]
 
 
 def test_members_of_a_batch_that_meet_become_one_element():

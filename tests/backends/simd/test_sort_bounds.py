@@ -19,7 +19,7 @@ pytestmark = pytest.mark.simd
 KINDS = [("float32", None), ("float32", "int32"), ("float64", "int64"), ("int64", None)]
 KINDS += [("uint32", "int64")]
 # The longest rows don't fit the stack, whole or as the bucket of a common key.
-LENGTHS = [1, 2, 7, 8, 15, 16, 17, 63, 64, 65, 127, 129, 255, 256, 257, 383, 1000, 4099, 70_001]
+LENGTHS = [1, 2, 3, 8, 9, 32, 33, 63, 64, 65, 127, 129, 255, 256, 257, 383, 1000, 4099, 70_001]
 
 
 @pytest.mark.parametrize("cpu", SIMD_CPUS)

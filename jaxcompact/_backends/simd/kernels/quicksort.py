@@ -33,6 +33,7 @@ from jaxcompact._backends.simd.code.scalars import (
 )
 from jaxcompact._backends.simd.code.vectors import (
     Numbers,
+    ValueVariable,
     as_bits_of_an_int,
     first_lanes,
     interleave,
@@ -44,7 +45,6 @@ from jaxcompact._backends.simd.records import FIELD_BYTES
 
 Word = list[Numbers]  # a vector for each part
 
-_UNROLLED = 4  # the vectors that a partition reads from one end before it chooses an end again
 _DEEPEST = 64  # The shorter side is sorted first, so each waiting range is twice the next.
 # Knuth's linear congruential generator, which picks the places that pivots are drawn from.
 _MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407
@@ -162,7 +162,7 @@ def _choose_pivot(words: Words, place: Place, count: Int, seed: Variable) -> Pla
         vectors.append(words.load(place, (seed >> 44) * (count - words.lanes) >> 20))
     low, high = _in_order(*vectors[:2])
     _, medians = _in_order(low, _in_order(high, vectors[2])[0])
-    words.store(room := words.room(words.lanes), 0, _by_network([medians])[0])
+    words.store(room := words.room(words.lanes), 0, by_network([medians])[0])
     return words.at(room, words.lanes // 2)
 
 
@@ -179,11 +179,15 @@ def _partition(words: Words, place: Place, count: Int, pivot: Place) -> Int:
     """Each vector is stored at both ends, with its lesser words first. Those stay at the front.
 
     A block from each end is set aside first, which makes room for the spare lanes. Reading always
-    from the end that has less room keeps it so.
+    from the end that has less room keeps it so. A block is read one step before it is stored, so
+    that the choice of an end need not wait for the last block's comparisons.
     """
-    lanes, block = words.lanes, _UNROLLED * words.lanes
+    lanes, block = words.lanes, words.most_vectors // 2 * words.lanes
     aside, set_aside, bound = words.room(3 * block), Variable(count), words.load(pivot, 0, 1)
     front, back = Variable(0), Variable(count)
+
+    def load_block(first: Int) -> list[Word]:
+        return [words.load(place, first + k) for k in range(0, block, lanes)]
 
     def distribute(word: Word) -> None:
         size = word[0].lanes
@@ -199,14 +203,18 @@ def _partition(words: Words, place: Place, count: Int, pivot: Place) -> Int:
         with long:
             unread, unread_end = Variable(block), Variable(count - block)
             words.copy(aside, place, block)
-            words.copy(words.at(aside, block), words.at(place, unread_end), block)
+            held = [list(map(ValueVariable, word)) for word in load_block(unread_end)]
             with while_(lambda: unread_end - unread >= block):
                 at_front = unread - front <= back - unread_end
                 first = select(at_front, unread, unread_end - block)
                 unread += select(at_front, block, 0)
                 unread_end += select(at_front, 0, -block)
-                for word in [words.load(place, first + k) for k in range(0, block, lanes)]:
-                    distribute(word)
+                for variables, word in zip(held, load_block(first), strict=True):
+                    distribute([x.now() for x in variables])
+                    for variable, part in zip(variables, word, strict=True):
+                        variable.set(part)
+            for number, variables in enumerate(held):
+                words.store(aside, block + number * lanes, [x.now() for x in variables])
             words.copy(words.at(aside, 2 * block), words.at(place, unread), block)
             set_aside.set(unread_end - unread + 2 * block)
         with short:
@@ -230,7 +238,7 @@ def _sort_short_range(words: Words, place: Place, count: Int, vectors: int) -> N
             first_lanes(count - k, words.dtype, lanes) for k in starts[whole:]
         ]
         loaded = [words.load(place, *pair) for pair in zip(starts, masks, strict=True)]
-        for k, word, mask in zip(starts, _by_network(loaded), masks, strict=True):
+        for k, word, mask in zip(starts, by_network(loaded), masks, strict=True):
             words.store(place, k, word, mask)
 
     if vectors == 1:
@@ -242,7 +250,7 @@ def _sort_short_range(words: Words, place: Place, count: Int, vectors: int) -> N
             _sort_short_range(words, place, count, whole)
 
 
-def _by_network(vectors: Sequence[Word]) -> list[Word]:
+def by_network(vectors: Sequence[Word]) -> list[Word]:
     """Batcher's bitonic sort, on a power of two of vectors.
 
     While it runs, word k is in vector k % len(vectors). Most steps then pair whole vectors, and

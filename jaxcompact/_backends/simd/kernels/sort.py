@@ -32,7 +32,7 @@ from jaxcompact._backends.simd.code.vectors import (
     store_lanes,
     store_numbers,
 )
-from jaxcompact._backends.simd.kernels.quicksort import Place, Word, Words, is_less
+from jaxcompact._backends.simd.kernels.quicksort import Place, Word, Words, by_network, is_less
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.task import IntegerRow
 from jaxcompact._backends.simd.records import SortBuffers, SortGrid
@@ -50,7 +50,7 @@ class SortKernel:
 
     def run(self, start: Int, stop: Int) -> None:
         run_unit = {
-            SortStep.ROWS: self._sort_row,
+            SortStep.ROWS: self._sort_short_row if self._kernel.row_lanes else self._sort_row,
             SortStep.SAMPLE: self._sample_row,
             SortStep.SPLIT: self._split_chunk,
             SortStep.BUCKETS: self._sort_bucket,
@@ -65,6 +65,15 @@ class SortKernel:
         store(self._buffers.altered + row, self._pack(place, row, as_int(0), count), size=1)
         self._words.sort(place, count)
         self._unpack(place, first, count)
+
+    def _sort_short_row(self, row: Int) -> None:
+        """It stays in registers. A load would have to wait for a masked store to the stack."""
+        length, greatest = self._grid.length, np.iinfo(self._words.dtype).max
+        lanes = first_lanes(length, self._key_bits, self._kernel.row_lanes or 0)
+        keys = self._key(row, as_int(0), lanes)
+        word = [lanes.where(part, greatest) for part in self._as_word(keys, as_int(0))]
+        self._store_results(row * length, by_network([word])[0], lanes)
+        store(self._buffers.altered + row, _any(self._lost_bits(keys)), size=1)
 
     def _sample_row(self, row: Int) -> None:
         length, count = self._grid.length, self._grid.buckets * self._grid.oversampling
@@ -184,29 +193,29 @@ class SortKernel:
         def pack(k: Int, lanes: Any) -> None:
             keys = self._key(row, start + k, lanes)
             self._words.store(to, k, self._as_word(keys, start + k), lanes)
-            if self._kernel.alters_keys:
-                altered.set(altered.now() | (keys ^ self._as_key(self._ordered(keys))))
+            altered.set(altered.now() | self._lost_bits(keys))
 
         self._each_vector(count, pack)
-        return select(as_bits_of_an_int(altered.now().astype(bool)) != 0, 1, 0)
+        return _any(altered.now())
+
+    def _lost_bits(self, keys: Numbers) -> Numbers:
+        return keys ^ (self._as_key(self._ordered(keys)) if self._kernel.alters_keys else keys)
 
     def _unpack(self, source: Place, first: Int, count: Int) -> None:
-        kernel, buffers = self._kernel, self._buffers
-
-        def store_at(buffer: Int, k: Int, x: Numbers, lanes: Any) -> None:
-            store_lanes(buffer + (first + k) * x.dtype.itemsize, x, lanes)
-
         def unpack(k: Int, lanes: Any) -> None:
-            word = self._words.load(source, k, lanes)
-            keys, indices = word[0], word[-1]
-            if kernel.shares_a_part:
-                keys, indices = keys.apply("ashr", 32).astype(np.int32), indices & 0xFFFFFFFF
-            if kernel.stores_keys:
-                store_at(buffers.sorted_keys, k, self._as_key(keys), lanes)
-            if kernel.index_dtype is not None:
-                store_at(buffers.indices, k, indices.astype(kernel.index_dtype), lanes)
+            self._store_results(first + k, self._words.load(source, k, lanes), lanes)
 
         self._each_vector(count, unpack)
+
+    def _store_results(self, index: Int, word: Word, lanes: Any) -> None:
+        kernel, keys, indices = self._kernel, word[0], word[-1]
+        store_in = lambda buffer, x: store_lanes(buffer + index * x.dtype.itemsize, x, lanes)
+        if kernel.shares_a_part:
+            keys, indices = keys.apply("ashr", 32).astype(np.int32), indices & 0xFFFFFFFF
+        if kernel.stores_keys:
+            store_in(self._buffers.sorted_keys, self._as_key(keys))
+        if kernel.index_dtype is not None:
+            store_in(self._buffers.indices, indices.astype(kernel.index_dtype))
 
     def _key(self, row: Int, index: Int, lanes: Any) -> Numbers:
         """The bits of the keys from this one on."""
@@ -240,6 +249,10 @@ class SortKernel:
 
     def _bits_of(self, number: Any) -> int:
         return int(np.asarray(number, self._kernel.key_dtype).view(self._key_bits))
+
+
+def _any(x: Numbers) -> Int:
+    return select(as_bits_of_an_int(x.astype(bool)) != 0, 1, 0)
 
 
 def _count_leading(holds: Callable[[Int], Numbers], count: Int) -> Int:
