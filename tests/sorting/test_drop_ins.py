@@ -31,14 +31,14 @@ def test_the_order_of_nans_zeros_and_subnormals(name, axis, descending):
     check(name, GRID, axis, descending=descending)
 
 
-DTYPES = ["complex64", "int4", "float8_e4m3fn", "float8_e5m2fnuz", "bfloat16", "float16", "bool"]
+DTYPES = ["complex64", "int4", "float8_e4m3fn", "float8_e4m3fnuz", "bfloat16", "float16", "bool"]
 
 
 @pytest.mark.parametrize("dtype", quick_first(DTYPES, ["complex64"]))
 def test_dtypes(dtype):
     x = random_bits((600,), jnp.dtype(dtype))
     check("argsort", x)
-    numbers = x[x == x]
+    numbers = x[~np.asarray(jnp.isnan(x))]
     check("sort", numbers, stable=True)
     check("unique", numbers, return_counts=True)
 

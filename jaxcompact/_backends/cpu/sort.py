@@ -21,7 +21,7 @@ from jaxcompact._sorting.single_keys import by_single_keys
 _LEAST_MAPPED_ROW = (
     4  # A shorter row takes so few comparisons that the passes to integers cost more.
 )
-# From this length on, a radix sort keeps up with jnp even on keys whose comparisons are predictable.
+# From this length on, a radix sort keeps up with jnp even where comparisons are predictable.
 _LEAST_RADIX_ROW = 1 << 15
 _DIGIT_BITS = 11  # Three passes then cover 32 bits, and the counts fit the L1 cache.
 _HALF = np.uint64(32)
