@@ -44,6 +44,17 @@ def test_the_vector_kernels_race_the_xla_path_numpy_and_polars(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.simd
+def test_the_sorts_race_jnp_numpy_and_polars(tmp_path):
+    pytest.importorskip("polars")
+    small = ["--lengths", "9000", "--rounds", "1", "--only", r"(sort|counts), float64, .9000., few"]
+    python("-m", "benchmarks", *small, "--suites", "sorting", "--output", tmp_path)
+    speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
+    assert speedups["argsort, float64"].keys() == {"XLA path", "jnp", "numpy", "polars"}
+    assert speedups["unique with counts, float64"].keys() == {"XLA path", "jnp"}
+
+
+@pytest.mark.slow
+@pytest.mark.simd
 def test_their_scans_race_numba(tmp_path):
     pytest.importorskip("numba")
     small = ["--scan-elements", "65536", "--rounds", "1"]
