@@ -57,6 +57,17 @@ def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
     return lax.select(*broadcast_alike(condition, if_true, if_false))
 
 
+def batched_like(indices: Array, x: Array) -> Array:
+    """`x`, with every batch axis that vmap gives `indices`, if they are on an explicit mesh.
+
+    JAX can't work out the sharding of a gather from one array by a sharded batch of indices.
+    XLA removes this select, whose two sides are the same.
+    """
+    if not mesh_of([jax.typeof(indices)]).explicit_axes:
+        return x
+    return choose(indices.ravel()[:1].any(), x, x)
+
+
 def with_rank(x: Array, ndim: int) -> Array:
     """Adds or drops trailing axes of length 1, until `x` has `ndim` axes."""
     if x.ndim > ndim:

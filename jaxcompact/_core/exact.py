@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxcompact._core.broadcasts import via_float32
+from jaxcompact._core.broadcasts import batched_like, via_float32
 from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
 from jaxcompact._core.primitive import as_first_operand, batch_at
 from jaxcompact._core.types import as_bits, is_narrow_float, view
@@ -68,7 +68,7 @@ def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
     """`promises` are `unique_indices` or `indices_are_sorted`, which speed up the gradient."""
 
     def gather(x: Array, indices: Array) -> Array:
-        chosen = x.at[(*[slice(None)] * axis, indices)]
+        chosen = batched_like(indices, x).at[(*[slice(None)] * axis, indices)]
         return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False, **promises)
 
     return (move_exactly if promises.get("unique_indices") else copy_exactly)(gather, x, indices)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._core.broadcasts import batched_like
 from jaxcompact._core.exact import move_exactly
 from jaxcompact._core.jax_compat import ShapedArray, ad, register_jet
 from jaxcompact._core.plans import Call, Plan
@@ -95,6 +96,7 @@ def take_along(x: Array, indices: Array, axis: int) -> Array:
         along = (axis % x.ndim,)
         numbers = lax.GatherDimensionNumbers((), along, along, others, others)
         promises: Any = {"unique_indices": True, "mode": "promise_in_bounds"}
+        x = batched_like(indices, x)
         return lax.gather(x, indices[..., None], numbers, (1,) * x.ndim, **promises)
 
     return x if 0 in x.shape else move_exactly(gather, x, indices)

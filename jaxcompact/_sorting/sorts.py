@@ -225,7 +225,7 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     if not columns or not all(hasattr(x, "shape") for x in columns):
         raise TypeError(
             f"sort_by: keys must be an array, or a tuple or list of arrays, got {keys!r:.80}. "
-            "Convert a list of numbers with jnp.asarray."
+            "Pass several keys as a tuple, and convert a list of numbers with jnp.asarray."
         )
     labelled, tree = check_leaves("sort_by", "keys", keys)
     first_label, first = labelled[0]
@@ -249,8 +249,8 @@ def _check_descending(descending: Any, count: int) -> tuple[bool, ...]:
     flags = list(descending) if isinstance(descending, tuple | list) else [descending] * count
     if len(flags) != count or not all(isinstance(flag, bool | np.bool_) for flag in flags):
         raise ValueError(
-            f"sort_by: descending must be a Python bool, or one for each of the {count} keys, got "
-            f"{descending!r}"
+            "sort_by: descending must be a Python bool, or a tuple with one for each key, got "
+            f"{descending!r} for {count} key{'s' * (count > 1)}"
         )
     return tuple(map(bool, flags))
 

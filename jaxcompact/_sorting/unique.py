@@ -76,7 +76,7 @@ def unique(
         check_static_count("unique", "size", size)
     if not (isinstance(ar, Array | np.ndarray) and is_served(ar)) or 0 in (ar.size, size):
         return jnp.unique(ar, *wanted, axis, equal_nan=equal_nan, size=size, fill_value=fill_value)
-    ar = cast(Array, admit(ar))
+    ar, axis = cast(Array, admit(ar)), None if axis is None else operator.index(axis)
     if size is None:
         core.concrete_or_error(None, ar, f"The first argument of unique() is traced. {_SIZE_HINT}")
     with computing_known(ar) if size is None else contextlib.nullcontext():
@@ -91,7 +91,9 @@ def unique(
     inverse = (
         _inverse(order, is_first, ar.shape if axis is None else (-1,)) if wanted.inverse else None
     )
-    values = with_weak_type_of(ar, jnp.moveaxis(values, 0, axis) if axis else values)
+    values = jnp.moveaxis(values, 0, axis) if axis else values
+    if size is None or fill_value is None:  # In jnp, a fill makes the type strong.
+        values = with_weak_type_of(ar, values)
     others = [x for x in (index, inverse, counts) if x is not None]
     return (values, *others) if others else values
 

@@ -93,6 +93,19 @@ def test_each_subset_of_uniques_results_and_a_fill_for_each_column():
 
 
 @pytest.mark.slow
+def test_unique_with_a_fill_is_strongly_typed_and_takes_an_array_as_its_axis():
+    check("unique", jnp.full(3, 2.0), size=3, fill_value=0)
+    check("unique", np.eye(2), axis=np.array(1))
+
+
+@pytest.mark.slow
+def test_the_gradient_of_unique_reaches_each_first_occurrence():
+    for size in None, 2:
+        total = lambda x, size=size: jaxcompact.unique(x, size=size).sum()
+        assert_same(jax.grad(total)(np.float32([2, 1, 2])), np.float32([1, 1, 0]))
+
+
+@pytest.mark.slow
 def test_unique_compiles_nothing_for_a_new_count():
     draw = lambda most: jnp.asarray(RNG.integers(0, most, 5000, np.int32))
     jaxcompact.unique(draw(100), return_counts=True)
@@ -112,6 +125,7 @@ BAD = {
     "two shapes": lambda m: m.lexsort((GRID, GRID[0])),
     "unique of a list": lambda m: m.unique([1, 2]),
     "unique's axis": lambda m: m.unique(GRID, axis=2),
+    "two axes": lambda m: m.unique(GRID, axis=(0, 1)),
     "no size": lambda m: jax.jit(m.unique)(GRID),
     "a traced size": lambda m: jax.jit(lambda n: m.unique(GRID, size=n))(3),
     "nothing to pad with": lambda m: m.unique(GRID[:0], size=3),

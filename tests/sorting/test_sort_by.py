@@ -72,7 +72,7 @@ def test_a_batch_of_runs_has_offsets():
         ({"keys": np.int64([2**40])}, ValueError, "keys holds.*jax_enable_x64"),
         ({"values": {"a": KEYS[1:]}}, ValueError, r"the shape of values\['a'\] must start with"),
         ({"values": {"a": np.array(list("abcde"))}}, TypeError, r"values\['a'\] must have a dtype"),
-        ({"descending": [True, False]}, ValueError, "descending must be.*each of the 1 keys"),
+        ({"descending": [True, False]}, ValueError, "descending must be.*each key.*for 1 key$"),
         ({"descending": "yes"}, ValueError, "descending must be a Python bool"),
     ],
 )

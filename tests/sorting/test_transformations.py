@@ -114,6 +114,29 @@ def test_a_sharded_batch_needs_no_communication(how):
     assert_same(found, jax.vmap(functools.partial(every_sort, jnp))(x))
 
 
+SHARING = {
+    "values": lambda keys, shared: jaxcompact.sort_by(keys, shared),
+    "a descending key": lambda keys, shared: jaxcompact.sort_by((shared, keys), descending=True),
+    "a key of lexsort": lambda keys, shared: jaxcompact.lexsort([shared, keys], batch_size=1),
+    "a gradient": lambda keys, shared: jax.grad(lambda y: jaxcompact.sort_by((keys, y))[0][1][0])(
+        shared
+    ),
+    "grouped values": lambda keys, shared: jaxcompact.group_by(keys > 0, shared, num_groups=2),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHARING)
+def test_the_members_of_a_sharded_batch_share_an_array(name):
+    x = X.reshape(4, -1)
+    fn, shared = jax.vmap(SHARING[name], (0, None)), x[0].round()
+    with jax.set_mesh(mesh := mesh_named("explicit")):
+        compiled = jax.jit(fn).lower(shard(mesh, x, "i"), shared).compile()
+        found = compiled(shard(mesh, x, "i"), shared)
+    assert not collectives(compiled)
+    assert_same(found, fn(x, shared))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["sort", "argsort", "unique"])
 def test_a_sharded_sorted_axis_behaves_as_in_jnp(name):

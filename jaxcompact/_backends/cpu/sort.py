@@ -29,15 +29,18 @@ _HALF = np.uint64(32)
 
 def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
     first, *others = call.keys
-    if not (others or call.wants_indices or jnp.issubdtype(first.dtype, jnp.floating)):
-        return NextIsBest("XLA's sort of integers alone is as fast")
-    if call.length < _LEAST_MAPPED_ROW:
-        return NextIsBest("XLA's sort of a few keys is as fast")
     if call.length >= 2**32:
         return Refusal("an index must fit 32 bits")
     by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
+    has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in call.keys)
+    shares_words = any(x.dtype.itemsize <= 4 for x in call.keys)
+    is_ordered_by_index = bool(others) or call.wants_indices
+    if not (has_floats or (is_ordered_by_index and (by_digits or shares_words))):
+        return NextIsBest("XLA's sort of these integers is as fast")
+    if call.length < _LEAST_MAPPED_ROW:
+        return NextIsBest("XLA's sort of a few keys is as fast")
     run = functools.partial(by_single_keys, functools.partial(_sort_rows, by_digits))
-    needs_order = bool(others) or call.wants_indices or first.dtype.itemsize < 4
+    needs_order = is_ordered_by_index or first.dtype.itemsize < 4
     return Plan(run, "radix sort" if by_digits and needs_order else "XLA's sort, on integers")
 
 

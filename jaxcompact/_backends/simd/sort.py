@@ -8,7 +8,6 @@ Chunks and buckets fit a cache, so the row crosses memory twice.
 The kernels give all zeros one form, and all NaNs. A last pass restores those that had another.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +54,6 @@ def sort_rows(
     tuning: SimdTuning, keys: Array, index_dtype: np.dtype | None, stores_keys: bool
 ) -> tuple[Any, Any]:
     rows, length = keys.shape
-    tuning = dataclasses.replace(tuning, least_huge_page_bytes=tuning.least_huge_sort_bytes)
     row_lanes = next((lanes for lanes in SHORT_ROW_LANES if length <= lanes), None)
     kernel = SortPass(SortStep.ROWS, keys.dtype, index_dtype, stores_keys, row_lanes)
     grid = _choose_grid(kernel, rows, length, tuning)

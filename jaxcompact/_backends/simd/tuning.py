@@ -77,8 +77,6 @@ class SimdTuning:
     longest_whole_row_bytes: int = 1 << 20
     # Sorting a byte costs about as much as moving this many.
     sorted_byte_cost: int = 16
-    # A sort has several buffers, which glibc maps afresh as one if their sum is large.
-    least_huge_sort_bytes: int = 4 << 20
 
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
