@@ -18,9 +18,8 @@ from jaxcompact._core.types import view
 from jaxcompact._sorting.primitive import Sort, ordered_bits, take_along
 from jaxcompact._sorting.single_keys import by_single_keys
 
-_LEAST_MAPPED_ROW = (
-    4  # A shorter row takes so few comparisons that the passes to integers cost more.
-)
+# A shorter row takes so few comparisons that mapping its keys to integers costs more.
+_LEAST_MAPPED_ROW = 4
 # From this length on, a radix sort keeps up with jnp even where comparisons are predictable.
 _LEAST_RADIX_ROW = 1 << 15
 _DIGIT_BITS = 11  # Three passes then cover 32 bits, and the counts fit the L1 cache.
