@@ -34,7 +34,7 @@ from jaxcompact._core.primitive import (
     no_tangent,
     zero_terms,
 )
-from jaxcompact._core.producers import Producer
+from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._core.types import result_type, varying_axes, without_axis, x64_if_needed
 from jaxcompact._operators.program import Program
 
@@ -73,6 +73,8 @@ class ColumnCall(Call):
     moves_tested: bool = False
     # If not, XLA may compute the values within a gather, and then only those that are gathered.
     values_are_stored: bool = True
+    # They come from an array whose axes are in another order, as under vmap along a later axis.
+    values_are_reordered: bool = False
     with_total: bool = False  # whether a scatter returns the number of set flags after the columns
 
 
@@ -217,8 +219,12 @@ def _abstract_eval(
 
 
 def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) -> dict[str, Any]:
-    values: list[Any] = [c.values for c in Operands.from_list(layout, producers).columns]
-    return {"values_are_stored": all(x is None or x.is_stored for x in values)}
+    columns = Operands.from_list(layout, producers).columns
+    values: list[Any] = [c.values for c in columns if c.values is not None]
+    return {
+        "values_are_stored": all(x.is_stored for x in values),
+        "values_are_reordered": any(memory_order([x]) for x in values),
+    }
 
 
 def _jvp(

@@ -42,8 +42,10 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
     if _is_small(call, tuning):
         return TOO_SMALL
     has_values = any(column.values is not None for column in call.columns)
-    computes_dropped_rows = not call.values_are_stored and call.size < mask_length(call)
-    if has_values and (computes_dropped_rows or _suits_a_gather(call, tuning)):
+    # A kernel needs computed values stored. That pays only for narrow rows that may all be kept.
+    pays_to_store = call.size >= mask_length(call) and _widest(call) <= tuning.widest_stored_bytes
+    can_read = call.values_are_stored or pays_to_store
+    if has_values and (not can_read or _suits_a_gather(call, tuning)):
         if mask_length(call) <= tuning.short_gathered_row:
             return NextIsBest("one fusion gathers from so short a row, and stores no index")
         find_and_gather = functools.partial(scatter_and_gather, tuning)
@@ -54,15 +56,19 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
 def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
     if _is_small(call, tuning):
         return TOO_SMALL
-    fills = (column.fill for column in call.columns)
-    widest = max(math.prod(x.shape[len(call.counted.batch) :]) * x.dtype.itemsize for x in fills)
-    if _suits_a_gather(call, tuning) or widest > tuning.widest_expanded_bytes:
+    if _suits_a_gather(call, tuning) or _widest(call) > tuning.widest_expanded_bytes:
         return NextIsBest("XLA's gather moves these values faster")
     # A backward pass has no flags. XLA has stored its forward values, which are as large.
     is_computed = not call.values_are_stored and call.counted.flags is not None
     if is_computed and sum(nbytes(c.values) for c in call.columns) > tuning.most_computed_bytes:
         return NextIsBest("XLA's gather computes the values, and stores none")
     return Plan(functools.partial(expand, tuning), "kernel")
+
+
+def _widest(call: ColumnCall) -> int:
+    """The bytes of a row, in the column that has the most."""
+    fills = (column.fill for column in call.columns)
+    return max(math.prod(x.shape[len(call.counted.batch) :]) * x.dtype.itemsize for x in fills)
 
 
 def _is_small(call: ColumnCall, tuning: SimdTuning) -> bool:
@@ -79,7 +85,8 @@ def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
     flags = mask_length(call)
     is_packed = any(jax.dtypes.itemsize_bits(c.fill.dtype) < 8 for c in call.columns)
     is_sparse = flags >= call.size * tuning.shared_flags_per_slot
-    searches_once = bool(call.copied_axes) and (is_sparse or flags <= tuning.few_shared_flags)
+    is_short = flags <= tuning.few_shared_flags
+    searches_once = bool(call.copied_axes) and (is_sparse or is_short or call.values_are_reordered)
     return is_packed or call.is_transposed or searches_once
 
 

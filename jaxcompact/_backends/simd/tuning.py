@@ -19,6 +19,8 @@ class SimdTuning:
     few_shared_flags: int = 32
     # So it does from this many shared flags per slot on, where searching is most of the work.
     shared_flags_per_slot: int = 16
+    # XLA's gather moves wider rows as fast as a kernel, so storing computed ones first only costs.
+    widest_stored_bytes: int = 32
     # XLA's expand computes its values as it goes. A kernel has them stored, up to this many bytes.
     most_computed_bytes: int = 10**6
     # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.

@@ -71,6 +71,19 @@ def test_dropped_rows_of_a_table_are_never_stored(share):
     assert scratch(lookup, Spec((rows,), np.int32), Spec((1000, 1024), np.float32)) < 8 * rows
 
 
+def test_wide_computed_rows_are_not_stored_even_if_all_may_be_kept():
+    keep_any = lambda mask, x: jaxcompact.compress(mask, abs(x), axis=0, size=len(x))
+    assert scratch(keep_any, MASK, Spec((MASK.size, 64), np.float32)) < 16 * MASK.size
+    assert last_path(keep_any, MASK, X) == ("simd", MOVED)
+
+
+def test_columns_that_share_a_mask_are_not_transposed():
+    by_columns = jax.vmap(functools.partial(jaxcompact.compress, size=400), (None, 1), 1)
+    mask, x = MASK[:400], X.reshape(400, 50)
+    assert scratch(by_columns, mask, x) < x.size
+    assert_same(jax.jit(by_columns)(mask, x), compacted(mask, x, 400, 0))
+
+
 @pytest.mark.parametrize(
     "fn",
     [
