@@ -3,14 +3,24 @@
 import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 import jaxcompact
 from benchmarks.harness.race import OURS
 from benchmarks.hunt.jobs import Job, log_uniform, pick, shape_of
-from benchmarks.suites.sorting import SPREADS, draw_keys
 
+SPREADS = "uniform", "normal", "few-valued", "sorted"
+_FEW = 16  # the distinct keys of a few-valued array
 _DTYPES = "float32", "float32", "int32", "int32", "float64", "bfloat16", "int8"
+
+
+def draw_keys(rng, spread, shape, dtype):
+    scale = np.iinfo(dtype).max / 8 if jnp.issubdtype(dtype, jnp.integer) else 1
+    if spread == "few-valued":
+        return rng.choice(draw_keys(rng, "uniform", _FEW, dtype), shape)
+    keys = scale * (rng.standard_normal(shape) if spread == "normal" else rng.random(shape))
+    return (np.sort(keys) if spread == "sorted" else keys).astype(dtype)
 
 
 def _by_key(module, keys, values):

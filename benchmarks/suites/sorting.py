@@ -14,20 +14,11 @@ import numpy as np
 
 import jaxcompact
 from benchmarks.harness.race import OURS, Case, Contender, jitted
+from benchmarks.hunt.sorts import SPREADS, draw_keys
 from benchmarks.suites.simd import both_paths
 
 DTYPES = "int32", "float32", "int64", "float64"
-SPREADS = "uniform", "normal", "few-valued", "sorted"
 _ROW_LENGTHS = 8, 64, 512, 4096
-_FEW = 16
-
-
-def draw_keys(rng, spread, shape, dtype):
-    scale = np.iinfo(dtype).max / 8 if jnp.issubdtype(dtype, jnp.integer) else 1
-    if spread == "few-valued":
-        return rng.choice(draw_keys(rng, "uniform", _FEW, dtype), shape)
-    keys = scale * (rng.standard_normal(shape) if spread == "normal" else rng.random(shape))
-    return (np.sort(keys) if spread == "sorted" else keys).astype(dtype)
 
 
 def cases(settings, _peers):

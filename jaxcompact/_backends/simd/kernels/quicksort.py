@@ -50,7 +50,7 @@ _DEEPEST = 64  # The shorter side is sorted first, so each waiting range is twic
 _MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407
 
 
-class Place(NamedTuple):
+class WordAddress(NamedTuple):
     """Where words lie."""
 
     address: Int
@@ -66,17 +66,19 @@ class Words:
         # The network has half of the registers for its words. AVX-512 has 32, and the others 16.
         self.most_vectors = (16 if register_bytes == 64 else 8) // kind.parts
 
-    def room(self, count: int) -> Place:
-        return Place(room_on_stack(count * self.kind.bytes), as_int(count * self.kind.width))
+    def room(self, count: int) -> WordAddress:
+        return WordAddress(room_on_stack(count * self.kind.bytes), as_int(count * self.kind.width))
 
-    def at(self, place: Place, index: IntLike) -> Place:
+    def at(self, place: WordAddress, index: IntLike) -> WordAddress:
         return place._replace(address=place.address + index * self.kind.width)
 
-    def addresses(self, place: Place, index: IntLike) -> list[Int]:
+    def addresses(self, place: WordAddress, index: IntLike) -> list[Int]:
         first = self.at(place, index).address
         return [first + place.part_step * part for part in range(self.kind.parts)]
 
-    def load(self, place: Place, index: IntLike, lanes: "int | Numbers | None" = None) -> Word:
+    def load(
+        self, place: WordAddress, index: IntLike, lanes: "int | Numbers | None" = None
+    ) -> Word:
         """`lanes` is a number or a mask. A lane that it leaves out holds the greatest word."""
         greatest = np.iinfo(self.dtype).max
         return [
@@ -84,23 +86,23 @@ class Words:
             for x in self.addresses(place, index)
         ]
 
-    def store(self, place: Place, index: IntLike, word: Word, lanes: Any = None) -> None:
+    def store(self, place: WordAddress, index: IntLike, word: Word, lanes: Any = None) -> None:
         for address, part in zip(self.addresses(place, index), word, strict=True):
             store_lanes(address, part, lanes)
 
-    def copy(self, to: Place, source: Place, count: IntLike) -> None:
+    def copy(self, to: WordAddress, source: WordAddress, count: IntLike) -> None:
         for addresses in zip(self.addresses(to, 0), self.addresses(source, 0), strict=True):
             copy(*addresses, count * self.kind.width)
 
-    def sort(self, place: Place, count: Int) -> None:
+    def sort(self, place: WordAddress, count: Int) -> None:
         call_at(as_int(self._link(WordRoutine(self.kind, partitions=False))), *place, count, 0, 0)
 
-    def partition(self, place: Place, count: Int, pivot: Place) -> Int:
+    def partition(self, place: WordAddress, count: Int, pivot: WordAddress) -> Int:
         """Moves the words that are less than the pivot to the front, and returns their number."""
         routine = self._link(WordRoutine(self.kind, partitions=True))
         return call_at(as_int(routine), *place, count, *pivot)
 
-    def are_sorted(self, place: Place, count: Int) -> Condition:
+    def are_sorted(self, place: WordAddress, count: Int) -> Condition:
         """On unsorted words it stops at once."""
         checked, is_sorted = Variable(0), Variable(1)
         with while_(lambda: (checked + 1 < count) & (is_sorted != 0)):
@@ -117,14 +119,14 @@ def is_less(a: Word, b: Word) -> Numbers:
 
 
 def run_routine(routine: WordRoutine, words: Words, arguments: Sequence[Int]) -> None:
-    place, count, pivot = Place(*arguments[:2]), arguments[2], Place(*arguments[3:])
+    place, count, pivot = WordAddress(*arguments[:2]), arguments[2], WordAddress(*arguments[3:])
     if routine.partitions:
         return_(_partition(words, place, count, pivot))
     else:
         _quicksort(words, place, count)
 
 
-def _quicksort(words: Words, place: Place, count: Int) -> None:
+def _quicksort(words: Words, place: WordAddress, count: Int) -> None:
     longest = words.most_vectors * words.lanes
     with if_(count > longest), if_(words.are_sorted(place, count)):
         return_(0)
@@ -153,7 +155,7 @@ def _quicksort(words: Words, place: Place, count: Int) -> None:
         stop.set(load(entry + FIELD_BYTES))
 
 
-def _choose_pivot(words: Words, place: Place, count: Int, seed: Variable) -> Place:
+def _choose_pivot(words: Words, place: WordAddress, count: Int, seed: Variable) -> WordAddress:
     """The median of the lanes' medians, of three vectors from random places."""
     vectors = []
     for _ in range(3):
@@ -166,7 +168,7 @@ def _choose_pivot(words: Words, place: Place, count: Int, seed: Variable) -> Pla
     return words.at(room, words.lanes // 2)
 
 
-def _skip_copies(words: Words, place: Place, count: Int, least: Place) -> Int:
+def _skip_copies(words: Words, place: WordAddress, count: Int, least: WordAddress) -> Int:
     """Moves the copies of the least word to the front, and returns their number."""
     last_part = words.addresses(least, 0)[-1]
     value = load(last_part, words.kind.width)
@@ -175,7 +177,7 @@ def _skip_copies(words: Words, place: Place, count: Int, least: Place) -> Int:
     return select(is_greatest, count, words.partition(place, count, least))
 
 
-def _partition(words: Words, place: Place, count: Int, pivot: Place) -> Int:
+def _partition(words: Words, place: WordAddress, count: Int, pivot: WordAddress) -> Int:
     """Each vector is stored at both ends, with its lesser words first. Those stay at the front.
 
     A block from each end is set aside first, which makes room for the spare lanes. Reading always
@@ -228,7 +230,7 @@ def _partition(words: Words, place: Place, count: Int, pivot: Place) -> Int:
     return front.now()
 
 
-def _sort_short_range(words: Words, place: Place, count: Int, vectors: int) -> None:
+def _sort_short_range(words: Words, place: WordAddress, count: Int, vectors: int) -> None:
     """By the smallest network that holds `count` words, of at most `vectors`."""
     lanes, whole = words.lanes, vectors // 2
 

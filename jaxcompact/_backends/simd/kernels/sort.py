@@ -32,7 +32,13 @@ from jaxcompact._backends.simd.code.vectors import (
     store_lanes,
     store_numbers,
 )
-from jaxcompact._backends.simd.kernels.quicksort import Place, Word, Words, by_network, is_less
+from jaxcompact._backends.simd.kernels.quicksort import (
+    Word,
+    WordAddress,
+    Words,
+    by_network,
+    is_less,
+)
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.task import IntegerRow
 from jaxcompact._backends.simd.records import SortBuffers, SortGrid
@@ -153,13 +159,13 @@ class SortKernel:
                     cursor += matches
                 store_numbers(to, key)
 
-    def _whole(self, buffer: Int) -> Place:
+    def _whole(self, buffer: Int) -> WordAddress:
         """For a buffer that has a word for each key of each row."""
-        return Place(buffer, self._grid.rows * self._grid.length * self._words.kind.width)
+        return WordAddress(buffer, self._grid.rows * self._grid.length * self._words.kind.width)
 
-    def _splitters(self, row: Int) -> Place:
+    def _splitters(self, row: Int) -> WordAddress:
         size = self._grid.buckets * self._grid.oversampling * self._words.kind.width
-        return Place(self._buffers.splitters + row * size, self._grid.rows * size)
+        return WordAddress(self._buffers.splitters + row * size, self._grid.rows * size)
 
     def _offsets(self, chunk: Int) -> IntegerRow:
         """Where each bucket starts within a chunk. The chunks are numbered across the rows."""
@@ -169,14 +175,14 @@ class SortKernel:
     def _chunk_start(self, chunk: Int) -> Int:
         return chunk * self._grid.length // self._grid.chunks
 
-    def _room_for(self, first: Int, count: Int) -> Place:
+    def _room_for(self, first: Int, count: Int) -> WordAddress:
         """The stack if they fit, since that stays in the cache and takes no fresh pages."""
         words, has_index = self._words, self._kernel.index_dtype is not None
         buffer = self._buffers.spare if has_index else self._buffers.sorted_keys
         cases = zip(
             words.room(words.kind.on_stack), words.at(self._whole(buffer), first), strict=True
         )
-        return Place(*(select(count <= words.kind.on_stack, *pair) for pair in cases))
+        return WordAddress(*(select(count <= words.kind.on_stack, *pair) for pair in cases))
 
     def _each_vector(self, count: Int, visit: Callable[[Int, Any], None]) -> None:
         """Calls `visit(index, lanes)`. For the last vector, `lanes` is a mask."""
@@ -186,7 +192,7 @@ class SortKernel:
         with if_(whole < count):
             visit(whole, first_lanes(count - whole, self._words.dtype, lanes))
 
-    def _pack(self, to: Place, row: Int, start: Int, count: Int) -> Int:
+    def _pack(self, to: WordAddress, row: Int, start: Int, count: Int) -> Int:
         """Returns 1 if some key can't be recovered from its word, and else 0."""
         altered = ValueVariable(Numbers.full(0, self._key_bits, self._words.lanes))
 
@@ -201,7 +207,7 @@ class SortKernel:
     def _lost_bits(self, keys: Numbers) -> Numbers:
         return keys ^ (self._as_key(self._ordered(keys)) if self._kernel.alters_keys else keys)
 
-    def _unpack(self, source: Place, first: Int, count: Int) -> None:
+    def _unpack(self, source: WordAddress, first: Int, count: Int) -> None:
         def unpack(k: Int, lanes: Any) -> None:
             self._store_results(first + k, self._words.load(source, k, lanes), lanes)
 
