@@ -176,11 +176,11 @@ def test_gradients_of_scans(build, name):
 @on_one_device
 def test_the_gradient_of_a_reduction(build):
     (x,), offsets = draw("cumprod", 300, 8), np.arange(0, 2401, 8, np.int32)
-    product = lambda x: jaxcompact.segment_reduce(jnp.multiply, x.ravel(), offsets, init=1)
-    gradient = lambda x: jax.vjp(product, x)[1](np.ones(300, np.float32))[0]
+    product = lambda x, at: jaxcompact.segment_reduce(jnp.multiply, x.ravel(), at, init=1)
+    gradient = jax.grad(lambda *args: product(*args).sum())
     cotangents = np.broadcast_to(np.arange(8) == 7, x.shape)
     references = (serial_gradient("cumprod", [x], cotangents, t) for t in (np.float32, EXACT))
-    assert_finite_where_serial(build(gradient, x)(x), *references)
+    assert_finite_where_serial(build(gradient, x, offsets)(x, offsets), *references)
 
 
 @everywhere

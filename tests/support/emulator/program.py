@@ -24,7 +24,10 @@ _KERNEL_CONFIG = re.compile(r'mhlo\.backend_config = \{(?:"[^"]*"|[^"{}])*\}')
 
 
 class EmulatedProgram:
-    """`fn`, compiled for the shapes of `args` and callable on NumPy arrays."""
+    """`fn`, compiled for the shapes of `args` and callable on NumPy arrays.
+
+    Pass `fn` its large arrays. JAX 0.12.1 turns those that it closes over into hidden arguments.
+    """
 
     def __init__(self, fn, *args, sm=SM):
         self.compiled = compiler.compile_for(sm, fn, *args)
