@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcompact._core.auto_mesh.callback import has_jobs
 from jaxcompact._core.choice import Choice, recording_choices
 from jaxcompact._core.known import assuming_sizes
 
@@ -13,9 +14,8 @@ from jaxcompact._core.known import assuming_sizes
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """A table of the path that each jaxcompact primitive in `fn` takes on these arguments.
 
-    `fn` is traced and lowered under the current `options`, but neither compiled nor run. A
-    backend may compile small programs of its own: a CPU to see whether a loop is native, and a GPU
-    or a TPU for the first check of its kernels.
+    `fn` is traced and lowered under the current `options`, but not run. Only on an auto mesh is it
+    compiled, and the table shows the shards. A backend may compile small checks of its own.
 
     Args:
         fn: any function that `jax.jit` accepts. Its jaxcompact calls may leave out `size`.
@@ -55,7 +55,9 @@ def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Cho
 
     # A new token each time, so that inner jitted functions are traced anew as well.
     with assuming_sizes(object()), recording_choices() as choices:
-        jax.jit(call).lower(arrays)
+        lowered = jax.jit(call).lower(arrays)
+        if has_jobs(lowered):  # XLA must say what the shards are before their plans are chosen.
+            lowered.compile()
     return list(dict.fromkeys(choices))
 
 

@@ -1,10 +1,13 @@
-"""Bytes communicated and memory per device along a sharded axis, from the compiled programs.
+"""Calls on meshes of CPU devices: JAX_PLATFORMS=cpu python -m benchmarks.suites.sharding PART
 
-JAX_PLATFORMS=cpu python -m benchmarks.suites.sharding  (--time also races them on small inputs)
+costs:   bytes communicated and memory per device along a sharded axis, from the compiled programs
+batches: a sharded batch on an auto mesh, raced against a hand-written shard_map
+random:  random calls with random shardings, checked and raced against the portable path
 """
 
 import argparse
-import functools
+import secrets
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +17,10 @@ from jax.sharding import AxisType
 import jaxcompact
 from benchmarks.harness.race import OURS, Case, jitted, race
 from devtools.hlo import collectives, peak_bytes
-from devtools.sharded_calls import CALLS, compile_call, sharded_over
+from devtools.random_shardings import NAMES, draw_call
+from devtools.sharded_calls import BATCHED_CALLS, CALLS, batch_of, compile_call, sharded_over
 from devtools.tables import table
+from jaxcompact._core.options import Options
 
 
 def costs(length, size):
@@ -28,28 +33,59 @@ def costs(length, size):
     return table(["call", "devices", "bytes in collectives", "jnp", "peak MB", "jnp"], rows)
 
 
-def times_on_an_auto_mesh(shape=(32, 2048)):
-    """jnp's time over jaxcompact's on two devices, with the batch or the searched axis sharded."""
-    x = np.random.default_rng(0).integers(0, 4, shape).astype(np.float32)
-    rows = []
-    for name, call in CALLS.items():
-        ratios = []
-        for data, over in (x, jax.vmap), (x.ravel(), lambda fn: fn):
-            args = jax.device_put((data < 2, data), sharded_over(2, AxisType.Auto))
-            calls = (functools.partial(call, m, data.shape[-1] // 2) for m in (jaxcompact, jnp))
-            ours, theirs = (jitted(over(fn), *args) for fn in calls)
-            case = Case(name, "", jax.device_get(theirs.call()), {OURS: ours, "jnp": theirs})
-            times = race(case, rounds=9)["wall_ms"]
-            ratios.append(f"{times['jnp'] / times[OURS]:.2f}")
-        rows.append([name, *ratios])
-    return table(["call", "sharded batch", "sharded axis"], rows)
+def batches(shapes=((512, 8192), (16, 262_144), (32_768, 128)), rounds=15):
+    """Our time over the shard_map's, on two devices."""
+    sharding, rows = sharded_over(2, AxisType.Auto), []
+    for name, fn in BATCHED_CALLS.items():
+        by_hand = jax.shard_map(fn, mesh=sharding.mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+        ratios, sent = [], 0
+        for shape in shapes:
+            args = jax.device_put(batch_of(*shape), sharding)
+            contenders = {OURS: jitted(fn, *args), "shard_map": jitted(by_hand, *args)}
+            expected = jax.device_get(contenders["shard_map"].call())
+            times = race(Case(name, "", expected, contenders, _are_close), rounds)["wall_ms"]
+            ratios.append(f"{times[OURS] / times['shard_map']:.2f}")
+            sent += sum(collectives(jax.jit(fn).lower(*args).compile()))
+        rows.append([name, *ratios, str(sent)])
+    return table(["call", *(f"{b:,} x {n:,}" for b, n in shapes), "bytes in collectives"], rows)
+
+
+def _are_close(found, expected):
+    return np.allclose(found, expected, rtol=1e-4)
+
+
+def random_calls(seed, cases, only=None, rounds=7):
+    """Prints each call's speed over the portable path's, and returns a summary."""
+    speedups = []
+    for number in only or range(cases):
+        rng = np.random.default_rng([seed, number])
+        call = draw_call(rng, NAMES[number % len(NAMES)], elements=10 ** rng.uniform(3.5, 5.5))
+        leaves = lambda *args, call=call: jax.tree.leaves(call.fn(*args))
+        contenders = {
+            OURS: jitted(leaves, *call.args),
+            "portable": jitted(leaves, *call.args, options=Options(candidates=())),
+        }
+        times = race(Case("", call.label, call.in_numpy(), contenders), rounds)["wall_ms"]
+        speedups.append(times["portable"] / times[OURS])
+        print(f"{number}: {speedups[-1]:.2f}x, {times[OURS]:.2f} ms, {call.label}", flush=True)
+    return (
+        f"Seed {seed}: all {len(speedups)} are right. The geometric mean is "
+        f"{statistics.geometric_mean(speedups):.2f}x, and the least {min(speedups):.2f}x. "
+        f"{sum(speedup < 0.8 for speedup in speedups)} are under 0.8x."
+    )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.suites.sharding", description=__doc__)
-    parser.add_argument("--time", action="store_true")
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("part", choices=["costs", "batches", "random"])
+    parser.add_argument("--seed", type=int, default=secrets.randbelow(10_000))
+    parser.add_argument("--cases", type=int, default=200)
+    parser.add_argument("--only", type=int, nargs="+", help="the numbers of random cases")
+    settings = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
-    timed = parser.parse_args().time
-    print(costs(length=1 << 26, size=1 << 20))
-    if timed:
-        print(f"\n{times_on_an_auto_mesh()}")
+    parts = {
+        "costs": lambda: costs(length=1 << 26, size=1 << 20),
+        "batches": batches,
+        "random": lambda: random_calls(settings.seed, settings.cases, settings.only),
+    }
+    print(parts[settings.part]())

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import race, report
+from benchmarks.suites import sharding
 from devtools.processes import python
 
 
@@ -80,8 +81,14 @@ def test_report_gives_ratios_and_allows_for_absent_peers():
 
 @pytest.mark.sweep
 def test_the_report_of_costs():
-    table = python("-m", "benchmarks.suites.sharding", JAX_PLATFORMS="cpu")
+    table = python("-m", "benchmarks.suites.sharding", "costs", JAX_PLATFORMS="cpu")
     assert "| cumsum | 8 | 32 |" in table
+
+
+@pytest.mark.slow
+def test_the_races_on_meshes():
+    assert "| argsort |" in sharding.batches(shapes=[(2, 64)], rounds=1)
+    assert "all 2 are right" in sharding.random_calls(seed=0, cases=2, rounds=1)
 
 
 @pytest.mark.simd

@@ -49,17 +49,23 @@ class PallasBackend(Backend, abc.ABC):
     def check_devices(self, devices: Sequence[Any], insisted: bool) -> Refusal | None:
         """Why the kernels can't run on `devices`, or None. `insisted` means backend="pallas"."""
 
+    def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
+        return self._check_site(devices, switches) or why_kernels_fail(type(self))
+
     def plan_on(
         self, devices: Sequence[Any] | None, call: Call, switches: Switches
     ) -> Plan[Any] | Refusal:
+        answer = self._check_site(devices, switches) or self.plan(call)
+        if isinstance(answer, Refusal):
+            return answer
+        return why_kernels_fail(type(self)) or answer  # last, since it imports Pallas
+
+    def _check_site(self, devices: Sequence[Any] | None, switches: Switches) -> Refusal | None:
         if under_compile_time_eval():
             return Refusal("kernels can't be traced under jax.ensure_compile_time_eval")
         if devices is None:
             return Refusal("the device that will run an exported program is unknown")
-        answer = self.check_devices(devices, switches.backend == "pallas") or self.plan(call)
-        if isinstance(answer, Refusal):
-            return answer
-        return why_kernels_fail(type(self)) or answer  # last, since it imports Pallas
+        return self.check_devices(devices, switches.backend == "pallas")
 
 
 class WrongAnswer(Exception):

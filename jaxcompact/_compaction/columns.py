@@ -20,13 +20,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._compaction.tile_count import Counted, Flags, count_separately
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels
 from jaxcompact._core.broadcasts import also_sharded_like
 from jaxcompact._core.jax_compat import ShapedArray, ad, pe, register_batching, register_jet
 from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Call
-from jaxcompact._core.primitive import (
+from jaxcompact._core.primitive import PlannedPrimitive
+from jaxcompact._core.producers import Producer, memory_order
+from jaxcompact._core.rules import (
     Narrowed,
-    PlannedPrimitive,
     Series,
     batch_at,
     drop_unused_results,
@@ -34,7 +36,6 @@ from jaxcompact._core.primitive import (
     no_tangent,
     zero_terms,
 )
-from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._core.types import result_type, varying_axes, without_axis, x64_if_needed
 from jaxcompact._operators.program import Program
 
@@ -153,8 +154,11 @@ class Operands:
         return [by_the_mask or any(map(is_marked, own)) for own in self.by_result]
 
 
-def define_column_primitive(step: str, make_call: Callable[..., Call]) -> PlannedPrimitive:
-    primitive = PlannedPrimitive(step, _abstract_eval, make_call, inspect=_inspect)
+def define_column_primitive(
+    step: str, make_call: Callable[..., Call], expands: bool
+) -> PlannedPrimitive:
+    label_axes = functools.partial(_label_axes, expands)
+    primitive = PlannedPrimitive(step, _abstract_eval, make_call, label_axes, inspect=_inspect)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     register_batching(primitive, functools.partial(_batch, primitive))
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
@@ -216,6 +220,28 @@ def _abstract_eval(
 
     results = list(map(moved, types.columns))
     return [*results, without_axis(types.ends, -1)] if types.with_total else results
+
+
+def _label_axes(
+    expands: bool,
+    operands: Sequence[ShapedArray],
+    results: Sequence[ShapedArray],
+    *,
+    layout: OperandLayout,
+    **_: Any,
+) -> list[Labels]:
+    """The mask's axis is that of a scatter's values, and of an expand's results."""
+    types = Operands.from_list(layout, operands)
+    batch = tuple(range(types.words.ndim - 1))
+    of_values, of_results = (None, WORKING) if expands else (WORKING, None)
+    flags = [(*batch, WORKING), *[batch] * (len(types.flags) - 1)] if types.flags else []
+    by_result, labels = [], []
+    for k, own in enumerate(types.by_result):
+        row = [(k, axis) for axis in range(len(batch), own[-1].ndim)] if own else []
+        by_result.append([(*batch, of_values, *row), (*batch, *row)][2 - len(own) :])
+        labels.append((*batch, of_results, *row) if own else batch)
+    whole = (*batch, None)
+    return [*Operands(whole, whole, flags, by_result, None).as_list(), *labels]
 
 
 def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) -> dict[str, Any]:

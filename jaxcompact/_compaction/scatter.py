@@ -194,7 +194,7 @@ def _filled_by_expand(counted: Counted, rows: int, **params: Any) -> Array:
     return bind_columns(expand_p, counted, [probe], **params)[0]
 
 
-scatter_p = define_column_primitive("scatter", _scatter_call)
-expand_p = define_column_primitive("expand", _expand_call)
+scatter_p = define_column_primitive("scatter", _scatter_call, expands=False)
+expand_p = define_column_primitive("expand", _expand_call, expands=True)
 ad.primitive_transposes[scatter_p] = functools.partial(_transpose, expand_p, _filled_by_scatter)
 ad.primitive_transposes[expand_p] = functools.partial(_transpose, scatter_p, _filled_by_expand)

@@ -1,17 +1,34 @@
-"""Moves columns by a sharded mask. Only totals and the selected rows pass between devices."""
+"""Moves columns by a sharded mask. Only totals and the selected rows pass between devices.
+
+On an auto mesh each step learns for itself that the mask is sharded. Tile count then replicates its
+words. A scatter or an expand counts its own shard again, and if nothing reads those words, XLA
+drops them.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jaxcompact._compaction.columns import Column
-from jaxcompact._compaction.scatter import expand, scatter
-from jaxcompact._compaction.tile_count import Counted, Flags, count_flags, count_separately
+from jaxcompact._compaction.columns import Column, ColumnCall
+from jaxcompact._compaction.scatter import Expand, expand, expand_p, scatter, scatter_p
+from jaxcompact._compaction.tile_count import (
+    WORD,
+    Counted,
+    Flags,
+    TileCount,
+    count_flags,
+    count_separately,
+    count_tiles,
+    tile_count_p,
+)
+from jaxcompact._core.broadcasts import over_batch
 from jaxcompact._core.jax_compat import (
     ShapedArray,
     ad,
@@ -21,8 +38,8 @@ from jaxcompact._core.jax_compat import (
     register_jet,
     xla,
 )
-from jaxcompact._core.shards import Shards, replicated
-from jaxcompact._core.types import broadcast_sharded, spec_of, view, without_axis
+from jaxcompact._core.shards import Exchange, OwnShard, Shards
+from jaxcompact._core.types import broadcast_sharded, index_dtype, spec_of, view, without_axis
 
 
 @jax.tree_util.register_dataclass
@@ -43,7 +60,7 @@ class ShardedSelection:
             of_each_shard = count_separately(
                 Flags(x, tuple(s[None] for s in flags.scalars), flags.test)
             )
-            return cls(of_each_shard, replicated(of_each_shard.total, 0), shards, x.shape[1])
+            return cls(of_each_shard, shards.gather(of_each_shard.total), shards, x.shape[1])
 
     @property
     def length(self) -> int:
@@ -63,8 +80,13 @@ class ShardedSelection:
                 Column(rows, jnp.zeros_like(column.fill)[None])
                 for rows, column in zip(own, columns, strict=True)
             ]
-            merged = list(map(merge, expand(self._from_offset(size), among_zeros, size)))
+            merged = list(map(self._merge, expand(self._from_offset(size), among_zeros, size)))
             return [*merged, self.total] if with_total else merged
+
+    def _merge(self, rows: Array) -> Array:
+        if isinstance(self.shards, OwnShard):
+            return _sum_bits(rows[0], self.shards.add_up)
+        return merge(rows)
 
     def _scatter_each_shard(
         self, columns: Sequence[Column], size: int, is_transposed: bool
@@ -118,19 +140,20 @@ def merge(shards: Array) -> Array:
     return merge_p.bind(shards)
 
 
-def _sum_bits(x: Array) -> Array:
+def _sum_bits(x: Array, add_up: Callable[[Array], Array]) -> Array:
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        return lax.complex(_sum_bits(x.real), _sum_bits(x.imag))
+        return lax.complex(_sum_bits(x.real, add_up), _sum_bits(x.imag, add_up))
     if x.dtype == jnp.bool_:
-        return _sum_bits(x.astype(jnp.uint8)) != 0
+        return _sum_bits(x.astype(jnp.uint8), add_up) != 0
     bits = view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
     whole_bytes = bits.astype(f"uint{8 * x.dtype.itemsize}")
-    return view(lax.reduce_sum(whole_bytes, (0,)).astype(bits.dtype), x.dtype)
+    return view(add_up(whole_bytes).astype(bits.dtype), x.dtype)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
     with jax.enable_x64(True):
-        return mlir.lower_fun(_sum_bits, multiple_results=False)(ctx, x)
+        over_shards = functools.partial(_sum_bits, add_up=lambda bits: lax.reduce_sum(bits, (0,)))
+        return mlir.lower_fun(over_shards, multiple_results=False)(ctx, x)
 
 
 def _transpose(cotangent: Array, x: Any) -> list[Array]:
@@ -149,3 +172,68 @@ mlir.register_lowering(merge_p, _lower)
 ad.deflinear2(merge_p, _transpose)
 register_batching(merge_p, _batch)
 register_jet(merge_p, lambda primals, series: (merge(*primals), list(map(merge, *series))))
+
+
+def _plan_tile_count(call: TileCount, shards: int) -> Exchange | None:
+    return None if call.flags.x.shape[-1] % shards else _count_own_shard
+
+
+def _count_own_shard(shard: OwnShard, call: TileCount) -> list[Array]:
+    """Gathers the packed words, or the flags if a word would span two shards."""
+    flags, axis = call.flags, call.flags.x.ndim - 1
+    if flags.x.shape[-1] % WORD:
+        return tile_count_p.apply(shard.gather(flags.as_bytes(), axis), test=None, dtype=call.dtype)
+    own, _ = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=call.dtype)
+    words = shard.gather(own, axis)
+    return [words, count_tiles(words, call)]
+
+
+def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
+    lengths = _lengths_of_mask(call)
+    if len(lengths) != 1 or (length := min(lengths)) % shards:
+        return None
+    if isinstance(call, Expand):
+        return _move_own_shard
+    # An all-reduce moves each byte of the results twice, and a gather each of the inputs' once.
+    row_bytes = lambda fill: math.prod(fill.shape[len(call.counted.batch) :]) * fill.dtype.itemsize
+    of_results = call.size * sum(row_bytes(fill) for _, fill in call.columns)
+    of_values = length * sum(row_bytes(fill) for x, fill in call.columns if x is not None)
+    return _move_own_shard if 2 * of_results < of_values + length / 8 else None
+
+
+def _lengths_of_mask(call: ColumnCall) -> set[int]:
+    """What the arrays along the mask's axis say of its length. The words don't tell it exactly."""
+    flags, axis = call.counted.flags, len(call.counted.batch)
+    values = (column.rows(axis) for column in call.columns if column.values is not None)
+    lengths = {call.size} if isinstance(call, Expand) else set(values)
+    return lengths | {flags.x.shape[-1]} if flags else lengths
+
+
+def _move_own_shard(shard: OwnShard, call: ColumnCall) -> list[Array]:
+    (words, ends, flags), batch = call.counted, call.counted.batch
+    if isinstance(call, Expand):
+        call = dataclasses.replace(call, size=call.size // shard.count)
+
+    def of_member(flags: Flags, columns: Sequence[Column]) -> list[Array]:
+        selection = ShardedSelection.of(flags, shard)
+        if isinstance(call, Expand):
+            return selection.expand(columns)
+        return selection.scatter(columns, call.size, call.with_total, call.is_transposed)
+
+    with jax.enable_x64(ends.dtype == np.int64):  # The counts' dtype follows this setting.
+        flags = flags or _own_flags(shard, words, *_lengths_of_mask(call))
+        scalars = tuple(jnp.broadcast_to(scalar, batch) for scalar in flags.scalars)
+        columns = [Column(column.values, column.fills(batch)) for column in call.columns]
+        return over_batch(of_member, len(batch))(Flags(flags.x, scalars, flags.test), columns)
+
+
+def _own_flags(shard: OwnShard, words: Array, length: int) -> Flags:
+    """Unpacks this device's `length` flags from the words of the whole mask."""
+    places = lax.broadcasted_iota(np.uint32, (*words.shape, WORD), words.ndim)
+    start = shard.numbers(index_dtype())[0] * length
+    bits = ((words[..., None] >> places) & 1).astype(bool).reshape(*words.shape[:-1], -1)
+    return Flags(lax.dynamic_slice_in_dim(bits, start, length, words.ndim - 1))
+
+
+tile_count_p.plan_exchange = _plan_tile_count
+scatter_p.plan_exchange = expand_p.plan_exchange = _plan_move

@@ -17,12 +17,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels
 from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.jax_compat import ShapedArray, register_batching
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, Plan
-from jaxcompact._core.primitive import PlannedPrimitive, batch_at
+from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import Producer
+from jaxcompact._core.rules import batch_at
 from jaxcompact._core.types import ceil_div, index_dtype, is_symbolic, is_true, result_type
 from jaxcompact._operators.program import Program
 from jaxcompact._scans.block_scan import sum_counts
@@ -114,6 +116,14 @@ def _abstract_eval(
     ]
 
 
+def _label_axes(
+    operands: Sequence[ShapedArray], results: Sequence[ShapedArray], **_: Any
+) -> list[Labels]:
+    x, *scalars = operands
+    batch = tuple(range(x.ndim - 1))
+    return [(*batch, WORKING), *[batch] * len(scalars), *[(*batch, None)] * len(results)]
+
+
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, test: Program | None, **params: Any
 ) -> Any:
@@ -165,5 +175,7 @@ def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Arr
     return jnp.concatenate([reduce(part) for part in parts if 0 not in part.shape[-2:]], axis=-1)
 
 
-tile_count_p = PlannedPrimitive("tile_count", _abstract_eval, _make_call, inspect=_inspect)
+tile_count_p = PlannedPrimitive(
+    "tile_count", _abstract_eval, _make_call, _label_axes, inspect=_inspect
+)
 register_batching(tile_count_p, _batch)

@@ -22,8 +22,8 @@ from jaxcompact._core.jax_compat import (
     register_uncached_lowering,
 )
 from jaxcompact._core.options import ALIGNMENTS
-from jaxcompact._core.primitive import as_first_operand
 from jaxcompact._core.producers import Producer
+from jaxcompact._core.rules import as_first_operand
 
 
 def admit(x: Any) -> Any:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxcompact._core.jax_compat import devices_of_lowering, mlir
 from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Backend, Call, Decomposition, Hazard, NextIsBest, Plan, Refusal
-from jaxcompact._core.types import is_symbolic, mesh_of
+from jaxcompact._core.types import is_symbolic
 
 _PORTABLE = "portable"  # what `explain` prints in place of a backend
 
@@ -22,40 +22,57 @@ class Site(NamedTuple):
     platforms: tuple[str, ...]
     devices: Sequence[Any] | None  # None if they are unknown
     types: Sequence[Any]  # the types of the whole operands, and then of the results
-    partitioned: bool = False  # by XLA, over an auto mesh
+    obstacle: Refusal | None = None  # why XLA must partition the call itself, if it must
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":
-        module, mesh = ctx.module_context, mesh_of(ctx.avals_in)
-        if mesh.manual_axes or mesh.explicit_axes:
-            partitioned = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
-        else:
-            partitioned = getattr(module.axis_context, "num_devices", 1) > 1
-        platforms = tuple(ctx.platforms or module.platforms)
-        return cls(
-            platforms, devices_of_lowering(ctx), [*ctx.avals_in, *ctx.avals_out], partitioned
-        )
+        platforms = tuple(ctx.platforms or ctx.module_context.platforms)
+        return cls(platforms, devices_of_lowering(ctx), [*ctx.avals_in, *ctx.avals_out])
+
+
+class Found(NamedTuple):
+    plan: Plan[Any]
+    backend: str
+    refusals: list[Refusal]  # those of the backends before it
 
 
 def choose_plan(name: str, call: Call, site: Site, options: Options) -> Plan[Any]:
-    """The first plan that a backend has for the primitive `name`, or else the portable one."""
+    """Finds the plan for the primitive `name`, and tells `explain`."""
+    plan, backend, refusals = find_plan(call, site, options)
+    if not isinstance(plan, Decomposition):
+        record(name, site.types, backend, plan.form, [*refusals, *plan.misses])
+    return plan
+
+
+def find_plan(call: Call, site: Site, options: Options) -> Found:
+    """The first plan that a backend has, or else the portable one, if the options allow that."""
     refusals: list[Refusal] = []
-    if not any(0 in aval.shape for aval in site.types):  # An empty array leaves nothing to tune.
+    if not is_empty(site):
         refusals = _check_site(site, options)
         backends = [] if refusals else _backends_for(site, options)
         refusals += _why_others_are_off(call, site, options) if backends else []
         for backend in backends:
             answer = backend.plan_on(site.devices, call, options.switches)
             if isinstance(answer, Plan):
-                record(name, site.types, backend.name, answer.form, [*refusals, *answer.misses])
-                return answer
+                return Found(answer, backend.name, refusals)
             refusals.append(answer)
     plan = call.portable_plan()
-    if not isinstance(plan, Decomposition):
-        if refusals:
-            check_fallback_is_allowed(options, refusals[-1])
-        record(name, site.types, _PORTABLE, plan.form, refusals)
-    return plan
+    if refusals and not isinstance(plan, Decomposition):
+        check_fallback_is_allowed(options, refusals[-1])
+    return Found(plan, _PORTABLE, refusals)
+
+
+def is_empty(site: Site) -> bool:
+    """An empty array leaves nothing to tune."""
+    return any(0 in aval.shape for aval in site.types)
+
+
+def ready_backends(site: Site, options: Options) -> list[str]:
+    """Gets the backends ready for a plan that will be chosen later, and names those that are."""
+    if is_empty(site) or site.devices is None or _check_site(site, options):
+        return []
+    backends = _backends_for(site, options)
+    return [b.name for b in backends if not b.get_ready(site.devices, options.switches)]
 
 
 def note_tree(name: str, x: Array, refusal: Refusal) -> None:
@@ -80,9 +97,8 @@ def _check_site(site: Site, options: Options) -> list[Refusal]:
         return [Refusal("a shape is symbolic", "Export the function with static shapes.")]
     if len(site.platforms) > 1:
         return [Refusal("the program is lowered for several platforms", "Export it for each.")]
-    if site.partitioned:
-        advice = "Use jax.shard_map, or an explicit mesh."
-        return [Refusal("XLA can't partition loops or kernels over an auto mesh", advice)]
+    if site.obstacle:
+        return [site.obstacle]
     if _backends_for(site, options):
         return []
     if options.backend == "xla" or not options.backends:

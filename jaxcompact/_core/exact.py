@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxcompact._core.broadcasts import batched_like, via_float32
 from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
-from jaxcompact._core.primitive import as_first_operand, batch_at
+from jaxcompact._core.rules import as_first_operand, batch_at
 from jaxcompact._core.types import as_bits, is_narrow_float, view
 
 Mover = Callable[..., Array]

@@ -5,6 +5,7 @@ Only Pallas is imported elsewhere, since a change in it must not break `import j
 
 import concurrent.futures
 import contextlib
+import dataclasses
 import importlib
 import inspect
 import threading
@@ -12,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax.core import ShapedArray, Tracer, eval_context, eval_jaxpr, min_dim
 from jax.extend import backend, core
 from jax.interpreters import ad, batching, mlir, xla
@@ -119,6 +121,78 @@ def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
     module = ctx.module_context
     client = None if module.lowering_parameters.for_export else module.backend
     return None if client is None else client.devices()
+
+
+def without_dead_code(fn: Callable[..., Any], *args: Any) -> list[Any]:
+    """`fn(*args)` as under jit, which drops unused results. A lowering rule's trace keeps them."""
+    traced = jax.make_jaxpr(fn)(*args)
+    jaxpr = without_constants(traced)
+    used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return eval_jaxpr(used, [], *traced.consts, *args)
+
+
+def lower_custom_partitioning(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    name: str,
+    devices: tuple[Any, ...],
+    axis_names: Sequence[Sequence[str]],
+    partition: Callable[..., Any],
+    infer_shardings: Callable[..., Any],
+) -> Sequence[Any]:
+    """Lowers JAX's `custom_partitioning`, with the callbacks registered under `name`.
+
+    JAX has no public way to choose that name, so this alone reaches into a private module.
+    """
+    public = importlib.import_module("jax.experimental.custom_partitioning")
+    private = importlib.import_module(public.custom_partitioning.__module__)
+    results = lambda *_: tuple(jax.lax.full(x.shape, 0, x.dtype) for x in ctx.avals_out)
+    mappings = tuple(public.ArrayMapping(*names) for names in axis_names)
+    rule = public.SdyShardingRule(mappings[: len(operands)], mappings[len(operands) :])
+    partitioned = public.custom_partitioning(results)
+    partitioned.def_partition(partition, infer_shardings, None, False, rule)
+    (equation,) = jaxpr_of(jax.make_jaxpr(partitioned)(*ctx.avals_in)).eqns
+
+    # JAX names the devices only for its own primitives, so the caller supplies them.
+    module, made = ctx.module_context, list[Any]()
+    stand_ins = private.sharding_impls.ShardingContext(len(devices), devices)
+    inner = ctx.replace(module_context=module.replace(axis_context=stand_ins, keepalives=made))
+    values = private._custom_partitioning_lowering_rule(inner, *operands, **equation.params)
+    # One of JAX's settings keeps the first attribute out of the compilation cache's key.
+    for attribute in "backend_config", "jaxcompact.callback":
+        values[0].owner.attributes[attribute] = mlir.ir.StringAttr.get(name)
+    module.add_keepalive(_KeptAlive(private._sharding_callbacks.setdefault(name.encode(), *made)))
+    return values
+
+
+@dataclasses.dataclass(eq=False)
+class _KeptAlive:
+    """A saved executable pickles what it keeps alive, though it has no more use for callbacks."""
+
+    callbacks: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+def tiles_of_sharding(sharding: Any, rank: int) -> np.ndarray | None:
+    """The devices' numbers, by shard along each axis and then by copy, or None for one shard."""
+    if sharding is None or sharding.is_fully_replicated:
+        return None
+    in_xla = sharding._to_xla_hlo_sharding(rank)
+    counts = in_xla.tile_assignment_dimensions()[:rank]
+    return np.reshape(in_xla.tile_assignment_devices(), (*counts, -1))
+
+
+def sharding_from_tiles(tiles: np.ndarray, devices: Sequence[Any]) -> Any:
+    """The inverse of `tiles_of_sharding`."""
+    proto = importlib.import_module("jaxlib.xla_client").OpSharding()
+    if tiles.size > tiles.shape[-1]:
+        proto.type = type(proto).Type.OTHER
+        proto.replicate_on_last_tile_dim = has_copies = tiles.shape[-1] > 1
+        proto.tile_assignment_dimensions = tiles.shape if has_copies else tiles.shape[:-1]
+        proto.tile_assignment_devices = tiles.ravel().tolist()
+    return importlib.import_module("jax.extend.sharding").GSPMDSharding(devices, proto)
 
 
 def in_fresh_thread(work: Callable[[], Returned]) -> Returned:

@@ -95,6 +95,10 @@ class Backend:
         """Answers `simd=True`. With `must_load`, it may raise an error that names an extra."""
         return None
 
+    def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
+        """Loads and checks all that its plans need on `devices`, or says why none would run."""
+        return None
+
     def plan_on(
         self, devices: Sequence[Any] | None, call: Call, switches: Switches
     ) -> Plan[Any] | Refusal:

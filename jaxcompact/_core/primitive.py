@@ -1,45 +1,50 @@
-"""The base classes of the package's primitives, and the parts of rules that several share."""
+"""The base classes of the package's primitives, which lower a call on any mesh."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, NamedTuple
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.custom_derivatives import SymbolicZero
-from jax.sharding import ManualAxisType, PartitionSpec
+from jax.sharding import (
+    AbstractMesh,
+    ManualAxisType,
+    NamedSharding,
+    PartitionSpec,
+    use_abstract_mesh,
+)
 
-from jaxcompact._core.choice import Site, choose_plan
+from jaxcompact._core.auto_mesh.callback import Job, Run, run_job
+from jaxcompact._core.auto_mesh.devices import AutoDevices
+from jaxcompact._core.auto_mesh.fingerprint import fingerprint
+from jaxcompact._core.auto_mesh.probe import why_xla_cannot_call_back
+from jaxcompact._core.auto_mesh.splits import Labels, along
+from jaxcompact._core.choice import Site, choose_plan, find_plan, is_recording, ready_backends
 from jaxcompact._core.jax_compat import (
     ShapedArray,
     ad,
     core,
     mlir,
-    register_batching,
-    register_dce_rule,
     register_jet,
     register_uncached_lowering,
     xla,
 )
 from jaxcompact._core.options import Options, current_options
-from jaxcompact._core.plans import Call
+from jaxcompact._core.plans import Call, Decomposition, LeftToXla, Refusal
 from jaxcompact._core.producers import Producer
+from jaxcompact._core.rules import Series, no_tangent, zero_terms
+from jaxcompact._core.shards import Exchange, OwnShard
 from jaxcompact._core.types import (
-    broadcast_sharded,
     mesh_of,
     spec_of,
     type_of_shard,
     vary_alike,
     x64_if_needed,
 )
-
-Tangents = Mapping[int, Array]  # by operand index; a missing tangent is zero
-
-
-Series = Sequence[Sequence[Array]]  # for each operand or result, the terms of its Taylor series
 
 
 class ShardwisePrimitive(core.Primitive):
@@ -74,23 +79,36 @@ class ShardwisePrimitive(core.Primitive):
         """The function that runs on one device's shards, under the call's options."""
         raise NotImplementedError
 
+    def on_auto_mesh(
+        self, avals: Sequence[Any], site: Site, devices: AutoDevices, **params: Any
+    ) -> Run:
+        """The function that runs on whole arrays, which XLA will then split over the `devices`."""
+        return self.implementation(avals, site, **params)
+
     def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        run = self.implementation(ctx.avals_in, Site.of(ctx), **params)
         # Varying axes have been checked by now; without them, loop carries need no casts.
         avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
-        mesh = mesh_of(avals)
-        if mesh.explicit_axes:
-            run = jax.shard_map(
-                run,
-                mesh=mesh,
-                in_specs=tuple(PartitionSpec(*spec_of(aval)) for aval in avals),
-                out_specs=[PartitionSpec(*spec_of(aval)) for aval in ctx.avals_out],
-                axis_names=set(mesh.explicit_axes),
-                check_vma=False,
-            )
-        x64 = x64_if_needed(*(aval.dtype for aval in (*avals, *ctx.avals_out)))
-        # The leak checker would collect garbage after each of a kernel's many small traces.
-        with x64, jax.check_tracer_leaks(False), current_options(params["options"]):
+        mesh, devices = mesh_of(avals), AutoDevices.of(ctx)
+        specs = [PartitionSpec(*spec_of(aval)) for aval in ctx.avals_out]
+        if devices.number > 1:
+            whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
+            run = self.on_auto_mesh(whole, Site.of(ctx), devices, **params)
+            if mesh.explicit_axes:  # XLA finds those axes' shardings too, from the operands.
+                results = [NamedSharding(mesh, spec) for spec in specs]
+                run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
+                run = functools.partial(_under_mesh, mesh, run)
+        else:
+            run = self.implementation(avals, Site.of(ctx), **params)
+            if mesh.explicit_axes:
+                run = jax.shard_map(
+                    run,
+                    mesh=mesh,
+                    in_specs=tuple(PartitionSpec(*spec_of(aval)) for aval in avals),
+                    out_specs=specs,
+                    axis_names=set(mesh.explicit_axes),
+                    check_vma=False,
+                )
+        with _tracing_a_plan(params["options"], [*avals, *ctx.avals_out]):
             return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)
 
     def constant_jvp(self, primals: Sequence[Array], _: Any, **params: Any) -> Any:
@@ -100,6 +118,19 @@ class ShardwisePrimitive(core.Primitive):
     def constant_jet(self, primals: Sequence[Array], series: Series, **params: Any) -> Any:
         outs = self.bind(*primals, **params)
         return outs, [zero_terms(out, series) for out in outs]
+
+
+def _under_mesh(mesh: AbstractMesh, run: Run, *operands: Array) -> list[Array]:
+    with use_abstract_mesh(mesh):
+        return run(*operands)
+
+
+@contextlib.contextmanager
+def _tracing_a_plan(options: Options, types: Sequence[Any]) -> Iterator[None]:
+    x64 = x64_if_needed(*(aval.dtype for aval in types))
+    # The leak checker would collect garbage after each of a kernel's many small traces.
+    with x64, jax.check_tracer_leaks(False), current_options(options):
+        yield
 
 
 class ComposedPrimitive(ShardwisePrimitive):
@@ -125,21 +156,33 @@ def _on_one_mesh(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
     return [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals]
 
 
+def _batch_before_last_axis(*arrays: Sequence[ShapedArray], **_: Any) -> list[Labels]:
+    return [along(-1, x.ndim) for x in itertools.chain(*arrays)]
+
+
 class PlannedPrimitive(ShardwisePrimitive):
     """A primitive that asks the backends for a plan while JAX lowers it.
 
     `make_call(*operands, **params)` describes a call to them, and is often just a `Call`'s class.
     `inspect(producers, **params)` looks at the operands, and returns further parameters for it.
+    `label_axes(operand types, result types, **params)` gives the `Labels` of each of those arrays,
+    which say how an auto mesh may split them. By default it may split all but their last axes.
     """
+
+    # `plan_exchange(call, shards)` serves a working axis in so many shards. With None, XLA gathers
+    # that axis. The exchanges bind the primitives again, so a family's `sharded.py` sets this.
+    plan_exchange: Callable[[Any, int], Exchange | None]
 
     def __init__(
         self,
         step: str,
         abstract_eval: Callable[..., list[ShapedArray]],
         make_call: Callable[..., Call],
+        label_axes: Callable[..., list[Labels] | Refusal] = _batch_before_last_axis,
         inspect: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
-        self._make_call, self._inspect = make_call, inspect
+        self._make_call, self._label_axes, self._inspect = make_call, label_axes, inspect
+        self.plan_exchange = lambda call, shards: None
         super().__init__(step, abstract_eval)
 
     def _register_lowering(self) -> None:
@@ -161,136 +204,63 @@ class PlannedPrimitive(ShardwisePrimitive):
 
         register_uncached_lowering(self, lower)
 
-    def implementation(
+    def _call(
         self,
-        avals: Sequence[Any],
-        site: Site,
+        operands: Sequence[Any],
         *,
         options: Options,
         inspected: Sequence[tuple[str, Any]] = (),
         **params: Any,
-    ) -> Callable[..., list[Array]]:
+    ) -> Call:
+        call = self._make_call(*operands, **params, **dict(inspected))
+        return dataclasses.replace(call, algorithm=options.algorithm, tile=options.tile)
+
+    def implementation(self, avals: Sequence[Any], site: Site, **params: Any) -> Run:
         """Chooses a plan, and returns the function that runs it on one device's shards."""
+        of_types = self._call(list(map(type_of_shard, avals)), **params)
+        plan = choose_plan(self.name, of_types, site, params["options"])
+        return lambda *arrays: plan.run(self._call(arrays, **params))
 
-        def call_with(operands: Sequence[Any]) -> Call:
-            call = self._make_call(*operands, **params, **dict(inspected))
-            return dataclasses.replace(call, algorithm=options.algorithm, tile=options.tile)
+    def on_auto_mesh(
+        self, avals: Sequence[Any], site: Site, devices: AutoDevices, **params: Any
+    ) -> Run:
+        """Puts the choice of a plan off until XLA knows the shards, if a backend may gain by it."""
+        options, call = params["options"], self._call(avals, **params)
+        backends = ready_backends(site, options)
+        if site.devices is not None and not backends:
+            return self.implementation(avals, site, **params)
+        labels = self._label_axes(avals, site.types[len(avals) :], **params)
+        obstacle = labels if isinstance(labels, Refusal) else why_xla_cannot_call_back(site.devices)
+        if obstacle:
+            return self.implementation(avals, site._replace(obstacle=obstacle), **params)
+        # This also raises any error about the options, which XLA would wrap in one of its own.
+        plan, _, refusals = find_plan(call, site, options)
+        if isinstance(plan, Decomposition) or any(isinstance(r, LeftToXla) for r in refusals):
+            return self.implementation(avals, site, **params)
 
-        of_types = call_with(list(map(type_of_shard, avals)))
-        plan = choose_plan(self.name, of_types, site, options)
-        return lambda *arrays: plan.run(call_with(arrays))
+        def on_shards(shard: OwnShard | None, arrays: list[Array], results: Any) -> list[Array]:
+            with _tracing_a_plan(options, site.types):
+                if shard and (exchange := self.plan_exchange(call, shard.count)):
+                    return exchange(shard, self._call(arrays, **params))
+                types = [jax.typeof(x) for x in arrays]
+                own = site._replace(types=[*types, *results])
+                return self.implementation(types, own, **params)(*arrays)
 
-
-class Narrowed(NamedTuple):
-    """What is left of a call once its unused results are dropped."""
-
-    operands: Sequence[int]  # the indices of the operands that are still needed
-    params: dict[str, Any]  # the parameters that change
-
-
-def drop_unused_results(
-    primitive: core.Primitive, narrow: Callable[[Sequence[bool], range, dict[str, Any]], Narrowed]
-) -> None:
-    """Registers a dead-code rule that calls `narrow(used results, operand indices, parameters)`."""
-
-    def rule(used: Sequence[bool], eqn: Any) -> tuple[list[bool], Any]:
-        indices = range(len(eqn.invars))
-        if not any(used):
-            return [False for _ in indices], None
-        if all(used):
-            return [True for _ in indices], eqn
-        needed, params = narrow(used, indices, eqn.params)
-        smaller = eqn.replace(
-            invars=[eqn.invars[k] for k in needed],
-            outvars=list(itertools.compress(eqn.outvars, used)),
-            params={**eqn.params, **params},
+        # `explain` must hear the callback, which a hit in the compilation cache would skip.
+        salt = uuid.uuid4() if is_recording() else None
+        described = self.name, site.platforms, site.types, devices, sorted(params.items())
+        assert not isinstance(labels, Refusal) and site.devices is not None
+        job = Job(
+            fingerprint(described, backends, salt),
+            site.types,
+            list(map(_unless_broadcast, labels, site.types)),
+            tuple(site.devices[: devices.number]),
+            devices.are_all,
+            on_shards,
+            lambda shards: self.plan_exchange(call, shards) is not None,
         )
-        return list(map(set(needed).__contains__, indices)), smaller
-
-    register_dce_rule(primitive, rule)
+        return functools.partial(run_job, job)
 
 
-def narrow_wanted(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    """For a primitive whose parameter `wanted` lists its results."""
-    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
-
-
-def batch_at(
-    batch_axis: int,
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    broadcasting: Container[int] = (),
-) -> list[Array]:
-    """Moves the batch to `batch_axis`. Unbatched operands in `broadcasting` get length 1."""
-    pairs = list(zip(operands, dims, strict=True))
-    mapped, mapped_dim = next((jax.typeof(x), dim) for x, dim in pairs if dim is not None)
-    mesh = mapped.sharding.mesh
-
-    def placed(k: int, x: Array, dim: int | None) -> Array:
-        if dim is not None:
-            return jnp.moveaxis(x, dim, batch_axis)
-        if k in broadcasting:  # Copying a constant for a kernel would cost an extra launch.
-            length, names = 1, None
-        else:
-            length, names = mapped.shape[mapped_dim], spec_of(mapped)[mapped_dim]
-        copies = broadcast_sharded(x, (length, *x.shape), mesh, (names, *spec_of(jax.typeof(x))))
-        return jnp.moveaxis(copies, 0, batch_axis)
-
-    return [placed(k, *pair) for k, pair in enumerate(pairs)]
-
-
-def batch_on_leading_axes(primitive: core.Primitive) -> None:
-    """Registers the vmap rule of a primitive whose operands and results share leading axes."""
-
-    def rule(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
-        results = primitive.bind(*batch_at(0, operands, dims), **params)
-        return results, [0] * len(results)
-
-    register_batching(primitive, rule)
-
-
-def results_and_tangents(
-    fn: Callable[[list[Array]], Any], primals: Sequence[Array], tangents: Tangents
-) -> Any:
-    """jax.jvp in just the primals that have `tangents`, since a zero tangent times inf is NaN."""
-
-    def of_some(chosen: dict[int, Array]) -> Any:
-        return fn([chosen.get(k, x) for k, x in enumerate(primals)])
-
-    return jax.jvp(of_some, ({k: primals[k] for k in tangents},), (dict(tangents),))
-
-
-def tangents_of(
-    fn: Callable[[list[Array]], Any], primals: Sequence[Array], tangents: Tangents
-) -> Any:
-    return results_and_tangents(fn, primals, tangents)[1]
-
-
-def has_tangent(tangent: Any) -> bool:
-    return not isinstance(tangent, ad.Zero | SymbolicZero) and tangent.dtype != jax.dtypes.float0
-
-
-def no_tangent(x: Array) -> ad.Zero:
-    return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def without_zeros(tangents: Sequence[Any]) -> Tangents:
-    return {k: tangent for k, tangent in enumerate(tangents) if has_tangent(tangent)}
-
-
-def zero_terms(x: Array, like: Series) -> list[Array]:
-    return [jnp.zeros_like(x)] * len(like[0])
-
-
-def as_first_operand(primitive: core.Primitive) -> Callable[..., Any]:
-    """The jet rule of a primitive whose one result equals its first operand."""
-    return lambda primals, series, **params: (primitive.bind(*primals, **params), series[0])
-
-
-def linear_jet(
-    primitive: core.Primitive, linear: int, primals: Sequence[Array], series: Series, **params: Any
-) -> tuple[list[Array], Series]:
-    """For a primitive with a list of one result, which is linear in its first `linear` operands."""
-    orders = zip(*series[:linear], strict=True)
-    terms = [primitive.bind(*order, *primals[linear:], **params)[0] for order in orders]
-    return primitive.bind(*primals, **params), [terms]
+def _unless_broadcast(labels: Labels, aval: Any) -> Labels:
+    return tuple(None if n == 1 else label for label, n in zip(labels, aval.shape, strict=True))

@@ -1,16 +1,18 @@
-"""Explicit meshes: cuts arrays along a sharded axis, and shards results as `out_sharding` says.
+"""Cuts arrays along a sharded axis, and shards results as `out_sharding` says.
 
 A shard is treated like a large tile. The axis is reshaped to (shards, elements of a shard), the
-primitives treat the shards as a batch axis, and the devices exchange one total each.
+primitives treat the shards as a batch axis, and the devices exchange one total each. On an
+explicit mesh that batch holds all the shards. In XLA's callback for an auto mesh, it holds one.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
@@ -18,6 +20,8 @@ from jaxcompact._core.jax_compat import Tracer
 from jaxcompact._core.types import broadcast_sharded, mesh_axes, shard_count, spec_of
 
 OutSharding = NamedSharding | PartitionSpec | None
+
+DEVICES = "jaxcompact_devices"  # the one mesh axis in XLA's callback
 
 _reshard = jax.jit(jax.reshard, static_argnums=1)
 
@@ -63,6 +67,14 @@ class Shards:
         del spec[axis + 1]
         return self._reshape(x, shape, spec)
 
+    def gather(self, x: Array, axis: int = 0) -> Array:
+        """`x`, which is sharded along `axis`, with the whole of that axis on each device."""
+        return replicated(x, axis)
+
+    def deal(self, x: Array) -> Array:
+        """The inverse of `gather`, along a first axis of shards."""
+        return self.spread(x, 0)
+
     def copies(self, x: Array) -> Array:
         """A copy of `x` for each shard, along a new first axis."""
         spec = self.names, *spec_of(jax.typeof(x))
@@ -70,7 +82,7 @@ class Shards:
 
     def numbers(self, dtype: Any = jnp.int32) -> Array:
         """Each shard's index, as an array with one element per shard."""
-        return self.spread(lax.iota(dtype, self.count), 0)
+        return self.deal(lax.iota(dtype, self.count))
 
     def pick(self, shard: int, own: Array, others: Array) -> Array:
         """Along a first axis of shards, selects `own` at index `shard` and `others` elsewhere."""
@@ -81,6 +93,44 @@ class Shards:
     def _reshape(self, x: Array, shape: Sequence[int], spec: Sequence[Any]) -> Array:
         with self.on_mesh():
             return lax.reshape(x, shape, out_sharding=PartitionSpec(*spec))
+
+
+@dataclasses.dataclass(frozen=True)
+class OwnShard(Shards):
+    """One device's view. Its arrays are shards already, so its axis of shards has length 1."""
+
+    groups: tuple[tuple[int, ...], ...]  # the devices that share one whole axis, in its order
+
+    @property
+    def count(self) -> int:
+        return len(self.groups[0])
+
+    def spread(self, x: Array, axis: int) -> Array:
+        return x
+
+    def cut(self, x: Array, axis: int = 0) -> Array:
+        return x[None]
+
+    def join(self, x: Array, axis: int = 0) -> Array:
+        return x[0]
+
+    def gather(self, x: Array, axis: int = 0) -> Array:
+        return lax.all_gather(x, DEVICES, axis=axis, axis_index_groups=self.groups, tiled=True)
+
+    def deal(self, x: Array) -> Array:
+        places = np.argsort(np.ravel(self.groups)) % self.count
+        return lax.dynamic_index_in_dim(x, jnp.asarray(places, np.int32)[lax.axis_index(DEVICES)])
+
+    def copies(self, x: Array) -> Array:
+        return x[None]
+
+    def add_up(self, x: Array) -> Array:
+        """The sum of the devices' arrays."""
+        return lax.psum(x, DEVICES, axis_index_groups=self.groups)
+
+
+# Runs a call on one device's shards, and communicates along the axis that it works on.
+Exchange = Callable[[OwnShard, Any], list[Array]]
 
 
 def replicated(x: Array, axis: int) -> Array:

@@ -47,9 +47,26 @@ def type_of_shard(aval: Any) -> ShapedArray:
     return ShapedArray(shape, aval.dtype)
 
 
+def sharded_alike(avals: Sequence[Any]) -> bool:
+    """Whether, along each axis, the arrays that don't broadcast there have the same sharding."""
+    found: dict[int, Any] = {}
+    return all(
+        found.setdefault(axis, names) == names
+        for aval in avals
+        for axis, names in enumerate(spec_of(aval))
+        if aval.shape[axis] != 1
+    )
+
+
 def is_on_a_mesh(*arrays: Any) -> bool:
     meshes = jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)
     return any(mesh.axis_names for mesh in meshes)
+
+
+def is_on_an_auto_mesh(x: Array) -> bool:
+    """Whether XLA may shard `x` in a way that its type doesn't show."""
+    mesh = jax.typeof(x).sharding.mesh
+    return shard_count(mesh, mesh.auto_axes) > 1
 
 
 def varying_axes(*arrays: Array) -> frozenset[Any]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
-from jaxcompact._core.primitive import as_first_operand
+from jaxcompact._core.rules import as_first_operand
 
 
 def watched(x: Array, witness: Array) -> Array:

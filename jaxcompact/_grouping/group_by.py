@@ -26,14 +26,10 @@ from jaxcompact._core.exact import take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Call, Decomposition, Plan
-from jaxcompact._core.primitive import (
-    PlannedPrimitive,
-    batch_on_leading_axes,
-    drop_unused_results,
-    narrow_wanted,
-)
+from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Result, Values, result_pytree
+from jaxcompact._core.rules import batch_on_leading_axes, drop_unused_results, narrow_wanted
 from jaxcompact._core.types import index_dtype, is_symbolic, is_true, result_type
 from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.operator import NamedScan

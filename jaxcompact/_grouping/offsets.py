@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxcompact._core.broadcasts import over_batch
 from jaxcompact._core.jax_compat import ShapedArray
-from jaxcompact._core.primitive import ComposedPrimitive, batch_on_leading_axes
+from jaxcompact._core.primitive import ComposedPrimitive
+from jaxcompact._core.rules import batch_on_leading_axes
 from jaxcompact._core.types import clamp_to_index, full_position, result_type
 from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.operator import NamedScan

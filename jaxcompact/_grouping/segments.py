@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._core.auto_mesh.splits import Labels, along
 from jaxcompact._core.broadcasts import (
     broadcast_alike,
     broadcast_via_float32,
@@ -28,11 +29,9 @@ from jaxcompact._core.exact import take
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, Decomposition, Plan
-from jaxcompact._core.primitive import (
-    ComposedPrimitive,
-    PlannedPrimitive,
+from jaxcompact._core.primitive import ComposedPrimitive, PlannedPrimitive, ShardwisePrimitive
+from jaxcompact._core.rules import (
     Series,
-    ShardwisePrimitive,
     batch_at,
     has_tangent,
     linear_jet,
@@ -193,6 +192,14 @@ def _types_of_reductions(*avals: ShapedArray, options: Options, **params: Any) -
     return [result_type(x, segments, x.dtype, call.axis) for x in avals[: len(call.leaves)]]
 
 
+def _label_axes(
+    operands: Sequence[ShapedArray], results: Sequence[ShapedArray], *, axis: int, **_: Any
+) -> list[Labels]:
+    *arrays, offsets = operands
+    of_leaf = along(axis, results[0].ndim)
+    return [*[of_leaf] * len(arrays), along(-1, offsets.ndim), *[of_leaf] * len(results)]
+
+
 def _type_of_repeat(x: ShapedArray, _: Any, *, total: int, axis: int, **__: Any) -> list[Any]:
     return [result_type(x, total, x.dtype, axis).update(weak_type=x.weak_type)]
 
@@ -348,7 +355,7 @@ def _jet_of_reduction(primals: Sequence[Array], series: Series, **params: Any) -
     return jet_of(reduce, primals[:-1], series[:-1])
 
 
-segment_reduce_p = PlannedPrimitive("segment_reduce", _types_of_reductions, _unpack)
+segment_reduce_p = PlannedPrimitive("segment_reduce", _types_of_reductions, _unpack, _label_axes)
 register_batching(segment_reduce_p, functools.partial(_batch, segment_reduce_p))
 ad.primitive_jvps[segment_reduce_p] = functools.partial(jvp_that_shows_nans, _jvp_of_reduction)
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum

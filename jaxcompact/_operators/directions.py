@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import length_along, where_flagged
+from jaxcompact._core.types import is_key, is_on_an_auto_mesh
 
 # A scan's operator on arrays: combine(earlier leaves, later leaves) returns the combined leaves.
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
@@ -93,10 +95,18 @@ def _with_firsts(
     """Drops a position at the start or the end of the axis, and begins the scan with `firsts`."""
     axis, length = direction.axis, length_along(leaves, direction.axis)
     rests = _between(leaves, *((1, length) if drops_start else (0, length - 1)), axis)
+
+    def joined(leaf: Array, first: Array, rest: Array) -> Array:
+        if not is_on_an_auto_mesh(leaf) or is_key(leaf):
+            return jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
+        # XLA gathers a sharded axis to concatenate along it, but pads by passing on one position.
+        widths = [(0, 0, 0)] * leaf.ndim
+        widths[axis] = (0, 1, 0) if direction.reverse else (1, 0, 0)
+        padded = lax.pad(rest, np.zeros((), leaf.dtype), widths)
+        return where_flagged(first_position(leaves, direction).flags, [first], [padded])[0]
+
     return [
-        jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
-        if leaf.shape[axis] == length
-        else leaf
+        joined(leaf, first, rest) if leaf.shape[axis] == length else leaf
         for leaf, first, rest in zip(leaves, firsts, rests, strict=True)
     ]
 

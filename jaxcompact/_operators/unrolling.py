@@ -7,12 +7,14 @@ labels. Arithmetic adds a step for each distinct combination of values, and must
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from jaxcompact._core.jax_compat import core
 from jaxcompact._operators.operator import Operator
@@ -40,6 +42,25 @@ class Unrolled(NamedTuple):
     operator: Operator
     batch_rank: int  # The leading axes, the scanned one included, that are no part of an element.
     components: tuple[int, ...]  # the number of scalars in an element of each of those arrays
+
+    def scalars_of(
+        self, leaves: Sequence[Array], closed_over: Sequence[Array]
+    ) -> list[list[Array]]:
+        """For each array, the operator's leaves that it consists of."""
+        shared = (x.reshape((1,) * self.batch_rank + x.shape) for x in closed_over)
+        flat = (x.reshape(*x.shape[: self.batch_rank], -1) for x in (*leaves, *shared))
+        return [[lax.index_in_dim(x, k, -1, False) for k in range(x.shape[-1])] for x in flat]
+
+    def on_arrays(
+        self, closed_over: Sequence[Array], left: Sequence[Array], right: Sequence[Array]
+    ) -> list[Array]:
+        """Applies the operator to arrays, whose batch may have any shape and any sharding."""
+        sides = ([*itertools.chain(*self.scalars_of(xs, closed_over))] for xs in (left, right))
+        results = iter(self.operator.by_steps(*sides))
+        return [
+            jnp.stack(list(itertools.islice(results, count)), -1).reshape(x.shape)
+            for x, count in zip(right, self.components, strict=False)
+        ]
 
 
 class _Obstacle(Exception):
@@ -206,6 +227,8 @@ _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
     "copy": lambda x: x,
     "pad": _pad,
+    "pvary": lambda *xs, result=0, **_: xs[result],
+    "reshard": lambda x, **_: x,
     "reshape": lambda x, new_sizes, dimensions, **_: x.transpose(
         dimensions or range(x.ndim)
     ).reshape(new_sizes),

@@ -3,18 +3,23 @@
 Its parameter `step` is the operator's jaxpr for one position. Its operands are the values that the
 operator closes over, and then the leaves. Its results are the `kept` leaves. A backend may run it
 in loops, whose code doesn't grow with the length.
+
+A jaxpr has fixed shapes, which are not those of a shard. So on a mesh the operator must unroll into
+steps on scalars, from which each device gets a jaxpr for its own shapes.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcompact._core.auto_mesh.devices import AutoDevices
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.choice import note_tree
 from jaxcompact._core.jax_compat import (
@@ -22,16 +27,17 @@ from jaxcompact._core.jax_compat import (
     ad,
     core,
     jet_of,
+    mlir,
     pe,
     register_batching,
     register_jet,
     without_constants,
 )
-from jaxcompact._core.options import Options
+from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import NextIsBest, Refusal
-from jaxcompact._core.primitive import (
+from jaxcompact._core.primitive import PlannedPrimitive
+from jaxcompact._core.rules import (
     Narrowed,
-    PlannedPrimitive,
     Series,
     batch_at,
     drop_unused_results,
@@ -40,10 +46,22 @@ from jaxcompact._core.primitive import (
     without_zeros,
 )
 from jaxcompact._core.trace_cache import intern_jaxpr
-from jaxcompact._core.types import is_key, is_on_a_mesh, is_symbolic, with_positions
+from jaxcompact._core.types import (
+    NO_MESH,
+    is_key,
+    is_on_a_mesh,
+    is_symbolic,
+    mesh_of,
+    sharded_alike,
+    spec_of,
+    vary_alike,
+    varying_axes,
+    with_positions,
+)
 from jaxcompact._operators.directions import Combine, Direction
 from jaxcompact._operators.outline import count_closed_over, outline_of
 from jaxcompact._operators.reader import PLAIN_CALLS
+from jaxcompact._operators.unrolling import Unrolled, unroll
 from jaxcompact._scans.description import BlockScan, scan_by_tree
 from jaxcompact._scans.tangents import inclusive_tangents
 
@@ -64,17 +82,34 @@ def array_scan(
     The parameter `why` says why it is no block scan, and `tree_derivative` whether its derivative
     must be that of lax's tree.
     """
-    one = [with_positions(jax.typeof(x), 1, direction.axis) for x in leaves]
-    traced = jax.make_jaxpr(lambda left, right: combine(left, right))(one, one)
-    # The jaxpr has fixed shapes, which would not be those of a shard.
+
+    def trace(leaves: Sequence[Array]) -> Any:
+        one = [with_positions(jax.typeof(x), 1, direction.axis) for x in leaves]
+        return jax.make_jaxpr(lambda left, right: combine(left, right))(one, one)
+
+    traced = trace(leaves)
+    everywhere = varying_axes(*traced.consts, *leaves)
+    if any(varying_axes(x) != everywhere for x in leaves):  # A carry can't change its type.
+        traced = trace(leaves := vary_alike(*leaves, *traced.consts)[: len(leaves)])
     arrays = [*traced.consts, *leaves]
-    if traced.effects or is_on_a_mesh(*arrays) or any(map(is_key, arrays)):
+    if traced.effects or any(map(is_key, arrays)):
         return None
-    operands, step = (
-        (*map(jnp.asarray, traced.consts), *leaves),
-        intern_jaxpr(without_constants(traced)),
-    )
-    return array_scan_p.apply(*operands, step=step, direction=direction, kept=tuple(kept), **params)
+    step = intern_jaxpr(without_constants(traced))
+    if is_on_a_mesh(*arrays) and not _for_any_shard(step, direction.axis):
+        return None
+    params = {"options": current_options.value, "direction": direction, **params}
+    operands = *map(jnp.asarray, traced.consts), *leaves
+    return array_scan_p.bind(*operands, step=step, kept=tuple(kept), **params)
+
+
+def _for_any_shard(step: core.Jaxpr, axis: int) -> Unrolled | None:
+    """The operator on scalars, if each device holds whole elements of the same batch members."""
+    types: list[Any] = [var.aval for var in step.invars]
+    if any(is_symbolic(x.size) for x in types) or isinstance(unrolled := unroll(step, axis), str):
+        return None
+    closed_over, leaves = types[: count_closed_over(step)], types[count_closed_over(step) :]
+    within = [*map(spec_of, closed_over), *(spec_of(x)[unrolled.batch_rank :] for x in leaves)]
+    return unrolled if sharded_alike(leaves) and not any(map(any, within)) else None
 
 
 def scan_tangent_arrays(
@@ -93,10 +128,61 @@ def scan_tangent_arrays(
     return list(map(scan_by_tree(combine, leaves, [], direction).__getitem__, kept))
 
 
+class _ShapelessStep(NamedTuple):
+    """What takes the place of `step` while a scan on a mesh is lowered."""
+
+    unrolled: Unrolled
+    closed_over: int  # the number of those operands
+
+
+def _closed_over_by(step: core.Jaxpr | _ShapelessStep) -> int:
+    return step.closed_over if isinstance(step, _ShapelessStep) else count_closed_over(step)
+
+
+@functools.lru_cache(maxsize=64)
+def _step_for(step: _ShapelessStep, axis: int, *operands: tuple[Any, Any]) -> core.Jaxpr:
+    """The jaxpr for operands of these shapes and dtypes. It names no mesh, so it runs on any."""
+    with jax.sharding.use_abstract_mesh(NO_MESH):
+        types = list(itertools.starmap(ShapedArray, operands))
+        one = [with_positions(x, 1, axis) for x in types[step.closed_over :]]
+        traced = jax.make_jaxpr(step.unrolled.on_arrays)(types[: step.closed_over], one, one)
+    return without_constants(traced)
+
+
+class _ArrayScanPrimitive(PlannedPrimitive):
+    def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
+        step = params["step"]
+        mesh = mesh_of([*ctx.avals_in, *(var.aval for var in step.outvars)])
+        is_on_mesh = mesh.axis_names or AutoDevices.of(ctx).number > 1
+        if is_on_mesh and (unrolled := _for_any_shard(step, params["direction"].axis)):
+            params["step"] = _ShapelessStep(unrolled, count_closed_over(step))
+        return super()._lower(ctx, *operands, **params)
+
+
+def _label_axes(
+    operands: Sequence[ShapedArray],
+    results: Sequence[ShapedArray],
+    *,
+    step: core.Jaxpr | _ShapelessStep,
+    direction: Direction,
+    **_: Any,
+) -> list[Labels] | Refusal:
+    if not isinstance(step, _ShapelessStep):
+        return Refusal("on a mesh an operator on arrays must unroll into steps on scalars")
+    batch = along(direction.axis, step.unrolled.batch_rank, WORKING)
+    batches = (() if k < step.closed_over else batch for k in itertools.count())
+    return [
+        own + (None,) * (x.ndim - len(own))
+        for own, x in zip(batches, [*operands, *results], strict=False)
+    ]
+
+
 def _describe(
-    *operands: Any, step: core.Jaxpr, direction: Direction, kept: tuple[int, ...], **params: Any
+    *operands: Any, step: Any, direction: Direction, kept: tuple[int, ...], **params: Any
 ) -> BlockScan:
-    count = count_closed_over(step)
+    count = _closed_over_by(step)
+    if isinstance(step, _ShapelessStep):
+        step = _step_for(step, direction.axis, *((x.shape, x.dtype) for x in operands))
     of_arrays = {"step": step, "closed_over": operands[:count], "why_not_scalar": params["why"]}
     return BlockScan(outline_of(step), operands[count:], [], direction, kept, **of_arrays)
 
@@ -108,7 +194,7 @@ def _by_tree(*operands: Array, **params: Any) -> list[Array]:
 def _abstract_eval(
     *avals: ShapedArray, step: core.Jaxpr, kept: tuple[int, ...], **_: Any
 ) -> list[ShapedArray]:
-    return [avals[count_closed_over(step) + k].update(weak_type=False) for k in kept]
+    return [avals[_closed_over_by(step) + k].update(weak_type=False) for k in kept]
 
 
 def _batch(
@@ -214,7 +300,7 @@ def _jet(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, 
     return jet_of(functools.partial(_by_tree, **params), primals, series)
 
 
-array_scan_p = PlannedPrimitive("array_scan", _abstract_eval, _describe)
+array_scan_p = _ArrayScanPrimitive("array_scan", _abstract_eval, _describe, _label_axes)
 register_batching(array_scan_p, _batch)
 pe.custom_partial_eval_rules[array_scan_p] = _partial_eval
 drop_unused_results(array_scan_p, _narrow)

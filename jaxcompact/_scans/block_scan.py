@@ -18,13 +18,15 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import length_along, zeroed
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
 from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Call, Plan, Refusal
-from jaxcompact._core.primitive import (
+from jaxcompact._core.primitive import PlannedPrimitive
+from jaxcompact._core.producers import Producer, memory_order
+from jaxcompact._core.rules import (
     Narrowed,
-    PlannedPrimitive,
     Series,
     Tangents,
     batch_at,
@@ -35,11 +37,9 @@ from jaxcompact._core.primitive import (
     results_and_tangents,
     without_zeros,
 )
-from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._core.types import (
     at_least_float32,
     full_position,
-    is_on_a_mesh,
     is_symbolic,
     vary_alike,
 )
@@ -138,6 +138,13 @@ def _abstract_eval(*avals: ShapedArray, kept: tuple[int, ...], **_: Any) -> list
     return [avals[leaf].update(weak_type=False) for leaf in kept]
 
 
+def _label_axes(
+    *arrays: Sequence[ShapedArray], direction: Direction, of_tile_counts: bool = False, **_: Any
+) -> list[Labels]:
+    label = None if of_tile_counts else WORKING
+    return [along(direction.axis, x.ndim, label) for x in itertools.chain(*arrays)]
+
+
 def _batch(
     operands: Sequence[Array],
     dims: Sequence[int | None],
@@ -209,15 +216,11 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tu
         return _jvp_of_linear_scan(primals, tangents, **params)
     if is_tiny(call):
         why = TOO_SHORT
-    elif has_scalar_slopes(call.operator) or _suits_an_array_scan(primals):
+    elif has_scalar_slopes(call.operator) or not any(is_symbolic(x.size) for x in primals):
         return _jvp_by_recurrences(primals, tangents, **params)
     else:
-        why = Refusal("the leaves read each other, on a mesh or with a symbolic shape")
+        why = Refusal("the leaves read each other, and a shape is symbolic")
     return jvp_by_tree(block_scan_p, _by_tree, primals, tangents, params, why)
-
-
-def _suits_an_array_scan(arrays: Sequence[Array]) -> bool:
-    return not is_on_a_mesh(*arrays) and not any(is_symbolic(n) for x in arrays for n in x.shape)
 
 
 def _jvp_by_recurrences(
@@ -387,7 +390,9 @@ def _jet(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, 
     return jet_of(functools.partial(_by_tree, **params), primals, series)
 
 
-block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, _describe, inspect=_inspect)
+block_scan_p = PlannedPrimitive(
+    "block_scan", _abstract_eval, _describe, _label_axes, inspect=_inspect
+)
 register_batching(block_scan_p, _batch)
 drop_unused_results(block_scan_p, _narrow)
 ad.primitive_jvps[block_scan_p] = functools.partial(jvp_that_shows_nans, _jvp)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._core.admit import admit
-from jaxcompact._core.types import spec_of, under_jit, varying_axes, with_positions
+from jaxcompact._core.types import sharded_alike, spec_of, under_jit, varying_axes, with_positions
 from jaxcompact._operators.directions import Combine
 from jaxcompact._operators.operator import NamedScan, Operator
 from jaxcompact._operators.reader import named_operator, read_operator, recognised
@@ -64,7 +64,7 @@ def read_function(
     constants = [_as_leaf(value, shape) for value, shape in reading.constants]
     sharded = [aval for aval in map(jax.typeof, constants) if any(spec_of(aval))]
     everywhere = varying_axes(*leaves, *inits, *constants)
-    if any(varying_axes(x) != everywhere for x in leaves) or not _sharded_alike([*pairs, *sharded]):
+    if any(varying_axes(x) != everywhere for x in leaves) or not sharded_alike([*pairs, *sharded]):
         return ArrayOperator(function, "its leaves differ in sharding")
     if reading.own_derivatives:
         return ScalarOperator(reading.operator, constants, has_own_derivative=True)
@@ -75,14 +75,3 @@ def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:
     # An explicit transfer, which jax.transfer_guard allows.
     array = admit(value) if isinstance(value, Array) else jax.device_put(value)
     return jnp.reshape(array, shape)
-
-
-def _sharded_alike(avals: Sequence[Any]) -> bool:
-    """Whether, along each axis, the arrays that don't broadcast there have the same sharding."""
-    found: dict[int, Any] = {}
-    return all(
-        found.setdefault(axis, names) == names
-        for aval in avals
-        for axis, names in enumerate(spec_of(aval))
-        if aval.shape[axis] != 1
-    )

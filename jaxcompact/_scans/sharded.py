@@ -14,10 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import at_full_length, choose, sharded_like, zeroed
+from jaxcompact._core.broadcasts import (
+    at_full_length,
+    choose,
+    length_along,
+    sharded_like,
+    where_flagged,
+    zeroed,
+)
 from jaxcompact._core.options import Options, current_options
-from jaxcompact._core.primitive import has_tangent
-from jaxcompact._core.shards import Shards, replicated
+from jaxcompact._core.rules import has_tangent
+from jaxcompact._core.shards import Exchange, OwnShard, Shards
 from jaxcompact._core.trace_cache import call_jitted
 from jaxcompact._core.types import ceil_div, full_position, is_symbolic
 from jaxcompact._operators.directions import (
@@ -30,7 +37,9 @@ from jaxcompact._operators.directions import (
 from jaxcompact._operators.operator import NamedScan, Operator
 from jaxcompact._operators.reader import named_operator, operator_with_resets
 from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_parts
-from jaxcompact._scans.description import scan_by_tree, scan_widened
+from jaxcompact._scans.array_scan import array_scan_p
+from jaxcompact._scans.block_scan import SumCounts, block_scan_p
+from jaxcompact._scans.description import BlockScan, scan_by_tree, scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
 from jaxcompact._scans.unsharded import scan_unsharded
 
@@ -77,15 +86,15 @@ def _scan(
     leaves = at_full_length(leaves, axis)
     if leaves[0].shape[axis] == 0:
         return list(leaves)
-    inclusive, exclusive = (direction._replace(exclusive=flag) for flag in (False, True))
-    first_shard = shards.count - 1 if direction.reverse else 0
+    inclusive = direction._replace(exclusive=False)
+    first_shard = _first_shard(shards, direction)
 
     def scan_shard(shard: list[Array]) -> list[Array]:
         return scan_unsharded(operator, shard, [], inclusive)
 
     def total(scanned: Array) -> Array:
         last = 0 if direction.reverse else scanned.shape[axis + 1] - 1
-        return replicated(shards.join(lax.index_in_dim(scanned, last, axis + 1), axis), axis)
+        return _gathered(shards, lax.index_in_dim(scanned, last, axis + 1), axis)
 
     def apply(carry: list[Array], shard: list[Array]) -> list[Array]:
         spread = [jnp.repeat(x, shard[0].shape[axis], axis) for x in carry]
@@ -100,16 +109,68 @@ def _scan(
 
     with shards.on_mesh():
         local = jax.vmap(scan_shard)([shards.cut(x, axis) for x in leaves])
-        totals = list(map(total, local))
+        find_carries = _add_in_turn if _is_float_sum(operator) else _scan_totals
+        carries = find_carries(shards, direction, operator, list(map(total, local)), inits)
         if inits:
-            carries = scan_unsharded(operator, totals, inits, exclusive)
-            applied = jax.vmap(apply)([shards.cut(x, axis) for x in carries], local)
+            applied = jax.vmap(apply)(carries, local)
         else:
-            ends = scan_unsharded(operator, totals, [], inclusive)
-            carries = [shards.cut(x, axis) for x in previous(ends, direction)]
             applied = jax.vmap(apply)(but_for_the_first(carries), but_for_the_first(local))
             applied = [shards.pick(first_shard, x, y) for x, y in zip(local, applied, strict=True)]
         return [shards.join(x, axis) for x in applied]
+
+
+def _first_shard(shards: Shards, direction: Direction) -> int:
+    return shards.count - 1 if direction.reverse else 0
+
+
+def _gathered(shards: Shards, totals: Array, axis: int) -> Array:
+    """From one position for each shard, a replicated array that has them all along `axis`."""
+    return shards.gather(shards.join(totals, axis), axis)
+
+
+def _dealt(shards: Shards, carries: Array, axis: int) -> Array:
+    """The inverse of `_gathered`."""
+    return shards.deal(jnp.moveaxis(jnp.expand_dims(carries, axis + 1), axis, 0))
+
+
+def _scan_totals(
+    shards: Shards,
+    direction: Direction,
+    operator: Operator | ArrayOperator,
+    totals: Sequence[Array],
+    inits: Sequence[Array],
+) -> list[Array]:
+    """Each shard's carry. Without inits, the first shard's is only a stand-in."""
+    scanned = scan_unsharded(operator, totals, inits, direction._replace(exclusive=bool(inits)))
+    carries = scanned if inits else previous(scanned, direction)
+    return [_dealt(shards, x, direction.axis) for x in carries]
+
+
+def _is_float_sum(operator: Operator | ArrayOperator) -> bool:
+    is_sum = isinstance(operator, Operator) and operator.linear_leaf == 0
+    return is_sum and jnp.issubdtype(operator.dtypes[0], jnp.floating)  # type: ignore[union-attr]
+
+
+def _add_in_turn(
+    shards: Shards,
+    direction: Direction,
+    operator: Operator | ArrayOperator,
+    totals: Sequence[Array],
+    inits: Sequence[Array],
+) -> list[Array]:
+    """`_scan_totals`, rounded after each shard, so a carry is exactly the result before it.
+
+    A more accurate carry could lie below that result, and a sum of weights would then decrease.
+    """
+    axis, reverse, _ = direction
+    order = list(range(shards.count))[:: -1 if reverse else 1]
+    total_of = lambda k: [shards.copies(lax.index_in_dim(x, k, axis)) for x in totals]
+    carries = list(map(shards.copies, inits)) if inits else total_of(order.pop(0))
+    numbers = shards.numbers()
+    for k in order[:-1]:
+        is_later = numbers < k if reverse else numbers > k
+        carries = where_flagged(is_later, operator.combine(carries, total_of(k)), carries)
+    return carries
 
 
 def scan_products(
@@ -126,7 +187,9 @@ def scan_products(
         return leaves
     start = inits[scanned] if inits else full_position(leaves[scanned], 1 - scanned, axis)
     if operator.is_recurrence and not inits:  # Nothing comes before the first decay, even a NaN.
-        (leaves[0],) = zeroed(first_position(leaves, direction).flags, leaves[:1])
+        decays, inner = shards.cut(leaves[0], axis), direction._replace(axis=axis + 1)
+        (cleared,) = zeroed(first_position([decays], inner).flags, [decays])
+        leaves[0] = shards.join(shards.pick(_first_shard(shards, direction), cleared, decays), axis)
     inclusive = direction._replace(exclusive=False)
     both = _from_start(shards, inclusive, operator, current_options.value, leaves, start)
     return [both[direction.exclusive] if k == scanned else x for k, x in enumerate(leaves)]
@@ -155,12 +218,12 @@ def _from_start(
     with shards.on_mesh(), current_options(options):
         cut = [shards.cut(x, axis) for x in leaves]
         totals = jax.vmap(functools.partial(_total, operator, direction))(cut)
-        totals = [replicated(shards.join(x, axis), axis) for x in totals]
+        totals = [_gathered(shards, x, axis) for x in totals]
         first = wide.lift(real_parts(as_inits(start, leaves)))
         exclusive = direction._replace(exclusive=True)
         before = scan_by_tree(wide.transposable_combine, totals, first, exclusive)
         carries = from_real_parts(wide.lower(before), operator.dtypes)[scanned]
-        results, befores = jax.vmap(go_on)(cut, shards.cut(carries, axis))
+        results, befores = jax.vmap(go_on)(cut, _dealt(shards, carries, axis))
         return shards.join(results, axis), shards.join(befores, axis)
 
 
@@ -242,3 +305,22 @@ def _in_pieces(x: Array, axis: int) -> list[Array]:
     *whole, last = jnp.split(x, list(range(length, x.shape[axis], length)), axis)
     widths = [(0, (length - last.shape[axis]) * (k == axis), 0) for k in range(x.ndim)]
     return [*whole, lax.pad(last, np.ones((), x.dtype), widths)]
+
+
+def _plan_exchange(call: BlockScan | SumCounts, shards: int) -> Exchange | None:
+    """XLA pads uneven shards at the end, where a reverse scan starts. Only a sum ignores zeros."""
+    if isinstance(call, SumCounts):
+        return None
+    is_padded = length_along(call.leaves, call.direction.axis) % shards != 0
+    if is_padded and call.direction.reverse and not call.operator.is_sum:
+        return None
+    return _scan_own_shard
+
+
+def _scan_own_shard(shard: OwnShard, call: BlockScan) -> list[Array]:
+    operator = call.operator if call.is_scalar else ArrayOperator(call.by_step, call.why_not_scalar)
+    scan = _scan_scalars if call.is_scalar else _scan
+    return call.only_kept(scan(shard, call.direction, operator, call.leaves, call.inits))
+
+
+block_scan_p.plan_exchange = array_scan_p.plan_exchange = _plan_exchange

@@ -26,7 +26,7 @@ from jaxcompact._core.broadcasts import (
     where_flagged,
 )
 from jaxcompact._core.jax_compat import core, jaxpr_of
-from jaxcompact._core.primitive import Tangents, tangents_of
+from jaxcompact._core.rules import Tangents, tangents_of
 from jaxcompact._core.types import at_least_float32, spec_of
 from jaxcompact._operators.directions import (
     Combine,

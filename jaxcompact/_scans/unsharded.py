@@ -13,8 +13,8 @@ from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.choice import check_fallback_is_allowed, note_tree
 from jaxcompact._core.jax_compat import eval_jaxpr, without_constants
 from jaxcompact._core.options import current_options
-from jaxcompact._core.primitive import without_zeros
 from jaxcompact._core.producers import inlined_jit
+from jaxcompact._core.rules import without_zeros
 from jaxcompact._core.types import is_on_a_mesh, is_symbolic, under_jit, vary_alike
 from jaxcompact._operators.directions import (
     Combine,
@@ -51,8 +51,8 @@ def scan_unsharded(
         # checkify sees only JAX's own primitives, so apply the operator once more, as dead code.
         operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
-    if is_on_a_mesh(*leaves):
-        why += ", and its arrays are on a mesh"
+    if suits_a_loop and is_on_a_mesh(*leaves):
+        why += ", nor does it unroll into one, as it must on a mesh"
     check_fallback_is_allowed(current_options.value, not_scalar(why))
     note_tree(block_scan_p.name, leaves[0], not_scalar(why))
     return scan_by_tree(operator.combine, leaves, [], inclusive)

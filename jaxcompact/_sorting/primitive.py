@@ -6,6 +6,7 @@ that it stays the same when a batch axis is put before it.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import batched_like
 from jaxcompact._core.exact import move_exactly
 from jaxcompact._core.jax_compat import ShapedArray, ad, register_jet
 from jaxcompact._core.plans import Call, Plan
-from jaxcompact._core.primitive import (
-    PlannedPrimitive,
+from jaxcompact._core.primitive import PlannedPrimitive
+from jaxcompact._core.rules import (
     Series,
     batch_on_leading_axes,
     drop_unused_results,
@@ -118,6 +120,10 @@ def _abstract_eval(
     return [results[k] for k in wanted]
 
 
+def _label_axes(*arrays: Sequence[ShapedArray], axis: int, **_: Any) -> list[Labels]:
+    return [along(axis, x.ndim, WORKING) for x in itertools.chain(*arrays)]
+
+
 def _permuting(
     keys: Sequence[Array], *, wanted: tuple[int, ...], **params: Any
 ) -> tuple[list[Array], Callable[[Array], Array]]:
@@ -147,7 +153,7 @@ def _describe(*keys: Array, **params: Any) -> Sort:
     return Sort(keys, **params)
 
 
-sort_p = PlannedPrimitive("sort", _abstract_eval, _describe)
+sort_p = PlannedPrimitive("sort", _abstract_eval, _describe, _label_axes)
 batch_on_leading_axes(sort_p)
 drop_unused_results(sort_p, narrow_wanted)
 ad.primitive_jvps[sort_p] = _jvp

@@ -308,8 +308,7 @@ def test_a_sharded_batch_needs_no_communication(how, name, shares_offsets):
         found = compiled(*args)
     expected = jax.vmap(functools.partial(with_gradient, functools.partial(row_by_row, name)))
     assert_close(found, jax.jit(expected)(x))
-    # On an auto mesh the devices tell each other whether a product has left the range.
-    assert set(collectives(compiled)) <= ({1} if (name, how) == ("product", "auto") else set())
+    assert not collectives(compiled)
 
 
 @pytest.mark.slow

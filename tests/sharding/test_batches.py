@@ -62,9 +62,7 @@ def test_a_sharded_batch_needs_no_communication(name, set_mesh):
     with jax.set_mesh(mesh if set_mesh else None):
         compiled = jax.jit(jax.vmap(find)).lower(*args).compile()
         assert_same(compiled(*args), EXPECTED)
-        assert backends_of(jax.vmap(find), *args) <= (
-            {"cpu", "simd"} if name == "explicit" else {"portable"}
-        )
+        assert backends_of(jax.vmap(find), *args) <= {"cpu", "simd"}
     assert not collectives(compiled)
 
 
@@ -119,8 +117,7 @@ def test_no_function_communicates_over_a_sharded_batch(how):
     with jax.set_mesh(mesh):
         compiled = jax.jit(fn).lower(*shard_batch(mesh, rows)).compile()
         found = compiled(*shard_batch(mesh, rows))
-    # On an auto mesh the devices tell each other whether a product has left the range.
-    assert set(collectives(compiled)) <= ({1} if how == "auto" else set())
+    assert not collectives(compiled)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
 
 

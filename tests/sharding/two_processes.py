@@ -4,6 +4,7 @@ import sys
 
 import jax
 import numpy as np
+from jax.sharding import AxisType
 
 import jaxcompact
 from tests.support.reference import assert_same, compacted, random_mask
@@ -20,15 +21,19 @@ def main(port, number):
         coordinator_bind_address=address,
         initialization_timeout=60,
     )
-    mesh = jax.make_mesh((4,), ("i",), (jax.sharding.AxisType.Explicit,))
+    for kind in AxisType.Explicit, AxisType.Auto:
+        check(jax.make_mesh((4,), ("i",), (kind,)))
+
+
+def check(mesh):
     sharding = jax.NamedSharding(mesh, jax.P("i"))
     spread = lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
     mask = random_mask(40_004, 0.5)
     x = np.random.default_rng(1).integers(-99, 99, mask.size, np.int32)
 
     assert_same(jaxcompact.findall(spread(mask)), np.flatnonzero(mask).astype(np.int32))
-    kept = jaxcompact.compact(spread(mask), spread(x), size=25_000, fill_value=-1)
-    assert_same(kept.values, compacted(mask, x, 25_000, -1))
+    kept = jaxcompact.compact(spread(mask), spread(x), size=15_000, fill_value=-1)
+    assert_same(kept.values, compacted(mask, x, 15_000, -1))
     mine = jaxcompact.cumsum(spread(x)).addressable_shards
     for part in mine:
         assert_same(part.data, x.cumsum(dtype=np.int32)[part.index])

@@ -19,6 +19,10 @@ def make_mesh(*shape, kinds=None):
     return jax.make_mesh(shape, ("i", "j")[: len(shape)], kinds, devices=devices)
 
 
+def auto_mesh(*shape):
+    return make_mesh(*shape, kinds=(AxisType.Auto,) * len(shape))
+
+
 def shard(mesh, arrays, *spec):
     return jax.device_put(arrays, NamedSharding(mesh, jax.P(*spec)))
 

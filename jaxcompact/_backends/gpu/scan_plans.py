@@ -189,13 +189,12 @@ def block_scan_types(unrolled: Unrolled, call: BlockScan) -> BlockScan:
 
 def _split(unrolled: Unrolled, call: BlockScan) -> list[Array]:
     """A block scan's kept leaves have one shape, so theirs are broadcast."""
-    rank, scalars = unrolled.batch_rank, []
-    batch = np.broadcast_shapes(*(x.shape[:rank] for x in call.leaves))
-    for k, x in enumerate([*call.leaves, *call.closed_over]):
-        own_batch = x.shape[:rank] if k < len(call.leaves) else (1,) * rank
-        for scalar in jnp.unstack(x.reshape(*own_batch, -1), axis=-1):
-            scalars.append(jnp.broadcast_to(scalar, batch) if k in call.kept else scalar)
-    return scalars
+    batch = np.broadcast_shapes(*(x.shape[: unrolled.batch_rank] for x in call.leaves))
+    return [
+        jnp.broadcast_to(scalar, batch) if k in call.kept else scalar
+        for k, scalars in enumerate(unrolled.scalars_of(call.leaves, call.closed_over))
+        for scalar in scalars
+    ]
 
 
 def _of_scalars(unrolled: Unrolled, call: BlockScan, scalars: Sequence[Array]) -> BlockScan:

@@ -83,8 +83,10 @@ class SimdBackend(Backend):
             self.demand(must_load=True)
         if isinstance(answer := self.plan(call), Refusal):
             return answer
-        if isinstance(
-            refusal := loading.why_kernels_cannot_load(self.tuning.cpu), loading.UnsupportedJax
-        ):
+        return self.get_ready(devices, switches) or answer  # last, since it imports llvmlite
+
+    def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
+        refusal = loading.why_kernels_cannot_load(self.tuning.cpu)
+        if isinstance(refusal, loading.UnsupportedJax):
             loading.warn_once(refusal)
-        return refusal or answer
+        return refusal

@@ -1,6 +1,8 @@
 """The TPU backend's own edges, its choices, and faults planted in it. All in the interpreter."""
 
 import types
+from contextvars import Context
+from unittest import mock
 
 import jax
 import numpy as np
@@ -13,10 +15,11 @@ from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_STEP, TILE
 from jaxcompact._compaction.columns import Column
 from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import Counted
+from jaxcompact._core.auto_mesh import callback
 from jaxcompact._core.plans import Plan
 from jaxcompact._selfcheck.operations import checks
 from tests.support.conformance import check_rows
-from tests.support.meshes import make_mesh, shard
+from tests.support.meshes import auto_mesh, make_mesh, shard
 from tests.support.reference import (
     assert_same,
     assert_same_bits,
@@ -102,6 +105,26 @@ def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
     find = jax.shard_map(lambda mask: jaxcompact.findall(mask, size=8), mesh=mesh, **specs)
     traced = jax.jit(find).trace(shard(mesh, np.ones(4 * length, bool), "i"))
     assert "tpu_custom_call" in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+def test_the_kernel_lowers_for_a_shard_of_an_auto_mesh(monkeypatch):
+    """Without a TPU compiler to call back, the test does so itself."""
+    monkeypatch.setattr(TpuBackend, "check_devices", lambda *_: None)
+    pallas._verdict.cache_clear()
+    monkeypatch.setattr(callback, "_rule", rule := mock.Mock(wraps=callback._rule))
+    find = jax.vmap(lambda mask: jaxcompact.findall(mask, size=8))
+    masks = shard(auto_mesh(4), np.ones((8, STEP), bool), "i")
+    jax.jit(find).trace(masks).lower(lowering_platforms=("tpu",))
+    (scatter,), _ = rule.call_args
+    *operands, result = (
+        jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=masks.sharding if x.size > 1 else None)
+        for x in scatter.types
+    )
+    _, run, _, shardings = callback._partition(scatter, Context(), None, operands, [result])
+    shard_of = lambda sharding, x: jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype)
+    shards = map(shard_of, shardings, operands)
+    text = jax.jit(run).trace(*shards).lower(lowering_platforms=("tpu",)).as_text()
+    assert "tpu_custom_call" in text and f"2x{STEP}x" in text and f"8x{STEP}x" not in text
 
 
 def test_older_chips_and_too_many_steps(monkeypatch):

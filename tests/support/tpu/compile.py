@@ -29,6 +29,7 @@ from jax.experimental import topologies
 from jax.sharding import AxisType
 
 import jaxcompact
+from devtools.hlo import collectives
 from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck.operations import checks
 
@@ -53,9 +54,9 @@ CASES = {
 ON_EVERY_CHIP = ("tiny", "the longest short rows, for VMEM", "a billion elements")
 
 
-def compile_on(devices, fn, *args, spec=()):
+def compile_on(devices, fn, *args, spec=(), kind=AxisType.Auto):
     """The compiled program, and what `explain` says of it."""
-    mesh = jax.sharding.Mesh(devices, ("i",), (AxisType.Explicit if spec else AxisType.Auto,))
+    mesh = jax.sharding.Mesh(devices, ("i",), (kind,))
     sharding = jax.NamedSharding(mesh, jax.P(*spec))
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     return jax.jit(fn).lower(*args).compile(), choices_of(fn, *args)
@@ -88,7 +89,13 @@ def check_everything_else(devices, quick):
     find = lambda mask: jaxcompact.findall(mask, size=999)
     mesh = jax.sharding.Mesh(devices, ("i",), (AxisType.Explicit,))
     for fn in find, jax.shard_map(find, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i")):
-        assert "tpu_custom_call" in compile_on(devices, fn, mask, spec=["i"])[0].as_text()
+        compiled, _ = compile_on(devices, fn, mask, spec=["i"], kind=AxisType.Explicit)
+        assert "tpu_custom_call" in compiled.as_text()
+    assert "tpu_custom_call" in compile_on(devices, find, mask, spec=["i"])[0].as_text()
+    masks = jax.ShapeDtypeStruct((8, 50_000), bool)
+    compiled, paths = compile_on(devices, jax.vmap(find), masks, spec=["i"])
+    expect_kernel("a batch on an auto mesh", compiled, paths)
+    assert not collectives(compiled)
     with jax.enable_x64(True):
         compiled, paths = compile_on(devices[:1], find, mask)
     assert "tpu_custom_call" not in compiled.as_text() and "int64" in paths[-1].misses[0].reason

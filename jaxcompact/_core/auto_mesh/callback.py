@@ -1,0 +1,182 @@
+"""The custom call that stands for a primitive, and the callback that replaces it in XLA.
+
+XLA may call back on any thread, and after the user's contexts have ended. So the callback reads
+nothing but the `Job` that was made while JAX lowered the call.
+"""
+
+import contextvars
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels, Split
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    core,
+    lower_custom_partitioning,
+    mlir,
+    sharding_from_tiles,
+    tiles_of_sharding,
+    without_dead_code,
+)
+from jaxcompact._core.shards import DEVICES, OwnShard
+from jaxcompact._core.types import NO_MESH, ceil_div, x64_if_needed
+
+Run = Callable[..., list[Array]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Job:
+    """One call. Its types and labels are those of the operands, and then of the results."""
+
+    name: str  # a fingerprint of all the rest
+    types: Sequence[ShapedArray]
+    labels: Sequence[Labels]
+    # As many as XLA splits the arrays over. JAX doesn't say which, and only their number matters.
+    devices: tuple[Any, ...]
+    # Inside a shard_map over some axes, XLA numbers the devices of each group anew. The callback
+    # can then neither tell which shard it has, nor address another device.
+    knows_its_devices: bool
+    # `run(shard, operands, result types)` runs on one device. With a whole working axis, the first
+    # is None.
+    run: Run
+    can_exchange: Callable[[int], bool]  # whether the working axis may be in so many shards
+
+
+def run_job(job: Job, *operands: Array) -> list[Array]:
+    return _job_p.bind(*operands, job=job)
+
+
+def has_jobs(lowered: jax.stages.Lowered) -> bool:
+    return f'backend_config = "{_job_p.name}' in lowered.as_text()
+
+
+def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: Job) -> Any:
+    count = len(operands)
+    # `explain` listens through a context variable.
+    partition = functools.partial(_partition, job, contextvars.copy_context())
+
+    def result_shardings(_: Any, proposed: Sequence[Any], __: Any) -> tuple[Any, ...]:
+        """Only XLA's older partitioner asks for these. Shardy reads the rule."""
+        return _shardings(job, _choose_split(job, proposed), proposed)[count:]
+
+    callbacks = partition, result_shardings
+    with x64_if_needed(*(aval.dtype for aval in job.types)):
+        return lower_custom_partitioning(
+            ctx, operands, f"{_job_p.name}_{job.name}", job.devices, _rule(job), *callbacks
+        )
+
+
+def _rule(job: Job) -> list[list[str]]:
+    """Shardy's names for the axes. It passes a sharding on between those that share a name."""
+    known = list(dict.fromkeys(label for labels in job.labels for label in labels))
+    return [
+        [
+            f"whole{k}_{axis}" if label is None else f"split{known.index(label)}"
+            for axis, label in enumerate(labels)
+        ]
+        for k, labels in enumerate(job.labels)
+    ]
+
+
+def _partition(
+    job: Job, context: contextvars.Context, _: Any, operands: Sequence[Any], results: Sequence[Any]
+) -> tuple[Any, ...]:
+    split, count = _choose_split(job, [*operands, *results]), len(operands)
+    shardings = _shardings(job, split, [*operands, *results])
+    types = tuple(
+        ShapedArray(map(ceil_div, aval.shape, map(split.count, labels)), aval.dtype)
+        for aval, labels in zip(job.types[count:], job.labels[count:], strict=True)
+    )
+    run = functools.partial(context.copy().run, _on_one_device, job, split, types)
+    bind = lambda *shards: tuple(_shard_p.bind(*shards, run=run, types=types))
+    return AbstractMesh((split.devices,), (DEVICES,)), bind, shardings[count:], shardings[:count]
+
+
+def _choose_split(job: Job, proposed: Sequence[Any]) -> Split:
+    """Follows the larger arrays, so that those stay where they are. A batch comes first."""
+
+    def proposals() -> Iterator[tuple[Hashable, np.ndarray]]:
+        size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
+        for k in sorted(range(len(proposed)), key=size, reverse=True):
+            shards = _shard_indices(proposed[k], len(job.devices))
+            for label, length, indices in zip(
+                job.labels[k], job.types[k].shape, shards, strict=True
+            ):
+                if label is not None and is_allowed(label, length, int(indices.max()) + 1):
+                    yield label, indices
+
+    def is_allowed(label: Hashable, length: int, count: int) -> bool:
+        if not job.knows_its_devices:
+            return label != WORKING and length % count == 0
+        return label != WORKING or job.can_exchange(count)
+
+    batch_first = sorted(proposals(), key=lambda proposal: proposal[0] == WORKING)
+    return Split.following(len(job.devices), job.labels, batch_first)
+
+
+def _shard_indices(array: Any, devices: int) -> np.ndarray:
+    """For each axis and each device, the index of the shard that XLA proposes for it."""
+    indices = np.zeros((array.ndim, devices), int)
+    if (tiles := tiles_of_sharding(array.sharding, array.ndim)) is not None:
+        indices[:, tiles.ravel()] = np.indices(tiles.shape)[:-1].reshape(array.ndim, -1)
+    return indices
+
+
+def _shardings(job: Job, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
+    """An array keeps a proposal that fits. Listing its copies in another order would move it."""
+
+    def sharding(labels: Labels, given: Any) -> Any:
+        wanted = np.array([split.indices_of(label) for label in labels])
+        fits = given is not None and np.array_equal(wanted, _shard_indices(given, split.devices))
+        if fits and wanted.any():
+            return given.sharding
+        return sharding_from_tiles(split.tiles(labels), job.devices)
+
+    return tuple(itertools.starmap(sharding, itertools.zip_longest(job.labels, proposed)))
+
+
+def _on_one_device(job: Job, split: Split, types: Sequence[Any], *shards: Array) -> list[Array]:
+    own_index = lambda label: jnp.asarray(split.indices[label], np.int32)[lax.axis_index(DEVICES)]
+
+    def with_zero_padding(x: Array, whole: ShapedArray, labels: Labels) -> Array:
+        """XLA pads uneven shards with junk, which a kernel might take for offsets."""
+        for axis, (label, length) in enumerate(zip(labels, whole.shape, strict=True)):
+            if length % split.count(label):
+                positions = lax.broadcasted_iota(np.int32, x.shape, axis)
+                is_own = positions < length - own_index(label) * x.shape[axis]
+                x = lax.select(is_own, x, jnp.zeros_like(x))
+        return x
+
+    shard = None
+    if WORKING in split.indices:
+        shard = OwnShard(NO_MESH, None, tuple(map(tuple, split.groups(WORKING).tolist())))
+    return job.run(shard, list(map(with_zero_padding, shards, job.types, job.labels)), types)
+
+
+def _lower_shard(ctx: mlir.LoweringRuleContext, *shards: Any, run: Run, types: Any) -> Any:
+    """As a primitive, the code for one device is both traced and lowered under these contexts."""
+    given: list[Any] = [*ctx.avals_in, *types]
+    with use_abstract_mesh(NO_MESH), x64_if_needed(*(aval.dtype for aval in given)):
+        avals = [ShapedArray(aval.shape, aval.dtype) for aval in given]
+        plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
+        return mlir.lower_fun(functools.partial(without_dead_code, run))(plain, *shards)
+
+
+_job_p, _shard_p = core.Primitive("jaxcompact_job"), core.Primitive("jaxcompact_shard")
+_job_p.multiple_results = _shard_p.multiple_results = True
+_job_p.def_abstract_eval(
+    lambda *avals, job: [ShapedArray(x.shape, x.dtype) for x in job.types[len(avals) :]]
+)
+_shard_p.def_abstract_eval(lambda *_, run, types: types)
+mlir.register_lowering(_job_p, _lower_job)
+mlir.register_lowering(_shard_p, _lower_shard)

@@ -1,0 +1,24 @@
+"""Tells a lowering rule whether its call is on an auto mesh."""
+
+import math
+from typing import NamedTuple
+
+from jaxcompact._core.jax_compat import mlir
+from jaxcompact._core.types import mesh_of
+
+
+class AutoDevices(NamedTuple):
+    """The devices over which XLA, and not JAX, splits a call's arrays."""
+
+    number: int
+    are_all: bool  # If not, the call is in a shard_map over the mesh's other axes.
+
+    @classmethod
+    def of(cls, ctx: mlir.LoweringRuleContext) -> "AutoDevices":
+        mesh = mesh_of(ctx.avals_in)
+        if not (mesh.manual_axes or mesh.explicit_axes):
+            return cls(getattr(ctx.module_context.axis_context, "num_devices", 1), True)
+        count = lambda axes: math.prod(mesh.shape[axis] for axis in axes)
+        if count(mesh.auto_axes) == 1:
+            return cls(1, True)
+        return cls(count([*mesh.auto_axes, *mesh.explicit_axes]), count(mesh.manual_axes) == 1)
