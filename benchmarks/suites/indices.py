@@ -21,11 +21,11 @@ ROW_LENGTH = 1000
 _ONLY_PORTABLE = Options(candidates=())
 
 
-def grid(lengths):
+def grid(lengths, selectivities=SELECTIVITIES):
     """Yields a label, uniform float32 values and the selectivity."""
     for n in lengths:
         values = np.random.default_rng(n).random(n, np.float32)
-        for selectivity in SELECTIVITIES:
+        for selectivity in selectivities:
             yield f"n={n:,} s={selectivity}", values, selectivity
 
 

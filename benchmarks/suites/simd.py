@@ -1,4 +1,4 @@
-"""The vector kernels beside the CPU's XLA path, NumPy, Polars and a copy.
+"""The vector kernels beside the CPU's XLA path, NumPy, Polars, hand-written C and a copy.
 
 jnp takes no part: its scratch arrays would leave the others cold caches and fresh pages.
 """
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
+from benchmarks.harness import c_peer
 from benchmarks.harness.peers import NUMPY
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
 from benchmarks.suites.indices import ROW_LENGTH, grid
@@ -18,6 +19,7 @@ from jaxcompact._core.options import Options
 
 XLA_PATH = "XLA path"
 SIMD = Options(simd=True)
+_FROM_SPARSE_TO_DENSE = 0.01, 0.1, 0.5, 0.9
 
 
 def both_paths(fn, *args):
@@ -28,10 +30,15 @@ def both_paths(fn, *args):
 def cases(settings, _peers):
     import polars  # Only this suite needs it.
 
-    for label, x, selectivity in grid(settings.lengths):
+    for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
         yield _nonzero_case(label, x < selectivity, polars)
-    for label, x, selectivity in grid(settings.lengths):
+    for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
         yield _compress_case(label, x < selectivity, x, polars)
+    for shape in (-1, 1000), (-1, 40, 25):
+        for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
+            yield _coordinates_case(
+                label, (x < selectivity)[: len(x) // 1000 * 1000].reshape(shape)
+            )
     for label, x, selectivity in grid(settings.lengths):
         yield _predicate_case(label, x, selectivity)
     for label, x, selectivity in grid(settings.lengths):
@@ -56,6 +63,7 @@ def _nonzero_case(label, mask, polars):
     contenders = both_paths(lambda mask: jaxcompact.nonzero(mask, size=expected.size)[0], mask)
     contenders["numpy"] = from_peer(NUMPY, np.nonzero, mask, fetch=np.ravel)
     contenders["polars"] = _from_polars(lambda: polars.Series(mask).arg_true())
+    contenders |= c_peer.contenders("flatnonzero", [mask], expected)
     return Case("simd nonzero", label, expected, {**contenders, "copy": _copy(mask, expected)})
 
 
@@ -64,7 +72,17 @@ def _compress_case(label, mask, x, polars):
     contenders = both_paths(functools.partial(jaxcompact.compress, size=expected.size), mask, x)
     contenders["numpy"] = from_peer(NUMPY, np.compress, mask, x)
     contenders["polars"] = _from_polars(lambda: series.filter(polars.Series(mask)))
+    contenders |= c_peer.contenders("compress", [mask, x], expected)
     return Case("simd compress", label, expected, {**contenders, "copy": _copy(mask, x, expected)})
+
+
+def _coordinates_case(label, mask):
+    expected = tuple(axis.astype(np.int32) for axis in mask.nonzero())
+    contenders = both_paths(functools.partial(jaxcompact.nonzero, size=expected[0].size), mask)
+    flat = both_paths(functools.partial(jaxcompact.flatnonzero, size=expected[0].size), mask)
+    contenders["one axis"] = Contender(flat[OURS].call, fetch=None)
+    contenders[f"one axis, {XLA_PATH}"] = Contender(flat[XLA_PATH].call, fetch=None)
+    return Case(f"simd nonzero of {mask.ndim} axes", label, expected, contenders)
 
 
 def _predicate_case(label, x, selectivity):

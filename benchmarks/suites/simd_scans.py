@@ -1,4 +1,4 @@
-"""Scans on the vector kernels, beside `x + 1`, serial Numba loops and lax.scan."""
+"""Scans on the vector kernels, beside `x + 1`, hand-written C, serial Numba loops and lax.scan."""
 
 import functools
 import statistics
@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 import jaxcompact
+from benchmarks.harness import c_peer
 from benchmarks.harness.peers import NUMPY
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
 from benchmarks.hunt.scans import KINDS, SERIAL
@@ -31,6 +32,8 @@ def _named_case(name, ufunc, shape, dtype):
     x = np.random.default_rng(0).integers(-999, 1000, shape).astype(dtype)  # These sum exactly.
     contenders = both_paths(functools.partial(getattr(jaxcompact, name), axis=1), x)
     contenders["x + 1"] = Contender(jitted(lambda x: x + 1, x).call, fetch=None)
+    if (name, dtype, shape[0]) == ("cumsum", np.int32, 1):
+        contenders |= c_peer.contenders(name, [x], x)
     label = f"{name} of {np.dtype(dtype)} {shape}"
     return Case("simd cumsum and cummax", label, ufunc.accumulate(x, 1, np.float64), contenders)
 

@@ -1,12 +1,14 @@
 """The benchmark command runs, checks its contenders, and reports ratios."""
 
 import json
+import platform
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.harness import race, report
+from benchmarks.harness import c_peer, race, report
 from benchmarks.suites import sharding
 from devtools.processes import python
 
@@ -36,10 +38,12 @@ def test_benchmark_writes_a_table_and_json(tmp_path, suite, groups):
 @pytest.mark.simd
 def test_the_vector_kernels_race_the_xla_path_numpy_and_polars(tmp_path):
     pytest.importorskip("polars")
-    small = ["--lengths", "9000", "--rows", "5", "--rounds", "1", "--only", ", n=1,000$"]
+    small = ["--lengths", "8000", "--rows", "5", "--rounds", "1", "--only", ", n=1,000$"]
     python("-m", "benchmarks", *small, "--suites", "simd", "simd-wide", "--output", tmp_path)
     speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert speedups["simd compress"].keys() == {"XLA path", "numpy", "polars", "copy"}
+    in_c = {f"C, {peer.instructions().decode()}"} if (peer := c_peer.load()) else set()
+    assert speedups["simd compress"].keys() == {"XLA path", "numpy", "polars", "copy", *in_c}
+    assert "one axis" in speedups["simd nonzero of 3 axes"]
     assert speedups["wide simd nonzero"].keys() == {"XLA path"}
 
 
@@ -77,6 +81,24 @@ def test_report_gives_ratios_and_allows_for_absent_peers():
     table = report.render({"machine": {}, "speedups": speedups, "figures": {}, "results": results})
     assert "| mask | n | 2 | 16 (8.00) |  |" in table
     assert "**4.00** | **3.00** |" in table
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("cc"), reason="no x86 compiler"
+)
+@pytest.mark.parametrize("processor", ["native", "haswell", "x86-64"])
+def test_the_c_peer_is_right(processor):
+    rng = np.random.default_rng(0)
+    mask, x = rng.random(6400) < np.linspace(0, 1.2, 6400), rng.integers(-99, 99, 6400, np.int32)
+    floats = x.astype(np.float32)
+    for name, arrays, expected in (
+        ("flatnonzero", [mask], np.flatnonzero(mask).astype(np.int32)),
+        ("compress", [mask, floats], floats[mask]),
+        ("cumsum", [x], x.cumsum(dtype=np.int32)),
+    ):
+        (peer,) = c_peer.contenders(name, arrays, expected, processor).values()
+        assert np.array_equal(peer.call(), expected)
 
 
 @pytest.mark.sweep

@@ -87,9 +87,18 @@ class ResultKind(enum.IntEnum):
     VALUES = 2  # the values, and their fill
 
 
+class MaskAxis(NamedTuple):
+    """An axis of the mask before it was flattened. A coordinate is `index // stride % length`."""
+
+    stride: int
+    length: int | None  # None for the first axis, where the remainder changes nothing
+
+
 class OperandLayout(NamedTuple):
     kinds: tuple[ResultKind, ...]
     test: Program | None  # the predicate that computes the flags, if there is one
+    # If there are any, each column holds the hits' coordinates along one of these.
+    mask_axes: tuple[MaskAxis, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +108,7 @@ class Operands:
     flags: Sequence[Any]  # the tested array and its scalars, or nothing
     by_result: Sequence[Sequence[Any]]  # each result's own operands; see `ResultKind`
     test: Program | None
+    mask_axes: tuple[MaskAxis, ...] = ()
 
     @classmethod
     def from_list(cls, layout: OperandLayout, entries: Sequence[Any]) -> "Operands":
@@ -106,14 +116,15 @@ class Operands:
         remaining = iter(rest)
         flags = list(itertools.islice(remaining, len(rest) - sum(layout.kinds)))
         by_result = [list(itertools.islice(remaining, kind)) for kind in layout.kinds]
-        return cls(words, ends, flags, by_result, layout.test)
+        return cls(words, ends, flags, by_result, layout.test, layout.mask_axes)
 
     def as_list(self) -> list[Any]:
         return [self.words, self.ends, *self.flags, *itertools.chain(*self.by_result)]
 
     @property
     def layout(self) -> OperandLayout:
-        return OperandLayout(tuple(ResultKind(len(own)) for own in self.by_result), self.test)
+        kinds = tuple(ResultKind(len(own)) for own in self.by_result)
+        return OperandLayout(kinds, self.test, self.mask_axes)
 
     @property
     def counted(self) -> Counted:
@@ -135,7 +146,9 @@ class Operands:
 
     def only(self, kept: Sequence[bool]) -> "Operands":
         """The operands of a call that computes only the `kept` results."""
-        return dataclasses.replace(self, by_result=list(itertools.compress(self.by_result, kept)))
+        by_result = list(itertools.compress(self.by_result, kept))
+        mask_axes = tuple(itertools.compress(self.mask_axes, kept))
+        return dataclasses.replace(self, by_result=by_result, mask_axes=mask_axes)
 
     def counted_separately(self, options: Options, axes: "Operands | None" = None) -> "Operands":
         """Replaces the flags by a separate count of them. Under vmap, `axes` has the batch axes."""
@@ -146,7 +159,9 @@ class Operands:
             count = jax.vmap(count, (axes.counted.flags,))
         with x64_if_needed(self.ends.dtype):
             words, ends, _ = count(self.counted.flags)  # type: ignore[arg-type]
-        return Operands(words, ends.astype(self.ends.dtype), (), self.by_result, None)
+        return Operands(
+            words, ends.astype(self.ends.dtype), (), self.by_result, None, self.mask_axes
+        )
 
     def reached_by(self, is_marked: Callable[[Any], bool]) -> list[bool]:
         """For each result, whether it depends on a marked entry. The words stand for the flags."""
@@ -172,6 +187,7 @@ def bind_columns(
     counted: Counted,
     columns: Sequence[Column],
     with_total: bool = False,
+    mask_axes: tuple[MaskAxis, ...] = (),
     **params: Any,
 ) -> list[Array]:
     """One result per column, and then the total if it is asked for.
@@ -189,9 +205,10 @@ def bind_columns(
     for k, own in enumerate(by_result):
         is_empty = any(0 in x.shape for x in own)
         groups.setdefault((varying_axes(words, *own), is_empty), []).append(k)
+    every = Operands(words, ends, flag_operands, by_result, test, mask_axes)
     results: dict[int, Array] = {}
     for group in groups.values():
-        operands = Operands(words, ends, flag_operands, [by_result[k] for k in group], test)
+        operands = every.only([k in group for k in range(len(by_result))])
         outs = primitive.apply(*operands.as_list(), layout=operands.layout, **params)
         results.update(zip(group, outs, strict=True))
     return [results[k] for k in range(len(by_result))]
@@ -290,7 +307,7 @@ def _jet(
     counted = Operands.from_list(layout, primals).counted_separately(params["options"]).counted
     orders = (Operands.from_list(layout, terms) for terms in zip(*series, strict=True))
     moved = [
-        bind_columns(primitive, counted, terms.columns, terms.with_total, **params)
+        bind_columns(primitive, counted, terms.columns, terms.with_total, terms.mask_axes, **params)
         for terms in orders
     ]
     return outs, [

@@ -1,21 +1,22 @@
 """Functions that return the indices of selected elements."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcompact._compaction.columns import Column, MaskAxis
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.predicates import apply_predicate
 from jaxcompact._compaction.selection import (
     Selection,
     count_selected,
-    scatter_selected,
     tested_array,
 )
 from jaxcompact._compaction.tile_count import Flags
@@ -273,30 +274,24 @@ def _find_indices(
     layout: Layout,
     with_count: bool,
 ) -> tuple[Any, Array | None]:
-    flat_fill: Array | int = 0
-    if fills is not None:  # With several axes, -1 marks the padding until each gets its own fill.
-        flat_fill = -1 if len(shape) > 1 else fills[0]
-    _, flat, count = scatter_selected(
-        count_selected(mask), (), fills=None, size=size, index_fill=flat_fill, with_total=with_count
-    )
-    assert flat is not None
-    axes = _unravel(flat, shape)
-    if fills is not None and len(shape) > 1:
-        pairs = zip(fills, axes, strict=True)
-        axes = [jnp.where(flat < 0, fill.astype(flat.dtype), axis) for fill, axis in pairs]
+    selection, dtype = count_selected(mask), index_dtype()
+    fills = fills or [jnp.zeros((), dtype)] * max(len(shape), 1)
+    columns = [Column(None, jnp.asarray(fill, dtype)) for fill in fills]
+    if len(shape) > 1:
+        axes = selection.coordinates(columns, size, with_count, _mask_axes(shape))
+    else:
+        axes = selection.scatter(columns, size, with_count, is_transposed=False)
+    count = axes.pop() if with_count else None
     if layout == "rows":  # A scalar mask has no coordinates.
         return jnp.stack(axes, axis=1)[:, : len(shape)], count
     return (tuple(axes) if layout == "axes" else axes[0]), count
 
 
-def _unravel(flat: Array, shape: tuple[int, ...]) -> list[Array]:
-    """jnp.unravel_index without its clipping and its handling of negative indices."""
-    axes = []
-    for length in reversed(shape[1:]):
-        divisor = jnp.asarray(1 if length == 0 else length, flat.dtype)
-        axes.append(lax.rem(flat, divisor))
-        flat = lax.div(flat, divisor)
-    return [flat, *reversed(axes)]
+def _mask_axes(shape: tuple[int, ...]) -> tuple[MaskAxis, ...]:
+    lengths = [1 if length == 0 else length for length in shape]  # An empty mask has no hits.
+    return tuple(
+        MaskAxis(math.prod(lengths[k + 1 :]), lengths[k] if k else None) for k in range(len(shape))
+    )
 
 
 def _check_index_fills(name: str, fill_value: Any, ndim: int) -> tuple[Array, ...] | None:

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jaxcompact._compaction.columns import (
     Column,
     ColumnCall,
+    MaskAxis,
     OperandLayout,
     Operands,
     bind_columns,
@@ -24,7 +25,7 @@ from jaxcompact._compaction.gathering import scatter_by_index, searching_once, t
 from jaxcompact._compaction.tile_count import WORD, Counted
 from jaxcompact._core.broadcasts import over_batch
 from jaxcompact._core.jax_compat import ad
-from jaxcompact._core.plans import Plan
+from jaxcompact._core.plans import Decomposition, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.types import at_least_float32
 from jaxcompact._scans.block_scan import prefix_sum
@@ -36,6 +37,16 @@ class Scatter(ColumnCall):
 
     def portable_plan(self) -> Plan["Scatter"]:
         return searching_once(Plan(_scatter_portably, "XLA's scatter and gather"), self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Coordinates(ColumnCall):
+    """A scatter in which each result holds the hits' coordinates along one axis of the mask."""
+
+    mask_axes: tuple[MaskAxis, ...] = ()
+
+    def portable_plan(self) -> Plan["Coordinates"]:
+        return Decomposition(_scatter_and_unravel, "flat indices, and a division")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,19 +71,44 @@ def scatter(
     size: int,
     with_total: bool = False,
     is_transposed: bool = False,
+    mask_axes: tuple[MaskAxis, ...] = (),
 ) -> list[Array]:
     """Each column's rows at the first `size` set flags, padded with its fill, and any total last.
 
-    Only the last column may be a column of row indices, which has no values.
+    Only the last column may be a column of row indices, which has no values. With `mask_axes`,
+    every column is like that, and holds coordinates.
     """
     params = {"size": size, "copied_axes": (), "is_transposed": is_transposed}
     params["moves_tested"] = counted.flags is not None and counted.flags.is_moved
-    return bind_columns(scatter_p, counted, columns, with_total, **params)
+    return bind_columns(scatter_p, counted, columns, with_total, mask_axes, **params)
 
 
 def expand(counted: Counted, columns: Sequence[Column], size: int) -> list[Array]:
     """Each column's k-th row at the k-th set flag of `size`, and its fill elsewhere."""
     return bind_columns(expand_p, counted, columns, size=size, copied_axes=(), is_transposed=False)
+
+
+def via_flat_indices(
+    find: Callable[[list[Column]], list[Array]],
+    columns: Sequence[Column],
+    mask_axes: Sequence[MaskAxis],
+) -> list[Array]:
+    """Coordinates, and any total, given a function that scatters a column of flat indices."""
+    dtype, unsigned = columns[0].fill.dtype, f"uint{8 * columns[0].fill.dtype.itemsize}"
+    flat, *total = find([Column(None, jnp.full((1,) * columns[0].fill.ndim, -1, dtype))])
+
+    def coordinates(column: Column, axis: MaskAxis) -> Array:
+        index = lax.div(flat.astype(unsigned), jnp.asarray(axis.stride, unsigned))
+        index = index if axis.length is None else lax.rem(index, jnp.asarray(axis.length, unsigned))
+        return jnp.where(flat < 0, column.fill[..., None], index.astype(dtype))
+
+    return [*map(coordinates, columns, mask_axes), *total]
+
+
+def _scatter_and_unravel(call: Coordinates) -> list[Array]:
+    params: Any = {"size": call.size, "copied_axes": call.copied_axes, "is_transposed": False}
+    find = lambda flat: bind_columns(scatter_p, call.counted, flat, call.with_total, **params)
+    return via_flat_indices(find, call.columns, call.mask_axes)
 
 
 def _scatter_portably(call: Scatter) -> list[Array]:
@@ -120,7 +156,9 @@ def _expand_portably(call: Expand) -> list[Array]:
 
 def _scatter_call(*arrays: Array, layout: OperandLayout, **params: Any) -> ColumnCall:
     operands = Operands.from_list(layout, arrays)
-    kind = Scatter if operands.columns else OnlyTotal
+    kind: Callable[..., ColumnCall] = Scatter if operands.columns else OnlyTotal
+    if operands.mask_axes:
+        kind = functools.partial(Coordinates, mask_axes=operands.mask_axes)
     return kind(operands.counted, operands.columns, with_total=operands.with_total, **params)
 
 

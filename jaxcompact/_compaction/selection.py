@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._compaction.columns import Column
+from jaxcompact._compaction.columns import Column, MaskAxis
 from jaxcompact._compaction.scatter import expand, scatter
 from jaxcompact._compaction.sharded import ShardedSelection
 from jaxcompact._compaction.tile_count import Counted, Flags, count_flags, count_separately
@@ -37,6 +37,11 @@ class WholeSelection:
         self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
     ) -> list[Array]:
         return scatter(self.counted, columns, size, with_total, is_transposed)
+
+    def coordinates(
+        self, columns: Sequence[Column], size: int, with_total: bool, axes: tuple[MaskAxis, ...]
+    ) -> list[Array]:
+        return scatter(self.counted, columns, size, with_total, mask_axes=axes)
 
     def expand(self, columns: Sequence[Column]) -> list[Array]:
         return expand(self.counted, columns, self.length)

@@ -16,8 +16,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._compaction.columns import Column, ColumnCall
-from jaxcompact._compaction.scatter import Expand, expand, expand_p, scatter, scatter_p
+from jaxcompact._compaction.columns import Column, ColumnCall, MaskAxis
+from jaxcompact._compaction.scatter import (
+    Coordinates,
+    Expand,
+    expand,
+    expand_p,
+    scatter,
+    scatter_p,
+    via_flat_indices,
+)
 from jaxcompact._compaction.tile_count import (
     WORD,
     Counted,
@@ -82,6 +90,12 @@ class ShardedSelection:
             ]
             merged = list(map(self._merge, expand(self._from_offset(size), among_zeros, size)))
             return [*merged, self.total] if with_total else merged
+
+    def coordinates(
+        self, columns: Sequence[Column], size: int, with_total: bool, axes: tuple[MaskAxis, ...]
+    ) -> list[Array]:
+        find = lambda flat: self.scatter(flat, size, with_total, is_transposed=False)
+        return via_flat_indices(find, columns, axes)
 
     def _merge(self, rows: Array) -> Array:
         if isinstance(self.shards, OwnShard):
@@ -218,6 +232,8 @@ def _move_own_shard(shard: OwnShard, call: ColumnCall) -> list[Array]:
         selection = ShardedSelection.of(flags, shard)
         if isinstance(call, Expand):
             return selection.expand(columns)
+        if isinstance(call, Coordinates):
+            return selection.coordinates(columns, call.size, call.with_total, call.mask_axes)
         return selection.scatter(columns, call.size, call.with_total, call.is_transposed)
 
     with jax.enable_x64(ends.dtype == np.int64):  # The counts' dtype follows this setting.

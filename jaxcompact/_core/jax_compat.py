@@ -55,6 +55,11 @@ def under_compile_time_eval() -> bool:
     return getattr(jax.config, "eager_constant_folding", False)
 
 
+def uses_shardy() -> bool:
+    """Before JAX 0.12, a setting can bring back XLA's older partitioner."""
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
+
+
 def jaxpr_of(traced: Any) -> Any:
     """JAX 0.10 wraps a jaxpr and its constants in a `ClosedJaxpr`. Later a `Jaxpr` has both."""
     return traced if isinstance(traced, core.Jaxpr) else traced.jaxpr

@@ -230,8 +230,8 @@ class PlannedPrimitive(ShardwisePrimitive):
         if site.devices is not None and not backends:
             return self.implementation(avals, site, **params)
         labels = self._label_axes(avals, site.types[len(avals) :], **params)
-        obstacle = labels if isinstance(labels, Refusal) else why_xla_cannot_call_back(site.devices)
-        if obstacle:
+        obstacle = why_xla_cannot_call_back(site.devices, devices.are_all)
+        if obstacle := labels if isinstance(labels, Refusal) else obstacle:
             return self.implementation(avals, site._replace(obstacle=obstacle), **params)
         # This also raises any error about the options, which XLA would wrap in one of its own.
         plan, _, refusals = find_plan(call, site, options)

@@ -22,7 +22,7 @@ from jaxcompact._operators.program import CHEAP, COSTLY, Program, Step
 
 PLAIN_CALLS = ("jit", "closed_call")
 CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
-_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
+OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
 _UNCHANGING = ("pvary", "copy", "stop_gradient")
 _BY_ONLY_STEP = {
     "add": NamedScan.CUMSUM,
@@ -248,7 +248,7 @@ class _Reader:
 
     def _equation(self, eqn: Any, inputs: list[_Value]) -> list[_Value]:
         name = eqn.primitive.name
-        if name in _OWN_DERIVATIVE:
+        if name in OWN_DERIVATIVE:
             self.own_derivatives.add(name)
         if name in CALLS:
             inner = called_jaxpr(eqn)

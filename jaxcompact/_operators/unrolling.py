@@ -17,10 +17,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.jax_compat import core
-from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.operator import NamedScan, Operator
 from jaxcompact._operators.outline import count_closed_over, outline_of
 from jaxcompact._operators.precision import decides
 from jaxcompact._operators.program import CHEAP, COSTLY, Step
+from jaxcompact._operators.reader import named_operator
 
 MOST_COMPONENTS = 64  # the scalars in one element of a leaf, so up to an 8 x 8 matrix
 _MOST_VALUES = 1 << 13  # A longer program takes a code generator seconds.
@@ -153,7 +154,8 @@ class _Unroller:
             numbers = [self._add(Step(step.dtype, constant=k.tobytes())) for k in constants]
             return np.array(numbers)[indices]
         if name in _REDUCTIONS:
-            return self._reduce(Step(step.dtype, _REDUCTIONS[name]), inputs[0], params["axes"])
+            binary = _binary_step(step.dtype, _REDUCTIONS[name])
+            return self._reduce(binary, inputs[0], params["axes"])
         if name == "dot_general":
             return self._dot(step.dtype, inputs[0], inputs[1], params["dimension_numbers"])
         if name in ("add_any", "convert_element_type"):  # Their parameters don't matter to values.
@@ -198,8 +200,14 @@ class _Unroller:
         b = np.moveaxis(b, (*b_summed, *b_batch), range(shared))
         a_room, b_room = range(a.ndim, a.ndim + b.ndim - shared), range(shared, a.ndim)
         factors = np.expand_dims(a, tuple(a_room)), np.expand_dims(b, tuple(b_room))
-        products = self._elementwise(Step(dtype, lax.mul_p), factors)
+        products = self._elementwise(_binary_step(dtype, lax.mul_p), factors)
         return self._reduce(Step(dtype, lax.add_p), products, range(len(a_summed)))
+
+
+def _binary_step(dtype: np.dtype, primitive: core.Primitive) -> Step:
+    """A product can be differentiated only with the parameters that this JAX gives it."""
+    (product,) = named_operator(NamedScan.CUMPROD, np.dtype(np.float32)).steps
+    return Step(dtype, primitive, params=product.params if primitive is lax.mul_p else ())
 
 
 def _broadcast(x: np.ndarray, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> np.ndarray:

@@ -33,7 +33,7 @@ from jaxcompact._core.jax_compat import (
     register_jet,
     without_constants,
 )
-from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.options import Options
 from jaxcompact._core.plans import NextIsBest, Refusal
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.rules import (
@@ -60,7 +60,7 @@ from jaxcompact._core.types import (
 )
 from jaxcompact._operators.directions import Combine, Direction
 from jaxcompact._operators.outline import count_closed_over, outline_of
-from jaxcompact._operators.reader import PLAIN_CALLS
+from jaxcompact._operators.reader import OWN_DERIVATIVE, PLAIN_CALLS
 from jaxcompact._operators.unrolling import Unrolled, unroll
 from jaxcompact._scans.description import BlockScan, scan_by_tree
 from jaxcompact._scans.tangents import inclusive_tangents
@@ -83,23 +83,28 @@ def array_scan(
     must be that of lax's tree.
     """
 
-    def trace(leaves: Sequence[Array]) -> Any:
-        one = [with_positions(jax.typeof(x), 1, direction.axis) for x in leaves]
-        return jax.make_jaxpr(lambda left, right: combine(left, right))(one, one)
-
+    one_of = lambda leaves: [with_positions(jax.typeof(x), 1, direction.axis) for x in leaves]
+    trace = lambda leaves: jax.make_jaxpr(lambda *sides: combine(*sides))(*[one_of(leaves)] * 2)
     traced = trace(leaves)
     everywhere = varying_axes(*traced.consts, *leaves)
     if any(varying_axes(x) != everywhere for x in leaves):  # A carry can't change its type.
         traced = trace(leaves := vary_alike(*leaves, *traced.consts)[: len(leaves)])
-    arrays = [*traced.consts, *leaves]
-    if traced.effects or any(map(is_key, arrays)):
+    if traced.effects or any(map(is_key, [*traced.consts, *leaves])):
         return None
-    step = intern_jaxpr(without_constants(traced))
-    if is_on_a_mesh(*arrays) and not _for_any_shard(step, direction.axis):
-        return None
-    params = {"options": current_options.value, "direction": direction, **params}
-    operands = *map(jnp.asarray, traced.consts), *leaves
-    return array_scan_p.bind(*operands, step=step, kept=tuple(kept), **params)
+    step, closed_over = intern_jaxpr(without_constants(traced)), [*map(jnp.asarray, traced.consts)]
+    if is_on_a_mesh(*closed_over, *leaves):
+        if not (unrolled := _for_any_shard(step, direction.axis)):
+            return None
+        # In a shard_map, JAX makes all that a derivative closes over vary alike. `step` can't take
+        # such values, and the unrolled steps that can have lost any derivative of its own.
+        if any(varying_axes(x) != everywhere for x in closed_over):
+            if not outline_of(step, PLAIN_CALLS).names.isdisjoint(OWN_DERIVATIVE):
+                return None
+            closed_over = vary_alike(*closed_over, *leaves)[: len(closed_over)]
+            traced = jax.make_jaxpr(unrolled.on_arrays)(closed_over, *[one_of(leaves)] * 2)
+            step = intern_jaxpr(without_constants(traced))
+    params |= {"step": step, "direction": direction, "kept": tuple(kept)}
+    return array_scan_p.apply(*closed_over, *leaves, **params)
 
 
 def _for_any_shard(step: core.Jaxpr, axis: int) -> Unrolled | None:
@@ -132,11 +137,11 @@ class _ShapelessStep(NamedTuple):
     """What takes the place of `step` while a scan on a mesh is lowered."""
 
     unrolled: Unrolled
-    closed_over: int  # the number of those operands
+    closed_over_count: int
 
 
 def _closed_over_by(step: core.Jaxpr | _ShapelessStep) -> int:
-    return step.closed_over if isinstance(step, _ShapelessStep) else count_closed_over(step)
+    return step.closed_over_count if isinstance(step, _ShapelessStep) else count_closed_over(step)
 
 
 @functools.lru_cache(maxsize=64)
@@ -144,8 +149,8 @@ def _step_for(step: _ShapelessStep, axis: int, *operands: tuple[Any, Any]) -> co
     """The jaxpr for operands of these shapes and dtypes. It names no mesh, so it runs on any."""
     with jax.sharding.use_abstract_mesh(NO_MESH):
         types = list(itertools.starmap(ShapedArray, operands))
-        one = [with_positions(x, 1, axis) for x in types[step.closed_over :]]
-        traced = jax.make_jaxpr(step.unrolled.on_arrays)(types[: step.closed_over], one, one)
+        one = [with_positions(x, 1, axis) for x in types[step.closed_over_count :]]
+        traced = jax.make_jaxpr(step.unrolled.on_arrays)(types[: step.closed_over_count], one, one)
     return without_constants(traced)
 
 
@@ -170,7 +175,7 @@ def _label_axes(
     if not isinstance(step, _ShapelessStep):
         return Refusal("on a mesh an operator on arrays must unroll into steps on scalars")
     batch = along(direction.axis, step.unrolled.batch_rank, WORKING)
-    batches = (() if k < step.closed_over else batch for k in itertools.count())
+    batches = (() if k < step.closed_over_count else batch for k in itertools.count())
     return [
         own + (None,) * (x.ndim - len(own))
         for own, x in zip(batches, [*operands, *results], strict=False)

@@ -265,7 +265,7 @@ def _solve_coupled(
         tangents = map(jnp.add, pulled_back, earlier.tangents)
         return _Range(earlier.before, combine(earlier.elements, later.elements), list(tangents))
 
-    first, ranges = first_position(leaves, direction), functools.partial(_Range, befores, leaves)
+    ranges = functools.partial(_Range, befores, leaves)
 
     def solve(_: object, drives: list[Array]) -> list[Array]:
         return _scan_ranges(forwards, ranges(drives), direction, scan)
@@ -280,6 +280,7 @@ def _solve_coupled(
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
+        first = first_position(leaves, direction)  # In a shard_map it can't be closed over.
         at = _Range(befores, first.with_stand_ins(leaves), tangents)
         carried = push_forward(at, previous(tangents, direction))
         return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))

@@ -80,6 +80,23 @@ def test_a_sharded_axis(name, place):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("between", [lambda w: w, jax.nn.relu], ids=["plain", "custom derivative"])
+def test_derivatives_by_a_parameter_that_a_shard_map_shares(between):
+    def loss(x, w):
+        product = lambda a, b: a @ between(w)[None, None] @ b
+        return (jaxcompact.associative_scan(product, x, axis=1)[..., 0, 0] ** 2).sum()
+
+    def first_and_second(loss):
+        by_both, w = jax.grad(loss, (0, 1)), jnp.asarray(FLIP)
+        return jax.jit(lambda x: jax.jvp(by_both, (x, w), (x, w)))(TURNS[:, :6])
+
+    summed = lambda *args: jax.lax.psum(loss(*args), "i")
+    mapped = jax.shard_map(summed, mesh=auto_mesh(2), in_specs=(P("i"), P()), out_specs=P())
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-3, atol=1e-3)
+    jax.tree.map(close, first_and_second(mapped), first_and_second(loss))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["explicit", "auto"])
 def test_sharded_elements(place):
     x = TURNS[:, :100]

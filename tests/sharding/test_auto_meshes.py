@@ -42,6 +42,9 @@ def partitioned_by_gspmd():
         jax.config.update("jax_use_shardy_partitioner", True)
 
 
+PARTITIONERS = [contextlib.nullcontext, *[partitioned_by_gspmd] * HAS_GSPMD]
+
+
 def seeds(default, slow, sweep):
     tiers = [DEFAULT] * default + [SLOW] * slow + [SWEEP] * sweep
     return [pytest.param(seed, marks=tier) for seed, tier in enumerate(tiers)]
@@ -117,11 +120,13 @@ def test_calls_inside_other_operations(name):
     assert_close(program(sharded), jax.jit(running_sums if "shard_map" in name else fn)(x))
 
 
-@pytest.mark.slow
-def test_a_working_axis_inside_a_shard_map_over_another_axis():
+@pytest.mark.cpu
+@pytest.mark.parametrize("partitioner", PARTITIONERS)
+def test_a_working_axis_inside_a_shard_map_over_another_axis(partitioner):
     x = np.random.default_rng(0).integers(0, 9, (2, 1000), np.int32)
     fn = over_one_manual_axis(functools.partial(jaxcompact.cumsum, axis=1))
-    assert_same(jax.jit(fn)(shard(auto_mesh(2, 2), x, "j", "i")), x.cumsum(1, x.dtype))
+    with partitioner():
+        assert_same(jax.jit(fn)(shard(auto_mesh(2, 2), x, "j", "i")), x.cumsum(1, x.dtype))
 
 
 ALONG_THE_AXIS = {

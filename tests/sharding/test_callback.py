@@ -15,7 +15,7 @@ from devtools.processes import python
 from jaxcompact._core.auto_mesh import callback, probe
 from tests.support.choices import backends_of, misses_of
 from tests.support.meshes import auto_mesh, shard
-from tests.support.reference import assert_same
+from tests.support.reference import assert_same, flat_indices
 
 ROWS = np.random.default_rng(0).integers(-99, 99, (2, 20_000), np.int32)
 SUMS = ROWS.cumsum(1, ROWS.dtype)
@@ -55,6 +55,20 @@ def test_x64_holds_though_the_compilation_comes_later(spec):
     program = lowered.compile()
     with jax.enable_x64(True):
         assert_same(program(x), (wide.cumsum(1), np.stack([row[row > 0][:9] for row in wide])))
+
+
+def test_under_compile_time_eval():
+    x = sharded()
+    with jax.ensure_compile_time_eval():
+        assert_same(jaxcompact.cumsum(x, axis=1), SUMS)
+
+
+@pytest.mark.cpu
+def test_a_compilation_under_disable_jit():
+    lowered = jax.jit(jax.vmap(lambda x: jaxcompact.flatnonzero(x > 0, size=99))).lower(sharded())
+    with jax.disable_jit():
+        program = lowered.compile()
+    assert_same(program(sharded()), flat_indices(ROWS > 0, 99))
 
 
 def test_a_callback_lives_as_long_as_any_program_that_names_it():

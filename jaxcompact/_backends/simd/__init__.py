@@ -15,7 +15,7 @@ import jax
 
 from jaxcompact._backends.simd import compaction, loading, scans, segments, sort
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
 from jaxcompact._compaction.tile_count import TileCount
 from jaxcompact._core.jax_compat import is_newer_than_tested
 from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, Switches, with_tuning
@@ -32,6 +32,7 @@ _PLANNERS: Planners = {
     TileCount: compaction.plan_tile_count,
     SumCounts: compaction.plan_sum_counts,
     Scatter: compaction.plan_scatter,
+    Coordinates: compaction.plan_coordinates,
     Expand: compaction.plan_expand,
     BlockScan: scans.plan_scan,
     SegmentReduce: segments.plan_segment_reduce,

@@ -46,6 +46,7 @@ class KernelKind(enum.Enum):
     TILE_COUNT = "tile_count"
     SUM_COUNTS = "sum_counts"
     INDICES = "indices"
+    COORDINATES = "coordinates"
     SCATTER = "scatter"
     EXPAND = "expand"
 
@@ -129,6 +130,20 @@ class ScanPass(NamedTuple):
         return 2 * self.lanes + 1
 
 
+class RowScan(NamedTuple):
+    """Scans contiguous rows inside each vector. Every leaf is an array of the same shape."""
+
+    operator: Program
+    stored: tuple[int, ...]  # the leaves whose results are stored
+    reverse: bool
+    exclusive: bool
+
+    @property
+    def slot_bytes(self) -> int:
+        """What a piece of a row tells the later ones: its progress, its total and its end."""
+        return FIELD_BYTES * (1 + 2 * len(self.operator.results))
+
+
 class SegmentPass(NamedTuple):
     """Reduces the segments of a matrix's rows, or else the whole tiles that lie within one."""
 
@@ -198,7 +213,7 @@ class SortPass(NamedTuple):
         return self.stores_keys and self.key_dtype.kind == "f"
 
 
-AnyKernel = Kernel | Mover | ScanPass | SegmentPass | SortPass | WordRoutine
+AnyKernel = Kernel | Mover | ScanPass | RowScan | SegmentPass | SortPass | WordRoutine
 
 
 @functools.lru_cache(maxsize=256)
@@ -279,6 +294,7 @@ _READERS: dict[type, list[Reader]] = {
     ],
     Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
     ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],
+    RowScan: [_program, _indices, _flag, _flag],
     SegmentPass: [_program, _program, _dtype, _lanes, _flag, _flag],
     SortPass: [
         SortStep.__getitem__,

@@ -10,16 +10,18 @@ from jax import Array
 
 from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
 from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
-from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part, RowScalar
+from jaxcompact._backends.simd.records import AxisDivisors, Grid, KernelBuffers, Part, RowScalar
 from jaxcompact._backends.simd.support import TOO_SMALL, check_predicate
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._compaction.columns import Column, ColumnCall
+from jaxcompact._compaction.columns import Column, ColumnCall, MaskAxis
 from jaxcompact._compaction.gathering import scatter_by_index, searching_once
-from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
 from jaxcompact._compaction.tile_count import WORD, TileCount, word_count
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import as_bits, ceil_div
 from jaxcompact._scans.block_scan import SumCounts
+
+_POSITION_BITS = 31  # The kernel for coordinates multiplies positions in lanes of 32 bits.
 
 
 def plan_tile_count(call: TileCount, tuning: SimdTuning) -> Plan[TileCount] | Refusal:
@@ -51,6 +53,12 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
         find_and_gather = functools.partial(scatter_and_gather, tuning)
         return searching_once(Plan(find_and_gather, "kernel, then XLA's gather"), call)
     return Plan(functools.partial(scatter, tuning), "kernel")
+
+
+def plan_coordinates(call: Coordinates, tuning: SimdTuning) -> Plan[Coordinates] | Refusal:
+    if _is_small(call, tuning) or mask_length(call) > 1 << _POSITION_BITS:
+        return NextIsBest("XLA divides the flat indices of so small or so large a mask")
+    return Plan(functools.partial(scatter, tuning), "kernel, with coordinates")
 
 
 def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
@@ -126,7 +134,7 @@ def sum_counts(tuning: SimdTuning, call: SumCounts) -> list[Array]:
     return _run(launch, grid, tuning)
 
 
-def scatter(tuning: SimdTuning, call: Scatter) -> list[Array]:
+def scatter(tuning: SimdTuning, call: Scatter | Coordinates) -> list[Array]:
     moved = _move(KernelKind.SCATTER, tuning, call)
     return [*moved, call.counted.total] if call.with_total else moved
 
@@ -173,7 +181,7 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
     )
     launch = Launch(tuning)
     mask = launch.operand(words), launch.operand(ends)
-    for column in call.columns:
+    for k, column in enumerate(call.columns):
         row, dtype = column.fill.shape[len(batch) :], column.fill.dtype
         width = math.prod(row) * dtype.itemsize
         shares_fill = math.prod(column.fill.shape[: len(batch)]) == 1
@@ -184,8 +192,23 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
             length = column.rows(len(batch))
         result = launch.result((*batch, call.size, *row), dtype)
         buffers = KernelBuffers(source, result, *mask, launch.operand(fill))
-        launch.add_part(kernel, grid, Part(width, length, 0 if shares_fill else 1), buffers)
+        record = [grid, Part(width, length, 0 if shares_fill else 1), buffers]
+        if isinstance(call, Coordinates):
+            kernel = Kernel(KernelKind.COORDINATES, width)
+            record.append(_divisors(call.mask_axes[k]))
+        launch.add_part(kernel, *record)
     return _run(launch, grid, tuning)
+
+
+def _divisors(axis: MaskAxis) -> AxisDivisors[int]:
+    def as_product(divisor: int) -> tuple[int, int]:
+        """Granlund and Montgomery's multiplier and shift, which are exact for every position."""
+        shift = _POSITION_BITS + (divisor - 1).bit_length()
+        return ceil_div(1 << shift, divisor), shift
+
+    by_stride = as_product(axis.stride) if axis.stride > 1 else (0, 0)
+    by_length = (0, 0) if axis.length is None else as_product(axis.length)
+    return AxisDivisors(*by_stride, *by_length, axis.length or 0)
 
 
 def _run(launch: Launch, grid: Grid[int], tuning: SimdTuning) -> list[Array]:

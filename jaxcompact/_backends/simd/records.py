@@ -67,6 +67,19 @@ class KernelBuffers(NamedTuple, Generic[Number]):
     fill: Any = 0
 
 
+class AxisDivisors(NamedTuple, Generic[Number]):
+    """Follows the buffers of a column of coordinates, which are `position // stride % length`.
+
+    Below 2**31, `x // divisor` is `x * multiplier >> shift`. A multiplier of 0 skips its step.
+    """
+
+    stride_multiplier: Number
+    stride_shift: Number
+    length_multiplier: Number
+    length_shift: Number
+    length: Number
+
+
 class RowScalar(NamedTuple, Generic[Number]):
     buffer: Number
     row_step: Number  # in bytes, or 0 if all rows share the scalar
@@ -98,6 +111,25 @@ class Steps(NamedTuple, Generic[Number]):
     position: Number
     column: Number
     outer: tuple[Number, ...]
+
+
+class RowGrid(NamedTuple, Generic[Number]):
+    """The record of a scan inside vectors. The `RowBuffers` of each leaf follow.
+
+    A unit is a piece of a row. Pieces and positions are counted in the scan's direction.
+    """
+
+    length: Number
+    piece: Number  # the positions in each piece but the last, a multiple of any vector's lanes
+    pieces: Number
+    has_inits: Number
+    slots: Number  # a buffer of zeros with a slot for each unit, unless each row is one piece
+
+
+class RowBuffers(NamedTuple, Generic[Number]):
+    leaf: Number
+    init: Number  # one element for each row
+    result: Number
 
 
 class SegmentGrid(NamedTuple, Generic[Number]):

@@ -23,6 +23,7 @@ from jax import Array, lax
 from jaxcompact._backends.simd.catalogue import ElementType, ScanPass
 from jaxcompact._backends.simd.launch import Launch
 from jaxcompact._backends.simd.records import OUTER_AXES
+from jaxcompact._backends.simd.row_scans import plan_row_scan
 from jaxcompact._backends.simd.scan_layout import Cut, View, batch_lengths, run_pass
 from jaxcompact._backends.simd.support import TOO_SMALL, check_operator
 from jaxcompact._backends.simd.tuning import SimdTuning
@@ -156,6 +157,8 @@ def _plan_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | Refusal
     operator = operator.widened(half_float_widening(operator))
     if refusal := check_operator(operator):
         return refusal
+    if row_scan := plan_row_scan(call, tuning):
+        return row_scan
     if needs_compensation(operator, shape[axis]):
         return NextIsBest("only XLA's loop corrects the rounding of a long float64 sum")
     if refusal := check_scan_shapes(scan := VectorScan.of(operator, shapes, call), tuning):

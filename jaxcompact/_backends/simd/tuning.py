@@ -56,6 +56,14 @@ class SimdTuning:
     # A scan that moves less is in the L2 cache, where prefetching only costs instructions.
     least_prefetched_bytes: int = 2 << 20
 
+    # Inside a vector an operator runs five times for each element. With more steps, lanes of
+    # slices win. So they do on shorter rows, whose last positions are scanned one at a time.
+    most_steps_in_vectors: int = 12
+    least_vector_row: int = 128
+    # So many rows keep the threads busy. Fewer are cut into pieces, which stay in a small L2 cache.
+    many_scanned_rows: int = 32
+    scanned_piece_bytes: int = 1 << 17
+
     # A reduction reads a tile of rows once for each vector of columns, so it must stay in a cache.
     segment_tile_bytes: int = 1 << 16
     # XLA's loop reads wider rows from end to end, and so as fast as memory allows.

@@ -1,7 +1,7 @@
 """The custom call that stands for a primitive, and the callback that replaces it in XLA.
 
-XLA may call back on any thread, and after the user's contexts have ended. So the callback reads
-nothing but the `Job` that was made while JAX lowered the call.
+XLA may call back on any thread, and after the user's contexts have ended. So the callback takes
+its settings from the `Job` that was made while JAX lowered the call.
 """
 
 import contextvars
@@ -163,6 +163,7 @@ def _on_one_device(job: Job, split: Split, types: Sequence[Any], *shards: Array)
     return job.run(shard, list(map(with_zero_padding, shards, job.types, job.labels)), types)
 
 
+@jax.disable_jit(False)
 def _lower_shard(ctx: mlir.LoweringRuleContext, *shards: Any, run: Run, types: Any) -> Any:
     """As a primitive, the code for one device is both traced and lowered under these contexts."""
     given: list[Any] = [*ctx.avals_in, *types]

@@ -10,17 +10,30 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcompact._core.auto_mesh.callback import Job, run_job
-from jaxcompact._core.jax_compat import ShapedArray, in_fresh_thread, is_newer_than_tested
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    in_fresh_thread,
+    is_newer_than_tested,
+    under_compile_time_eval,
+    uses_shardy,
+)
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
 _ROW = 7919  # any length that the compiled program would not otherwise mention
 
 
-def why_xla_cannot_call_back(devices: Sequence[Any] | None) -> Refusal | None:
-    """A plugin may lack the means, and a remote compiler can't reach this process."""
+def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Refusal | None:
+    """A plugin may lack the means, and a remote compiler can't reach this process.
+
+    `are_all` is false inside a shard_map over some of the mesh's axes.
+    """
     if devices is None:
         return Refusal("an exported program can't call back for its shards on an auto mesh", ADVICE)
+    if under_compile_time_eval():
+        return Refusal("an auto mesh has no callbacks under jax.ensure_compile_time_eval", ADVICE)
+    if not are_all and not uses_shardy():  # JAX would abort the process.
+        return Refusal("only Shardy can call back inside a shard_map", "Map over every mesh axis.")
     if devices[0].platform == "cpu" and not is_newer_than_tested():
         return None
     return _verdict(tuple(devices))
@@ -43,8 +56,15 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
 def _compile_a_job(devices: tuple[Any, ...]) -> None:
     """It only compiles, so it waits for no other process."""
     whole = ShapedArray((len(devices), _ROW), np.float32)
-    negate = lambda _, operands, __: [-operands[0]]
-    job = Job("probe", [whole] * 2, [(0, None)] * 2, devices, True, negate, bool)
+    job = Job(
+        name="probe",
+        types=[whole] * 2,
+        labels=[("rows", None)] * 2,
+        devices=devices,
+        knows_its_devices=True,
+        run=lambda _shard, operands, _types: [-operands[0]],
+        can_exchange=lambda _shards: False,
+    )
     sharding = NamedSharding(Mesh(devices, ("rows",)), PartitionSpec("rows"))
     rows = jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=sharding)
     text = jax.jit(functools.partial(run_job, job)).lower(rows).compile().as_text()

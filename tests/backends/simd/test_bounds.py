@@ -10,8 +10,8 @@ import pytest
 from devtools.processes import ROOT
 from jaxcompact._backends.simd import compaction
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._compaction.columns import Column
-from jaxcompact._compaction.scatter import Expand, Scatter
+from jaxcompact._compaction.columns import Column, MaskAxis
+from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
 from jaxcompact._compaction.tile_count import WORD, Counted, Flags, TileCount
 from jaxcompact._operators.reader import read_predicate
 from jaxcompact._scans.block_scan import SumCounts
@@ -25,6 +25,8 @@ pytestmark = pytest.mark.simd
 # The least and the most that each kernel takes.
 WIDTHS = 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65
 TILE = 4 * WORD  # Short tiles put many of their edges into a small input.
+# Only a longer tile is walked as a thin one. These end within a test of words, and within a block.
+LONG_TILES = 21 * WORD, 160 * WORD, 256 * WORD
 
 
 def draw_case(rng, cpu):
@@ -47,8 +49,25 @@ def draw_case(rng, cpu):
     return masks, size, SimdTuning(cpu, task_bytes=task_bytes, least_shared_bytes=0)
 
 
-def count(tuning, flags, dtype):
-    words, counts = compaction.tile_count(tuning, TileCount(Flags(flags), dtype, tile=TILE))
+def draw_long_case(rng, cpu):
+    """Masks whose density changes from tile to tile, with a few dense words in thin tiles."""
+    rows, length, tile = rng.choice([1, 2]), rng.integers(5000, 25_000), rng.choice(LONG_TILES)
+    shares = rng.choice([0, 0.001, 0.006, 0.025, 0.1, 0.25, 0.6, 1], (rows, length // tile + 1))
+    masks = rng.random((rows, length)) < shares.repeat(tile, axis=1)[:, :length]
+    masks[:, (start := rng.integers(length)) : start + rng.choice([20, 64])] = True
+    size = int(masks.sum(1).max() * rng.choice([0.7, 1, 1.2]))
+    tuning = SimdTuning(
+        cpu, task_bytes=int(rng.choice([20 * length, 1 << 30])), least_shared_bytes=0
+    )
+    return masks, size, tuning, int(tile)
+
+
+def draw_any_case(rng, cpu):
+    return draw_long_case(rng, cpu) if rng.random() < 0.25 else (*draw_case(rng, cpu), TILE)
+
+
+def count(tuning, flags, dtype, tile=TILE):
+    words, counts = compaction.tile_count(tuning, TileCount(Flags(flags), dtype, tile=tile))
     return Counted(words, *compaction.sum_counts(tuning, SumCounts(counts)))
 
 
@@ -59,13 +78,13 @@ def draw_columns(rng, rows, length):
 
 
 def check_case(rng, cpu):
-    masks, size, tuning = draw_case(rng, cpu)
+    masks, size, tuning, tile = draw_any_case(rng, cpu)
     (rows, length), dtype = masks.shape, np.dtype(rng.choice(["int32", "int64"]))
     flags = masks * rng.integers(1, 256, masks.shape, np.uint8)
-    counted = count(tuning, flags, dtype)
+    counted = count(tuning, flags, dtype, tile)
     whole_words = np.pad(masks, [(0, 0), (0, -length % WORD)])
     assert (counted.words == np.packbits(whole_words, 1, "little").view(np.uint32)).all()
-    tile_ends = np.minimum(np.arange(TILE, length + TILE, TILE), length)
+    tile_ends = np.minimum(np.arange(tile, length + tile, tile), length)
     assert (counted.ends == masks.cumsum(1)[:, tile_ends - 1]).all()
 
     def check(found, reference, values, fill):
@@ -74,17 +93,24 @@ def check_case(rng, cpu):
 
     keep = lambda mask, x, fill: compacted(mask, x, size, fill)
     columns = draw_columns(rng, rows, length)
-    moved = compaction.scatter(tuning, Scatter(counted, columns, size, tile=TILE))
+    moved = compaction.scatter(tuning, Scatter(counted, columns, size, tile=tile))
     for found, column in zip(moved, columns, strict=True):
         check(found, keep, *column)
 
     fill = np.full(1, -7, dtype)
     of_flags = counted._replace(flags=Flags(flags) if rng.random() < 0.5 else None)
-    (found,) = compaction.scatter(tuning, Scatter(of_flags, [Column(None, fill)], size, tile=TILE))
+    (found,) = compaction.scatter(tuning, Scatter(of_flags, [Column(None, fill)], size, tile=tile))
     check(found, keep, np.indices(masks.shape, dtype)[1], fill)
 
+    middle, last = map(int, rng.choice([1, 2, 7, 64, 1000], 2))
+    axes = MaskAxis(middle * last, None), MaskAxis(last, middle), MaskAxis(1, last)
+    call = Coordinates(of_flags, [Column(None, fill)] * 3, size, mask_axes=axes, tile=tile)
+    coordinates = np.unravel_index(np.indices(masks.shape)[1], (length, middle, last))
+    for found, expected in zip(compaction.scatter(tuning, call), coordinates, strict=True):
+        check(found, keep, expected.astype(dtype), fill)
+
     columns = draw_columns(rng, rows, size)
-    moved = compaction.expand(tuning, Expand(counted, columns, length, tile=TILE))
+    moved = compaction.expand(tuning, Expand(counted, columns, length, tile=tile))
     for found, column in zip(moved, columns, strict=True):
         check(found, expanded, *column)
 
@@ -98,6 +124,29 @@ def test_every_kernel_against_an_inaccessible_page(cpu, side, cases):
         for _ in range(cases):
             check_case(rng, cpu)
     assert ran == set(KERNELS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cpu", SIMD_CPUS)
+def test_coordinates_are_exact_at_the_end_of_the_longest_mask(cpu):
+    length, tile, fill = 1 << 31, 1 << 13, np.zeros(1, np.int32)
+    tail = np.random.default_rng(0).random(2 * tile) < np.repeat([0.002, 0.6], tile)
+    words, ends = np.zeros((1, length // WORD), np.uint32), np.zeros((1, length // tile), np.int32)
+    words[0, -tail.size // WORD :] = np.packbits(tail, bitorder="little").view(np.uint32)
+    ends[0, -2:] = tail[:tile].sum(), tail.sum()
+    axes = (
+        MaskAxis(7, None),
+        MaskAxis(1, 46_341),
+        MaskAxis(3, (1 << 29) + 1),
+        MaskAxis(length - 9, 2),
+    )
+    move = lambda *mask: compaction.scatter(
+        SimdTuning(cpu),
+        Coordinates(Counted(*mask), [Column(None, fill)] * 4, int(tail.sum()), mask_axes=axes),
+    )
+    positions = length - tail.size + np.flatnonzero(tail)
+    for (found,), axis in zip(jax.jit(move)(words, ends), axes, strict=True):
+        assert np.array_equal(found, positions // axis.stride % (axis.length or length))
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
@@ -127,20 +176,20 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
     rng = np.random.default_rng(0)
     with running_guarded(cpu, side):
         for _ in range(30):
-            masks, size, tuning = draw_case(rng, cpu)
+            masks, size, tuning, tile = draw_any_case(rng, cpu)
             (rows, length), dtype = masks.shape, np.dtype(rng.choice(["int32", "int64"]))
-            words, ends, _ = count(tuning, masks, dtype)
-            limit = rng.choice([length, np.iinfo(dtype).max])
+            words, ends, _ = count(tuning, masks, dtype, tile)
+            limit = rng.choice([9, length, np.iinfo(dtype).max])
             junk = Counted(
                 rng.integers(0, 1 << WORD, words.shape, np.uint32)
                 >> rng.choice(np.uint32([0, 31])),
                 rng.integers(-limit, limit, ends.shape, dtype),
             )
             columns = [*draw_columns(rng, rows, length), Column(None, np.zeros(1, dtype))]
-            moved = compaction.scatter(tuning, Scatter(junk, columns, size, tile=TILE))
+            moved = compaction.scatter(tuning, Scatter(junk, columns, size, tile=tile))
             assert all(x.shape[:2] == (rows, size) for x in moved)
             moved = compaction.expand(
-                tuning, Expand(junk, draw_columns(rng, rows, size), length, tile=TILE)
+                tuning, Expand(junk, draw_columns(rng, rows, size), length, tile=tile)
             )
             assert all(x.shape[:2] == masks.shape for x in moved)
 

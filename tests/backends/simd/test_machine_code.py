@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxcompact._backends.simd.catalogue import ElementType, Kernel, KernelKind, ScanPass
-from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.code import Compiler, Processor
 from jaxcompact._backends.simd.kernels import define_kernel
 from jaxcompact._backends.simd.runtime.handler import define_handler
 from jaxcompact._operators.operator import NamedScan
@@ -26,15 +26,26 @@ PERMUTES = {
 
 def assembly(kernel, cpu, triple):
     compiler = Compiler(cpu, triple)
-    return compiler.assembly(define_kernel(kernel, compiler.register_bytes, link=hash))
+    return compiler.assembly(define_kernel(kernel, compiler.processor, link=hash))
 
 
 @pytest.mark.parametrize("cpu, triple", PERMUTES)
 def test_every_kernel_compiles_and_moves_its_lanes_by_permutes(cpu, triple):
     for kernel in KERNELS:
         permutes = re.findall(PERMUTES[cpu, triple], assembly(kernel, cpu, triple))
-        if kernel.width and kernel.kind is not KernelKind.INDICES:
+        if kernel.width and kernel.kind in (KernelKind.SCATTER, KernelKind.EXPAND):
             assert len(permutes) >= 4, kernel  # A word takes at least four steps.
+
+
+@pytest.mark.parametrize("cpu", ["icelake-server", "znver4"])
+@pytest.mark.parametrize(
+    "kind, width, instruction",
+    [("INDICES", 4, "b"), ("SCATTER", 1, "b"), ("SCATTER", 4, "(d|ps)"), ("SCATTER", 8, "(q|pd)")],
+)
+def test_with_vbmi2_a_scatter_compresses_into_a_register(cpu, kind, width, instruction):
+    code = assembly(Kernel(KernelKind[kind], width), cpu, X86)
+    assert re.search(rf"\tvp?compress{instruction}\t%zmm\d+, %zmm\d+ ", code)
+    assert not re.search(r"\tvp?compress\w+\t.*\(", code)  # To memory, it is slow on a Zen 4.
 
 
 def test_a_processor_without_a_permute_would_fail_that():
@@ -48,7 +59,7 @@ def test_the_handler_compiles_for_aarch64():
 
 
 def test_the_ir_names_no_instruction_set():
-    text = "".join(str(define_kernel(kernel, 32, link=hash)) for kernel in KERNELS)
+    text = "".join(str(define_kernel(kernel, Processor(32), link=hash)) for kernel in KERNELS)
     assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy"}
 
 

@@ -5,6 +5,7 @@ import functools
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,7 +14,7 @@ from jaxcompact._core.jax_compat import jaxpr_of
 from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.operator import NamedScan
 from jaxcompact._operators.outline import outline_of
-from jaxcompact._operators.reader import named_operator
+from jaxcompact._operators.reader import named_operator, operator_from
 from jaxcompact._scans.description import BlockScan
 from tests.support.backends import SMALL_TASKS
 from tests.support.reference import assert_same
@@ -50,7 +51,7 @@ def check_scalars(rng, cpu, dtype):
     shape, axis = draw_shape(rng)
     a, b = odd_maps(shape, dtype, seed=rng.integers(99))
     a = a[tuple(slice(1 if rng.random() < 0.3 else None) for _ in shape)]
-    reverse, has_init = rng.random(2) < 0.5
+    reverse, has_init = (rng.random(2) < 0.5).tolist()
     init = (np.ones_like(b.take(0, axis)), odd_maps(b.take(0, axis).shape, dtype)[1])
     inits = [np.ones_like(a.take([0], axis)), np.expand_dims(init[1], axis)] if has_init else []
     operator = named_operator(NamedScan.RECURRENCE, np.dtype(dtype))
@@ -75,11 +76,40 @@ def check_matrices(rng, cpu, side):
     assert_same(found, serial_scan(np.matmul, x, axis, reverse=direction.reverse))
 
 
+def later_maximum(a, b):
+    """An argmax and a parity, whose leaves differ in width."""
+    return [jnp.maximum(a[0], b[0]), jnp.where(b[0] >= a[0], b[1], a[1]), a[2] ^ b[2]]
+
+
+def check_rows_inside_vectors(rng, cpu):
+    shape = int(rng.choice([1, 3, 40])), int(rng.choice([40, 64, 127, 1000, 2049]))
+    dtypes = np.float32, np.int64, bool
+    draw = lambda shape: [
+        rng.integers(0, n, shape).astype(t) for n, t in zip((999, 999, 2), dtypes, strict=True)
+    ]
+    reverse, mode = bool(rng.random() < 0.5), rng.choice(["plain", "init", "exclusive"])
+    leaves, inits = draw(shape), [] if mode == "plain" else draw((rng.choice([1, shape[0]]), 1))
+    direction = Direction(1, reverse, bool(mode == "exclusive"))
+    call = BlockScan(operator_from(later_maximum, dtypes), leaves, inits, direction, (1, 2))
+    assert SimdBackend(SMALL_TASKS).plan(call).form == "kernel, inside vectors"
+    in_numpy = lambda a, b: [
+        np.maximum(a[0], b[0]),
+        np.where(b[0] >= a[0], b[1], a[1]),
+        a[2] ^ b[2],
+    ]
+    init = [np.broadcast_to(x[:, 0], shape[0]) for x in inits] or None
+    expected = serial_scan(
+        in_numpy, leaves, 1, reverse=reverse, init=init, exclusive=direction.exclusive
+    )
+    assert_same(run(call, rng, cpu), expected[1:])
+
+
 KINDS = {
     "int32": functools.partial(check_scalars, dtype=np.int32),
     "int8": functools.partial(check_scalars, dtype=np.int8),
     "int16": functools.partial(check_scalars, dtype=np.int16),
     "int64": functools.partial(check_scalars, dtype=np.int64),
+    "inside vectors": check_rows_inside_vectors,
     "2 x 2": functools.partial(check_matrices, side=2),
     "3 x 3": functools.partial(check_matrices, side=3),
 }
@@ -87,7 +117,7 @@ KINDS = {
 
 @pytest.mark.parametrize("cases", [12, pytest.param(200, marks=SWEEP)])
 @pytest.mark.parametrize(
-    "kind", [pytest.param(k, marks=() if k == "int32" else SLOW) for k in KINDS]
+    "kind", [pytest.param(k, marks=() if k in ("int32", "inside vectors") else SLOW) for k in KINDS]
 )
 @pytest.mark.parametrize("cpu", SIMD_CPUS)
 def test_scans_against_an_inaccessible_page(cpu, kind, cases):

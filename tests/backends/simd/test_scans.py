@@ -10,13 +10,18 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from jaxcompact._backends.simd import SimdBackend
 from jaxcompact._backends.simd.code import Compiler
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._explain import choices_of
-from tests.support.backends import SMALL_TASKS, using_simd
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.reader import operator_from
+from jaxcompact._scans.description import BlockScan
+from tests.support.backends import SMALL_TASKS, build_simd, using_simd
 from tests.support.choices import backends_of, last_path
 from tests.support.reference import assert_same
 from tests.support.scan_reference import affine_maps, serial_scan
+from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SLOW, quick_first
 
 pytestmark = pytest.mark.simd
@@ -242,3 +247,21 @@ def test_a_new_shape_builds_no_kernel(monkeypatch):
         x = RNG.integers(0, 999, shape, np.int16)
         assert backends_of(scan, x) == {"simd"}
         assert_same(scan(x), serial_scan(lambda a, b: a ^ b ^ 5, x))
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_pieces_of_a_row_combine_alike_whichever_thread_comes_first(reverse):
+    """The operator is not associative, so any other grouping of the totals would show."""
+    x = np.random.default_rng(0).integers(-999, 999, (2, 30_001), np.int32)
+    scan = functools.partial(
+        jaxcompact.associative_scan, lambda a, b: 3 * a + b, axis=1, reverse=reverse
+    )
+    threaded = build_simd(scan)
+    with using_simd(SMALL_TASKS):
+        assert last_path(scan, x) == ("simd", "kernel, inside vectors")
+    operator = operator_from(lambda a, b: [3 * a[0] + b[0]], [x.dtype])
+    call = BlockScan(operator, [x], [], Direction(1, reverse))
+    with running_guarded(None, "end"):  # This runs the last piece first.
+        (backwards,) = SimdBackend(SMALL_TASKS).plan(call).run(call)
+    for _ in range(20):
+        assert_same(threaded(x), backwards)

@@ -14,6 +14,7 @@ KERNELS = (
     Kernel(KernelKind.TILE_COUNT),
     Kernel(KernelKind.SUM_COUNTS),
     *(Kernel(KernelKind.INDICES, width) for width in INDEX_WIDTHS),
+    *(Kernel(KernelKind.COORDINATES, width) for width in INDEX_WIDTHS),
     *_for_any_width(KernelKind.SCATTER),
     *_for_any_width(KernelKind.EXPAND),
 )

@@ -3,14 +3,27 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-# LLVM's names of the x86 processors without AVX2 that a `SimdTuning` may ask for.
+# LLVM's names of x86 processors that a `SimdTuning` may ask for. Any other is taken to have AVX2.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
+_WITH_VBMI2 = ("icelake-server", "znver4")
 # An engine owns its machine code, which a helper thread may still run when Python exits.
 _ENGINES: list[llvm.ExecutionEngine] = []
+
+
+class Processor(NamedTuple):
+    register_bytes: int
+    # Whether one instruction moves a register's flagged lanes to its front, even if they are bytes.
+    compresses: bool = False
+
+
+def _processor(features: Sequence[str]) -> Processor:
+    register_bytes = 64 if "+avx512f" in features else 32 if "+avx2" in features else 16
+    return Processor(register_bytes, compresses="+avx512vbmi2" in features)
 
 
 class Compiler:
@@ -25,14 +38,12 @@ class Compiler:
         self._machine = self._target.create_target_machine(
             cpu or llvm.get_host_cpu_name(), listed, opt=2, jit=True
         )
-        if cpu is None:
-            features = listed.split(",")
-            self.register_bytes = (
-                64 if "+avx512f" in features else 32 if "+avx2" in features else 16
-            )
-        else:
-            has_avx2 = self._target.name == "x86-64" and cpu not in _WITHOUT_AVX2
-            self.register_bytes = 32 if has_avx2 else 16
+        self.processor = _processor(listed.split(",") if cpu is None else self._features_of(cpu))
+
+    def _features_of(self, cpu: str) -> list[str]:
+        if self._target.name != "x86-64" or cpu in _WITHOUT_AVX2:
+            return []
+        return ["+avx2", "+avx512f", "+avx512vbmi2"] if cpu in _WITH_VBMI2 else ["+avx2"]
 
     def load(self, module: ir.Module, names: Sequence[str]) -> list[int]:
         """Compiles `module` into this process, and returns the addresses of the symbols `names`.

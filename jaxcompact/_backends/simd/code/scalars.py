@@ -158,8 +158,8 @@ def popcount(bits: Int) -> Int:
 
 
 def lowest_bit(bits: Int) -> Int:
-    """The position of the lowest set bit. There must be one."""
-    return Int(builder().cttz(bits.value, ir.IntType(1)(True)))
+    """The position of the lowest set bit, or 64 if there is none."""
+    return Int(builder().cttz(bits.value, ir.IntType(1)(False)))
 
 
 def without_lowest_bit(bits: Int) -> Int:

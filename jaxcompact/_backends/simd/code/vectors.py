@@ -124,10 +124,9 @@ class Numbers:
         return Numbers(builder().select(self.value, *cases), like.dtype)
 
     def view(self, dtype: DTypeLike) -> "Numbers":
-        """The same bits, in another dtype of the same width."""
-        return Numbers(
-            builder().bitcast(self.value, vector_type(np.dtype(dtype), self.lanes)), dtype
-        )
+        """The same bits, in another dtype. A wider one has fewer lanes."""
+        lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
+        return Numbers(builder().bitcast(self.value, vector_type(np.dtype(dtype), lanes)), dtype)
 
     def bits(self, kind: str = "int") -> "Numbers":
         return self.view(f"{kind}{8 * self.dtype.itemsize}")
@@ -215,6 +214,12 @@ def in_every_lane(condition: Condition, lanes: int) -> Numbers:
 
 def as_bits_of_an_int(flags: Numbers) -> Int:
     return Int(builder().zext(builder().bitcast(flags.value, ir.IntType(flags.lanes)), INT64))
+
+
+def as_flags(bits: Int, lanes: int) -> Numbers:
+    """The inverse of `as_bits_of_an_int`, for the lowest bits."""
+    lowest = builder().trunc(bits.value, ir.IntType(lanes))
+    return Numbers(builder().bitcast(lowest, vector_type(np.dtype(bool), lanes)), bool)
 
 
 def load_components(address: Int, dtype: np.dtype, components: int, lanes: int) -> list[Value]:

@@ -15,34 +15,39 @@ from jaxcompact._backends.simd.catalogue import (
     Kernel,
     KernelKind,
     Mover,
+    RowScan,
     ScanPass,
     SegmentPass,
     SortPass,
     WordRoutine,
 )
+from jaxcompact._backends.simd.code import Processor
 from jaxcompact._backends.simd.code.scalars import Int, function
 from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
+from jaxcompact._backends.simd.kernels.coordinates import Coordinate
 from jaxcompact._backends.simd.kernels.elements import Elements
+from jaxcompact._backends.simd.kernels.expand import expand
 from jaxcompact._backends.simd.kernels.quicksort import Words, run_routine
 from jaxcompact._backends.simd.kernels.record import RecordReader
-from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues, expand
+from jaxcompact._backends.simd.kernels.row_scan import RowScanKernel
+from jaxcompact._backends.simd.kernels.scatter import ScatterIndices, ScatterValues
 from jaxcompact._backends.simd.kernels.segment_reduce import SegmentKernel
 from jaxcompact._backends.simd.kernels.sort import SortKernel
 from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, sum_counts, tile_count
-from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
+from jaxcompact._backends.simd.records import AxisDivisors, Grid, KernelBuffers, Part
 
 
 def define_kernel(
-    kernel: AnyKernel, register_bytes: int, link: Callable[[Any], int], name: str = "kernel"
+    kernel: AnyKernel, processor: Processor, link: Callable[[Any], int], name: str = "kernel"
 ) -> ir.Module:
     """`link` returns the address of a mover or a routine that the kernel calls.
 
     Any other kernel receives the addresses of its record and of the buffers' table, and the range
     of units to write.
     """
-    module = ir.Module()
+    module, register_bytes = ir.Module(), processor.register_bytes
     if isinstance(kernel, Mover):
         is_hot = kernel.lanes > 1  # With one lane it copies only carries, once for each slice.
         with function(module, name, len(MoverArguments._fields), is_hot) as arguments:
@@ -56,23 +61,25 @@ def define_kernel(
         record = RecordReader(address, buffers)
         if isinstance(kernel, ScanPass):
             BlockScanKernel(kernel, record, link).run(start, stop)
+        elif isinstance(kernel, RowScan):
+            RowScanKernel(kernel, record, register_bytes).run(start, stop)
         elif isinstance(kernel, SegmentPass):
             SegmentKernel(kernel, record).run(start, stop)
         elif isinstance(kernel, SortPass):
             SortKernel(kernel, record, Words(kernel.words, register_bytes, link)).run(start, stop)
         else:
-            _compact(kernel, record, start, stop, register_bytes)
+            _compact(kernel, record, start, stop, processor)
     return module
 
 
 def _compact(
-    kernel: Kernel, record: RecordReader, start: Int, stop: Int, register_bytes: int
+    kernel: Kernel, record: RecordReader, start: Int, stop: Int, processor: Processor
 ) -> None:
     test = record.emitter_for(kernel.test) if kernel.test else None
     grid, part = record.read(Grid), record.read(Part)
     buffers = KernelBuffers(*map(record.address_of, record.read(KernelBuffers)))
     task = Task(grid, part, buffers, start, stop)
-    elements = Elements(task, kernel, register_bytes)
+    elements = Elements(task, kernel, processor)
     match kernel.kind:
         case KernelKind.TILE_COUNT:
             tile_count(task, FlagPacker(task, test, record))
@@ -80,6 +87,8 @@ def _compact(
             sum_counts(task)
         case KernelKind.INDICES:
             ScatterIndices(task, elements).run()
+        case KernelKind.COORDINATES:
+            ScatterIndices(task, elements, Coordinate(record.read(AxisDivisors))).run()
         case KernelKind.SCATTER:
             ScatterValues(task, elements).run()
         case KernelKind.EXPAND:

@@ -1,8 +1,11 @@
 """Copies and pads the elements of one task's column, singly or a vector at a time."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxcompact._backends.simd.catalogue import Kernel
+from jaxcompact._backends.simd.code import Processor
 from jaxcompact._backends.simd.code.scalars import (
     Int,
     IntLike,
@@ -11,8 +14,10 @@ from jaxcompact._backends.simd.code.scalars import (
     constant,
     copy,
     for_,
+    if_,
     load,
     low_bits,
+    maximum,
     minimum,
     popcount,
     while_,
@@ -21,15 +26,24 @@ from jaxcompact._backends.simd.code.vectors import (
     Numbers,
     Vector,
     as_bits_of_an_int,
+    as_flags,
     call_intrinsic,
+    lane_numbers,
+    load_numbers,
+    splat,
+    store_numbers,
 )
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._compaction.tile_count import WORD
 
 _MOST_FLAGS = 8  # per step, so that a table has 256 rows and stays in the L1 cache
 _UNSELECTED = -1
+LONG_WORD = 2 * WORD  # the flags in one of the processor's integers
 # By a register's bytes, those of the lanes that a processor with such registers can permute.
 _PERMUTED_BYTES = {16: 1, 32: 4, 64: 8}
+
+
+Convert = Callable[[Numbers], Numbers]  # from flat positions to what is stored
 
 
 def _every_mask(flags: int) -> np.ndarray:
@@ -100,11 +114,12 @@ class Lanes:
         copies = Vector.full(element, self.vector_bytes // self.width, self.width)
         return copies.view(self.lane_bytes)
 
-    def append_positions(self, to: Variable, bits: Int, first: Int) -> None:
+    def append_positions(self, to: Variable, bits: Int, first: Int, convert: Convert) -> None:
         """Appends the hits' positions, given `first`, the position of the step's first flag."""
         flags = low_bits(bits, self.step_flags)
         offsets = _look_up(_hits_first(self.step_flags), flags, self.width)
-        (offsets + Vector.full(first, self.step_flags, self.width)).store(to)
+        positions = offsets + Vector.full(first, self.step_flags, self.width)
+        store_numbers(to, convert(Numbers(positions.value, f"uint{8 * self.width}")))
         to += popcount(flags) * self.width
 
     def append_selected(self, to: Variable, bits: Int, source: Int) -> None:
@@ -134,12 +149,52 @@ class Lanes:
         return _look_up(whole_vectors, flags, self.lane_bytes)
 
 
+class CompressingLanes:
+    """Appends the hits of a long word by the processor's own instruction.
+
+    That compresses within a register. Its form that stores to memory is very slow on a Zen 4.
+    """
+
+    def __init__(self, width: int) -> None:
+        self.width, self._dtype = width, np.dtype(f"uint{8 * width}")
+        self._lanes = LONG_WORD // width  # A register has as many bytes as a long word has flags.
+
+    def append_positions(
+        self, to: Variable, bits: Int, first: Int, convert: Convert, usual_hits: IntLike = 0
+    ) -> None:
+        """Compresses positions as bytes, and widens as many vectors of those as there are hits.
+
+        It stores at least `usual_hits`, so that its branches go the same way for nearly every word.
+        """
+        offsets = lane_numbers(np.uint8, LONG_WORD)
+        packed, hits = _compress(offsets, as_flags(bits, LONG_WORD), offsets), popcount(bits)
+        firsts = splat(first, self._dtype, self._lanes)
+
+        def store_from(lane: int) -> None:
+            widened = packed.shuffled(range(lane, lane + self._lanes)).astype(self._dtype)
+            store_numbers(to + lane * self.width, convert(widened + firsts))
+            if (after := lane + self._lanes) < LONG_WORD:
+                with if_(maximum(hits, usual_hits) > after):
+                    store_from(after)
+
+        store_from(0)
+        to += hits * self.width
+
+    def append_selected(self, to: Variable, bits: Int, source: Int) -> None:
+        for first in range(0, LONG_WORD, self._lanes):
+            values = load_numbers(source + first * self.width, self._dtype, self._lanes)
+            flags = as_flags(bits >> first, self._lanes)
+            store_numbers(to, _compress(values, flags, values))
+            to += popcount(as_bits_of_an_int(flags)) * self.width
+
+
 class Elements:
-    def __init__(self, task: Task, kernel: Kernel, register_bytes: int) -> None:
+    def __init__(self, task: Task, kernel: Kernel, processor: Processor) -> None:
         self._grid, self._part, self._buffers = task.grid, task.part, task.buffers
         self._chunk = kernel.chunk
         self.width: IntLike = kernel.width or task.part.width
-        self.lanes = Lanes(kernel.width, register_bytes) if kernel.width else None
+        self.lanes = Lanes(kernel.width, processor.register_bytes) if kernel.width else None
+        self.can_compress = processor.compresses
         # Stores must stay below the address `task_end`, and loads below `source_end`.
         self.task_end = task.buffers.result + task.stop * self.width
         self.source_end = self.source(task.grid.rows)

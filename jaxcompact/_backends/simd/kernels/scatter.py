@@ -1,111 +1,56 @@
-"""The kernels that list the selected elements or their positions, and the inverse, expand."""
+"""The kernels that list the selected elements, or their positions.
+
+A tile's count says how to walk it. A dense tile stores vectors for every word, and a thin one lists
+its hits first and moves only those. Neither branches on single flags, which no processor predicts.
+"""
 
 import abc
-import contextlib
-from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from jaxcompact._backends.simd.code.scalars import (
-    Condition,
     Int,
-    IntLike,
     Variable,
-    as_int,
     clamp,
     for_,
     if_,
-    if_else,
+    load,
     lowest_bit,
     maximum,
     minimum,
-    select,
+    popcount,
+    room_on_stack,
     store,
     while_,
     without_lowest_bit,
 )
-from jaxcompact._backends.simd.kernels.elements import Elements, Lanes
+from jaxcompact._backends.simd.code.vectors import Numbers, as_bits_of_an_int, load_numbers
+from jaxcompact._backends.simd.kernels.coordinates import Coordinate
+from jaxcompact._backends.simd.kernels.elements import LONG_WORD, CompressingLanes, Elements, Lanes
+from jaxcompact._backends.simd.kernels.short_rows import scatter_short_rows
 from jaxcompact._backends.simd.kernels.task import MaskRow, Span, Task
 from jaxcompact._compaction.tile_count import WORD
 
-_MOST_FLAGS = 128  # From about twice as many on, the general kernel's unrolled words are faster.
-
-# (output address, row, position of the step's first flag, flags from that position on)
-AppendStep = Callable[[Variable, Int, Int, Int], None]
-
-# With more words per hit than this, skipping the empty words beats storing vectors for every word.
-_WORDS_PER_HIT = 4
-
-
-def scatter_short_rows(task: Task, elements: Elements, lanes: Lanes, append: AppendStep) -> Task:
-    """Scatters the task's leading short rows, and returns the rest of the task.
-
-    Setup would dominate the general kernel's time there. Here every row runs the same steps, which
-    may run over into the rows that follow. So a task's last rows are left to the general kernel.
-    """
-    grid, start = task.grid, Variable(task.start)
-    row_bytes = grid.row_units * lanes.width
-
-    def scatter_rows(flags: IntLike, padding_bytes: IntLike) -> None:
-        reach = lanes.reach(flags)
-        # The padding is as long as a row, and starts after the hits.
-        with _each_row(task, elements, start, row_bytes + reach + lanes.vector_bytes, reach) as row:
-            result = elements.result(row)
-            to = Variable(result)
-            with _each_step(task, lanes, row, flags) as (position, bits):
-                append(to, row, position, bits)
-            padding, fills = minimum(to, result + row_bytes), elements.fills(row)
-            with for_(0, padding_bytes, lanes.vector_bytes) as offset:
-                fills.store(padding + offset)
-
-    fits_a_vector = (grid.row_flags <= lanes.step_flags) & (row_bytes <= lanes.vector_bytes)
-    with if_else(fits_a_vector) as (one_vector, several):
-        with one_vector:  # Constant bounds remove both inner loops, and half the instructions.
-            scatter_rows(lanes.step_flags, lanes.vector_bytes)
-        with several:
-            scatter_rows(grid.row_flags, row_bytes)
-    return task._replace(start=start.now())
-
-
-def expand_short_rows(task: Task, elements: Elements, lanes: Lanes) -> Task:
-    """Expands the task's leading short rows, and returns the rest of the task."""
-    start, reach = Variable(task.start), lanes.reach(task.grid.row_flags)
-    with _each_row(task, elements, start, reach, reach) as row:
-        result, fills = elements.result(row), elements.fills(row)
-        source, source_end = Variable(elements.source(row)), elements.source(row + 1)
-        with _each_step(task, lanes, row, task.grid.row_flags) as (position, bits):
-            lanes.spread(result + position * lanes.width, bits, source, source_end, fills)
-    return task._replace(start=start.now())
-
-
-@contextlib.contextmanager
-def _each_row(
-    task: Task, elements: Elements, start: Variable, store_reach: IntLike, load_reach: IntLike
-) -> Iterator[Int]:
-    """Loops over the leading rows that have room for both reaches, and moves `start` past them."""
-    grid, source_length = task.grid, task.part.source_length
-    rows_in = lambda reach, length: as_int(reach) // (length * elements.width)
-    first = task.start // grid.row_units
-    with if_((grid.row_flags <= _MOST_FLAGS) & (first * grid.row_units == task.start)):
-        stop = Variable(task.stop // grid.row_units - rows_in(store_reach, grid.row_units))
-        with if_(source_length > 0):  # The kernel for indices has no source.
-            stop.set(minimum(stop, grid.rows - rows_in(load_reach, source_length)))
-        with for_(first, stop) as row:
-            yield row
-        start.set(maximum(first, stop) * grid.row_units)
-
-
-@contextlib.contextmanager
-def _each_step(task: Task, lanes: Lanes, row: Int, flags: IntLike) -> Iterator[tuple[Int, Int]]:
-    """Loops over a row's steps. Yields each step's first position, and the flags from there on."""
-    words = MaskRow(task, row).words
-    with for_(0, flags, lanes.step_flags) as position:
-        yield position, words[position // WORD] >> (position & (WORD - 1))
+_TESTED_WORDS = 16  # A thin tile is searched for hits a cache line of words at a time,
+_BLOCK_WORDS = 128  # and in blocks, each of whose long words has one bit in an integer.
+_OFFSET_BYTES = 2  # of a hit's position within its block
+_UNCONDITIONAL_HITS = 3  # With 2% of the flags set, only one long word in 25 has more.
+# A long word's hits exceed their mean by more than this in at most 2% of a tile's words.
+_HITS_OVER_MEAN = 8
 
 
 class HitWalker(abc.ABC):
     """Visits a task's hits in order. A subclass defines what is written for each."""
 
+    thin_flags: int  # With more flags for each hit than this, a tile is thin.
+
     def __init__(self, task: Task, elements: Elements) -> None:
-        self.task, self.elements = task, elements
+        self.task, self.elements, lanes = task, elements, elements.lanes
+        self.compressing = (
+            CompressingLanes(lanes.width) if lanes and elements.can_compress else None
+        )
+        self.step_words = 2 if self.compressing else 1  # in one iteration of a dense tile
 
     @abc.abstractmethod
     def write_hit(self, to: Int, row: Int, position: Int) -> None: ...
@@ -113,6 +58,12 @@ class HitWalker(abc.ABC):
     @abc.abstractmethod
     def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
         """Appends one vector of results, for the flags from `position` on."""
+
+    @abc.abstractmethod
+    def append_long_word(
+        self, to: Variable, row: Int, position: Int, bits: Int, usual_hits: Int
+    ) -> None:
+        """Appends the results of a long word, on a processor that compresses."""
 
     def readable_words(self, row: Int) -> Int:
         """The number of a row's words whose steps load nothing out of bounds."""
@@ -142,20 +93,64 @@ class HitWalker(abc.ABC):
         with while_(lambda: (tile < grid.row_tiles) & (to < end)):
             tile_stop = minimum((tile + 1) * grid.tile_words, grid.row_words)
             hits = mask.ends[tile] - mask.hits_before_tile(tile)
+            words = maximum(tile_stop - tile * grid.tile_words, 1)
+            cursor = _Cursor(mask, span.row, word, tile_stop, to, end)
             if lanes := self.elements.lanes:
-                with if_(hits * _WORDS_PER_HIT >= tile_stop - word):
-                    stop = minimum(tile_stop, self.readable_words(span.row))
-                    last_start = minimum(end - 1, self.elements.task_end - lanes.reach(WORD))
-                    with while_(lambda: (word < stop) & (to <= last_start)):
-                        bits = mask.words[word]
-                        for first in lanes.steps_in_word:
-                            self.append_step(to, span.row, word * WORD + first, bits >> first)
-                        word += 1
-            with if_(hits > 0), while_(lambda: (word < tile_stop) & (to < end)):
-                self._append_singly(to, end, span.row, word.now(), mask.words[word])
-                word += 1
+                with if_(hits * self.thin_flags >= words * WORD):
+                    self._append_dense(cursor, lanes, hits * 2 // words + _HITS_OVER_MEAN)
+            with if_(hits > 0):
+                self._append_thin(cursor)
+                with while_(lambda: (word < tile_stop) & (to < end)):
+                    self._append_singly(to, end, span.row, word.now(), mask.words[word])
+                    word += 1
             word.set(tile_stop)
             tile += 1
+
+    def _append_dense(self, cursor: "_Cursor", lanes: Lanes, usual_hits: Int) -> None:
+        """Goes on for as long as whole steps stay within the source and the task."""
+        mask, row, word, tile_stop, to, end = cursor
+        last_word = minimum(tile_stop, self.readable_words(row)) - self.step_words
+        reach = lanes.reach(self.step_words * WORD)
+        last_start = minimum(end - 1, self.elements.task_end - reach)
+        with while_(lambda: (word <= last_word) & (to <= last_start)):
+            if self.compressing:
+                bits = load(mask.words.address(word))
+                self.append_long_word(to, row, word * WORD, bits, usual_hits)
+            else:
+                bits = mask.words[word]
+                for first in lanes.steps_in_word:
+                    self.append_step(to, row, word * WORD + first, bits >> first)
+            word += self.step_words
+
+    def _append_thin(self, cursor: "_Cursor") -> None:
+        """Leaves the last words, if they are too few for a test. It stores nothing beyond a hit."""
+        mask, row, word, tile_stop, to, end = cursor
+        offsets = room_on_stack((_BLOCK_WORDS * WORD + LONG_WORD) * _OFFSET_BYTES)
+        with while_(lambda: (word + _TESTED_WORDS <= tile_stop) & (to < end)):
+            words = minimum(tile_stop - word, _BLOCK_WORDS) & -_TESTED_WORDS
+            listed = self._list_hits(mask.words.address(word), words, offsets)
+            next_offset = Variable(offsets)
+            with while_(lambda: (next_offset < listed) & (to < end)):
+                self.write_hit(to, row, word * WORD + load(next_offset, _OFFSET_BYTES))
+                next_offset += _OFFSET_BYTES
+                to += self.elements.width
+            word += words
+
+    def _list_hits(self, block: Int, words: Int, offsets: Int) -> Int:
+        """Stores the positions of a block's hits from `offsets` on, and returns their end."""
+        occupied, to = Variable(0), Variable(offsets)
+        with for_(0, words // 2, _TESTED_WORDS // 2) as first:
+            long_words = load_numbers(block + first * 8, np.uint64, _TESTED_WORDS // 2)
+            occupied.set(occupied | as_bits_of_an_int(long_words.astype(bool)) << first)
+        with while_(lambda: occupied != 0):
+            number = lowest_bit(occupied)
+            occupied.set(without_lowest_bit(occupied))
+            bits, first = load(block + number * 8), number * LONG_WORD
+            if self.elements.can_compress:
+                CompressingLanes(_OFFSET_BYTES).append_positions(to, bits, first, lambda x: x)
+            else:
+                _append_set_bits(to, bits, first)
+        return to.now()
 
     def _append_singly(self, to: Variable, end: Int, row: Int, word: Int, bits: Int) -> None:
         left = Variable(bits)
@@ -165,17 +160,64 @@ class HitWalker(abc.ABC):
             left.set(without_lowest_bit(left))
 
 
+class _Cursor(NamedTuple):
+    """How far a tile has been read, and the result written."""
+
+    mask: MaskRow
+    row: Int
+    word: Variable
+    tile_stop: Int
+    to: Variable
+    end: Int
+
+
+def _append_set_bits(to: Variable, bits: Int, first: Int) -> None:
+    """Stores a few positions for each test. The next word overwrites any that were no hits."""
+    left, slot = Variable(bits), Variable(to)
+    with while_(lambda: left != 0):
+        for _ in range(_UNCONDITIONAL_HITS):
+            store(slot, first + lowest_bit(left), _OFFSET_BYTES)
+            left.set(without_lowest_bit(left))
+            slot += _OFFSET_BYTES
+    to += popcount(bits) * _OFFSET_BYTES
+
+
 class ScatterIndices(HitWalker):
+    """Writes flat positions, or else their coordinates along one axis."""
+
+    def __init__(self, task: Task, elements: Elements, axis: Coordinate | None = None) -> None:
+        super().__init__(task, elements)
+        self._axis = axis
+        self.thin_flags = 128 if self.compressing else 32
+
     def write_hit(self, to: Int, row: Int, position: Int) -> None:
         assert self.elements.lanes
-        store(to, position, self.elements.lanes.width)
+        index = self._axis.of_position(position) if self._axis else position
+        store(to, index, self.elements.lanes.width)
 
     def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
         assert self.elements.lanes
-        self.elements.lanes.append_positions(to, bits, position)
+        self.elements.lanes.append_positions(to, bits, position, self._convert)
+
+    def append_long_word(
+        self, to: Variable, row: Int, position: Int, bits: Int, usual_hits: Int
+    ) -> None:
+        assert self.compressing
+        self.compressing.append_positions(to, bits, position, self._convert, usual_hits)
+
+    def _convert(self, positions: Numbers) -> Numbers:
+        return self._axis.of_positions(positions) if self._axis else positions
 
 
 class ScatterValues(HitWalker):
+    thin_flags = 24
+
+    def append_long_word(
+        self, to: Variable, row: Int, position: Int, bits: Int, usual_hits: Int
+    ) -> None:
+        assert self.compressing
+        self.compressing.append_selected(to, bits, self._address(row, position))
+
     def write_hit(self, to: Int, row: Int, position: Int) -> None:
         in_bounds = minimum(position, self.task.part.source_length - 1)
         self.elements.copy(to, self._address(row, in_bounds))
@@ -193,66 +235,3 @@ class ScatterValues(HitWalker):
 
     def _address(self, row: Int, position: Int) -> Int:
         return self.elements.source(row) + position * self.elements.width
-
-
-def expand(task: Task, elements: Elements) -> None:
-    if lanes := elements.lanes:
-        task = expand_short_rows(task, elements, lanes)
-    with task.each_span() as span:
-        _SpanWriter(task, elements, span).run()
-
-
-class _SpanWriter:
-    def __init__(self, task: Task, elements: Elements, span: Span) -> None:
-        self.elements, self.span, self.mask = elements, span, MaskRow(task, span.row)
-        self.position = Variable(span.start)
-        # The address of the next element to read. The row's elements may run out before its hits.
-        self.source = Variable(elements.source(span.row))
-        self.row_end = elements.source(span.row + 1)
-        with if_(span.start > 0):
-            taken = clamp(self.mask.hits_before(span.start), 0, task.part.source_length)
-            self.source += taken * elements.width
-
-    def run(self) -> None:
-        with while_(self._has_more):
-            if lanes := self.elements.lanes:
-                with if_((self.position & (WORD - 1)) == 0):
-                    self._write_by_vectors(lanes)
-            with if_(self._has_more()):
-                self._write_rest_of_word()
-        start, end = self._address(self.position), self._address(self.span.stop)
-        self.elements.pad(start, end, self.span.row)
-
-    def _has_more(self) -> Condition:
-        return (self.position < self.span.stop) & (self.source < self.row_end)
-
-    def _address(self, position: Int) -> Int:
-        return self.elements.result(self.span.row) + position * self.elements.width
-
-    def _bits(self) -> Int:
-        return self.mask.words[self.position // WORD]
-
-    def _write_by_vectors(self, lanes: Lanes) -> None:
-        """Expands whole words, for as long as the task has room and the row has elements."""
-        elements, reach = self.elements, lanes.reach(WORD)
-        last_start = minimum(self._address(self.span.stop) - 1, elements.task_end - reach)
-        last_source = minimum(self.row_end - 1, elements.source_end - reach)
-        fills = elements.fills(self.span.row)
-        has_room = lambda: self._address(self.position) <= last_start
-        with while_(lambda: has_room() & (self.source <= last_source)):
-            bits = self._bits()
-            for first in lanes.steps_in_word:
-                to = self._address(self.position + first)
-                lanes.spread(to, bits >> first, self.source, self.row_end, fills)
-            self.position += WORD
-
-    def _write_rest_of_word(self) -> None:
-        elements, offset = self.elements, self.position & (WORD - 1)
-        stop = minimum(self.position - offset + WORD, self.span.stop)
-        bits, fill = Variable(self._bits() >> offset), elements.fill(self.span.row)
-        with for_(self.position, stop) as position:
-            takes_one = ((bits & 1) != 0) & (self.source < self.row_end)
-            elements.copy(self._address(position), select(takes_one, self.source, fill))
-            self.source += select(takes_one, elements.width, 0)
-            bits.set(bits >> 1)
-        self.position.set(stop)

@@ -88,10 +88,13 @@ class WordRow:
         self._start = buffer + row * (grid.row_words * WORD_BYTES)
 
     def __getitem__(self, word: IntLike) -> Int:
-        return load(self._start + word * WORD_BYTES, WORD_BYTES)
+        return load(self.address(word), WORD_BYTES)
 
     def __setitem__(self, word: IntLike, bits: Int) -> None:
-        store(self._start + word * WORD_BYTES, bits, WORD_BYTES)
+        store(self.address(word), bits, WORD_BYTES)
+
+    def address(self, word: IntLike) -> Int:
+        return self._start + word * WORD_BYTES
 
 
 class MaskRow:

@@ -14,6 +14,8 @@ from jaxcompact._backends.simd.code.scalars import (
     maximum,
     minimum,
     popcount,
+    store,
+    while_,
     zeros_on_stack,
 )
 from jaxcompact._backends.simd.code.steps import Emitter
@@ -23,6 +25,7 @@ from jaxcompact._backends.simd.code.vectors import (
     load_scalar,
     parts_of,
 )
+from jaxcompact._backends.simd.kernels.elements import LONG_WORD
 from jaxcompact._backends.simd.kernels.record import RecordReader
 from jaxcompact._backends.simd.kernels.task import CountRow, Task, WordRow
 from jaxcompact._backends.simd.records import RowScalar
@@ -40,9 +43,9 @@ class FlagPacker:
         self._source = task.buffers.source
         self._source_end = self._address(task.grid.rows, 0)
 
-    def pack(self, row: Int, word: IntLike) -> Int:
-        """The buffer must have a whole word's elements from there on."""
-        return self._pack_at(self._address(row, word), row)
+    def pack(self, row: Int, word: IntLike, flags: int = WORD) -> Int:
+        """The buffer must have so many elements from there on."""
+        return self._pack_at(self._address(row, word), row, flags)
 
     def pack_last(self, row: Int) -> Int:
         """The part of a word that ends a row. At the buffer's end, it packs a padded copy."""
@@ -51,15 +54,15 @@ class FlagPacker:
         with if_(start + WORD * self._width > self._source_end):
             address.set(zeros_on_stack(WORD * self._width))
             copy(address, start, length * self._width)
-        return low_bits(self._pack_at(address, row), length)
+        return low_bits(self._pack_at(address, row, WORD), length)
 
     def _address(self, row: Int, word: IntLike) -> Int:
         return self._source + (row * self._row_flags + word * WORD) * self._width
 
-    def _pack_at(self, address: Int, row: Int) -> Int:
-        values = load_components(address, self._dtypes[0], 1, WORD)
+    def _pack_at(self, address: Int, row: Int, lanes: int) -> Int:
+        values = load_components(address, self._dtypes[0], 1, lanes)
         for (first, row_step), dtype in zip(self._scalars, self._dtypes[1:], strict=True):
-            values.append(load_scalar(first + row * row_step, dtype, WORD))
+            values.append(load_scalar(first + row * row_step, dtype, lanes))
         (flags,) = self._test.emit(dict(enumerate(values)), [0]) if self._test else values
         return as_bits_of_an_int(parts_of(flags)[0])
 
@@ -73,7 +76,12 @@ def tile_count(task: Task, packer: FlagPacker) -> None:
         counts = CountRow(grid, buffers.result, span.row)
         with for_(span.start, span.stop) as tile:
             hits, tile_stop = Variable(0), (tile + 1) * grid.tile_words
-            with for_(tile * grid.tile_words, minimum(tile_stop, whole_words)) as word:
+            word, stop = Variable(tile * grid.tile_words), minimum(tile_stop, whole_words)
+            with while_(lambda: word + 1 < stop):
+                store(words.address(word), bits := packer.pack(span.row, word, LONG_WORD))
+                hits += popcount(bits)
+                word += 2
+            with if_(word < stop):
                 words[word] = bits = packer.pack(span.row, word)
                 hits += popcount(bits)
             with if_(whole_words < minimum(tile_stop, grid.row_words)):

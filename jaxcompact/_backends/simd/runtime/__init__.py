@@ -56,8 +56,8 @@ class Library:
         """Builds the kernel unless it has been built, and returns its address."""
         if (key := id_of(description)) not in self.addresses:
             names, link = (f"kernel_{key}", f"entry_{key}"), lambda m: self._add(describe(m))
-            kernel, register_bytes = read_description(description), self._compiler.register_bytes
-            module = add_entry(define_kernel(kernel, register_bytes, link, names[0]), names[1])
+            kernel, processor = read_description(description), self._compiler.processor
+            module = add_entry(define_kernel(kernel, processor, link, names[0]), names[1])
             address, entry = self._compiler.load(module, names)
             new_entry = KernelEntry.from_address(entry)
             new_entry.id, new_entry.address = key, address
