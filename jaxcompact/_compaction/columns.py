@@ -74,7 +74,8 @@ class ColumnCall(Call):
     moves_tested: bool = False
     # If not, XLA may compute the values within a gather, and then only those that are gathered.
     values_are_stored: bool = True
-    # They come from an array whose axes are in another order, as under vmap along a later axis.
+    flags_are_stored: bool = True  # the same for the mask or the tested array, if the call has it
+    # The values' source has its axes in another order, as under vmap along a later axis.
     values_are_reordered: bool = False
     with_total: bool = False  # whether a scatter returns the number of set flags after the columns
 
@@ -262,10 +263,11 @@ def _label_axes(
 
 
 def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) -> dict[str, Any]:
-    columns = Operands.from_list(layout, producers).columns
-    values: list[Any] = [c.values for c in columns if c.values is not None]
+    operands = Operands.from_list(layout, producers)
+    values: list[Any] = [c.values for c in operands.columns if c.values is not None]
     return {
         "values_are_stored": all(x.is_stored for x in values),
+        "flags_are_stored": all(x.is_stored for x in operands.flags[:1]),
         "values_are_reordered": any(memory_order([x]) for x in values),
     }
 

@@ -32,6 +32,7 @@ SMALL_TASKS = SimdTuning(
     least_cut_length=64,
     least_threaded_scalars=4096,
     least_vector_row=40,
+    shortest_one_pass_row=40,
     scanned_piece_bytes=500,
     segment_tile_bytes=1000,
     most_segment_columns=1 << 30,

@@ -56,6 +56,7 @@ class Kernel(NamedTuple):
     width: int | None = None  # the element size in bytes, if the kernel is compiled for just one
     chunk: int | None = None  # or else a chunk's bytes, for elements of over one chunk, up to two
     test: Program | None = None  # the predicate that tile count applies to each element
+    packs: bool = False  # whether a scatter reads the flags themselves, in place of counted words
 
     @classmethod
     def moving(cls, kind: KernelKind, width: int) -> "Kernel":
@@ -142,6 +143,12 @@ class RowScan(NamedTuple):
     def slot_bytes(self) -> int:
         """What a piece of a row tells the later ones: its progress, its total and its end."""
         return FIELD_BYTES * (1 + 2 * len(self.operator.results))
+
+
+def is_float_extreme(operator: Program) -> bool:
+    """Whether it is just the maximum or the minimum of two floats."""
+    steps = [(step.name, step.dtype.kind, sorted(step.inputs)) for step in operator.steps]
+    return operator.results == (2,) and steps in ([("max", "f", [0, 1])], [("min", "f", [0, 1])])
 
 
 class SegmentPass(NamedTuple):
@@ -291,6 +298,7 @@ _READERS: dict[type, list[Reader]] = {
         _one_of((None, *VECTOR_WIDTHS)),
         _one_of((None, *CHUNKS)),
         lambda test: None if test is None else _program(test),
+        _flag,
     ],
     Mover: [_integer_in(range(1, _WIDEST_ELEMENT + 1)), _lanes, _flag, _flag],
     ScanPass: [_program, _each(_element_type), _indices, _indices, _lanes, *[_flag] * 5],

@@ -16,7 +16,7 @@ from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._compaction.columns import Column, ColumnCall, MaskAxis
 from jaxcompact._compaction.gathering import scatter_by_index, searching_once
 from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
-from jaxcompact._compaction.tile_count import WORD, TileCount, word_count
+from jaxcompact._compaction.tile_count import WORD, Flags, TileCount, word_count
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import as_bits, ceil_div
 from jaxcompact._scans.block_scan import SumCounts
@@ -52,6 +52,8 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
             return NextIsBest("one fusion gathers from so short a row, and stores no index")
         find_and_gather = functools.partial(scatter_and_gather, tuning)
         return searching_once(Plan(find_and_gather, "kernel, then XLA's gather"), call)
+    if _suits_one_pass(call, tuning):
+        return Plan(functools.partial(scatter_in_one_pass, tuning), "kernel, in one pass")
     return Plan(functools.partial(scatter, tuning), "kernel")
 
 
@@ -88,6 +90,22 @@ def _is_small(call: ColumnCall, tuning: SimdTuning) -> bool:
     return elements <= tuning.few_elements or flags <= tuning.tiny_row
 
 
+def _suits_one_pass(call: Scatter, tuning: SimdTuning) -> bool:
+    """Whether the scatter should read the flags itself, so that XLA drops the other two steps.
+
+    Only a task that has a whole row can do without the counts.
+    """
+    flags, rows = call.counted.flags, math.prod(call.counted.batch)
+    if flags is None or not call.flags_are_stored or (flags.test and check_predicate(flags.test)):
+        return False
+    if len(call.columns) > 1 or call.with_total or call.copied_axes:
+        return False
+    moved = call.size + (0 if call.columns[0].values is None else mask_length(call))
+    traffic = nbytes(flags.x) + rows * moved * _widest(call)
+    has_whole_rows = traffic < tuning.least_shared_bytes or rows >= tuning.many_rows
+    return has_whole_rows and mask_length(call) >= tuning.shortest_one_pass_row
+
+
 def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
     """Whether XLA's gather should move the values. Kernels can't address sub-byte dtypes."""
     flags = mask_length(call)
@@ -103,15 +121,9 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
     *batch, length = flags.x.shape
     tiles, row_words = ceil_div(length, call.tile), word_count(length)
     words = launch.result((*batch, row_words), jnp.uint32)
-    buffers = KernelBuffers(
-        launch.operand(flags.x), launch.result((*batch, tiles), call.dtype), words
-    )
-    scalars = [
-        RowScalar(launch.operand(x), 0)
-        if x.size == 1
-        else RowScalar(launch.operand(jnp.broadcast_to(x, batch)), x.dtype.itemsize)
-        for x in flags.scalars
-    ]
+    counts = launch.result((*batch, tiles), call.dtype)
+    buffers = KernelBuffers(0, counts, words, flags=launch.operand(flags.x))
+    scalars = _row_scalars(launch, flags)
     grid = Grid(
         rows=math.prod(batch),
         row_units=tiles,
@@ -123,6 +135,15 @@ def tile_count(tuning: SimdTuning, call: TileCount) -> list[Array]:
     )
     launch.add_part(Kernel(KernelKind.TILE_COUNT, test=flags.test), grid, Part(), buffers, scalars)
     return _run(launch, grid, tuning)
+
+
+def _row_scalars(launch: Launch, flags: Flags) -> list[RowScalar[int]]:
+    return [
+        RowScalar(launch.operand(x), 0)
+        if x.size == 1
+        else RowScalar(launch.operand(jnp.broadcast_to(x, flags.x.shape[:-1])), x.dtype.itemsize)
+        for x in flags.scalars
+    ]
 
 
 def sum_counts(tuning: SimdTuning, call: SumCounts) -> list[Array]:
@@ -163,41 +184,62 @@ def mask_length(call: ColumnCall) -> int:
     return min(most, max(lengths, default=most))
 
 
-def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]:
+def _grid_of(call: ColumnCall) -> Grid[int]:
     words, ends, _ = call.counted
-    batch = call.counted.batch
-    shares_mask = len(call.copied_axes) == len(batch)
-    if shares_mask:  # Passing a single mask spares XLA from copying it for each row.
-        words, ends = (x[(0,) * len(batch)] for x in (words, ends))
-    grid = Grid(
-        rows=math.prod(batch),
+    return Grid(
+        rows=math.prod(call.counted.batch),
         row_units=call.size,
         row_flags=mask_length(call),
         row_words=words.shape[-1],
         row_tiles=ends.shape[-1],
         tile_words=call.tile // WORD,
         count_bytes=ends.dtype.itemsize,
-        mask_stride=0 if shares_mask else 1,
     )
-    launch = Launch(tuning)
-    mask = launch.operand(words), launch.operand(ends)
+
+
+def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]:
+    (words, ends, _), batch = call.counted, call.counted.batch
+    grid, launch = _grid_of(call), Launch(tuning)
+    if len(call.copied_axes) == len(batch):  # A single mask spares XLA a copy of it for each row.
+        words, ends = (x[(0,) * len(batch)] for x in (words, ends))
+        grid = grid._replace(mask_stride=0)
+    mask = {"words": launch.operand(words), "ends": launch.operand(ends)}
     for k, column in enumerate(call.columns):
-        row, dtype = column.fill.shape[len(batch) :], column.fill.dtype
-        width = math.prod(row) * dtype.itemsize
-        shares_fill = math.prod(column.fill.shape[: len(batch)]) == 1
-        fill = column.fill if shares_fill else Column(None, as_bits(column.fill)).fills(batch)
-        kernel, source, length = Kernel(KernelKind.INDICES, width), 0, 0
-        if column.values is not None:
-            kernel, source = Kernel.moving(kind, width), launch.operand(column.values)
-            length = column.rows(len(batch))
-        result = launch.result((*batch, call.size, *row), dtype)
-        buffers = KernelBuffers(source, result, *mask, launch.operand(fill))
-        record = [grid, Part(width, length, 0 if shares_fill else 1), buffers]
+        kernel, part, buffers = _describe_column(launch, kind, call, column)
+        record = [grid, part, buffers._replace(**mask)]
         if isinstance(call, Coordinates):
-            kernel = Kernel(KernelKind.COORDINATES, width)
+            kernel = kernel._replace(kind=KernelKind.COORDINATES)
             record.append(_divisors(call.mask_axes[k]))
         launch.add_part(kernel, *record)
     return _run(launch, grid, tuning)
+
+
+def scatter_in_one_pass(tuning: SimdTuning, call: Scatter) -> list[Array]:
+    flags, grid, launch = call.counted.flags, _grid_of(call), Launch(tuning)
+    assert flags is not None
+    kernel, part, buffers = _describe_column(launch, KernelKind.SCATTER, call, *call.columns)
+    buffers, scalars = buffers._replace(flags=launch.operand(flags.x)), _row_scalars(launch, flags)
+    launch.add_part(kernel._replace(test=flags.test, packs=True), grid, part, buffers, scalars)
+    task_rows = task_units(grid.rows, 1, launch.traffic, tuning)
+    return launch.run(grid.rows * call.size, task_rows * call.size)
+
+
+def _describe_column(
+    launch: Launch, kind: KernelKind, call: ColumnCall, column: Column
+) -> tuple[Kernel, Part[int], KernelBuffers[int]]:
+    """Adds the column's arrays and its result to the launch."""
+    batch = call.counted.batch
+    row, dtype = column.fill.shape[len(batch) :], column.fill.dtype
+    width = math.prod(row) * dtype.itemsize
+    shares_fill = math.prod(column.fill.shape[: len(batch)]) == 1
+    fill = column.fill if shares_fill else Column(None, as_bits(column.fill)).fills(batch)
+    kernel, source, length = Kernel(KernelKind.INDICES, width), 0, 0
+    if column.values is not None:
+        kernel, source = Kernel.moving(kind, width), launch.operand(column.values)
+        length = column.rows(len(batch))
+    result = launch.result((*batch, call.size, *row), dtype)
+    buffers = KernelBuffers(source, result, fill=launch.operand(fill))
+    return kernel, Part(width, length, 0 if shares_fill else 1), buffers
 
 
 def _divisors(axis: MaskAxis) -> AxisDivisors[int]:

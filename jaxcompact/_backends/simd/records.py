@@ -65,6 +65,7 @@ class KernelBuffers(NamedTuple, Generic[Number]):
     words: Any = 0
     ends: Any = 0
     fill: Any = 0
+    flags: Any = 0  # the elements that are tested, or else the mask's bytes
 
 
 class AxisDivisors(NamedTuple, Generic[Number]):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.simd.catalogue import RowScan
+from jaxcompact._backends.simd.catalogue import RowScan, is_float_extreme
 from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
 from jaxcompact._backends.simd.records import RowBuffers, RowGrid
 from jaxcompact._backends.simd.tuning import SimdTuning
@@ -32,7 +32,13 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
         return None
     if any(x.shape != call.shape for x in call.leaves):
         return None
-    if len(operator.steps) > tuning.most_steps_in_vectors or length < tuning.least_vector_row:
+    # A maximum of floats takes many instructions, unless the kernel can compare them as integers.
+    is_slow = not is_float_extreme(operator) and any(
+        step.name in ("max", "min", "clamp") and step.dtype.kind == "f" for step in operator.steps
+    )
+    if is_slow or len(operator.steps) > tuning.most_steps_in_vectors:
+        return None
+    if length < tuning.least_vector_row:
         return None
     return Plan(functools.partial(_scan_rows, tuning), "kernel, inside vectors")
 
@@ -52,7 +58,7 @@ def _scan_rows(tuning: SimdTuning, call: BlockScan) -> list[Array]:
     inits = [launch.operand(jnp.broadcast_to(x, one_each)) for x in call.inits] or leaves
 
     piece, slots = length, 0
-    if cost >= tuning.least_shared_bytes and rows < tuning.many_scanned_rows:
+    if cost >= tuning.least_shared_bytes and rows < tuning.many_rows:
         position_bytes = sum(map(nbytes, call.leaves)) // (rows * length)
         piece = round_up(ceil_div(tuning.scanned_piece_bytes, position_bytes), _MOST_LANES)
     if (pieces := ceil_div(length, piece)) > 1:

@@ -108,9 +108,7 @@ def sort_rows(
 def _choose_grid(kernel: SortPass, rows: int, length: int, tuning: SimdTuning) -> SortGrid[int]:
     row_bytes, offset_bytes = length * kernel.words.bytes, 4 if length < 2**31 else 8
     longest = (
-        tuning.longest_whole_row_bytes
-        if rows >= tuning.many_sorted_rows
-        else tuning.sorted_piece_bytes
+        tuning.longest_whole_row_bytes if rows >= tuning.many_rows else tuning.sorted_piece_bytes
     )
     if row_bytes <= longest or kernel.row_lanes:
         return SortGrid(rows, length, 1, 1, 0, offset_bytes)

@@ -26,6 +26,9 @@ class SimdTuning:
     # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.
     widest_expanded_bytes: int = 32
 
+    # Shorter rows are faster in the kernels that are made for them, which need packed words.
+    shortest_one_pass_row: int = 512
+
     # A smaller scan stays with XLA, whose loop starts sooner.
     few_scanned_elements: int = 8192
     # Along an axis of up to this length XLA fuses a scan with the work around it.
@@ -56,12 +59,11 @@ class SimdTuning:
     # A scan that moves less is in the L2 cache, where prefetching only costs instructions.
     least_prefetched_bytes: int = 2 << 20
 
-    # Inside a vector an operator runs five times for each element. With more steps, lanes of
-    # slices win. So they do on shorter rows, whose last positions are scanned one at a time.
-    most_steps_in_vectors: int = 12
-    least_vector_row: int = 128
-    # So many rows keep the threads busy. Fewer are cut into pieces, which stay in a small L2 cache.
-    many_scanned_rows: int = 32
+    # Inside a vector an operator runs five times for each element. With more steps than this, or on
+    # shorter rows, it is faster to give each lane a slice.
+    most_steps_in_vectors: int = 7
+    least_vector_row: int = 17
+    # Threads share a long row in pieces of this size, which stay in a small L2 cache.
     scanned_piece_bytes: int = 1 << 17
 
     # A reduction reads a tile of rows once for each vector of columns, so it must stay in a cache.
@@ -82,16 +84,16 @@ class SimdTuning:
     most_sorted_pieces: int = 256
     # A bucket's size is then within 18% of the mean, as one standard deviation.
     oversampling: int = 32
-    # So many rows keep the threads busy. They are then cut only if they don't fit the L2 cache.
-    many_sorted_rows: int = 16
+    # Among many rows, one is cut only if it doesn't fit the L2 cache.
     longest_whole_row_bytes: int = 1 << 20
     # Sorting a byte costs about as much as moving this many.
     sorted_byte_cost: int = 16
 
+    many_rows: int = 16  # So many keep the threads busy, even if no task shares a row with another.
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
     # A smaller call is one task. On two cores, waking a thread for it cost more than it saved.
-    least_shared_bytes: int = 8 << 20
+    least_shared_bytes: int = 3 << 20
     # Setting up a row costs about as much as moving this many bytes.
     row_cost_bytes: int = 64
     # From this size on, glibc maps fresh memory for a result, and page faults outweigh the kernel.

@@ -80,16 +80,18 @@ def _compact(
     buffers = KernelBuffers(*map(record.address_of, record.read(KernelBuffers)))
     task = Task(grid, part, buffers, start, stop)
     elements = Elements(task, kernel, processor)
+    packs = kernel.packs or kernel.kind is KernelKind.TILE_COUNT
+    packer: Any = FlagPacker(task, test, record) if packs else None
     match kernel.kind:
         case KernelKind.TILE_COUNT:
-            tile_count(task, FlagPacker(task, test, record))
+            tile_count(task, packer)
         case KernelKind.SUM_COUNTS:
             sum_counts(task)
         case KernelKind.INDICES:
-            ScatterIndices(task, elements).run()
+            ScatterIndices(task, elements).run(packer)
         case KernelKind.COORDINATES:
             ScatterIndices(task, elements, Coordinate(record.read(AxisDivisors))).run()
         case KernelKind.SCATTER:
-            ScatterValues(task, elements).run()
+            ScatterValues(task, elements).run(packer)
         case KernelKind.EXPAND:
             expand(task, elements)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxcompact._backends.simd.catalogue import RowScan
+from jaxcompact._backends.simd.catalogue import RowScan, is_float_extreme
 from jaxcompact._backends.simd.code.scalars import (
     Condition,
     Int,
@@ -67,6 +67,7 @@ class RowScanKernel:
     def __init__(self, scan: RowScan, record: RecordReader, register_bytes: int) -> None:
         self._scan, self._operator = scan, record.emitter_for(scan.operator)
         self._dtypes = scan.operator.arguments[: len(scan.operator.results)]
+        self._on_keys = is_float_extreme(scan.operator)  # The emitter compares integers alike.
         self._lanes = register_bytes // max(dtype.itemsize for dtype in self._dtypes)
         self._grid = record.read(RowGrid)
         self._slots = record.address_of(self._grid.slots)
@@ -131,7 +132,7 @@ class RowScanKernel:
 
     def _publish(self, row: Int, piece: Int, progress: int, element: Element) -> None:
         for address, value in zip(self._fields(row, piece, progress), element, strict=True):
-            store_components(address, [value])
+            self._store(address, value)
         atomic_add(self._slot(row, piece), 1)
 
     def _progress(self, row: Int, piece: Int) -> Int:
@@ -194,7 +195,13 @@ class RowScanKernel:
 
     def _load(self, addresses: Sequence[Int], lanes: int) -> Element:
         pairs = zip(addresses, self._dtypes, strict=True)
-        return [parts_of(*load_components(at, dtype, 1, lanes))[0] for at, dtype in pairs]
+        element = [parts_of(*load_components(at, dtype, 1, lanes))[0] for at, dtype in pairs]
+        return (
+            [_as_key(element[0], self._scan.operator.steps[0].name)] if self._on_keys else element
+        )
+
+    def _store(self, address: Int, value: Numbers) -> None:
+        store_components(address, [_flipped_if_negative(value) if self._on_keys else value])
 
     def _read(self, row: Int, position: Int, lanes: int) -> Element:
         index = self._index(row, position, lanes)
@@ -204,8 +211,24 @@ class RowScanKernel:
         index, results = self._index(row, position, results[0].lanes), self._in_order(results)
         for leaf in self._scan.stored:
             buffers, size = self._sizes()[leaf]
-            store_components(buffers.result + index * size, [results[leaf]])
+            self._store(buffers.result + index * size, results[leaf])
 
 
 def _lanes_of(element: Element, lanes: Sequence[int]) -> Element:
     return [x.shuffled(lanes) for x in element]
+
+
+def _as_key(x: Numbers, extreme: str) -> Numbers:
+    """Integers in the order of the floats, in which a NaN wins the "max" or the "min".
+
+    XLA's threads compare a subnormal number as 0, so it must also come out as 0.
+    """
+    limits = np.iinfo(x.bits().dtype.name)
+    flushed = x.equals(0).where(x.bits() & limits.min, x.bits())
+    winner = limits.max if extreme == "max" else limits.min  # These are the keys of two NaNs.
+    return x.equals(x).where(_flipped_if_negative(flushed), winner)
+
+
+def _flipped_if_negative(bits: Numbers) -> Numbers:
+    """Turns a float's sign and magnitude into two's complement order, and back."""
+    return (bits < 0).where(bits ^ np.iinfo(bits.dtype.name).max, bits)

@@ -5,6 +5,7 @@ its hits first and moves only those. Neither branches on single flags, which no 
 """
 
 import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from jaxcompact._backends.simd.code.scalars import (
     Int,
     Variable,
+    as_int,
     clamp,
     for_,
     if_,
@@ -27,9 +29,10 @@ from jaxcompact._backends.simd.code.scalars import (
 )
 from jaxcompact._backends.simd.code.vectors import Numbers, as_bits_of_an_int, load_numbers
 from jaxcompact._backends.simd.kernels.coordinates import Coordinate
-from jaxcompact._backends.simd.kernels.elements import LONG_WORD, CompressingLanes, Elements, Lanes
+from jaxcompact._backends.simd.kernels.elements import LONG_WORD, CompressingLanes, Elements
 from jaxcompact._backends.simd.kernels.short_rows import scatter_short_rows
-from jaxcompact._backends.simd.kernels.task import MaskRow, Span, Task
+from jaxcompact._backends.simd.kernels.task import WORD_BYTES, MaskRow, Span, Task, WordRow
+from jaxcompact._backends.simd.kernels.tile_count import FlagPacker
 from jaxcompact._compaction.tile_count import WORD
 
 _TESTED_WORDS = 16  # A thin tile is searched for hits a cache line of words at a time,
@@ -38,6 +41,15 @@ _OFFSET_BYTES = 2  # of a hit's position within its block
 _UNCONDITIONAL_HITS = 3  # With 2% of the flags set, only one long word in 25 has more.
 # A long word's hits exceed their mean by more than this in at most 2% of a tile's words.
 _HITS_OVER_MEAN = 8
+
+
+class _Cursor(NamedTuple):
+    """How far a row's mask has been read, and its result written."""
+
+    row: Int
+    word: Variable
+    to: Variable
+    end: Int  # No hit is written at this address or beyond.
 
 
 class HitWalker(abc.ABC):
@@ -50,7 +62,6 @@ class HitWalker(abc.ABC):
         self.compressing = (
             CompressingLanes(lanes.width) if lanes and elements.can_compress else None
         )
-        self.step_words = 2 if self.compressing else 1  # in one iteration of a dense tile
 
     @abc.abstractmethod
     def write_hit(self, to: Int, row: Int, position: Int) -> None: ...
@@ -69,72 +80,95 @@ class HitWalker(abc.ABC):
         """The number of a row's words whose steps load nothing out of bounds."""
         return self.task.grid.row_words
 
-    def run(self) -> None:
+    def run(self, packer: FlagPacker | None = None) -> None:
+        """With a `packer`, the task has whole rows, whose flags have not been counted."""
         task = self.task
-        if lanes := self.elements.lanes:
+        if (lanes := self.elements.lanes) and not packer:
             task = scatter_short_rows(task, self.elements, lanes, self.append_step)
         with task.each_span() as span:
-            mask, result = MaskRow(self.task, span.row), self.elements.result(span.row)
-            hits_stop = clamp(mask.total(), span.start, span.stop)
-            start, hits_end, end = (
-                result + slot * self.elements.width for slot in (span.start, hits_stop, span.stop)
-            )
-            self._write_hits(mask, span, Variable(start), hits_end)
+            address = lambda slot: self.elements.result(span.row) + slot * self.elements.width
+            to, end = Variable(address(span.start)), address(span.stop)
+            if packer:
+                self._write_in_one_pass(packer, _Cursor(span.row, Variable(0), to, end))
+                hits_end = minimum(to, end)
+            else:
+                mask = MaskRow(self.task, span.row)
+                hits_end = address(clamp(mask.total(), span.start, span.stop))
+                self._write_counted(mask, span, _Cursor(span.row, Variable(0), to, hits_end))
             self.elements.pad(hits_end, end, span.row)
 
-    def _write_hits(self, mask: MaskRow, span: Span, to: Variable, end: Int) -> None:
-        grid, tile, word = self.task.grid, Variable(0), Variable(0)
+    def _write_counted(self, mask: MaskRow, span: Span, cursor: _Cursor) -> None:
+        (_, word, to, end), grid, tile = cursor, self.task.grid, Variable(0)
         with if_((span.start > 0) & (to < end)):  # An earlier task has the row's first hits.
             first_tile, first_word, bits = mask.find(span.start)
-            self._append_singly(to, end, span.row, first_word, bits)
             tile.set(first_tile)
-            word.set(first_word + 1)
+            word.set(first_word)
+            self._append_singly(cursor, bits)
 
+        read = lambda flags: load(mask.words.address(word), flags // 8)
         with while_(lambda: (tile < grid.row_tiles) & (to < end)):
-            tile_stop = minimum((tile + 1) * grid.tile_words, grid.row_words)
+            stop = minimum((tile + 1) * grid.tile_words, grid.row_words)
             hits = mask.ends[tile] - mask.hits_before_tile(tile)
-            words = maximum(tile_stop - tile * grid.tile_words, 1)
-            cursor = _Cursor(mask, span.row, word, tile_stop, to, end)
-            if lanes := self.elements.lanes:
-                with if_(hits * self.thin_flags >= words * WORD):
-                    self._append_dense(cursor, lanes, hits * 2 // words + _HITS_OVER_MEAN)
+            self._append_if_dense(cursor, stop, read, hits, stop - tile * grid.tile_words)
             with if_(hits > 0):
-                self._append_thin(cursor)
-                with while_(lambda: (word < tile_stop) & (to < end)):
-                    self._append_singly(to, end, span.row, word.now(), mask.words[word])
-                    word += 1
-            word.set(tile_stop)
+                self._append_thin(cursor, stop, mask.words)
+            word.set(stop)
             tile += 1
 
-    def _append_dense(self, cursor: "_Cursor", lanes: Lanes, usual_hits: Int) -> None:
-        """Goes on for as long as whole steps stay within the source and the task."""
-        mask, row, word, tile_stop, to, end = cursor
-        last_word = minimum(tile_stop, self.readable_words(row)) - self.step_words
-        reach = lanes.reach(self.step_words * WORD)
-        last_start = minimum(end - 1, self.elements.task_end - reach)
-        with while_(lambda: (word <= last_word) & (to <= last_start)):
-            if self.compressing:
-                bits = load(mask.words.address(word))
-                self.append_long_word(to, row, word * WORD, bits, usual_hits)
-            else:
-                bits = mask.words[word]
-                for first in lanes.steps_in_word:
-                    self.append_step(to, row, word * WORD + first, bits >> first)
-            word += self.step_words
+    def _write_in_one_pass(self, packer: FlagPacker, cursor: _Cursor) -> None:
+        """Takes each block to be as dense as the one before it. A thin one is packed first."""
+        (row, word, to, end), grid = cursor, self.task.grid
+        room = room_on_stack(_BLOCK_WORDS * WORD_BYTES)
+        hits = Variable(grid.row_units * _BLOCK_WORDS // grid.row_words)  # `size` is a first guess.
+        read = lambda flags: packer.pack(row, word, flags)
+        with while_(lambda: (word < grid.row_words) & (to < end)):
+            stop, block_start = minimum(word + _BLOCK_WORDS, grid.row_words), to.now()
+            words = WordRow(room - word * WORD_BYTES)
+            whole_stop = minimum(stop, packer.whole_words)
+            self._append_if_dense(cursor, whole_stop, read, hits, as_int(_BLOCK_WORDS))
+            with if_(packer.pack_range(row, word.now(), stop, words) > 0):
+                self._append_thin(cursor, stop, words)
+            hits.set((to - block_start) // self.elements.width)
+            word.set(stop)
 
-    def _append_thin(self, cursor: "_Cursor") -> None:
-        """Leaves the last words, if they are too few for a test. It stores nothing beyond a hit."""
-        mask, row, word, tile_stop, to, end = cursor
+    def _append_if_dense(
+        self, cursor: _Cursor, stop: Int, read: Callable[[int], Int], hits: Int, words: Int
+    ) -> None:
+        """Goes on while whole steps stay within the source and the task.
+
+        `read(n)` gives the n flags at the cursor, and `words` words have about `hits` hits.
+        """
+        if not (lanes := self.elements.lanes):
+            return
+        (row, word, to, end), step_words = cursor, 2 if self.compressing else 1
+        with if_(hits * self.thin_flags >= words * WORD):
+            usual_hits = hits * 2 // maximum(words, 1) + _HITS_OVER_MEAN
+            last_word = minimum(stop, self.readable_words(row)) - step_words
+            last_start = minimum(end - 1, self.elements.task_end - lanes.reach(step_words * WORD))
+            with while_(lambda: (word <= last_word) & (to <= last_start)):
+                bits = read(step_words * WORD)
+                if self.compressing:
+                    self.append_long_word(to, row, word * WORD, bits, usual_hits)
+                else:
+                    for first in lanes.steps_in_word:
+                        self.append_step(to, row, word * WORD + first, bits >> first)
+                word += step_words
+
+    def _append_thin(self, cursor: _Cursor, stop: Int, words: WordRow) -> None:
+        """Appends all hits up to the word `stop`, and stores nothing beyond them."""
+        row, word, to, end = cursor
         offsets = room_on_stack((_BLOCK_WORDS * WORD + LONG_WORD) * _OFFSET_BYTES)
-        with while_(lambda: (word + _TESTED_WORDS <= tile_stop) & (to < end)):
-            words = minimum(tile_stop - word, _BLOCK_WORDS) & -_TESTED_WORDS
-            listed = self._list_hits(mask.words.address(word), words, offsets)
+        with while_(lambda: (word + _TESTED_WORDS <= stop) & (to < end)):
+            length = minimum(stop - word, _BLOCK_WORDS) & -_TESTED_WORDS
+            listed = self._list_hits(words.address(word), length, offsets)
             next_offset = Variable(offsets)
             with while_(lambda: (next_offset < listed) & (to < end)):
                 self.write_hit(to, row, word * WORD + load(next_offset, _OFFSET_BYTES))
                 next_offset += _OFFSET_BYTES
                 to += self.elements.width
-            word += words
+            word += length
+        with while_(lambda: (word < stop) & (to < end)):
+            self._append_singly(cursor, words[word])
 
     def _list_hits(self, block: Int, words: Int, offsets: Int) -> Int:
         """Stores the positions of a block's hits from `offsets` on, and returns their end."""
@@ -152,23 +186,14 @@ class HitWalker(abc.ABC):
                 _append_set_bits(to, bits, first)
         return to.now()
 
-    def _append_singly(self, to: Variable, end: Int, row: Int, word: Int, bits: Int) -> None:
-        left = Variable(bits)
+    def _append_singly(self, cursor: _Cursor, bits: Int) -> None:
+        """Appends these hits of the cursor's word, and moves on to the next."""
+        (row, word, to, end), left = cursor, Variable(bits)
         with while_(lambda: (left != 0) & (to < end)):
             self.write_hit(to, row, word * WORD + lowest_bit(left))
             to += self.elements.width
             left.set(without_lowest_bit(left))
-
-
-class _Cursor(NamedTuple):
-    """How far a tile has been read, and the result written."""
-
-    mask: MaskRow
-    row: Int
-    word: Variable
-    tile_stop: Int
-    to: Variable
-    end: Int
+        word += 1
 
 
 def _append_set_bits(to: Variable, bits: Int, first: Int) -> None:

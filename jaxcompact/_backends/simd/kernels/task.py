@@ -84,8 +84,12 @@ class CountRow(IntegerRow):
 
 
 class WordRow:
-    def __init__(self, grid: Grid[Int], buffer: Int, row: Int) -> None:
-        self._start = buffer + row * (grid.row_words * WORD_BYTES)
+    def __init__(self, start: Int) -> None:
+        self._start = start
+
+    @classmethod
+    def of(cls, grid: Grid[Int], buffer: Int, row: Int) -> "WordRow":
+        return cls(buffer + row * (grid.row_words * WORD_BYTES))
 
     def __getitem__(self, word: IntLike) -> Int:
         return load(self.address(word), WORD_BYTES)
@@ -102,7 +106,7 @@ class MaskRow:
 
     def __init__(self, task: Task, row: Int) -> None:
         self._grid = grid = task.grid
-        self.words = WordRow(grid, task.buffers.words, row * grid.mask_stride)
+        self.words = WordRow.of(grid, task.buffers.words, row * grid.mask_stride)
         self.ends = CountRow(grid, task.buffers.ends, row * grid.mask_stride)
 
     def total(self) -> Int:

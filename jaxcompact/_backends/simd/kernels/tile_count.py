@@ -40,16 +40,32 @@ class FlagPacker:
         scalars = [record.read(RowScalar) for _ in self._dtypes[1:]]
         self._scalars = [(record.address_of(each.buffer), each.row_step) for each in scalars]
         self._width, self._row_flags = self._dtypes[0].itemsize, task.grid.row_flags
-        self._source = task.buffers.source
+        self._source, self.whole_words = task.buffers.flags, task.grid.row_flags // WORD
         self._source_end = self._address(task.grid.rows, 0)
 
     def pack(self, row: Int, word: IntLike, flags: int = WORD) -> Int:
         """The buffer must have so many elements from there on."""
         return self._pack_at(self._address(row, word), row, flags)
 
-    def pack_last(self, row: Int) -> Int:
+    def pack_range(self, row: Int, start: Int, stop: Int, words: WordRow) -> Int:
+        """Packs a row's words from `start` to `stop`, and returns the number of their hits."""
+        word, hits, whole_stop = Variable(start), Variable(0), minimum(stop, self.whole_words)
+        with while_(lambda: word + 1 < whole_stop):
+            store(words.address(word), bits := self.pack(row, word, LONG_WORD))
+            hits += popcount(bits)
+            word += 2
+        with if_(word < whole_stop):
+            words[word] = bits = self.pack(row, word)
+            hits += popcount(bits)
+            word += 1
+        with if_(word < stop):
+            words[word] = bits = self._pack_last(row)
+            hits += popcount(bits)
+        return hits.now()
+
+    def _pack_last(self, row: Int) -> Int:
         """The part of a word that ends a row. At the buffer's end, it packs a padded copy."""
-        start = self._address(row, self._row_flags // WORD)
+        start = self._address(row, self.whole_words)
         length, address = self._row_flags & (WORD - 1), Variable(start)
         with if_(start + WORD * self._width > self._source_end):
             address.set(zeros_on_stack(WORD * self._width))
@@ -68,26 +84,15 @@ class FlagPacker:
 
 
 def tile_count(task: Task, packer: FlagPacker) -> None:
-    """The source buffer holds the elements, and the result buffer receives the counts."""
+    """The result buffer receives the counts."""
     grid, buffers = task.grid, task.buffers
-    task, whole_words = _count_rows_of_one_word(task, packer), grid.row_flags // WORD
+    task = _count_rows_of_one_word(task, packer)
     with task.each_span() as span:
-        words = WordRow(grid, buffers.words, span.row)
+        words = WordRow.of(grid, buffers.words, span.row)
         counts = CountRow(grid, buffers.result, span.row)
         with for_(span.start, span.stop) as tile:
-            hits, tile_stop = Variable(0), (tile + 1) * grid.tile_words
-            word, stop = Variable(tile * grid.tile_words), minimum(tile_stop, whole_words)
-            with while_(lambda: word + 1 < stop):
-                store(words.address(word), bits := packer.pack(span.row, word, LONG_WORD))
-                hits += popcount(bits)
-                word += 2
-            with if_(word < stop):
-                words[word] = bits = packer.pack(span.row, word)
-                hits += popcount(bits)
-            with if_(whole_words < minimum(tile_stop, grid.row_words)):
-                words[whole_words] = bits = packer.pack_last(span.row)
-                hits += popcount(bits)
-            counts[tile] = hits
+            stop = minimum((tile + 1) * grid.tile_words, grid.row_words)
+            counts[tile] = packer.pack_range(span.row, tile * grid.tile_words, stop, words)
 
 
 def _count_rows_of_one_word(task: Task, packer: FlagPacker) -> Task:
@@ -99,7 +104,7 @@ def _count_rows_of_one_word(task: Task, packer: FlagPacker) -> Task:
         stop = minimum(task.stop, grid.rows - rows_in_a_load)
         with for_(task.start, stop) as row:
             bits = low_bits(packer.pack(row, 0), grid.row_flags)
-            WordRow(grid, task.buffers.words, row)[0] = bits
+            WordRow.of(grid, task.buffers.words, row)[0] = bits
             CountRow(grid, task.buffers.result, row)[0] = popcount(bits)
         start.set(maximum(task.start, stop))
     return task._replace(start=start.now())
