@@ -101,7 +101,7 @@ def _suits_one_pass(call: Scatter, tuning: SimdTuning) -> bool:
     if len(call.columns) > 1 or call.with_total or call.copied_axes:
         return False
     moved = call.size + (0 if call.columns[0].values is None else mask_length(call))
-    traffic = nbytes(flags.x) + rows * moved * _widest(call)
+    traffic = max(nbytes(flags.x), rows * moved * _widest(call))  # of the larger separate step
     has_whole_rows = traffic < tuning.least_shared_bytes or rows >= tuning.many_rows
     return has_whole_rows and mask_length(call) >= tuning.shortest_one_pass_row
 
