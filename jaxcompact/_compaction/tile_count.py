@@ -81,6 +81,7 @@ class TileCount(Call):
     flags: Flags
     dtype: np.dtype
     is_stored: bool = True  # If not, XLA may compute the tested array within its own fusions.
+    merged_axes: int = 0  # Flattening the mask took so many axes away.
 
     def portable_plan(self) -> Plan["TileCount"]:
         return Plan(_count_portably, "fusions")
@@ -136,7 +137,7 @@ def _batch(
 
 
 def _inspect(producers: Sequence[Producer], **_: Any) -> dict[str, Any]:
-    return {"is_stored": producers[0].is_stored}
+    return {"is_stored": producers[0].is_stored, "merged_axes": producers[0].merged_axes}
 
 
 def _count_portably(call: TileCount) -> list[Array]:

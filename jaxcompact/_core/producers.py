@@ -55,6 +55,14 @@ class Producer(NamedTuple):
         return operation.name in _STORING
 
     @property
+    def merged_axes(self) -> int:
+        """How many axes fewer it has than the array that it is a reshape of."""
+        source, operation = self._resolved()
+        if operation is None or operation.name != "stablehlo.reshape":
+            return 0
+        return len(_shape_of(operation.operands[0])) - len(_shape_of(source.value))
+
+    @property
     def is_top_k(self) -> bool:
         source, operation = self._resolved()
         if operation is not None and operation.name in _SAME_BYTES | {"stablehlo.transpose"}:

@@ -38,7 +38,10 @@ def tile_count(call: TileCount) -> list[Array]:
     XLA fuses whatever computes a mask into the packing. It unrolls a sum of 8 terms, and so
     vectorises it even where it would not vectorise a sum of 32, such as after a concatenation.
     """
-    flags = is_true(call.flags.as_bytes())
+    flags = call.flags.as_bytes()
+    if call.merged_axes > 1:  # Fused, each flag's index would be divided, in scalar code.
+        flags = lax.optimization_barrier(flags)
+    flags = is_true(flags)
     in_bytes = reduce_groups(functools.partial(pack, dtype=jnp.uint8), flags, 8)
     words = reduce_groups(functools.partial(pack, bits_each=8), in_bytes, 4)
     return [words, count_tiles(words, call)]

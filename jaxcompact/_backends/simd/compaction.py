@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from jax import Array
 
 from jaxcompact._backends.simd.catalogue import Kernel, KernelKind
 from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
-from jaxcompact._backends.simd.records import AxisDivisors, Grid, KernelBuffers, Part, RowScalar
+from jaxcompact._backends.simd.records import AxisColumn, Grid, KernelBuffers, Part, RowScalar
 from jaxcompact._backends.simd.support import TOO_SMALL, check_predicate
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._compaction.columns import Column, ColumnCall, MaskAxis
@@ -52,15 +53,20 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
             return NextIsBest("one fusion gathers from so short a row, and stores no index")
         find_and_gather = functools.partial(scatter_and_gather, tuning)
         return searching_once(Plan(find_and_gather, "kernel, then XLA's gather"), call)
-    if _suits_one_pass(call, tuning):
-        return Plan(functools.partial(scatter_in_one_pass, tuning), "kernel, in one pass")
-    return Plan(functools.partial(scatter, tuning), "kernel")
+    return _plan_kernel(call, tuning)
 
 
 def plan_coordinates(call: Coordinates, tuning: SimdTuning) -> Plan[Coordinates] | Refusal:
-    if _is_small(call, tuning) or mask_length(call) > 1 << _POSITION_BITS:
-        return NextIsBest("XLA divides the flat indices of so small or so large a mask")
-    return Plan(functools.partial(scatter, tuning), "kernel, with coordinates")
+    is_short = _is_small(call, tuning) or mask_length(call) < tuning.shortest_long_row
+    if is_short or call.copied_axes or mask_length(call) > 1 << _POSITION_BITS:
+        return NextIsBest("XLA divides the flat indices of short rows, and of very long ones")
+    return _plan_kernel(call, tuning)
+
+
+def _plan_kernel(call: Scatter | Coordinates, tuning: SimdTuning) -> Plan[Any]:
+    if _suits_one_pass(call, tuning):
+        return Plan(functools.partial(scatter_in_one_pass, tuning), "kernel, in one pass")
+    return Plan(functools.partial(scatter, tuning), "kernel")
 
 
 def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
@@ -90,7 +96,7 @@ def _is_small(call: ColumnCall, tuning: SimdTuning) -> bool:
     return elements <= tuning.few_elements or flags <= tuning.tiny_row
 
 
-def _suits_one_pass(call: Scatter, tuning: SimdTuning) -> bool:
+def _suits_one_pass(call: Scatter | Coordinates, tuning: SimdTuning) -> bool:
     """Whether the scatter should read the flags itself, so that XLA drops the other two steps.
 
     Only a task that has a whole row can do without the counts.
@@ -98,12 +104,13 @@ def _suits_one_pass(call: Scatter, tuning: SimdTuning) -> bool:
     flags, rows = call.counted.flags, math.prod(call.counted.batch)
     if flags is None or not call.flags_are_stored or (flags.test and check_predicate(flags.test)):
         return False
-    if len(call.columns) > 1 or call.with_total or call.copied_axes:
+    has_one_kernel = isinstance(call, Coordinates) or len(call.columns) == 1
+    if not has_one_kernel or call.with_total or call.copied_axes:
         return False
-    moved = call.size + (0 if call.columns[0].values is None else mask_length(call))
+    moved = sum(call.size + (0 if x is None else mask_length(call)) for x, _ in call.columns)
     traffic = max(nbytes(flags.x), rows * moved * _widest(call))  # of the larger separate step
     has_whole_rows = traffic < tuning.least_shared_bytes or rows >= tuning.many_rows
-    return has_whole_rows and mask_length(call) >= tuning.shortest_one_pass_row
+    return has_whole_rows and mask_length(call) >= tuning.shortest_long_row
 
 
 def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
@@ -204,30 +211,42 @@ def _move(kind: KernelKind, tuning: SimdTuning, call: ColumnCall) -> list[Array]
         words, ends = (x[(0,) * len(batch)] for x in (words, ends))
         grid = grid._replace(mask_stride=0)
     mask = {"words": launch.operand(words), "ends": launch.operand(ends)}
-    for k, column in enumerate(call.columns):
-        kernel, part, buffers = _describe_column(launch, kind, call, column)
-        record = [grid, part, buffers._replace(**mask)]
-        if isinstance(call, Coordinates):
-            kernel = kernel._replace(kind=KernelKind.COORDINATES)
-            record.append(_divisors(call.mask_axes[k]))
-        launch.add_part(kernel, *record)
+    for kernel, part, buffers, last in _kernel_calls(launch, kind, call):
+        launch.add_part(kernel, grid, part, buffers._replace(**mask), last)
     return _run(launch, grid, tuning)
 
 
-def scatter_in_one_pass(tuning: SimdTuning, call: Scatter) -> list[Array]:
+def scatter_in_one_pass(tuning: SimdTuning, call: Scatter | Coordinates) -> list[Array]:
     flags, grid, launch = call.counted.flags, _grid_of(call), Launch(tuning)
     assert flags is not None
-    kernel, part, buffers = _describe_column(launch, KernelKind.SCATTER, call, *call.columns)
+    ((kernel, part, buffers, last),) = _kernel_calls(launch, KernelKind.SCATTER, call)
     buffers, scalars = buffers._replace(flags=launch.operand(flags.x)), _row_scalars(launch, flags)
-    launch.add_part(kernel._replace(test=flags.test, packs=True), grid, part, buffers, scalars)
+    kernel = kernel._replace(test=flags.test, packs=True)
+    launch.add_part(kernel, grid, part, buffers, scalars, last)
     task_rows = task_units(grid.rows, 1, launch.traffic, tuning)
     return launch.run(grid.rows * call.size, task_rows * call.size)
 
 
-def _describe_column(
+class _KernelCall(NamedTuple):
+    kernel: Kernel
+    part: Part[int]
+    buffers: KernelBuffers[int]  # without the mask's
+    last_fields: Any = ()
+
+
+def _kernel_calls(launch: Launch, kind: KernelKind, call: ColumnCall) -> list[_KernelCall]:
+    """Adds the columns and their results to the launch. One kernel writes all the coordinates."""
+    each = [_call_for_column(launch, kind, call, column) for column in call.columns]
+    if not isinstance(call, Coordinates):
+        return each
+    axes = list(map(_axis_column, each, call.mask_axes))
+    kernel = each[0].kernel._replace(kind=KernelKind.COORDINATES)
+    return [each[0]._replace(kernel=kernel, last_fields=(len(axes), axes))]
+
+
+def _call_for_column(
     launch: Launch, kind: KernelKind, call: ColumnCall, column: Column
-) -> tuple[Kernel, Part[int], KernelBuffers[int]]:
-    """Adds the column's arrays and its result to the launch."""
+) -> _KernelCall:
     batch = call.counted.batch
     row, dtype = column.fill.shape[len(batch) :], column.fill.dtype
     width = math.prod(row) * dtype.itemsize
@@ -239,10 +258,10 @@ def _describe_column(
         length = column.rows(len(batch))
     result = launch.result((*batch, call.size, *row), dtype)
     buffers = KernelBuffers(source, result, fill=launch.operand(fill))
-    return kernel, Part(width, length, 0 if shares_fill else 1), buffers
+    return _KernelCall(kernel, Part(width, length, 0 if shares_fill else 1), buffers)
 
 
-def _divisors(axis: MaskAxis) -> AxisDivisors[int]:
+def _axis_column(column: _KernelCall, axis: MaskAxis) -> AxisColumn[int]:
     def as_product(divisor: int) -> tuple[int, int]:
         """Granlund and Montgomery's multiplier and shift, which are exact for every position."""
         shift = _POSITION_BITS + (divisor - 1).bit_length()
@@ -250,7 +269,8 @@ def _divisors(axis: MaskAxis) -> AxisDivisors[int]:
 
     by_stride = as_product(axis.stride) if axis.stride > 1 else (0, 0)
     by_length = (0, 0) if axis.length is None else as_product(axis.length)
-    return AxisDivisors(*by_stride, *by_length, axis.length or 0)
+    arrays = column.buffers.result, column.buffers.fill, column.part.fill_stride
+    return AxisColumn(*arrays, *by_stride, *by_length, axis.length or 0)
 
 
 def _run(launch: Launch, grid: Grid[int], tuning: SimdTuning) -> list[Array]:

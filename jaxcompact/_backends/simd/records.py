@@ -68,12 +68,15 @@ class KernelBuffers(NamedTuple, Generic[Number]):
     flags: Any = 0  # the elements that are tested, or else the mask's bytes
 
 
-class AxisDivisors(NamedTuple, Generic[Number]):
-    """Follows the buffers of a column of coordinates, which are `position // stride % length`.
+class AxisColumn(NamedTuple, Generic[Number]):
+    """A column of coordinates, which are `position // stride % length`. These end their record.
 
     Below 2**31, `x // divisor` is `x * multiplier >> shift`. A multiplier of 0 skips its step.
     """
 
+    result: Number
+    fill: Number
+    fill_stride: Number
     stride_multiplier: Number
     stride_shift: Number
     length_multiplier: Number

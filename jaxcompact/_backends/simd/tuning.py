@@ -26,8 +26,9 @@ class SimdTuning:
     # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.
     widest_expanded_bytes: int = 32
 
-    # Shorter rows are faster in the kernels that are made for them, which need packed words.
-    shortest_one_pass_row: int = 512
+    # Shorter rows are faster in the loops made for them, which need packed words and write no
+    # coordinates.
+    shortest_long_row: int = 512
 
     # A smaller scan stays with XLA, whose loop starts sooner.
     few_scanned_elements: int = 8192

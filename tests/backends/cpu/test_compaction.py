@@ -39,3 +39,12 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     assert not has_loop(compiled)
     assert_same(compiled(mask), flat_indices(mask, 9000))
     assert jax.__version__ in misses_of(find, mask)
+
+
+@pytest.mark.cpu
+def test_only_a_mask_of_three_axes_or_more_is_flattened_before_it_is_packed():
+    find = jax.jit(lambda x: jaxcompact.flatnonzero(x > 0.99, size=999))
+    for shape, is_kept_apart in ((80, 1000), False), ((80, 40, 25), True):
+        x = np.random.default_rng(0).random(shape, np.float32)
+        assert ("optimization_barrier" in find.lower(x).as_text()) == is_kept_apart
+        assert_same(find(x), flat_indices(x.ravel() > 0.99, 999))

@@ -1,5 +1,7 @@
 """Each kernel gives NumPy's result, stays inside its buffers, and writes only its task's units."""
 
+import dataclasses
+import functools
 import subprocess
 import sys
 
@@ -15,8 +17,8 @@ from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
 from jaxcompact._compaction.tile_count import WORD, Counted, Flags, TileCount
 from jaxcompact._operators.reader import read_predicate
 from jaxcompact._scans.block_scan import SumCounts
-from tests.support.reference import compacted, expanded, rowwise
-from tests.support.simd.catalogue import KERNELS
+from tests.support.reference import compacted, expanded, flat_indices, rowwise
+from tests.support.simd.catalogue import KERNELS, ONE_PASS_WIDTHS
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS, SWEEP, quick_first
 
@@ -109,6 +111,15 @@ def check_case(rng, cpu):
     for found, expected in zip(compaction.scatter(tuning, call), coordinates, strict=True):
         check(found, keep, expected.astype(dtype), fill)
 
+    uncounted = counted._replace(flags=Flags(flags))
+    in_one_pass = functools.partial(compaction.scatter_in_one_pass, tuning)
+    for column in (c for c in columns if c.values.shape[-1] in ONE_PASS_WIDTHS):
+        check(*in_one_pass(Scatter(uncounted, [column], size)), keep, *column)
+    (found,) = in_one_pass(Scatter(uncounted, [Column(None, fill)], size))
+    check(found, keep, np.indices(masks.shape, dtype)[1], fill)
+    found = in_one_pass(dataclasses.replace(call, counted=uncounted))
+    assert np.array_equal(found, compaction.scatter(tuning, call))
+
     columns = draw_columns(rng, rows, size)
     moved = compaction.expand(tuning, Expand(counted, columns, length, tile=tile))
     for found, column in zip(moved, columns, strict=True):
@@ -166,6 +177,11 @@ def test_predicates_against_an_inaccessible_page(side, dtype):
             expected = np.pad(x < limits[:, None], [(0, 0), (0, -x.shape[1] % WORD)])
             assert (words == np.packbits(expected, 1, "little").view(np.uint32)).all()
             assert (counts.sum(1) == expected.sum(1)).all()
+            uncounted, fill = Counted(words, counts, call.flags), np.zeros(1, np.int32)
+            (found,) = compaction.scatter_in_one_pass(
+                tuning, Scatter(uncounted, [Column(None, fill)], 9)
+            )
+            assert np.array_equal(found, flat_indices(expected, 9))
 
 
 @pytest.mark.parametrize("side", ["start", "end"])
@@ -186,6 +202,10 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
                 rng.integers(-limit, limit, ends.shape, dtype),
             )
             columns = [*draw_columns(rng, rows, length), Column(None, np.zeros(1, dtype))]
+            axes = MaskAxis(7, None), MaskAxis(1, 7)
+            compaction.scatter(
+                tuning, Coordinates(junk, columns[-1:] * 2, size, mask_axes=axes, tile=tile)
+            )
             moved = compaction.scatter(tuning, Scatter(junk, columns, size, tile=tile))
             assert all(x.shape[:2] == (rows, size) for x in moved)
             moved = compaction.expand(

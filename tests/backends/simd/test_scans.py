@@ -17,7 +17,7 @@ from jaxcompact._explain import choices_of
 from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.reader import operator_from
 from jaxcompact._scans.description import BlockScan
-from tests.support.backends import SMALL_TASKS, build_simd, using_simd
+from tests.support.backends import SMALL_TASKS, build_cpu, build_simd, using_simd
 from tests.support.choices import backends_of, last_path
 from tests.support.reference import assert_same
 from tests.support.scan_reference import affine_maps, serial_scan
@@ -265,3 +265,17 @@ def test_pieces_of_a_row_combine_alike_whichever_thread_comes_first(reverse):
         (backwards,) = SimdBackend(SMALL_TASKS).plan(call).run(call)
     for _ in range(20):
         assert_same(threaded(x), backwards)
+
+
+@pytest.mark.parametrize("dtype", quick_first([np.float32, np.float64], [np.float32]))
+@pytest.mark.parametrize("scan", [jaxcompact.cummax, jaxcompact.cummin])
+def test_extremes_inside_vectors_order_floats_as_xla_does(scan, dtype):
+    tiny = np.finfo(dtype).tiny
+    kinds = np.array([0, -0.0, tiny / 4, -tiny / 4, 1, -1, np.inf, -np.inf, np.nan, -np.nan], dtype)
+    x = RNG.permuted(np.tile(kinds, (200, 1)), axis=1).repeat(5, axis=1)
+    along_rows = functools.partial(scan, axis=1)
+    with jax.enable_x64(True):
+        found, expected = build_simd(along_rows)(x), build_cpu(along_rows)(x)
+    # XLA's loop copies a row's first element, even if that is subnormal.
+    np.testing.assert_array_equal(found[:, 1:], expected[:, 1:])
+    assert (np.signbit(found) == np.signbit(expected))[found == found].all()

@@ -1,8 +1,9 @@
-"""Every kernel of a compaction that has no predicate."""
+"""The kernels of a compaction that have no predicate."""
 
 from jaxcompact._backends.simd.catalogue import CHUNKS, VECTOR_WIDTHS, Kernel, KernelKind
 
 INDEX_WIDTHS = (4, 8)
+ONE_PASS_WIDTHS = (1, 4, 9)  # The other widths differ only in code that the counted kernels share.
 
 
 def _for_any_width(kind: KernelKind) -> list[Kernel]:
@@ -13,8 +14,13 @@ def _for_any_width(kind: KernelKind) -> list[Kernel]:
 KERNELS = (
     Kernel(KernelKind.TILE_COUNT),
     Kernel(KernelKind.SUM_COUNTS),
-    *(Kernel(KernelKind.INDICES, width) for width in INDEX_WIDTHS),
-    *(Kernel(KernelKind.COORDINATES, width) for width in INDEX_WIDTHS),
+    *(
+        Kernel(kind, width, packs=packs)
+        for kind in (KernelKind.INDICES, KernelKind.COORDINATES)
+        for width in INDEX_WIDTHS
+        for packs in (False, True)
+    ),
+    *(Kernel.moving(KernelKind.SCATTER, width)._replace(packs=True) for width in ONE_PASS_WIDTHS),
     *_for_any_width(KernelKind.SCATTER),
     *_for_any_width(KernelKind.EXPAND),
 )

@@ -24,7 +24,7 @@ from jaxcompact._backends.simd.catalogue import (
 from jaxcompact._backends.simd.code import Processor
 from jaxcompact._backends.simd.code.scalars import Int, function
 from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
-from jaxcompact._backends.simd.kernels.coordinates import Coordinate
+from jaxcompact._backends.simd.kernels.coordinates import ScatterCoordinates
 from jaxcompact._backends.simd.kernels.elements import Elements
 from jaxcompact._backends.simd.kernels.expand import expand
 from jaxcompact._backends.simd.kernels.quicksort import Words, run_routine
@@ -36,7 +36,7 @@ from jaxcompact._backends.simd.kernels.sort import SortKernel
 from jaxcompact._backends.simd.kernels.streams import MoverArguments, run_mover
 from jaxcompact._backends.simd.kernels.task import Task
 from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, sum_counts, tile_count
-from jaxcompact._backends.simd.records import AxisDivisors, Grid, KernelBuffers, Part
+from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 
 
 def define_kernel(
@@ -90,7 +90,7 @@ def _compact(
         case KernelKind.INDICES:
             ScatterIndices(task, elements).run(packer)
         case KernelKind.COORDINATES:
-            ScatterIndices(task, elements, Coordinate(record.read(AxisDivisors))).run()
+            ScatterCoordinates(task, elements, record).run(packer)
         case KernelKind.SCATTER:
             ScatterValues(task, elements).run(packer)
         case KernelKind.EXPAND:

@@ -1,7 +1,5 @@
 """Copies and pads the elements of one task's column, singly or a vector at a time."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jaxcompact._backends.simd.catalogue import Kernel
@@ -41,9 +39,6 @@ _UNSELECTED = -1
 LONG_WORD = 2 * WORD  # the flags in one of the processor's integers
 # By a register's bytes, those of the lanes that a processor with such registers can permute.
 _PERMUTED_BYTES = {16: 1, 32: 4, 64: 8}
-
-
-Convert = Callable[[Numbers], Numbers]  # from flat positions to what is stored
 
 
 def _every_mask(flags: int) -> np.ndarray:
@@ -114,12 +109,11 @@ class Lanes:
         copies = Vector.full(element, self.vector_bytes // self.width, self.width)
         return copies.view(self.lane_bytes)
 
-    def append_positions(self, to: Variable, bits: Int, first: Int, convert: Convert) -> None:
+    def append_positions(self, to: Variable, bits: Int, first: Int) -> None:
         """Appends the hits' positions, given `first`, the position of the step's first flag."""
         flags = low_bits(bits, self.step_flags)
         offsets = _look_up(_hits_first(self.step_flags), flags, self.width)
-        positions = offsets + Vector.full(first, self.step_flags, self.width)
-        store_numbers(to, convert(Numbers(positions.value, f"uint{8 * self.width}")))
+        (offsets + Vector.full(first, self.step_flags, self.width)).store(to)
         to += popcount(flags) * self.width
 
     def append_selected(self, to: Variable, bits: Int, source: Int) -> None:
@@ -160,7 +154,7 @@ class CompressingLanes:
         self._lanes = LONG_WORD // width  # A register has as many bytes as a long word has flags.
 
     def append_positions(
-        self, to: Variable, bits: Int, first: Int, convert: Convert, usual_hits: IntLike = 0
+        self, to: Variable, bits: Int, first: Int, usual_hits: IntLike = 0
     ) -> None:
         """Compresses positions as bytes, and widens as many vectors of those as there are hits.
 
@@ -172,7 +166,7 @@ class CompressingLanes:
 
         def store_from(lane: int) -> None:
             widened = packed.shuffled(range(lane, lane + self._lanes)).astype(self._dtype)
-            store_numbers(to + lane * self.width, convert(widened + firsts))
+            store_numbers(to + lane * self.width, widened + firsts)
             if (after := lane + self._lanes) < LONG_WORD:
                 with if_(maximum(hits, usual_hits) > after):
                     store_from(after)
@@ -191,13 +185,17 @@ class CompressingLanes:
 class Elements:
     def __init__(self, task: Task, kernel: Kernel, processor: Processor) -> None:
         self._grid, self._part, self._buffers = task.grid, task.part, task.buffers
-        self._chunk = kernel.chunk
+        self._kernel, self._chunk = kernel, kernel.chunk
         self.width: IntLike = kernel.width or task.part.width
         self.lanes = Lanes(kernel.width, processor.register_bytes) if kernel.width else None
-        self.can_compress = processor.compresses
+        self.processor = processor
         # Stores must stay below the address `task_end`, and loads below `source_end`.
         self.task_end = task.buffers.result + task.stop * self.width
         self.source_end = self.source(task.grid.rows)
+
+    def of_task(self, task: Task) -> "Elements":
+        """Another column of the same kind."""
+        return Elements(task, self._kernel, self.processor)
 
     def source(self, row: Int) -> Int:
         return self._buffers.source + row * (self._part.source_length * self.width)

@@ -1,11 +1,13 @@
 """Reads and writes records of int64 fields. A field named `outer` has one for each outer axis."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import jax
 
 from jaxcompact._backends.simd.catalogue import fields_for, is_passed
-from jaxcompact._backends.simd.code.scalars import Int, load, room_on_stack, store
+from jaxcompact._backends.simd.code.scalars import Int, for_, load, room_on_stack, store
 from jaxcompact._backends.simd.code.steps import Emitter
 from jaxcompact._backends.simd.code.vectors import load_scalar
 from jaxcompact._backends.simd.records import FIELD_BYTES, OUTER_AXES
@@ -24,6 +26,13 @@ class RecordReader:
     def read(self, kind: type[SomeRecord]) -> SomeRecord:
         outer = lambda: tuple(self._field() for _ in range(OUTER_AXES))
         return kind._make([outer() if name == "outer" else self._field() for name in kind._fields])
+
+    @contextlib.contextmanager
+    def each(self, kind: type[SomeRecord]) -> Iterator[SomeRecord]:
+        """Loops over the remaining records, which follow a field with their number."""
+        with for_(0, load(self._next)) as k:
+            address = self._next + FIELD_BYTES + k * _size_of(kind)
+            yield RecordReader(address, self.buffers).read(kind)
 
     def skip(self, kind: type[SomeRecord]) -> Int:
         """Returns the record's address."""
