@@ -105,7 +105,7 @@ def _suits_one_pass(call: Scatter | Coordinates, tuning: SimdTuning) -> bool:
     if flags is None or not call.flags_are_stored or (flags.test and check_predicate(flags.test)):
         return False
     has_one_kernel = isinstance(call, Coordinates) or len(call.columns) == 1
-    if not has_one_kernel or call.with_total or call.copied_axes:
+    if not has_one_kernel or call.with_total or call.copied_axes or call.algorithm != "auto":
         return False
     moved = sum(call.size + (0 if x is None else mask_length(call)) for x, _ in call.columns)
     traffic = max(nbytes(flags.x), rows * moved * _widest(call))  # of the larger separate step

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 
 import jaxcompact
@@ -41,7 +42,6 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     assert jax.__version__ in misses_of(find, mask)
 
 
-@pytest.mark.cpu
 def test_only_a_mask_of_three_axes_or_more_is_flattened_before_it_is_packed():
     find = jax.jit(lambda x: jaxcompact.flatnonzero(x > 0.99, size=999))
     for shape, is_kept_apart in ((80, 1000), False), ((80, 40, 25), True):

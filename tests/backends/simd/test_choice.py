@@ -50,7 +50,7 @@ def test_they_are_on_by_default_and_part_of_the_cache_key():
 @pytest.mark.parametrize(
     "inner, calls",
     [
-        ({}, 3),
+        ({}, 1),
         ({"algorithm": "scan_scatter"}, 3),
         ({"simd": False}, 0),
         ({"backend": "xla"}, 0),
@@ -111,9 +111,21 @@ def keep(size, axis=None):
 
 SHORT_ROWS = MASK[:8], X[:8000].reshape(-1, 8)
 SERVED, GATHERED = ("simd", "kernel"), ("simd", "kernel, then XLA's gather")
+IN_ONE_PASS, INSIDE_VECTORS = ("simd", "kernel, in one pass"), ("simd", "kernel, inside vectors")
 PATHS = {
-    "indices": (find, [MASK], SERVED),
-    "values": (keep(9000), [MASK, X], SERVED),
+    "indices": (find, [MASK], IN_ONE_PASS),
+    "indices and their count": (functools.partial(find, return_count=True), [MASK], SERVED),
+    "coordinates": (
+        functools.partial(jaxcompact.argwhere, size=9000),
+        [MASK[:20_000].reshape(8, 50, 50)],
+        IN_ONE_PASS,
+    ),
+    "coordinates in a computed mask": (
+        lambda mask: jaxcompact.nonzero(~mask, size=12_000, fill_value=(-1, 7)),
+        [MASK[:20_000].reshape(-1, 25)],
+        SERVED,
+    ),
+    "values": (keep(9000), [MASK, X], IN_ONE_PASS),
     "expand": (jaxcompact.expand, [MASK, X], SERVED),
     "a few wide rows": (keep(3, 0), [MASK[:8], X[:8000].reshape(8, -1)], SERVED),
     "one mask for long rows": (
@@ -121,7 +133,7 @@ PATHS = {
         [MASK[:1000], X[:8000].reshape(8, -1)],
         SERVED,
     ),
-    "few values": (keep(99), [MASK, X], SERVED),
+    "few values": (keep(99), [MASK, X], IN_ONE_PASS),
     "few values by one mask": (
         jax.vmap(keep(9), (None, 0)),
         [MASK[:9000], X[:18_000].reshape(2, -1)],
@@ -146,12 +158,17 @@ PATHS = {
     ),
     "a small call": (keep(9), [MASK[:20], X[:20]], ("cpu", "loop, one hit per step")),
     "tiny rows": (jax.vmap(keep(3)), [MASK[:7000].reshape(-1, 7)] * 2, ("cpu", "one fusion")),
-    "a predicate": (lambda x: find(lambda v: v < 0, x), [X], SERVED),
-    "a long scan": (jaxcompact.cumsum, [MASK], ("simd", "kernel, in stretches")),
+    "a predicate": (lambda x: find(lambda v: v < 0, x), [X], IN_ONE_PASS),
+    "a long scan": (jaxcompact.cumsum, [MASK], INSIDE_VECTORS),
+    "a long scan that rounds": (
+        jaxcompact.cumsum,
+        [MASK.astype("float32")],
+        ("simd", "kernel, in stretches"),
+    ),
     "a scan of rows": (
         lambda x: jaxcompact.cumsum(x, 1),
         [X[:9600].view(np.int32).reshape(-1, 32)],
-        SERVED,
+        INSIDE_VECTORS,
     ),
     "a small scan": (jaxcompact.cumsum, [MASK[:99]], ("cpu", "loop")),
 }
@@ -203,7 +220,7 @@ def program(x):
     return jaxcompact.findall(lambda v: v > 0.9, latest, size=99), jaxcompact.cumsum(x)
 x = np.random.default_rng(0).random(99_999, np.float32)
 compiled = jax.jit(program).lower(x).compile()
-assert compiled.as_text().count('target="jaxcompact_simd') >= 6
+assert compiled.as_text().count('target="jaxcompact_simd') >= 5
 saved = serialize_executable.serialize(compiled), x, jax.device_get(compiled(x))
 pickle.dump(saved, open(sys.argv[1], "wb"))"""
 _LOAD = """import contextlib, pickle, sys, jax, numpy as np, jaxcompact

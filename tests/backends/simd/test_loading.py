@@ -161,7 +161,7 @@ def test_a_description_reads_back():
 
 
 def _with_step(step):
-    return json.dumps(["Kernel", "TILE_COUNT", None, None, [["float32"], [step], [1]]])
+    return json.dumps(["Kernel", "TILE_COUNT", None, None, [["float32"], [step], [1]], False])
 
 
 @pytest.mark.parametrize(

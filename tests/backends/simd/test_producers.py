@@ -39,7 +39,7 @@ def in_a_while_loop(mask, x):
     return lax.while_loop(lambda state: state[0] < 1, step, (0, x, jnp.zeros(9000)))[2]
 
 
-MOVED, GATHERED = "kernel", "kernel, then XLA's gather"
+MOVED, GATHERED = "kernel, in one pass", "kernel, then XLA's gather"
 PRODUCERS = {
     "an argument": (keep, MOVED),
     "a reshape": (lambda mask, x: keep(mask, x.reshape(100, 200)), MOVED),

@@ -38,7 +38,8 @@ def test_new_shapes_compile_no_more_kernels(monkeypatch):
             found = jax.vmap(functools.partial(jaxcompact.findall, size=size))(masks)
         assert_same(found, flat_indices(masks, size))
 
-    run((1, 20_000), 9000)
+    for shape in (1, 20_000), (99, 200):  # in one pass, and in three steps
+        run(shape, 9000)
     monkeypatch.delattr(Compiler, "load")
     for shape, size in ((3, 30_001), 5), ((999, 9), 4), ((1, 800), 999):
         run(shape, size)
@@ -51,7 +52,7 @@ def test_callers_in_many_threads():
         with jax.default_device(jax.devices("cpu")[seed]), forcing("simd"):
             for _ in range(50):
                 assert_same(jaxcompact.compress(mask, x, size=16_000), expected)
-                assert_same(jaxcompact.cumsum(x), x.cumsum(dtype=np.int32))  # in three passes
+                assert_same(jaxcompact.cumsum(x), x.cumsum(dtype=np.int32))  # in pieces
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         list(pool.map(work, range(8), timeout=120))

@@ -78,7 +78,8 @@ def check_matrices(rng, cpu, side):
 
 def later_maximum(a, b):
     """An argmax and a parity, whose leaves differ in width."""
-    return [jnp.maximum(a[0], b[0]), jnp.where(b[0] >= a[0], b[1], a[1]), a[2] ^ b[2]]
+    wins = b[0] >= a[0]
+    return [jnp.where(wins, b[0], a[0]), jnp.where(wins, b[1], a[1]), a[2] ^ b[2]]
 
 
 def check_rows_inside_vectors(rng, cpu):

@@ -240,7 +240,7 @@ def test_the_bits_do_not_depend_on_the_tasks():
 @pytest.mark.slow
 def test_a_new_shape_builds_no_kernel(monkeypatch):
     scan = scan_with(lambda a, b: a ^ b ^ 5)
-    for shape in (99, 32), (999,):  # in one pass, and in stretches
+    for shape in (99, 32), (999, 2), (999,):  # in one pass, in stretches, and inside vectors
         scan(np.ones(shape, np.int16))
     monkeypatch.delattr(Compiler, "load")
     for shape in (100_003,), (999, 3), (7, 5, 41):
