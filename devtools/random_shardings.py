@@ -71,6 +71,16 @@ def _calls(size):
             lambda x: j.findall(lambda v: v < x[0], x, size=size),
             lambda x: _padded(np.flatnonzero(x < x[0]), size),
         ),
+        "coordinates": (
+            "rows",
+            lambda x: j.nonzero(x > 7, size=size),
+            lambda x: [_padded(axis, size) for axis in np.nonzero(x > 7)],
+        ),
+        "count": (
+            "floats",
+            lambda x: j.findall(lambda v: v <= 0, x, size=1, return_count=True)[1],
+            lambda x: (x <= 0).sum(),
+        ),
         "compress": ("mask floats", compress, lambda m, x: _padded(x[m], size)),
         "compact rows": (
             "mask rows integers",

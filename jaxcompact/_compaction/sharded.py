@@ -47,7 +47,14 @@ from jaxcompact._core.jax_compat import (
     xla,
 )
 from jaxcompact._core.shards import Exchange, OwnShard, Shards
-from jaxcompact._core.types import broadcast_sharded, index_dtype, spec_of, view, without_axis
+from jaxcompact._core.types import (
+    broadcast_sharded,
+    ceil_div,
+    index_dtype,
+    spec_of,
+    view,
+    without_axis,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -188,15 +195,16 @@ register_batching(merge_p, _batch)
 register_jet(merge_p, lambda primals, series: (merge(*primals), list(map(merge, *series))))
 
 
-def _plan_tile_count(call: TileCount, shards: int) -> Exchange | None:
-    return None if call.flags.x.shape[-1] % shards else _count_own_shard
+def _plan_tile_count(call: TileCount, shards: int) -> Exchange:
+    return functools.partial(_count_own_shard, call.flags.x.shape[-1])
 
 
-def _count_own_shard(shard: OwnShard, call: TileCount) -> list[Array]:
+def _count_own_shard(length: int, shard: OwnShard, call: TileCount) -> list[Array]:
     """Gathers the packed words, or the flags if a word would span two shards."""
     flags, axis = call.flags, call.flags.x.ndim - 1
-    if flags.x.shape[-1] % WORD:
-        return tile_count_p.apply(shard.gather(flags.as_bytes(), axis), test=None, dtype=call.dtype)
+    if length % (shard.count * WORD):
+        whole = shard.gather(flags.as_bytes(), axis)[..., :length]
+        return tile_count_p.apply(whole, test=None, dtype=call.dtype)
     own, _ = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=call.dtype)
     words = shard.gather(own, axis)
     return [words, count_tiles(words, call)]
@@ -204,15 +212,16 @@ def _count_own_shard(shard: OwnShard, call: TileCount) -> list[Array]:
 
 def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
     lengths = _lengths_of_mask(call)
-    if len(lengths) != 1 or (length := min(lengths)) % shards:
+    if len(lengths) != 1:
         return None
+    exchange = functools.partial(_move_own_shard, length := min(lengths))
     if isinstance(call, Expand):
-        return _move_own_shard
+        return exchange
     # An all-reduce moves each byte of the results twice, and a gather each of the inputs' once.
     row_bytes = lambda fill: math.prod(fill.shape[len(call.counted.batch) :]) * fill.dtype.itemsize
     of_results = call.size * sum(row_bytes(fill) for _, fill in call.columns)
     of_values = length * sum(row_bytes(fill) for x, fill in call.columns if x is not None)
-    return _move_own_shard if 2 * of_results < of_values + length / 8 else None
+    return exchange if 2 * of_results < of_values + length / 8 else None
 
 
 def _lengths_of_mask(call: ColumnCall) -> set[int]:
@@ -223,10 +232,9 @@ def _lengths_of_mask(call: ColumnCall) -> set[int]:
     return lengths | {flags.x.shape[-1]} if flags else lengths
 
 
-def _move_own_shard(shard: OwnShard, call: ColumnCall) -> list[Array]:
+def _move_own_shard(length: int, shard: OwnShard, call: ColumnCall) -> list[Array]:
+    """`length` is that of the whole mask."""
     (words, ends, flags), batch = call.counted, call.counted.batch
-    if isinstance(call, Expand):
-        call = dataclasses.replace(call, size=call.size // shard.count)
 
     def of_member(flags: Flags, columns: Sequence[Column]) -> list[Array]:
         selection = ShardedSelection.of(flags, shard)
@@ -237,7 +245,9 @@ def _move_own_shard(shard: OwnShard, call: ColumnCall) -> list[Array]:
         return selection.scatter(columns, call.size, call.with_total, call.is_transposed)
 
     with jax.enable_x64(ends.dtype == np.int64):  # The counts' dtype follows this setting.
-        flags = flags or _own_flags(shard, words, *_lengths_of_mask(call))
+        # A predicate might select the zeros that pad uneven shards.
+        if flags is None or (flags.test and length % shard.count):
+            flags = _own_flags(shard, words, ceil_div(length, shard.count))
         scalars = tuple(jnp.broadcast_to(scalar, batch) for scalar in flags.scalars)
         columns = [Column(column.values, column.fills(batch)) for column in call.columns]
         return over_batch(of_member, len(batch))(Flags(flags.x, scalars, flags.test), columns)
@@ -248,6 +258,7 @@ def _own_flags(shard: OwnShard, words: Array, length: int) -> Flags:
     places = lax.broadcasted_iota(np.uint32, (*words.shape, WORD), words.ndim)
     start = shard.numbers(index_dtype())[0] * length
     bits = ((words[..., None] >> places) & 1).astype(bool).reshape(*words.shape[:-1], -1)
+    bits = jnp.pad(bits, [(0, 0)] * (words.ndim - 1) + [(0, shard.count)])  # for uneven shards
     return Flags(lax.dynamic_slice_in_dim(bits, start, length, words.ndim - 1))
 
 

@@ -132,6 +132,7 @@ def test_a_working_axis_inside_a_shard_map_over_another_axis(partitioner):
 ALONG_THE_AXIS = {
     **{name: functools.partial(call, jaxcompact, 100) for name, call in CALLS.items()},
     "an uneven reverse sum": lambda mask, x: jaxcompact.cumsum(x[:-1], reverse=True).max(),
+    "an uneven compress": lambda mask, x: jaxcompact.compress(mask[:-1], x[:-1], size=100),
     "a recurrence": lambda mask, x: jaxcompact.linear_recurrence(x, x, reverse=True),
     "its gradient": lambda mask, x: jax.grad(lambda x: jaxcompact.linear_recurrence(x, x).sum())(x),
     "expand": lambda mask, x: x + jaxcompact.expand(mask, jnp.arange(100.0)),
@@ -154,6 +155,14 @@ def test_the_padding_of_an_uneven_batch_is_cleared():
     on_one = functools.partial(callback._on_one_device, job, Split(2, {0: np.arange(2)}), ())
     (cleared,) = jax.vmap(on_one, axis_name=callback.DEVICES)(padded)
     assert cleared.reshape(4, 5).tolist() == [[99] * 5] * 3 + [[0] * 5]
+
+
+@pytest.mark.slow
+def test_a_sort_along_a_sharded_axis_shares_its_batch_out():
+    _, x, _ = batch_of(8, 4000)
+    program = compiled(jaxcompact.sort, sharded := shard(auto_mesh(4), x, None, "i"))
+    assert "all-gather" not in program.as_text() and "jaxcompact_simd" in program.as_text()
+    assert_same(program(sharded), np.sort(x))
 
 
 @pytest.mark.slow

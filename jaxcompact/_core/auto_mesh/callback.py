@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -103,25 +103,25 @@ def _partition(
 
 
 def _choose_split(job: Job, proposed: Sequence[Any]) -> Split:
-    """Follows the larger arrays, so that those stay where they are. A batch comes first."""
+    """Follows the larger arrays, so that those stay where they are."""
+    size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
+    largest_first = sorted(range(len(proposed)), key=size, reverse=True)
+    proposals = (_proposals(job, job.labels[k], proposed[k]).items() for k in largest_first)
+    return Split.following(len(job.devices), job.labels, itertools.chain(*proposals))
 
-    def proposals() -> Iterator[tuple[Hashable, np.ndarray]]:
-        size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
-        for k in sorted(range(len(proposed)), key=size, reverse=True):
-            shards = _shard_indices(proposed[k], len(job.devices))
-            for label, length, indices in zip(
-                job.labels[k], job.types[k].shape, shards, strict=True
-            ):
-                if label is not None and is_allowed(label, length, int(indices.max()) + 1):
-                    yield label, indices
 
-    def is_allowed(label: Hashable, length: int, count: int) -> bool:
-        if not job.knows_its_devices:
-            return label != WORKING and length % count == 0
-        return label != WORKING or job.can_exchange(count)
-
-    batch_first = sorted(proposals(), key=lambda proposal: proposal[0] == WORKING)
-    return Split.following(len(job.devices), job.labels, batch_first)
+def _proposals(job: Job, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
+    """For each label, the shards that one array's sharding suggests, if the job allows those."""
+    shards = dict(zip(labels, _shard_indices(array, len(job.devices)), strict=True))
+    shards.pop(None, None)
+    lengths, count = dict(zip(labels, array.shape, strict=True)), lambda k: int(shards[k].max()) + 1
+    if WORKING in shards and not (job.knows_its_devices and job.can_exchange(count(WORKING))):
+        pieces, piece = count(WORKING), shards.pop(WORKING)
+        # If the result is to be split as well, its devices share the batch out meanwhile.
+        divisible = [k for k in shards if lengths[k] % (count(k) * pieces) == 0]
+        if divisible and WORKING in job.labels[-1]:
+            shards[divisible[0]] = shards[divisible[0]] * pieces + piece
+    return {k: shards[k] for k in shards if job.knows_its_devices or lengths[k] % count(k) == 0}
 
 
 def _shard_indices(array: Any, devices: int) -> np.ndarray:

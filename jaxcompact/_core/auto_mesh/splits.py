@@ -42,9 +42,14 @@ class Split:
         """
         taken: dict[Hashable, np.ndarray] = {}
         for label, indices in proposals:
+            if label in taken or not indices.any():
+                continue
             beside = {other for labels in arrays if label in labels for other in labels}
-            others = [taken[k] for k in taken if k in beside or label == WORKING]
-            if label not in taken and indices.any() and _is_independent(indices, others):
+            fits = _is_independent(indices, [taken[k] for k in taken if k in beside])
+            # The devices that exchange along the working axis must agree in all other shards.
+            others = taken | {label: indices}
+            working = others.pop(WORKING, np.zeros_like(indices))
+            if fits and _is_independent(working, list(others.values())):
                 taken[label] = indices
         return cls(devices, taken)
 

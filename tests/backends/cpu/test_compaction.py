@@ -44,7 +44,7 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
 
 def test_only_a_mask_of_three_axes_or_more_is_flattened_before_it_is_packed():
     find = jax.jit(lambda x: jaxcompact.flatnonzero(x > 0.99, size=999))
-    for shape, is_kept_apart in ((80, 1000), False), ((80, 40, 25), True):
-        x = np.random.default_rng(0).random(shape, np.float32)
-        assert ("optimization_barrier" in find.lower(x).as_text()) == is_kept_apart
-        assert_same(find(x), flat_indices(x.ravel() > 0.99, 999))
+    x = np.random.default_rng(0).random((80, 40, 25), np.float32)
+    barriers = lambda x: find.lower(x).as_text().count("optimization_barrier")
+    assert barriers(x) - 1 == barriers(x.reshape(80, -1)) == barriers(x.ravel())
+    assert_same(find(x), flat_indices(x.ravel() > 0.99, 999))
