@@ -94,7 +94,7 @@ class SimdTuning:
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
     # A smaller call is one task. On two cores, waking a thread for it cost more than it saved.
-    least_shared_bytes: int = 5 << 20
+    least_shared_bytes: int = 3 << 20
     # Setting up a row costs about as much as moving this many bytes.
     row_cost_bytes: int = 64
     # From this size on, glibc maps fresh memory for a result, and page faults outweigh the kernel.
