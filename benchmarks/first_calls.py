@@ -31,6 +31,7 @@ _OPERATORS = """def resident_after(constants):
 before = resident_after([])
 print((resident_after(np.arange(2.5, int(sys.argv[1]) + 2).tolist()) - before) / 1e6)"""
 _INTERRUPT = """call, expected = calls[sys.argv[1]]
+jax.jit(abs).lower(mask)  # JAX's first lowering imports modules that an interrupt would break.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores the signal.
 timer = threading.Timer(float(sys.argv[2]), os.kill, (os.getpid(), signal.SIGINT))
 try:

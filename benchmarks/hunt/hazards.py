@@ -67,6 +67,8 @@ def add_hazards(rng, job):
 
 def is_no_worse(on, off, expected, tolerance):
     """Wherever the result without the kernels is right, the one with them must be right too."""
+    if np.iscomplexobj(on):  # Beside an infinite part, the other is still only rounded.
+        on, off, expected = (np.stack([x.real, x.imag]) for x in (on, off, expected))
     with np.errstate(all="ignore"):
         wanted = expected.astype(on.dtype).astype(expected.dtype)
         allowed = tolerance * np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
