@@ -48,7 +48,7 @@ from jaxcompact._core.types import (
 
 
 class ShardwisePrimitive(core.Primitive):
-    """It runs on each device's shards, and never communicates.
+    """It runs on each device's shards. It communicates only where XLA has split its own axis.
 
     Its results have no derivative, unless a rule is registered for it.
     """

@@ -24,7 +24,7 @@ _MOST_LANES = 64  # AVX-512's, for bytes
 
 def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None:
     """None if the kernel that gives each lane a slice should serve the call."""
-    operator, (*_, length) = call.operator, call.shape[: call.direction.axis + 1]
+    operator, length = call.operator, call.shape[call.direction.axis]
     is_exact = not any(step.rounds for step in operator.steps) and operator.names <= CHEAP
     is_real = all(dtype.kind in "biuf" and dtype != np.float16 for dtype in operator.dtypes_used)
     is_contiguous = math.prod(call.shape[call.direction.axis :]) == length
@@ -45,10 +45,8 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
 
 def _scan_rows(tuning: SimdTuning, call: BlockScan) -> list[Array]:
     axis, reverse, exclusive = call.direction
-    kernel, launch = (
-        RowScan(call.operator, call.kept, bool(reverse), bool(exclusive)),
-        Launch(tuning),
-    )
+    kernel = RowScan(call.operator, call.kept, bool(reverse), bool(exclusive))
+    launch = Launch(tuning)
     length, rows = call.shape[axis], math.prod(call.shape[:axis])
     results = {k: launch.result(call.shape, call.leaves[k].dtype) for k in call.kept}
     leaves = list(map(launch.operand, call.leaves))

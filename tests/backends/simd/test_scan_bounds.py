@@ -35,7 +35,7 @@ def draw_shape(rng):
             return shape, axis
 
 
-def run(call, rng, cpu):
+def run(call, rng, cpu, **limits):
     """Plans the call with random limits, and runs it on NumPy arrays."""
     tuning = dataclasses.replace(
         SMALL_TASKS,
@@ -43,6 +43,7 @@ def run(call, rng, cpu):
         least_threaded_scalars=int(rng.choice([1, 1 << 30])),
         task_bytes=int(rng.choice([1, 1 << 30])),
         least_prefetched_bytes=0,
+        **limits,
     )
     return [np.asarray(x) for x in SimdBackend(tuning).plan(call).run(call)]
 
@@ -55,7 +56,8 @@ def check_scalars(rng, cpu, dtype):
     init = (np.ones_like(b.take(0, axis)), odd_maps(b.take(0, axis).shape, dtype)[1])
     inits = [np.ones_like(a.take([0], axis)), np.expand_dims(init[1], axis)] if has_init else []
     operator = named_operator(NamedScan.RECURRENCE, np.dtype(dtype))
-    (found,) = run(BlockScan(operator, [a, b], inits, Direction(axis, reverse), (1,)), rng, cpu)
+    call = BlockScan(operator, [a, b], inits, Direction(axis, reverse), (1,))
+    (found,) = run(call, rng, cpu, most_steps_in_vectors=0)  # so that each lane takes a slice
     maps = np.broadcast_to(a, shape), b
     with np.errstate(over="ignore"):
         expected = serial_scan(
