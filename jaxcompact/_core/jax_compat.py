@@ -180,6 +180,14 @@ class _KeptAlive:
         return tuple, ()
 
 
+def strip_locations(module: Any) -> None:
+    """Removes the source locations from a module, which need not be complete."""
+    passes = importlib.import_module("jax.extend.mlir.passmanager").PassManager
+    stripping = passes.parse("builtin.module(strip-debuginfo)", module.context)
+    stripping.enable_verifier(False)
+    stripping.run(module.operation)
+
+
 def tiles_of_sharding(sharding: Any, rank: int) -> np.ndarray | None:
     """The devices' numbers, by shard along each axis and then by copy, or None for one shard."""
     if sharding is None or sharding.is_fully_replicated:

@@ -31,6 +31,7 @@ from jaxcompact._core.jax_compat import (
     mlir,
     register_jet,
     register_uncached_lowering,
+    uses_shardy,
     xla,
 )
 from jaxcompact._core.options import Options, current_options
@@ -46,17 +47,33 @@ from jaxcompact._core.types import (
     x64_if_needed,
 )
 
+LabelAxes = Callable[..., list[Labels] | Refusal]
+
+
+def _batch_before_last_axis(*arrays: Sequence[ShapedArray], **_: Any) -> list[Labels]:
+    return [along(-1, x.ndim) for x in itertools.chain(*arrays)]
+
 
 class ShardwisePrimitive(core.Primitive):
     """It runs on each device's shards. It communicates only where XLA has split its own axis.
 
     Its results have no derivative, unless a rule is registered for it.
+
+    `label_axes(operand types, result types, **params)` gives the `Labels` of each of those arrays,
+    which say how an auto mesh may split them. By default it may split all but their last axes.
+    With None in its place, XLA partitions the primitive's own code.
     """
 
     multiple_results = True
 
-    def __init__(self, step: str, abstract_eval: Callable[..., list[ShapedArray]]) -> None:
+    def __init__(
+        self,
+        step: str,
+        abstract_eval: Callable[..., list[ShapedArray]],
+        label_axes: LabelAxes | None,
+    ) -> None:
         super().__init__(f"jaxcompact_{step}")
+        self._label_axes = label_axes
         # jit(bind) would recurse under disable_jit.
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
@@ -79,11 +96,49 @@ class ShardwisePrimitive(core.Primitive):
         """The function that runs on one device's shards, under the call's options."""
         raise NotImplementedError
 
-    def on_auto_mesh(
+    def _is_left_to_xla(self, avals: Sequence[Any], site: Site, **params: Any) -> bool:
+        """Whether XLA should partition the implementation itself, as it does any other code."""
+        return False
+
+    def _exchange(self, avals: Sequence[Any], shards: int, **params: Any) -> Run | None:
+        """The function of an `OwnShard` and the operands that serves a split working axis."""
+        return None
+
+    def _on_auto_mesh(
         self, avals: Sequence[Any], site: Site, devices: AutoDevices, **params: Any
     ) -> Run:
-        """The function that runs on whole arrays, which XLA will then split over the `devices`."""
-        return self.implementation(avals, site, **params)
+        """Puts the implementation off until XLA knows the shards, if a backend may gain by it."""
+        backends = ready_backends(site, params["options"])
+        if self._label_axes is None or (site.devices is not None and not backends):
+            return self.implementation(avals, site, **params)
+        labels = self._label_axes(avals, site.types[len(avals) :], **params)
+        obstacle = why_xla_cannot_call_back(site.devices, devices.are_all)
+        obstacle = labels if isinstance(labels, Refusal) else obstacle
+        if obstacle or self._is_left_to_xla(avals, site, **params):
+            return self.implementation(avals, site._replace(obstacle=obstacle), **params)
+
+        def on_shards(shard: OwnShard | None, arrays: list[Array], results: Any) -> list[Array]:
+            with _tracing_a_plan(params["options"], site.types):
+                if shard and (exchange := self._exchange(avals, shard.count, **params)):
+                    return exchange(shard, *arrays)
+                types = [jax.typeof(x) for x in arrays]
+                own = site._replace(types=[*types, *results])
+                return self.implementation(types, own, **params)(*arrays)
+
+        # `explain` must hear the callback, which a hit in the compilation cache would skip.
+        salt = uuid.uuid4() if is_recording() else None
+        described = self.name, site.platforms, site.types, devices, sorted(params.items())
+        assert not isinstance(labels, Refusal) and site.devices is not None
+        job = Job(
+            name=fingerprint(described, backends, uses_shardy(), salt),
+            types=site.types,
+            labels=list(map(_unless_broadcast, labels, site.types)),
+            devices=tuple(site.devices[: devices.number]),
+            knows_its_devices=devices.are_all,
+            run=on_shards,
+            can_exchange=lambda shards: self._exchange(avals, shards, **params) is not None,
+        )
+        return functools.partial(run_job, job)
 
     def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         # Varying axes have been checked by now; without them, loop carries need no casts.
@@ -92,7 +147,7 @@ class ShardwisePrimitive(core.Primitive):
         specs = [PartitionSpec(*spec_of(aval)) for aval in ctx.avals_out]
         if devices.number > 1:
             whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
-            run = self.on_auto_mesh(whole, Site.of(ctx), devices, **params)
+            run = self._on_auto_mesh(whole, Site.of(ctx), devices, **params)
             if mesh.explicit_axes:  # XLA finds those axes' shardings too, from the operands.
                 results = [NamedSharding(mesh, spec) for spec in specs]
                 run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
@@ -141,8 +196,9 @@ class ComposedPrimitive(ShardwisePrimitive):
         step: str,
         abstract_eval: Callable[..., list[ShapedArray]],
         compose: Callable[..., list[Array]],
+        label_axes: LabelAxes | None = _batch_before_last_axis,
     ) -> None:
-        super().__init__(step, abstract_eval)
+        super().__init__(step, abstract_eval, label_axes)
         self._compose = compose
 
     def implementation(
@@ -156,17 +212,11 @@ def _on_one_mesh(avals: Sequence[ShapedArray]) -> list[ShapedArray]:
     return [aval.update(sharding=aval.sharding.update(mesh=mesh)) for aval in avals]
 
 
-def _batch_before_last_axis(*arrays: Sequence[ShapedArray], **_: Any) -> list[Labels]:
-    return [along(-1, x.ndim) for x in itertools.chain(*arrays)]
-
-
 class PlannedPrimitive(ShardwisePrimitive):
     """A primitive that asks the backends for a plan while JAX lowers it.
 
     `make_call(*operands, **params)` describes a call to them, and is often just a `Call`'s class.
     `inspect(producers, **params)` looks at the operands, and returns further parameters for it.
-    `label_axes(operand types, result types, **params)` gives the `Labels` of each of those arrays,
-    which say how an auto mesh may split them. By default it may split all but their last axes.
     """
 
     # `plan_exchange(call, shards)` serves a working axis in so many shards. With None, XLA gathers
@@ -178,12 +228,12 @@ class PlannedPrimitive(ShardwisePrimitive):
         step: str,
         abstract_eval: Callable[..., list[ShapedArray]],
         make_call: Callable[..., Call],
-        label_axes: Callable[..., list[Labels] | Refusal] = _batch_before_last_axis,
+        label_axes: LabelAxes = _batch_before_last_axis,
         inspect: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
-        self._make_call, self._label_axes, self._inspect = make_call, label_axes, inspect
+        self._make_call, self._inspect = make_call, inspect
         self.plan_exchange = lambda call, shards: None
-        super().__init__(step, abstract_eval)
+        super().__init__(step, abstract_eval, label_axes)
 
     def _register_lowering(self) -> None:
         """JAX hides the operands' producers from a rule whose result it caches.
@@ -221,45 +271,15 @@ class PlannedPrimitive(ShardwisePrimitive):
         plan = choose_plan(self.name, of_types, site, params["options"])
         return lambda *arrays: plan.run(self._call(arrays, **params))
 
-    def on_auto_mesh(
-        self, avals: Sequence[Any], site: Site, devices: AutoDevices, **params: Any
-    ) -> Run:
-        """Puts the choice of a plan off until XLA knows the shards, if a backend may gain by it."""
-        options, call = params["options"], self._call(avals, **params)
-        backends = ready_backends(site, options)
-        if site.devices is not None and not backends:
-            return self.implementation(avals, site, **params)
-        labels = self._label_axes(avals, site.types[len(avals) :], **params)
-        obstacle = why_xla_cannot_call_back(site.devices, devices.are_all)
-        if obstacle := labels if isinstance(labels, Refusal) else obstacle:
-            return self.implementation(avals, site._replace(obstacle=obstacle), **params)
-        # This also raises any error about the options, which XLA would wrap in one of its own.
-        plan, _, refusals = find_plan(call, site, options)
-        if isinstance(plan, Decomposition) or any(isinstance(r, LeftToXla) for r in refusals):
-            return self.implementation(avals, site, **params)
+    def _is_left_to_xla(self, avals: Sequence[Any], site: Site, **params: Any) -> bool:
+        """This also raises any error about the options, which XLA would wrap in one of its own."""
+        plan, _, refusals = find_plan(self._call(avals, **params), site, params["options"])
+        return isinstance(plan, Decomposition) or any(isinstance(r, LeftToXla) for r in refusals)
 
-        def on_shards(shard: OwnShard | None, arrays: list[Array], results: Any) -> list[Array]:
-            with _tracing_a_plan(options, site.types):
-                if shard and (exchange := self.plan_exchange(call, shard.count)):
-                    return exchange(shard, self._call(arrays, **params))
-                types = [jax.typeof(x) for x in arrays]
-                own = site._replace(types=[*types, *results])
-                return self.implementation(types, own, **params)(*arrays)
-
-        # `explain` must hear the callback, which a hit in the compilation cache would skip.
-        salt = uuid.uuid4() if is_recording() else None
-        described = self.name, site.platforms, site.types, devices, sorted(params.items())
-        assert not isinstance(labels, Refusal) and site.devices is not None
-        job = Job(
-            fingerprint(described, backends, salt),
-            site.types,
-            list(map(_unless_broadcast, labels, site.types)),
-            tuple(site.devices[: devices.number]),
-            devices.are_all,
-            on_shards,
-            lambda shards: self.plan_exchange(call, shards) is not None,
-        )
-        return functools.partial(run_job, job)
+    def _exchange(self, avals: Sequence[Any], shards: int, **params: Any) -> Run | None:
+        if exchange := self.plan_exchange(self._call(avals, **params), shards):
+            return lambda shard, *arrays: exchange(shard, self._call(arrays, **params))
+        return None
 
 
 def _unless_broadcast(labels: Labels, aval: Any) -> Labels:

@@ -361,8 +361,9 @@ ad.primitive_jvps[segment_reduce_p] = functools.partial(jvp_that_shows_nans, _jv
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum
 register_jet(segment_reduce_p, _jet_of_reduction)
 
-repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices)
-sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices)
+# XLA may partition a gather, but before JAX 0.12 its scatter counts the padding of uneven shards.
+repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices, None)
+sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices, _label_axes)
 for _own, _inverse in (repeat_slices_p, sum_slices_p), (sum_slices_p, repeat_slices_p):
     register_batching(_own, functools.partial(_batch, _own))
     ad.primitive_jvps[_own] = functools.partial(_jvp_of_linear, _own)

@@ -165,6 +165,22 @@ def test_a_sort_along_a_sharded_axis_shares_its_batch_out():
     assert_same(program(sharded), np.sort(x))
 
 
+@pytest.mark.cpu
+def test_the_padding_of_uneven_counts_is_not_repeated():
+    rng, sharding = np.random.default_rng(0), jax.NamedSharding(auto_mesh(4), P("i"))
+    x, counts = rng.random(645, np.float32), rng.integers(0, 3, 645, np.int32)
+
+    @jax.jit
+    def with_gradient(*args):
+        x, counts = lax.with_sharding_constraint(args, sharding)
+        repeat = functools.partial(jaxcompact.repeat, total_repeat_length=int(total))
+        copies, pull_back = jax.vjp(lambda x: repeat(x, counts), x)
+        return copies, *pull_back(lax.with_sharding_constraint(copies + 1, sharding))
+
+    total = counts.sum()
+    assert_close(with_gradient(x, counts), (x.repeat(counts), (x + 1) * counts))
+
+
 @pytest.mark.slow
 def test_an_operand_that_lies_on_one_device():
     masks = random_mask((4, 9000), 0.5)

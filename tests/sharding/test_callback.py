@@ -104,6 +104,15 @@ def test_threads_compile_at_once_while_the_callbacks_compile_too():
             assert (np.asarray(products) == np.eye(2)).all()
 
 
+def test_the_code_for_a_shard_has_no_stack_frames_for_xla_to_lose(monkeypatch):
+    modules, strip = [], callback.strip_locations
+    monkeypatch.setattr(callback, "strip_locations", lambda m: (modules.append(m), strip(m)))
+    other_rows = sharded(ROWS[:, 1:])
+    new_sums().lower(other_rows).compile()
+    (finished,) = (module.operation.get_asm(enable_debug_info=True) for module in modules)
+    assert "jaxcompact_simd" in finished and "launch.py" not in finished
+
+
 def test_a_saved_executable():
     saved = serialize_executable.serialize(new_sums().lower(sharded()).compile())
     devices = list(auto_mesh(2).devices)

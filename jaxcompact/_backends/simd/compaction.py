@@ -267,8 +267,9 @@ def _axis_column(column: _KernelCall, axis: MaskAxis) -> AxisColumn[int]:
         shift = _POSITION_BITS + (divisor - 1).bit_length()
         return ceil_div(1 << shift, divisor), shift
 
-    by_stride = as_product(axis.stride) if axis.stride > 1 else (0, 0)
-    by_length = (0, 0) if axis.length is None else as_product(axis.length)
+    skipped = 0, 0
+    by_stride = as_product(axis.stride) if axis.stride > 1 else skipped
+    by_length = skipped if axis.length is None else as_product(axis.length)
     arrays = column.buffers.result, column.buffers.fill, column.part.fill_stride
     return AxisColumn(*arrays, *by_stride, *by_length, axis.length or 0)
 

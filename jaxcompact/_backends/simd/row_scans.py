@@ -13,6 +13,7 @@ from jax import Array
 from jaxcompact._backends.simd.catalogue import RowScan, is_float_extreme
 from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
 from jaxcompact._backends.simd.records import RowBuffers, RowGrid
+from jaxcompact._backends.simd.support import STEPS
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.plans import Plan
 from jaxcompact._core.types import ceil_div, round_up
@@ -26,7 +27,8 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
     """None if the kernel that gives each lane a slice should serve the call."""
     operator, length = call.operator, call.shape[call.direction.axis]
     is_exact = not any(step.rounds for step in operator.steps) and operator.names <= CHEAP
-    is_real = all(dtype.kind in "biuf" and dtype != np.float16 for dtype in operator.dtypes_used)
+    # The other kernel widens narrow floats first.
+    is_real = all(dtype in STEPS and dtype.kind != "c" for dtype in operator.dtypes_used)
     is_contiguous = math.prod(call.shape[call.direction.axis :]) == length
     if not (call.is_scalar and is_exact and is_real and is_contiguous):
         return None

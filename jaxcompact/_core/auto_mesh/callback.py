@@ -24,7 +24,9 @@ from jaxcompact._core.jax_compat import (
     core,
     lower_custom_partitioning,
     mlir,
+    register_uncached_lowering,
     sharding_from_tiles,
+    strip_locations,
     tiles_of_sharding,
     without_dead_code,
 )
@@ -97,8 +99,9 @@ def _partition(
         ShapedArray(map(ceil_div, aval.shape, map(split.count, labels)), aval.dtype)
         for aval, labels in zip(job.types[count:], job.labels[count:], strict=True)
     )
-    run = functools.partial(context.copy().run, _on_one_device, job, split, types)
-    bind = lambda *shards: tuple(_shard_p.bind(*shards, run=run, types=types))
+    run = functools.partial(_on_one_device, job, split, types)
+    lower = lambda ctx, *shards: context.copy().run(_lower_shard, run, ctx, *shards)
+    bind = lambda *shards: tuple(_shard_p.bind(*shards, lower=lower, types=types))
     return AbstractMesh((split.devices,), (DEVICES,)), bind, shardings[count:], shardings[:count]
 
 
@@ -164,13 +167,16 @@ def _on_one_device(job: Job, split: Split, types: Sequence[Any], *shards: Array)
 
 
 @jax.disable_jit(False)
-def _lower_shard(ctx: mlir.LoweringRuleContext, *shards: Any, run: Run, types: Any) -> Any:
+def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
     """As a primitive, the code for one device is both traced and lowered under these contexts."""
-    given: list[Any] = [*ctx.avals_in, *types]
+    given: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     with use_abstract_mesh(NO_MESH), x64_if_needed(*(aval.dtype for aval in given)):
         avals = [ShapedArray(aval.shape, aval.dtype) for aval in given]
         plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
-        return mlir.lower_fun(functools.partial(without_dead_code, run))(plain, *shards)
+        results = mlir.lower_fun(functools.partial(without_dead_code, run))(plain, *shards)
+    # XLA copies this code without its table of stack frames, and may then look one up forever.
+    strip_locations(ctx.module_context.module)
+    return results
 
 
 _job_p, _shard_p = core.Primitive("jaxcompact_job"), core.Primitive("jaxcompact_shard")
@@ -178,6 +184,6 @@ _job_p.multiple_results = _shard_p.multiple_results = True
 _job_p.def_abstract_eval(
     lambda *avals, job: [ShapedArray(x.shape, x.dtype) for x in job.types[len(avals) :]]
 )
-_shard_p.def_abstract_eval(lambda *_, run, types: types)
+_shard_p.def_abstract_eval(lambda *_, lower, types: types)
 mlir.register_lowering(_job_p, _lower_job)
-mlir.register_lowering(_shard_p, _lower_shard)
+register_uncached_lowering(_shard_p, lambda *args, lower, types: lower(*args))

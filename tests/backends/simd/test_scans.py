@@ -279,3 +279,12 @@ def test_extremes_inside_vectors_order_floats_as_xla_does(scan, dtype):
     # XLA's loop copies a row's first element, even if that is subnormal.
     np.testing.assert_array_equal(found[:, 1:], expected[:, 1:])
     assert (np.signbit(found) == np.signbit(expected))[found == found].all()
+
+
+@pytest.mark.parametrize(
+    "dtype", quick_first(["float8_e5m2", "float16", "bfloat16"], ["float8_e5m2"])
+)
+def test_an_exact_scan_of_narrow_floats(dtype):
+    x = np.sort(RNG.integers(0, 8, (9, 100)), axis=0).ravel()
+    found = build_simd(jaxcompact.cummax)(x.astype(jnp.dtype(dtype)))
+    assert_same(found, np.maximum.accumulate(x).astype(jnp.dtype(dtype)))

@@ -67,7 +67,8 @@ class RowScanKernel:
     def __init__(self, scan: RowScan, record: RecordReader, register_bytes: int) -> None:
         self._scan, self._operator = scan, record.emitter_for(scan.operator)
         self._dtypes = scan.operator.arguments[: len(scan.operator.results)]
-        self._on_keys = is_float_extreme(scan.operator)  # The emitter compares integers alike.
+        # Such floats are held as integer keys. The emitter takes a step's dtype from its operands.
+        self._on_keys = is_float_extreme(scan.operator)
         self._lanes = register_bytes // max(dtype.itemsize for dtype in self._dtypes)
         self._grid = record.read(RowGrid)
         self._slots = record.address_of(self._grid.slots)
@@ -101,10 +102,8 @@ class RowScanKernel:
     def _find_carry(self, row: Int, piece: Int, carry: _Running) -> None:
         """Turns `carry` from the row's init into the piece's carry, and fills the piece's slot."""
         is_needed = piece + 1 < self._grid.pieces  # No piece follows the last, which is shorter.
-        total = _Running(self, carry.now(), ~is_needed)
         with if_(is_needed):
-            total.set(self._total(row, piece))
-            self._publish(row, piece, _HAS_TOTAL, total.now())
+            self._publish(row, piece, _HAS_TOTAL, self._total(row, piece))
 
         known = Variable(piece)  # The pieces before this one are in the carry.
         with while_(lambda: self._lacks_end(row, known - 1)):
@@ -119,7 +118,8 @@ class RowScanKernel:
             with if_(~has_total):
                 carry.set(carry.followed_by(self._total(row, earlier)))
         with if_(is_needed):
-            self._publish(row, piece, _HAS_END, carry.followed_by(total.now()))
+            total = self._load(self._fields(row, piece, _HAS_TOTAL), 1)
+            self._publish(row, piece, _HAS_END, carry.followed_by(total))
 
     def _slot(self, row: Int, piece: Int) -> Int:
         return self._slots + (row * self._grid.pieces + piece) * self._scan.slot_bytes
@@ -131,11 +131,13 @@ class RowScanKernel:
         return [first + leaf * FIELD_BYTES for leaf in range(leaves)]
 
     def _publish(self, row: Int, piece: Int, progress: int, element: Element) -> None:
+        """Raises the slot's progress by one, to `progress`, once the element is stored."""
         for address, value in zip(self._fields(row, piece, progress), element, strict=True):
             self._store(address, value)
         atomic_add(self._slot(row, piece), 1)
 
     def _progress(self, row: Int, piece: Int) -> Int:
+        """Adding 0 is a load after which the stores before a `_publish` are visible."""
         return atomic_add(self._slot(row, piece), 0)
 
     def _lacks_end(self, row: Int, piece: Int) -> Condition:

@@ -78,7 +78,10 @@ class HitWalker(abc.ABC):
     def start_tile(
         self, cursor: Cursor, stop: Int, read: Callable[[int], Int], density: Density
     ) -> None:
-        """May append hits up to the word `stop`. `read(n)` gives the n flags at the cursor."""
+        """May append a dense tile's hits, up to the word `stop`. The walk then lists the rest.
+
+        `read(n)` gives the n flags at the cursor.
+        """
 
     def start_task(self) -> Task:
         """May write the leading rows of a counted mask, and returns the rest of the task."""
@@ -131,7 +134,7 @@ class HitWalker(abc.ABC):
             hits = mask.ends[tile] - mask.hits_before_tile(tile)
             self.start_tile(cursor, stop, read, Density(hits, stop - tile * grid.tile_words))
             with if_(hits > 0):
-                self._append_thin(cursor, stop, mask.words)
+                self._list_and_append(cursor, stop, mask.words)
             word.set(stop)
             tile += 1
 
@@ -143,15 +146,15 @@ class HitWalker(abc.ABC):
         read = lambda flags: packer.pack(row, word, flags)
         with while_(lambda: (word < grid.row_words) & (to < end)):
             stop, block_start = minimum(word + _BLOCK_WORDS, grid.row_words), to.now()
-            words = WordRow(room - word * WORD_BYTES)
+            words = WordRow(room - word * WORD_BYTES)  # so that the block starts at `room`
             whole_stop = minimum(stop, packer.whole_words)
             self.start_tile(cursor, whole_stop, read, Density(hits.now(), as_int(_BLOCK_WORDS)))
             with if_(packer.pack_range(row, word.now(), stop, words) > 0):
-                self._append_thin(cursor, stop, words)
+                self._list_and_append(cursor, stop, words)
             hits.set((to - block_start) // self.elements.width)
             word.set(stop)
 
-    def _append_thin(self, cursor: Cursor, stop: Int, words: WordRow) -> None:
+    def _list_and_append(self, cursor: Cursor, stop: Int, words: WordRow) -> None:
         """Appends all hits up to the word `stop`, and stores nothing beyond them."""
         _, word, to, end = cursor
         offsets = room_on_stack((_BLOCK_WORDS * WORD + LONG_WORD) * OFFSET_BYTES)
