@@ -110,7 +110,7 @@ def test_the_code_for_a_shard_has_no_stack_frames_for_xla_to_lose(monkeypatch):
     other_rows = sharded(ROWS[:, 1:])
     new_sums().lower(other_rows).compile()
     (finished,) = (module.operation.get_asm(enable_debug_info=True) for module in modules)
-    assert "jaxcompact_simd" in finished and "launch.py" not in finished
+    assert "jaxcompact_simd" in finished and "_partition." not in finished
 
 
 def test_a_saved_executable():
