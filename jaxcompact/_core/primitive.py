@@ -18,7 +18,7 @@ from jax.sharding import (
     use_abstract_mesh,
 )
 
-from jaxcompact._core.auto_mesh.callback import Job, Run, run_job
+from jaxcompact._core.auto_mesh.callback import Run, SplitCall, run_job
 from jaxcompact._core.auto_mesh.devices import AutoDevices
 from jaxcompact._core.auto_mesh.fingerprint import fingerprint
 from jaxcompact._core.auto_mesh.probe import why_xla_cannot_call_back
@@ -129,7 +129,7 @@ class ShardwisePrimitive(core.Primitive):
         salt = uuid.uuid4() if is_recording() else None
         described = self.name, site.platforms, site.types, devices, sorted(params.items())
         assert not isinstance(labels, Refusal) and site.devices is not None
-        job = Job(
+        job = SplitCall(
             name=fingerprint(described, backends, uses_shardy(), salt),
             types=site.types,
             labels=list(map(_unless_broadcast, labels, site.types)),

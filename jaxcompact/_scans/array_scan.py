@@ -67,6 +67,8 @@ from jaxcompact._scans.tangents import inclusive_tangents
 
 # Up to this length lax's tree is a serial scan, and its derivative is the cheapest.
 _SERIAL_TREE = 3
+# Unrolled, these have another derivative. The last two share theirs equally among ties.
+_LOST_BY_UNROLLING = *OWN_DERIVATIVE, "reduce_max", "reduce_min"
 TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
 
@@ -95,10 +97,12 @@ def array_scan(
     if is_on_a_mesh(*closed_over, *leaves):
         if not (unrolled := _for_any_shard(step, direction.axis)):
             return None
-        # In a shard_map, JAX makes all that a derivative closes over vary alike. `step` can't take
-        # such values, and the unrolled steps that can have lost any derivative of its own.
-        if any(varying_axes(x) != everywhere for x in closed_over):
-            if not outline_of(step, PLAIN_CALLS).names.isdisjoint(OWN_DERIVATIVE):
+        # Derivatives evaluate `step` in new ways. JAX can't shard all of those, such as the reshape
+        # in a product's, and in a shard_map it first makes all the closed-over values vary alike.
+        # The unrolled steps allow both, but must have the same derivative.
+        is_explicit = mesh_of(list(map(jax.typeof, leaves))).explicit_axes
+        if is_explicit or any(varying_axes(x) != everywhere for x in closed_over):
+            if not outline_of(step, PLAIN_CALLS).names.isdisjoint(_LOST_BY_UNROLLING):
                 return None
             closed_over = vary_alike(*closed_over, *leaves)[: len(closed_over)]
             traced = jax.make_jaxpr(unrolled.on_arrays)(closed_over, *[one_of(leaves)] * 2)

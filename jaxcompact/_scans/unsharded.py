@@ -52,7 +52,7 @@ def scan_unsharded(
         operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
         return results
     if suits_a_loop and is_on_a_mesh(*leaves):
-        why += ", nor does it unroll into one, as it must on a mesh"
+        why += ", nor can it be unrolled into one, as it must be on a mesh"
     check_fallback_is_allowed(current_options.value, not_scalar(why))
     note_tree(block_scan_p.name, leaves[0], not_scalar(why))
     return scan_by_tree(operator.combine, leaves, [], inclusive)

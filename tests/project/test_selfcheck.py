@@ -96,7 +96,8 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 
 @pytest.mark.simd
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
-    monkeypatch.setattr(compaction, "scatter", off_by_one(compaction.scatter))
+    faulty = off_by_one(compaction.scatter_in_one_pass)
+    monkeypatch.setattr(compaction, "scatter_in_one_pass", faulty)
     with jaxcompact.options(simd=False):
         problem, advice = try_vector_kernels(_selfcheck.checks())
     assert "first at 8200" in problem and advice.startswith("Leave them off")

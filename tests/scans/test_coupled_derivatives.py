@@ -79,7 +79,7 @@ def test_second_derivatives_with_resets_under_vmap(case):
 
 
 @pytest.mark.slow
-def test_on_a_mesh_it_is_the_trees_and_explain_says_so():
+def test_on_a_mesh_it_is_a_scan_of_arrays_too():
     fn, draw = CASES["a cycle"]
     elems = jax.tree.map(lambda x: x[:, :2], draw(9))
     ours, theirs = (
@@ -87,7 +87,7 @@ def test_on_a_mesh_it_is_the_trees_and_explain_says_so():
     )
     sharded = shard(make_mesh(2), elems, None, "i")
     assert_close(jax.jit(ours)(sharded), theirs(elems))
-    assert any(choice.form == "tree" and choice.misses for choice in choices_of(ours, sharded))
+    assert "jaxcompact_array_scan" in {choice.primitive for choice in choices_of(ours, sharded)}
 
 
 @pytest.mark.cpu

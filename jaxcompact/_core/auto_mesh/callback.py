@@ -1,7 +1,7 @@
 """The custom call that stands for a primitive, and the callback that replaces it in XLA.
 
 XLA may call back on any thread, and after the user's contexts have ended. So the callback takes
-its settings from the `Job` that was made while JAX lowered the call.
+its settings from the `SplitCall` that was made while JAX lowered the call.
 """
 
 import contextvars
@@ -37,7 +37,7 @@ Run = Callable[..., list[Array]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Job:
+class SplitCall:
     """One call. Its types and labels are those of the operands, and then of the results."""
 
     name: str  # a fingerprint of all the rest
@@ -54,7 +54,7 @@ class Job:
     can_exchange: Callable[[int], bool]  # whether the working axis may be in so many shards
 
 
-def run_job(job: Job, *operands: Array) -> list[Array]:
+def run_job(job: SplitCall, *operands: Array) -> list[Array]:
     return _job_p.bind(*operands, job=job)
 
 
@@ -62,7 +62,7 @@ def has_jobs(lowered: jax.stages.Lowered) -> bool:
     return f'backend_config = "{_job_p.name}' in lowered.as_text()
 
 
-def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: Job) -> Any:
+def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: SplitCall) -> Any:
     count = len(operands)
     # `explain` listens through a context variable.
     partition = functools.partial(_partition, job, contextvars.copy_context())
@@ -78,7 +78,7 @@ def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: Job) -> Any:
         )
 
 
-def _rule(job: Job) -> list[list[str]]:
+def _rule(job: SplitCall) -> list[list[str]]:
     """Shardy's names for the axes. It passes a sharding on between those that share a name."""
     known = list(dict.fromkeys(label for labels in job.labels for label in labels))
     return [
@@ -91,7 +91,11 @@ def _rule(job: Job) -> list[list[str]]:
 
 
 def _partition(
-    job: Job, context: contextvars.Context, _: Any, operands: Sequence[Any], results: Sequence[Any]
+    job: SplitCall,
+    context: contextvars.Context,
+    _: Any,
+    operands: Sequence[Any],
+    results: Sequence[Any],
 ) -> tuple[Any, ...]:
     split, count = _choose_split(job, [*operands, *results]), len(operands)
     shardings = _shardings(job, split, [*operands, *results])
@@ -105,7 +109,7 @@ def _partition(
     return AbstractMesh((split.devices,), (DEVICES,)), bind, shardings[count:], shardings[:count]
 
 
-def _choose_split(job: Job, proposed: Sequence[Any]) -> Split:
+def _choose_split(job: SplitCall, proposed: Sequence[Any]) -> Split:
     """Follows the larger arrays, so that those stay where they are."""
     size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
     largest_first = sorted(range(len(proposed)), key=size, reverse=True)
@@ -113,7 +117,7 @@ def _choose_split(job: Job, proposed: Sequence[Any]) -> Split:
     return Split.following(len(job.devices), job.labels, itertools.chain(*proposals))
 
 
-def _proposals(job: Job, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
+def _proposals(job: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
     """For each label, the shards that one array's sharding suggests, if the job allows those."""
     shards = dict(zip(labels, _shard_indices(array, len(job.devices)), strict=True))
     shards.pop(None, None)
@@ -135,7 +139,7 @@ def _shard_indices(array: Any, devices: int) -> np.ndarray:
     return indices
 
 
-def _shardings(job: Job, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
+def _shardings(job: SplitCall, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
     """An array keeps a proposal that fits. Listing its copies in another order would move it."""
 
     def sharding(labels: Labels, given: Any) -> Any:
@@ -148,7 +152,9 @@ def _shardings(job: Job, split: Split, proposed: Sequence[Any]) -> tuple[Any, ..
     return tuple(itertools.starmap(sharding, itertools.zip_longest(job.labels, proposed)))
 
 
-def _on_one_device(job: Job, split: Split, types: Sequence[Any], *shards: Array) -> list[Array]:
+def _on_one_device(
+    job: SplitCall, split: Split, types: Sequence[Any], *shards: Array
+) -> list[Array]:
     own_index = lambda label: jnp.asarray(split.indices[label], np.int32)[lax.axis_index(DEVICES)]
 
     def with_zero_padding(x: Array, whole: ShapedArray, labels: Labels) -> Array:

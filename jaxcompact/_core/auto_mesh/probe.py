@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcompact._core.auto_mesh.callback import Job, run_job
+from jaxcompact._core.auto_mesh.callback import SplitCall, run_job
 from jaxcompact._core.jax_compat import (
     ShapedArray,
     in_fresh_thread,
@@ -56,7 +56,7 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
 def _compile_a_job(devices: tuple[Any, ...]) -> None:
     """It only compiles, so it waits for no other process."""
     whole = ShapedArray((len(devices), _ROW), np.float32)
-    job = Job(
+    job = SplitCall(
         name="probe",
         types=[whole] * 2,
         labels=[("rows", None)] * 2,
