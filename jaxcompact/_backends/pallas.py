@@ -23,13 +23,14 @@ from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import Counted, Flags, TileCount
 from jaxcompact._core.jax_compat import (
     NEWEST_TESTED_WITH_PALLAS,
+    dotted,
     get_default_device,
     has_untested_pallas,
     in_fresh_thread,
     started_platforms,
     under_compile_time_eval,
 )
-from jaxcompact._core.plans import TILE, Backend, Call, Plan, Refusal, Switches
+from jaxcompact._core.plans import TILE, Backend, Call, Hazard, Plan, Refusal, Switches
 from jaxcompact._scans.block_scan import SumCounts
 
 # By algorithm: the three separate steps across several tiles, and the kernel that fuses them.
@@ -47,7 +48,10 @@ class PallasBackend(Backend, abc.ABC):
 
     @abc.abstractmethod
     def check_devices(self, devices: Sequence[Any], insisted: bool) -> Refusal | None:
-        """Why the kernels can't run on `devices`, or None. `insisted` means backend="pallas"."""
+        """Why the kernels can't run on `devices`, or None. `insisted` means backend="pallas".
+
+        Give advice only where the user can mend the cause, since advice becomes a warning.
+        """
 
     def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
         return self._check_site(devices, switches) or why_kernels_fail(type(self))
@@ -55,8 +59,13 @@ class PallasBackend(Backend, abc.ABC):
     def plan_on(
         self, devices: Sequence[Any] | None, call: Call, switches: Switches
     ) -> Plan[Any] | Refusal:
-        answer = self._check_site(devices, switches) or self.plan(call)
-        if isinstance(answer, Refusal):
+        if refusal := self._check_site(devices, switches):
+            becomes_an_error = switches.backend == "pallas" and not isinstance(refusal, Hazard)
+            # A call that has no kernel anyway, such as a sort, loses nothing.
+            if refusal.advice and not becomes_an_error and isinstance(self.plan(call), Plan):
+                _warn_once(refusal)
+            return refusal
+        if isinstance(answer := self.plan(call), Refusal):
             return answer
         return why_kernels_fail(type(self)) or answer  # last, since it imports Pallas
 
@@ -72,9 +81,14 @@ class WrongAnswer(Exception):
     pass
 
 
+@functools.cache
+def _warn_once(refusal: Refusal) -> None:
+    message = f"jaxcompact: {refusal.reason}. Using the slower portable path. {refusal.advice}"
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
 def advice_on_pallas() -> str:
-    tested = ".".join(map(str, NEWEST_TESTED_WITH_PALLAS))
-    return f"Upgrade jaxcompact, or install jax<={tested}."
+    return f"Upgrade jaxcompact, or install jax<={dotted(NEWEST_TESTED_WITH_PALLAS)}."
 
 
 def device_to_check(platform: str) -> Any | None:
@@ -109,9 +123,8 @@ def _verdict(backend_type: Any) -> Refusal | None:
         cause = f"{type(error).__name__}: {first_line}"
         reason = f"the kernels failed their first check, with JAX {jax.__version__} ({cause})"
         advice = advice_on_pallas() if has_untested_pallas() else "A newer driver may help."
-        message = f"jaxcompact: {reason}. Using the slower portable path. {advice}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return Refusal(reason, advice)
+        _warn_once(refusal := Refusal(reason, advice))
+        return refusal
     return None
 
 

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -23,6 +24,11 @@ Returned = TypeVar("Returned")
 
 NEWEST_TESTED_JAX = (0, 12, 2)
 NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # JAX's CUDA plugin may lag behind JAX.
+# Before this version, Mosaic GPU aborts the process when it compiles for a GPU below sm_90.
+OLDEST_FOR_AMPERE = (0, 11, 0)
+# Before this version, a launch that fails aborts the process. JAX documents Mosaic GPU only from
+# sm_80 on, so on Turing (sm_75) the kernels' first check must be able to survive one.
+OLDEST_FOR_TURING = (0, 11, 2)
 # From this version on, XLA:CPU compiles a loop to native code however wide its step is.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 # The value of jit's `inline` that inlines while JAX traces. True once meant that.
@@ -37,9 +43,21 @@ def has_untested_pallas() -> bool:
     return jax.__version_info__ > NEWEST_TESTED_WITH_PALLAS
 
 
-def has_old_mosaic_gpu() -> bool:
-    """Before JAX 0.11.2, Mosaic GPU needs absl-py, and aborts the process below sm_90."""
-    return jax.__version_info__ < (0, 11, 2)
+def is_older_than(version: tuple[int, ...]) -> bool:
+    return jax.__version_info__ < version
+
+
+def mosaic_gpu_needs_absl() -> bool:
+    """Older Mosaic GPU imports absl-py, which JAX doesn't install."""
+    return jax.__version_info__ < (0, 11, 0)
+
+
+def python_is_too_old_for_jax_0_11() -> bool:
+    return sys.version_info < (3, 12)
+
+
+def dotted(version: tuple[int, ...]) -> str:
+    return ".".join(map(str, version))
 
 
 def get_default_device() -> Any:

@@ -13,11 +13,17 @@ from tests.support.emulator.program import SM, EmulatedProgram
 
 @contextlib.contextmanager
 def unchecked():
-    pallas._verdict.cache_clear()
+    """As in a new process, which has neither checked the kernels nor warned of missing them."""
+
+    def forget():
+        pallas._verdict.cache_clear()
+        pallas._warn_once.cache_clear()
+
+    forget()
     try:
         yield
     finally:
-        pallas._verdict.cache_clear()
+        forget()
 
 
 @contextlib.contextmanager

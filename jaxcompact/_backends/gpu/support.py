@@ -10,13 +10,14 @@ import numpy as np
 from jaxcompact._backends.gpu.tuning import registers_for
 from jaxcompact._backends.pallas import device_to_check
 from jaxcompact._compaction.tile_count import Flags
-from jaxcompact._core.jax_compat import get_default_device, has_old_mosaic_gpu, has_untested_pallas
+from jaxcompact._core import jax_compat
 from jaxcompact._core.plans import Hazard, Refusal
 from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import why_not_widened, why_xla_may_differ
 from jaxcompact._operators.program import Program, Step
 
+_TURING, _AMPERE, _HOPPER = (7, 5), (8, 0), (9, 0)  # compute capabilities
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
 # A thread has 255 registers, and holds several elements and an operator's values at once.
@@ -44,31 +45,59 @@ _STEPS = {
 
 
 def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
-    """Why the kernels can't be used on these devices, or None. `insisted` is backend="pallas"."""
-    # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
-    found = {getattr(d, "compute_capability", None) for d in (*devices, get_default_device())}
-    capability = found.pop()
-    if found or capability is None:
-        return Refusal("JAX's default device and its GPUs are not all of one GPU generation")
-    major, minor = map(int, capability.split("."))
+    """Why the kernels can't be used on these devices, or None. `insisted` is backend="pallas".
+
+    A refusal has advice only if the user can mend its cause, since advice becomes a warning.
+    """
+    found = {_capability(device) for device in devices}
+    if not any(found):
+        return Refusal("the devices are not NVIDIA GPUs")
+    served = {c for c in found if c and _TURING <= c < (_NEWEST_GENERATION + 1, 0)}
+    major, minor = capability = max(served or filter(None, found))
     gpu = f"this GPU is sm_{major}{minor}"
-    if (major, minor) < (7, 5) or major > _NEWEST_GENERATION:
+    if not served:
         return Refusal(f"the kernels compile for sm_75 to sm_{_NEWEST_GENERATION}x, and {gpu}")
-    old_jax = has_old_mosaic_gpu()
-    if major < 9 and old_jax:  # Compiling would abort the process.
-        return Refusal(f"Mosaic GPU needs sm_90 before JAX 0.11.2, and {gpu}", "Upgrade JAX.")
-    if major < 8 and not insisted and (has_untested_pallas() or not device_to_check("cuda")):
-        reason = f"JAX documents Mosaic GPU from sm_80 on, and {gpu}"
-        advice = "Use a tested JAX in a single process, or ask for backend='pallas'."
+    # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
+    if {*found, _capability(jax_compat.get_default_device())} != {capability}:
+        reason = "JAX's default device and its GPUs are not all of one GPU generation"
+        advice = "Name GPUs of one generation in CUDA_VISIBLE_DEVICES, and make one the default."
         return Refusal(reason, advice)
+    oldest = jax_compat.OLDEST_FOR_TURING if capability < _AMPERE else jax_compat.OLDEST_FOR_AMPERE
+    if capability < _HOPPER and jax_compat.is_older_than(oldest):
+        reason = f"{gpu}, on which Mosaic GPU can abort before JAX {jax_compat.dotted(oldest)}"
+        return Refusal(reason, _advice_on_jax())
+    if capability < _AMPERE and not insisted:
+        undocumented = f"JAX documents Mosaic GPU from sm_80 on, {gpu}"
+        if jax_compat.has_untested_pallas():
+            reason = f"{undocumented}, and the kernels are not tested on this JAX"
+            return Refusal(reason, _advice_on_jax())
+        if not device_to_check("cuda"):
+            reason = f"{undocumented}, and the kernels' first check can't run"
+            return Refusal(reason, "Use a single process on the GPU, or ask for backend='pallas'.")
     # Lowering is shared between devices, so any of them may come to run the program.
     last = max(getattr(device, "local_hardware_id", None) or 0 for device in devices)
     if last >= _DEVICE_SLOTS:
         advice = f"Name at most {_DEVICE_SLOTS} GPUs in CUDA_VISIBLE_DEVICES."
         return Hazard(f"Mosaic GPU would abort on local device {last}", advice)
-    if old_jax and importlib.util.find_spec("absl") is None:
-        return Refusal("Mosaic GPU needs absl-py before JAX 0.11.2", "Run pip install absl-py.")
+    if jax_compat.mosaic_gpu_needs_absl() and importlib.util.find_spec("absl") is None:
+        return Refusal("this JAX's Mosaic GPU needs absl-py", "Run pip install absl-py.")
     return None
+
+
+def _capability(device: Any) -> tuple[int, ...] | None:
+    text = getattr(device, "compute_capability", None)
+    return tuple(map(int, text.split("."))) if text else None
+
+
+def _advice_on_jax() -> str:
+    """How to get a JAX that gives every served GPU the kernels, with a CUDA plugin to match."""
+    extra = "cuda13" if importlib.util.find_spec("jax_cuda13_plugin") else "cuda12"
+    oldest = jax_compat.dotted(jax_compat.OLDEST_FOR_TURING)
+    newest = jax_compat.dotted(jax_compat.NEWEST_TESTED_WITH_PALLAS)
+    command = f'pip install "jax[{extra}]>={oldest},<={newest}"'
+    if jax_compat.python_is_too_old_for_jax_0_11():
+        return f"Move to Python 3.12 or later, which that JAX needs, and there run {command}."
+    return f"Run {command}."
 
 
 def check_scan(operator: Operator, shape: tuple[int, ...], axis: int) -> Refusal | None:
