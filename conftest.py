@@ -3,6 +3,9 @@
 import gc
 import os
 import shutil
+import sys
+
+import pytest
 
 # Without a driver, an installed CUDA plugin would log an error at start-up.
 if not shutil.which("nvidia-smi"):
@@ -20,6 +23,13 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--require-kernels", action="store_true", help="fail skipped kernel tests")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("it needs Linux, for /proc, glibc or the scheduler's calls")
+    if item.get_closest_marker("posix") and sys.platform == "win32":
+        pytest.skip("it needs a POSIX system, for its signals, locks, mprotect or shell")
 
 
 def pytest_collection_finish():

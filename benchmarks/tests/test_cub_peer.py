@@ -14,6 +14,7 @@ from devtools.processes import ROOT, put_on_path
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.posix,
     pytest.mark.skipif(on_gpu() or not shutil.which("c++"), reason="needs c++, and no GPU"),
 ]
 

@@ -24,6 +24,7 @@ from devtools.processes import put_on_path, python
 from devtools.tunings import SWEEP
 from jaxcompact._selfcheck.operations import Check
 
+pytestmark = pytest.mark.posix
 SETTINGS = types.SimpleNamespace(lengths=[20_000], rounds=1, output="nowhere")
 
 

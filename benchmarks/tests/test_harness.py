@@ -115,6 +115,7 @@ def test_the_races_on_meshes():
 
 @pytest.mark.simd
 @pytest.mark.slow
+@pytest.mark.linux
 def test_the_costs_of_first_calls():
     small = "--rounds", "1", "--operators", "2", "--interrupts", "1"
     output = python("-m", "benchmarks.first_calls", *small)

@@ -9,7 +9,7 @@ import sys
 from devtools.processes import ROOT
 
 LINT = "from importlinter.cli import lint_imports; raise SystemExit(lint_imports(no_cache=True))"
-PACKAGE = {path: path.read_text() for path in (ROOT / "jaxcompact").rglob("*.py")}
+PACKAGE = {path: path.read_text("utf-8") for path in (ROOT / "jaxcompact").rglob("*.py")}
 
 
 def test_imports_keep_to_their_contracts():
@@ -21,7 +21,7 @@ def test_no_file_imports_a_test_file():
     """import-linter's wildcards can't match a part of a module's name."""
     for folder in "jaxcompact", "tests", "benchmarks", "devtools":
         for path in (ROOT / folder).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
+            for node in ast.walk(ast.parse(path.read_text("utf-8"))):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     assert not re.search(r"\btests\b.*\btest_", ast.unparse(node)), path
 

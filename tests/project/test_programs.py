@@ -43,7 +43,7 @@ print([name for name in sys.modules if "mosaic.gpu" in name], end="")"""
 
 
 def test_the_api_page_matches_the_docstrings():
-    assert python(ROOT / "docs/make_api.py") == (ROOT / "docs/api.md").read_text()
+    assert python(ROOT / "docs/make_api.py") == (ROOT / "docs/api.md").read_text("utf-8")
 
 
 def check_examples(text, name, names):
@@ -59,7 +59,7 @@ def test_docstring_examples(name):
 
 
 PAGES = {
-    str(path.relative_to(ROOT)): path.read_text()
+    path.relative_to(ROOT).as_posix(): path.read_text("utf-8")
     for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 }
 
@@ -76,5 +76,5 @@ def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", PAGES[page]):
         target = (ROOT / page).parent / file if file else ROOT / page
         assert target.exists(), file
-        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else [""]
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]

@@ -22,7 +22,7 @@ from tests.support.simd.catalogue import KERNELS, ONE_PASS_WIDTHS
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS, SWEEP, quick_first
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.posix]
 
 # The least and the most that each kernel takes.
 WIDTHS = 1, 2, 3, 4, 5, 7, 8, 9, 16, 17, 32, 33, 64, 65

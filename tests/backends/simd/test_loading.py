@@ -115,6 +115,7 @@ def test_operators_that_differ_in_a_constant_share_their_kernels(monkeypatch, dt
 
 
 @pytest.mark.slow
+@pytest.mark.linux
 def test_a_kernel_keeps_little_memory():
     code = """import os
 from jaxcompact._backends.simd.catalogue import Mover
@@ -127,6 +128,7 @@ print((resident_after(range(30, 130)) - before) // 100)"""
     assert int(python("-c", code, JAX_PLATFORMS="cpu")) < 300_000
 
 
+@pytest.mark.posix
 def test_ctrl_c_during_a_build_is_raised_and_the_next_call_is_right(a_new_process, monkeypatch):
     load, interrupted = Compiler.load, threading.Event()
 

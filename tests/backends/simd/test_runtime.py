@@ -5,7 +5,6 @@ import ctypes
 import functools
 import pathlib
 import re
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,6 @@ from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, compacted, flat_indices, random_mask
 
 pytestmark = [pytest.mark.simd, pytest.mark.optimised]
-only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux or glibc")
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +81,7 @@ def test_more_devices_than_cores():
 
 
 @pytest.mark.slow
-@only_on_linux
+@pytest.mark.linux
 def test_one_core():
     code = f"""import os, runpy
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
@@ -106,7 +104,7 @@ class MallocInfo(ctypes.Structure):
     )
 
 
-@only_on_linux
+@pytest.mark.linux
 @pytest.mark.parametrize("tuning", [SimdTuning(), SMALL_TASKS], ids=["one task", "many tasks"])
 def test_jobs_are_freed(tuning):
     """With 50 leaves a job takes 4 kB, so a leak would add 8 MB."""

@@ -22,7 +22,7 @@ from tests.support.scan_reference import compose, odd_maps, serial_scan
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS, SLOW, SWEEP
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.posix]
 
 
 def draw_shape(rng):

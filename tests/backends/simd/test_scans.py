@@ -249,6 +249,7 @@ def test_a_new_shape_builds_no_kernel(monkeypatch):
         assert_same(scan(x), serial_scan(lambda a, b: a ^ b ^ 5, x))
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("reverse", [False, True])
 def test_pieces_of_a_row_combine_alike_whichever_thread_comes_first(reverse):
     """The operator is not associative, so any other grouping of the totals would show."""

@@ -17,7 +17,7 @@ from tests.support.scan_reference import compose, odd_maps
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS
 
-pytestmark = [pytest.mark.simd, pytest.mark.slow]
+pytestmark = [pytest.mark.simd, pytest.mark.slow, pytest.mark.posix]
 
 
 def run(call, **tuning):

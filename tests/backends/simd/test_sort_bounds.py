@@ -13,7 +13,7 @@ from tests.support.simd.guarded import running_guarded
 from tests.support.sort_reference import order_of, varied_keys
 from tests.support.tiers import SIMD_CPUS, quick_first
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.posix]
 
 # The keys' dtype, and that of the indices. Between them they have each type of word.
 KINDS = [("float32", None), ("float32", "int32"), ("float64", "int64"), ("int64", None)]

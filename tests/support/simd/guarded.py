@@ -16,8 +16,11 @@ _GUARD_BYTES = 16 * mmap.PAGESIZE
 _NO_ACCESS = 0
 _UNWRITTEN = 0xA5
 
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+def _protect(address, size, access):
+    """Windows has no mprotect, so a test that comes here must be marked `posix`."""
+    mprotect = ctypes.CDLL(None).mprotect
+    assert mprotect(ctypes.c_void_p(address), ctypes.c_size_t(size), access) == 0
 
 
 def guarded(x, side, writable):
@@ -29,8 +32,8 @@ def guarded(x, side, writable):
     copy = pages[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
     copy[...] = x
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    assert _mprotect(pages.ctypes.data, pages.size, _NO_ACCESS) == 0
-    assert _mprotect(pages.ctypes.data + _GUARD_BYTES, room, access) == 0
+    _protect(pages.ctypes.data, pages.size, _NO_ACCESS)
+    _protect(pages.ctypes.data + _GUARD_BYTES, room, access)
     return copy
 
 
