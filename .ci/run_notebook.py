@@ -1,6 +1,7 @@
 """Executes the notebook in this environment, and saves its pictures in the given folder."""
 
 import base64
+import os
 import pathlib
 import sys
 
@@ -11,6 +12,9 @@ examples, pictures = pathlib.Path(__file__).parents[1] / "examples", pathlib.Pat
 notebook = nbformat.read(examples / "quickstart.ipynb", as_version=4)
 # Colab's kernel has NumPy loaded before the first cell runs.
 notebook.cells.insert(0, nbformat.v4.new_code_cell("import numpy"))
+# The install cell must find out for itself that this is a CPU runtime.
+for variable in "JAX_PLATFORMS", "TPU_ACCELERATOR_TYPE":
+    os.environ.pop(variable, None)
 nbclient.execute(notebook, cwd=str(examples), timeout=600)
 
 outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
