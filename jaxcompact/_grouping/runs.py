@@ -143,7 +143,7 @@ def _at_full_width(keys: Array) -> Array:
     if not is_too_wide(keys) or keys.dtype.kind in "iu":
         return keys
     with np.errstate(invalid="ignore"):  # Adding 0 turns -0.0 into 0.0.
-        alike = np.where(np.isnan(keys), np.nan, keys + 0)
+        alike = np.where(np.isnan(np.asarray(keys)), np.nan, keys + 0)
     return np.ascontiguousarray(alike)[..., None].view(np.uint32)  # type: ignore[return-value]
 
 
