@@ -90,6 +90,23 @@ def untested_jax(monkeypatch):
 
 
 @pytest.fixture
+def native_loops(monkeypatch):
+    """For a test of which loop a CPU takes. It keeps the loops on the JAX where they are slow."""
+
+    def forget():
+        jax.clear_caches()
+        native.why_loops_are_slow.cache_clear()
+
+    if not jax_compat.NATIVE_STORES_COPY:
+        yield
+        return
+    monkeypatch.setattr(jax_compat, "NATIVE_STORES_COPY", False)
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
 def no_native_loops(untested_jax, monkeypatch):
     """Makes the probe find that XLA interprets the loops."""
     monkeypatch.setattr(native, "compiles_natively", lambda *_: False)

@@ -31,6 +31,9 @@ OLDEST_FOR_AMPERE = (0, 11, 0)
 OLDEST_FOR_TURING = (0, 11, 2)
 # From this version on, XLA:CPU compiles a loop to native code however wide its step is.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
+# In this one version, each store in a native loop of XLA:CPU rewrites its whole array, so that the
+# loop takes quadratic time. An interpreted loop stores in place.
+NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
 # The value of jit's `inline` that inlines while JAX traces. True once meant that.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
@@ -115,6 +118,21 @@ def register_batching(primitive: core.Primitive, rule: Callable[..., Any]) -> No
 def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
     """JAX 0.12 passes another argument between the used results and the equation."""
     pe.dce_rules[primitive] = lambda used, *others: rule(used, others[-1])
+
+
+def register_partial_eval(primitive: core.Primitive, rewrite: Callable[..., Any]) -> None:
+    """If some operands are unknown, `rewrite(operands, which are known, **params)` is called.
+
+    It returns the results by way of other primitives, or None to leave the call as it is.
+    """
+
+    def rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        known = [trace.to_jaxpr_tracer(x).is_known() for x in operands]
+        with core.set_current_trace(trace):
+            results = None if all(known) else rewrite(operands, known, **params)
+        return results or trace.default_process_primitive(primitive, operands, params)
+
+    pe.custom_partial_eval_rules[primitive] = rule
 
 
 def register_jet(primitive: core.Primitive, rule: Callable[..., Any]) -> None:

@@ -68,6 +68,7 @@ def test_options_do_not_reach_other_threads():
 
 
 @pytest.mark.parametrize("fn", [find, jax.jit(find), jaxcompact.nonzero])
+@pytest.mark.usefixtures("native_loops")
 def test_explain_is_a_table_with_no_notes_on_the_fastest_path(fn):
     with jaxcompact.options(backend="xla"):
         fn(MASK)  # A cached compilation must not hide the choices.

@@ -84,6 +84,7 @@ def test_the_tile_is_a_value_that_is_passed_in():
         (9000, 9000, "loop, a byte's hits per step"),
     ],
 )
+@pytest.mark.usefixtures("native_loops")
 def test_explain_names_the_cpus_scatter(length, size, form):
     masks = on_the_cpu(np.zeros((99, length), bool))
     find = jax.vmap(functools.partial(jaxcompact.findall, size=size))
@@ -92,6 +93,7 @@ def test_explain_names_the_cpus_scatter(length, size, form):
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("native_loops")
 def test_the_plan_is_made_for_one_devices_shard():
     """The whole array has enough slices for vectors, but a shard has too few."""
     x = shard(make_mesh(8), np.zeros((1024, 32), np.float32), None, "i")

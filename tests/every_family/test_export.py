@@ -46,6 +46,7 @@ def test_symbolic_predicate():
     assert_same(export.export(find(lambda v: v > v.mean()))(spec).call(x), np.int32([25, 26]))
 
 
+@pytest.mark.usefixtures("native_loops")
 def test_an_export_for_the_cpu_keeps_its_native_loops():
     exported = export.export(find_rows, platforms=["cpu"])(masks_of("3, 9001"))
     masks = jax.device_put(random_mask((3, 9001), 0.6), jax.devices("cpu")[0])

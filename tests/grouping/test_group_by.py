@@ -89,6 +89,7 @@ def choice_on_cpu(num_groups, keys=KEYS):
     return choice.form, len(choice.misses)
 
 
+@pytest.mark.usefixtures("native_loops")
 def test_the_vector_kernels_sort_where_the_groups_are_many():
     keys = random_keys((9, 111), 9999)
     with jaxcompact.options(simd=True):
@@ -98,6 +99,7 @@ def test_the_vector_kernels_sort_where_the_groups_are_many():
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("native_loops")
 def test_the_choice_of_a_sort():
     assert choice_on_cpu(5) == ("counting sort", 0)
     assert choice_on_cpu(9999) == ("stable sort", 0)
@@ -122,6 +124,7 @@ def test_a_partition_counts_its_mask_once_and_does_not_sort():
 @pytest.mark.parametrize(
     "used, loops", [("counts", 1), ("offsets", 2), ("indices", 3), ("positions", 3)]
 )
+@pytest.mark.usefixtures("native_loops")
 def test_unused_results_cost_nothing(used, loops):
     def one_result(keys, values):
         return getattr(jaxcompact.group_by(keys, values, num_groups=9), used)

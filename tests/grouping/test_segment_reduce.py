@@ -327,6 +327,7 @@ def test_sharded_rows_say_how_to_reshard():
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("native_loops")
 def test_a_cpu_scans_only_where_a_loop_would_not_do():
     x, offsets = np.ones(9000, np.float32), np.int32([0, 9000])
     with jax.default_device(jax.devices("cpu")[0]):

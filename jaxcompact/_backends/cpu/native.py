@@ -17,6 +17,7 @@ from jax import Array, lax
 from jaxcompact._backends.cpu import compaction
 from jaxcompact._backends.cpu.group import counting_sort
 from jaxcompact._compaction.tile_count import WORD
+from jaxcompact._core import jax_compat
 from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
 from jaxcompact._core.plans import Refusal
 from jaxcompact._grouping.group_by import Group
@@ -31,6 +32,10 @@ _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
 
 _LENGTH = 1 << 20  # XLA's rules are stricter for large arrays.
 _INDEX = np.dtype(np.int32)
+# Colab has this JAX, and the vector kernels serve most calls there, so it gets no warning.
+_STORES_COPY = Refusal(
+    "JAX 0.11.1 copies an array at each store of a native loop", "Take any other JAX."
+)
 
 
 def why_rules_may_differ() -> str | None:
@@ -83,7 +88,12 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
 
 @functools.cache
 def why_loops_are_slow() -> Refusal | None:
-    """Returns why loops can't be relied on to be native, or None. A failure also warns, once."""
+    """Returns why loops can't be relied on to be native and fast, or None."""
+    return _probe() or (_STORES_COPY if jax_compat.NATIVE_STORES_COPY else None)
+
+
+def _probe() -> Refusal | None:
+    """Asks XLA whether the loops are native, if its rules may differ. A failure also warns."""
     cause = why_rules_may_differ()
     if cause is None:
         return None

@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up
 from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._core import jax_compat
 from jaxcompact._core.broadcasts import choose, zeroed
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.precision import (
@@ -98,6 +99,9 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
         carried, outs = state
         source = {**starts, axis: position(number - 1 if exclusive else number)}
         carried = carry.extend(carried, widened([read(x, source) for x in job.leaves]))
+        if jax_compat.NATIVE_STORES_COPY:
+            # XLA counts the barrier's bytes, and so interprets a loop that fills a large array.
+            outs = lax.optimization_barrier(outs)
         results, target = carry.results(carried), {**starts, axis: position(number)}
         return carried, [
             lax.dynamic_update_slice(out, results[k].astype(out.dtype), start_indices(out, target))

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.cpu
 
 
 @pytest.mark.parametrize("size", [1024, 4_000_000])
+@pytest.mark.usefixtures("native_loops")
 def test_scratch_is_small_and_holds_no_copy_of_the_result(size):
     mask = jax.ShapeDtypeStruct((4_000_003,), bool)
     compiled = compile_on_cpu(lambda mask: jaxcompact.nonzero(mask, size=size), mask)

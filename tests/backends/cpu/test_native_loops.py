@@ -26,7 +26,7 @@ from tests.support.scan_reference import (
 )
 from tests.support.tiers import quick_first
 
-pytestmark = [pytest.mark.cpu, pytest.mark.optimised]
+pytestmark = [pytest.mark.cpu, pytest.mark.optimised, pytest.mark.usefixtures("native_loops")]
 Spec = jax.ShapeDtypeStruct
 # The default run takes one setting, and leaves the other to the slow one.
 both_index_widths = pytest.mark.parametrize(

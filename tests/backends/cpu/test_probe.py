@@ -66,6 +66,7 @@ def test_if_xla_cannot_tell_it_warns_once(untested_jax, monkeypatch, name, fault
     assert_same(compiled(MASK), flat_indices(MASK, 9000))
 
 
+@pytest.mark.usefixtures("native_loops")
 def test_it_may_be_asked_inside_any_trace(untested_jax):
     with jax.transfer_guard("disallow"), jax.disable_jit(), jax.checking_leaks():
         assert jax.eval_shape(native.why_loops_are_slow) is None

@@ -72,6 +72,7 @@ def test_each_loop_finds_the_leaves_that_it_reads():
 @pytest.mark.parametrize(
     "fn, shapes", [(compose, [(), ()]), (affine_maps, [(4, 4), (4,)])], ids=["scalars", "arrays"]
 )
+@pytest.mark.usefixtures("native_loops")
 def test_an_unused_result_takes_no_loop(fn, shapes):
     elems = tuple(jax.ShapeDtypeStruct((50_000, *shape), jnp.float32) for shape in shapes)
     loops = lambda fn: compile_on_cpu(fn, elems).as_text().count(" while(")

@@ -88,6 +88,7 @@ def backends_that_find_a_mask(simd=True):
         ((0, 99), (0, 100), "API version"),  # XLA itself refuses this one.
     ],
 )
+@pytest.mark.usefixtures("native_loops")
 def test_another_version_warns_once_and_falls_back(
     a_new_process, monkeypatch, ours, installed, cause
 ):

@@ -177,6 +177,7 @@ PATHS = {
 @pytest.mark.parametrize(
     "case", quick_first(PATHS, ["values", "a predicate", "a long scan", "a small call"])
 )
+@pytest.mark.usefixtures("native_loops")
 def test_explain_tells_what_runs_and_the_bits_are_the_same(case):
     fn, args, path = PATHS[case]
     with jaxcompact.options(simd=False):

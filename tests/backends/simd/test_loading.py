@@ -57,6 +57,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.usefixtures("native_loops")
 def test_without_a_usable_llvmlite_xla_serves_silently(a_new_process, monkeypatch, capfd, fault):
     plant, cause = FAULTS[fault]
     plant(monkeypatch)
@@ -70,6 +71,7 @@ def test_without_a_usable_llvmlite_xla_serves_silently(a_new_process, monkeypatc
         jaxcompact.explain(find, MASK)
 
 
+@pytest.mark.usefixtures("native_loops")
 def test_on_another_system_they_wait_to_be_asked_for(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     assert "but x86-64 Linux" in misses_of(find, MASK) and backends_of(find, MASK) == {"cpu"}
@@ -79,6 +81,7 @@ def test_on_another_system_they_wait_to_be_asked_for(monkeypatch):
         assert backends_of(find, MASK) == {"simd"}
 
 
+@pytest.mark.usefixtures("native_loops")
 def test_explain_says_that_they_are_off_only_where_they_would_serve():
     with jaxcompact.options(simd=False):
         assert "kernels are off" in misses_of(find, MASK)

@@ -81,6 +81,7 @@ SCANS = {
 
 
 @pytest.mark.parametrize("name", quick_first(SCANS, ["twos after a zero", "an infinite input"]))
+@pytest.mark.usefixtures("native_loops")
 def test_a_scan_whose_totals_leave_the_range_is_done_again_serially(name):
     scan, x = SCANS[name]
     with jax.enable_x64(x.dtype == np.float64):
