@@ -3,6 +3,9 @@
 import math
 import re
 
+import jax
+from jaxlib import _jax
+
 _COLLECTIVE = re.compile(
     r"= (.*?) (?:all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
 )
@@ -27,3 +30,9 @@ def peak_bytes(compiled):
     """On one device: its shards of the arguments and results, and scratch."""
     usage = compiled.memory_analysis()
     return usage.argument_size_in_bytes + usage.output_size_in_bytes + usage.temp_size_in_bytes
+
+
+def bytes_accessed(compiled):
+    """By XLA's cost analysis, which JAX doesn't offer for a GPU that is only described."""
+    (module,) = compiled.runtime_executable().hlo_modules()
+    return _jax.hlo_module_cost_analysis(jax.devices("cpu")[0].client, module)["bytes accessed"]

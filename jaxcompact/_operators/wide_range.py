@@ -20,6 +20,7 @@ from jaxcompact._operators.operator import NamedScan, Operator
 
 Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
 
+EXPONENT = np.dtype(np.int32)
 _LARGEST_EXPONENT = 1 << 26  # The sum of 16 such exponents still fits an int32.
 
 
@@ -46,20 +47,29 @@ class WideRange(NamedTuple):
         return [*(functools.reduce(jnp.multiply, powers, x) for x in mantissa), *others]
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        earlier_exponent, earlier, left_others = self._unpack(left)
-        exponent, mantissa, right_others = self._unpack(right)
-        carried, *product = self.split(self._cut(mantissa, _times(earlier, mantissa)))
-        factor = [self.add_exponents(earlier_exponent + carried, exponent), *product]
-        states = []
-        if self.operator.is_recurrence:
-            decayed = self._apply(exponent, mantissa, left_others[: self._width])
-            states = list(map(jnp.add, decayed, right_others))
-        if not self.operator.has_resets:
-            return [*factor, *states]
-        restart = functools.partial(self.select, right[-1])
-        if not states:  # After a reset, nothing reads the product of a recurrence's decays.
-            factor = list(map(restart, right, factor))
-        return [*factor, *map(restart, right_others, states), left[-1] | right[-1]]
+        exponent, mantissa, _ = self._unpack(right)
+        decay = functools.partial(self._apply, exponent, mantissa)
+        return self._renormalised(self._multiplied(left, right, decay))
+
+    def total(self, run: Sequence[Sequence[Array]]) -> list[Array]:
+        """The lifted combination of up to 32 plain elements, for a fraction of `combine`'s cost.
+
+        A state meets one factor at a time, as in a serial loop, and so needs no exponent. So few
+        mantissas can't leave the range either, so their product is renormalised only at the end.
+        """
+        total = self.lift(run[0])
+        for element in run[1:]:
+            decay = functools.partial(self._times, element[: self._width])
+            total = self._multiplied(total, self.lift(element), decay)
+        return self._renormalised(total) if len(run) > 1 else total
+
+    def has_no_large_factor(self, plain: Sequence[Array]) -> Array:
+        """Whether the factor's magnitude is at most 1. If all are, plain floats will do.
+
+        No product of such factors overflows. One that underflows has shrunk a state to far below
+        that state's own rounding error, and no later factor can bring it back.
+        """
+        return functools.reduce(jnp.add, (x * x for x in plain[: self._width])) <= 1
 
     def transposable_combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         """JAX's transpose takes the steps backwards, so a zero or a reset must also come last."""
@@ -71,12 +81,16 @@ class WideRange(NamedTuple):
     def split(self, number: Parts) -> list[Array]:
         """An exponent, and the parts of a mantissa of about 1 to 4. JAX can differentiate those."""
         info = jnp.finfo(number[0].dtype)
-        bias = info.maxexp - 1
-        bits = (lax.bitcast_convert_type(x, f"int{info.bits}") for x in number)
-        fields = (((x >> info.nmant) & (2 * bias + 1)).astype(np.int32) for x in bits)
-        largest = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
-        exponent = self.select(largest == 0, np.int32(0), self._clip(largest - bias, bias - 1))
-        return [exponent, *(x * _power_of_two(0 - exponent, info.dtype) for x in number)]
+        integer, bias = np.dtype(f"int{info.bits}").type, info.maxexp - 1
+        in_field = lambda biased_exponent: integer(biased_exponent << info.nmant)
+        fields = (lax.bitcast_convert_type(x, integer) & in_field(2 * bias + 1) for x in number)
+        field = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
+        highest = in_field(2 * bias - 1)  # The reciprocal of a higher power of two is subnormal.
+        field = self.select(
+            field == 0, in_field(bias), self.select(field < highest, field, highest)
+        )
+        reciprocal = lax.bitcast_convert_type(in_field(2 * bias) - field, info.dtype)
+        return [(field >> info.nmant).astype(EXPONENT) - bias, *(x * reciprocal for x in number)]
 
     def add_exponents(self, a: Array, b: Array) -> Array:
         return self._clip(a + b, _LARGEST_EXPONENT)
@@ -84,10 +98,35 @@ class WideRange(NamedTuple):
     def _unpack(self, lifted: Sequence[Array]) -> tuple[Array, Parts, Sequence[Array]]:
         return lifted[0], lifted[1 : 1 + self._width], lifted[1 + self._width :]
 
+    def _multiplied(
+        self, left: Sequence[Array], right: Sequence[Array], decay: Callable[[Parts], list[Array]]
+    ) -> list[Array]:
+        """Combines lifted elements without renormalising. `decay` applies the right factor."""
+        earlier_exponent, earlier, left_others = self._unpack(left)
+        exponent, mantissa, right_others = self._unpack(right)
+        factor = [earlier_exponent + exponent, *self._times(mantissa, earlier)]
+        states = []
+        if self.operator.is_recurrence:
+            states = list(map(jnp.add, decay(left_others[: self._width]), right_others))
+        if not self.operator.has_resets:
+            return [*factor, *states]
+        restart = functools.partial(self.select, right[-1])
+        if not states:  # After a reset, nothing reads the product of a recurrence's decays.
+            factor = list(map(restart, right, factor))
+        return [*factor, *map(restart, right_others, states), left[-1] | right[-1]]
+
+    def _renormalised(self, lifted: Sequence[Array]) -> list[Array]:
+        exponent, product, others = self._unpack(lifted)
+        carried, *mantissa = self.split(product)
+        return [self.add_exponents(exponent, carried), *mantissa, *others]
+
+    def _times(self, factor: Parts, number: Parts) -> list[Array]:
+        return self._cut(factor, _product(factor, number))
+
     def _apply(self, exponent: Array, mantissa: Parts, state: Parts) -> list[Array]:
         """The state times the factor."""
         first, *others = self._powers(exponent, mantissa[0].dtype)
-        scaled = _times([x * first for x in mantissa], state)
+        scaled = _product([x * first for x in mantissa], state)
         return self._cut(mantissa, [functools.reduce(jnp.multiply, others, x) for x in scaled])
 
     def _cut(self, mantissa: Parts, product: list[Array]) -> list[Array]:
@@ -128,7 +167,7 @@ def _is_zero(number: Parts) -> Array:
     return functools.reduce(jnp.logical_and, (x == 0 for x in number))
 
 
-def _times(a: Parts, b: Parts) -> list[Array]:
+def _product(a: Parts, b: Parts) -> list[Array]:
     if len(a) == 1:
         return [a[0] * b[0]]
     return [a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]]

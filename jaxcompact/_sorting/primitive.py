@@ -1,15 +1,17 @@
 """The primitive that sorts along an axis by one key or several, in the order of `lax.sort`.
 
-Its operands are the keys, the most significant first. Its results are numbered like them, with the
-indices last, and it computes only those that are `wanted`. The axis is counted from the end, so
-that it stays the same when a batch axis is put before it.
+Its operands are the keys, the most significant first, and then any payloads, which move with them.
+The sorted keys are numbered like the keys, with the indices last, and it returns those that are
+`wanted`, followed by the payloads. The axis is counted from the end, so that it stays the same when
+a batch axis is put before it.
 """
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -17,12 +19,19 @@ from jax import Array, lax
 from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import batched_like
 from jaxcompact._core.exact import move_exactly
-from jaxcompact._core.jax_compat import ShapedArray, ad, register_jet
+from jaxcompact._core.jax_compat import (
+    ShapedArray,
+    ad,
+    register_batching,
+    register_jet,
+    register_partial_eval,
+)
 from jaxcompact._core.plans import Call, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.rules import (
+    Narrowed,
     Series,
-    batch_on_leading_axes,
+    batch_at,
     drop_unused_results,
     narrow_wanted,
     no_tangent,
@@ -30,17 +39,19 @@ from jaxcompact._core.rules import (
     zero_terms,
 )
 from jaxcompact._core.types import index_dtype, is_true, view
+from jaxcompact._sorting.packing import fit_one_integer, pack, unpack
 
 
 @dataclasses.dataclass(frozen=True)
 class Sort(Call):
-    """Returns those that are `wanted` of the sorted keys and their indices. Keys have one shape."""
+    """Returns the `wanted` sorted keys and indices, then the payloads. All have one shape."""
 
     keys: Sequence[Array]
     axis: int
     wanted: tuple[int, ...]
     dtype: np.dtype  # of the indices
     is_stable: bool = True  # If not, a plan may leave equal keys in any order.
+    payloads: Sequence[Array] = ()
 
     @property
     def length(self) -> int:
@@ -50,6 +61,15 @@ class Sort(Call):
     def wants_indices(self) -> bool:
         return len(self.keys) in self.wanted
 
+    def gathering_payloads(self, sort: Callable[["Sort"], list[Array]]) -> list[Array]:
+        """The results, for a `sort` that takes no payloads. They are gathered by its indices."""
+        if not self.payloads:
+            return sort(self)
+        wanted = self.wanted if self.wants_indices else (*self.wanted, len(self.keys))
+        results = sort(dataclasses.replace(self, wanted=wanted, payloads=()))
+        moved = [take_along(x, results[-1], self.axis) for x in self.payloads]
+        return [*results[: len(self.wanted)], *moved]
+
     def portable_plan(self) -> Plan["Sort"]:
         return Plan(_by_xla, "XLA's sort")
 
@@ -58,14 +78,27 @@ def sort_keys(
     keys: Sequence[Array], axis: int, dtype: Any = None, is_stable: bool = True
 ) -> tuple[list[Array], Array]:
     """The sorted keys and their indices. Call it under jit, which drops the unused ones."""
-    *sorted_keys, indices = sort_p.apply(
+    return sort_with_payloads(keys, [], axis, dtype, is_stable)
+
+
+def sort_with_payloads(
+    keys: Sequence[Array],
+    payloads: Sequence[Array],
+    axis: int,
+    dtype: Any = None,
+    is_stable: bool = True,
+) -> tuple[list[Array], Array]:
+    """The sorted keys followed by the payloads, and their indices. Payloads are sharded as keys."""
+    results = sort_p.apply(
         *keys,
+        *payloads,
+        num_keys=len(keys),
         axis=axis - keys[0].ndim,
         wanted=tuple(range(len(keys) + 1)),
         dtype=np.dtype(dtype or index_dtype()),
         is_stable=is_stable,
     )
-    return sorted_keys, indices
+    return [*results[: len(keys)], *results[len(keys) + 1 :]], results[len(keys)]
 
 
 def ordered_bits(keys: Array) -> Array:
@@ -105,6 +138,12 @@ def take_along(x: Array, indices: Array, axis: int) -> Array:
 
 
 def _by_xla(call: Sort) -> list[Array]:
+    if call.payloads and len(call.keys) == 1 and (results := _as_pairs(call)):
+        return results
+    return call.gathering_payloads(_as_jnp_does)
+
+
+def _as_jnp_does(call: Sort) -> list[Array]:
     """Just what jnp emits, since on a GPU, XLA hands only certain sorts to CUB."""
     operands, axis = list(call.keys), call.axis % call.keys[0].ndim
     if call.wants_indices:
@@ -113,48 +152,114 @@ def _by_xla(call: Sort) -> list[Array]:
     return [results[k] for k in call.wanted]
 
 
+def _as_pairs(call: Sort) -> list[Array] | None:
+    """Sorts pairs of unsigned integers, which XLA hands to CUB, or returns None if they don't fit.
+
+    One holds the key's `ordered_bits`. All that must move with it is packed into the other.
+    """
+    (keys,), axis = call.keys, call.axis % call.keys[0].ndim
+    # A float's `ordered_bits` have lost the sign of a zero, and the bits of a NaN.
+    packs_keys = 0 in call.wanted and not jnp.issubdtype(keys.dtype, jnp.integer)
+    indices = [lax.broadcasted_iota(call.dtype, keys.shape, axis)] if call.wants_indices else []
+    moving = [*[keys] * packs_keys, *indices, *call.payloads]
+    if not fit_one_integer(moving):
+        return None
+    with jax.enable_x64(True):
+        order, packed = lax.sort((ordered_bits(keys), pack(moving)), axis, call.is_stable)
+        results = unpack(packed, [x.dtype for x in moving])
+        if 0 in call.wanted and not packs_keys:
+            results.insert(0, _integers_from(order, keys.dtype))
+    return results
+
+
+def _integers_from(ordered: Array, dtype: np.dtype) -> Array:
+    """The inverse of `ordered_bits`."""
+    if jnp.issubdtype(dtype, jnp.unsignedinteger):
+        return ordered.astype(dtype)
+    bits = 8 * ordered.dtype.itemsize
+    return view(ordered ^ ordered.dtype.type(1 << (bits - 1)), f"int{bits}").astype(dtype)
+
+
 def _abstract_eval(
-    *keys: ShapedArray, wanted: tuple[int, ...], dtype: np.dtype, **_: Any
+    *operands: ShapedArray, num_keys: int, wanted: tuple[int, ...], dtype: np.dtype, **_: Any
 ) -> list[ShapedArray]:
-    results = [*keys, keys[0].update(dtype=dtype, weak_type=False)]
-    return [results[k] for k in wanted]
+    results = [*operands[:num_keys], operands[0].update(dtype=dtype, weak_type=False)]
+    return [*(results[k] for k in wanted), *operands[num_keys:]]
 
 
 def _label_axes(*arrays: Sequence[ShapedArray], axis: int, **_: Any) -> list[Labels]:
     return [along(axis, x.ndim, WORKING) for x in itertools.chain(*arrays)]
 
 
+def _sources(
+    operands: Sequence[Any], num_keys: int, wanted: tuple[int, ...], **_: Any
+) -> list[int | None]:
+    """For each result, the number of the operand that it permutes, or None for the indices."""
+    return [*(k if k < num_keys else None for k in wanted), *range(num_keys, len(operands))]
+
+
 def _permuting(
-    keys: Sequence[Array], *, wanted: tuple[int, ...], **params: Any
+    operands: Sequence[Array], *, num_keys: int, wanted: tuple[int, ...], **params: Any
 ) -> tuple[list[Array], Callable[[Array], Array]]:
-    """The wanted results, and the function that moves another array as the keys were moved."""
-    results = sort_p.bind(*keys, wanted=tuple(range(len(keys) + 1)), **params)
-    return [results[k] for k in wanted], lambda x: take_along(x, results[-1], params["axis"])
+    """The results, and the function that moves another array as the keys were moved.
+
+    Only the keys are sorted. The payloads are gathered, for which JAX has rules of its own.
+    """
+    everything = tuple(range(num_keys + 1))
+    results = sort_p.bind(*operands[:num_keys], num_keys=num_keys, wanted=everything, **params)
+    permute = lambda x: take_along(x, results[-1], params["axis"])
+    return [*(results[k] for k in wanted), *map(permute, operands[num_keys:])], permute
 
 
-def _jvp(keys: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    varied, wanted = without_zeros(tangents), params["wanted"]
-    if varied.keys().isdisjoint(wanted):
-        return sort_p.constant_jvp(keys, tangents, **params)
-    results, permute = _permuting(keys, **params)
-    pairs = zip(wanted, results, strict=True)
+def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+    varied: Mapping[Any, Array] = without_zeros(tangents)
+    sources = _sources(operands, **params)
+    if varied.keys().isdisjoint(sources):
+        return sort_p.constant_jvp(operands, tangents, **params)
+    results, permute = _permuting(operands, **params)
+    pairs = zip(sources, results, strict=True)
     return results, [permute(varied[k]) if k in varied else no_tangent(y) for k, y in pairs]
 
 
-def _jet(keys: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
-    results, permute = _permuting(keys, **params)
+def _jet(operands: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
+    results, permute = _permuting(operands, **params)
     return results, [
-        list(map(permute, series[k])) if k < len(keys) else zero_terms(y, series)
-        for k, y in zip(params["wanted"], results, strict=True)
+        zero_terms(y, series) if k is None else list(map(permute, series[k]))
+        for k, y in zip(_sources(operands, **params), results, strict=True)
     ]
 
 
-def _describe(*keys: Array, **params: Any) -> Sort:
-    return Sort(keys, **params)
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
+    """Keys that a batch shares are sorted once, and payloads that it shares aren't copied."""
+    num_keys = params["num_keys"]
+    if len(operands) == num_keys or None not in dims:
+        results = sort_p.bind(*batch_at(0, operands, dims), **params)
+        return results, [0] * len(results)
+    of_keys = None if set(dims[:num_keys]) == {None} else 0
+    of_payloads = [of_keys if dim is None else 0 for dim in dims[num_keys:]]
+    out_dims = [*[of_keys] * len(params["wanted"]), *of_payloads]
+    gathering = lambda *operands: _permuting(operands, **params)[0]
+    return jax.vmap(gathering, tuple(dims), out_dims)(*operands), out_dims
+
+
+def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
+    num_keys, count = params["num_keys"], len(params["wanted"])
+    needed = [*indices[:num_keys], *itertools.compress(indices[num_keys:], used[count:])]
+    return narrow_wanted(used, indices, params)._replace(operands=needed)
+
+
+def _split_off_payloads(operands: Sequence[Array], known: Sequence[bool], **params: Any) -> Any:
+    """With known keys, a gather of unknown payloads is linear, and so JAX can transpose it."""
+    return _permuting(operands, **params)[0] if all(known[: params["num_keys"]]) else None
+
+
+def _describe(*operands: Array, num_keys: int, **params: Any) -> Sort:
+    return Sort(operands[:num_keys], payloads=operands[num_keys:], **params)
 
 
 sort_p = PlannedPrimitive("sort", _abstract_eval, _describe, _label_axes)
-batch_on_leading_axes(sort_p)
-drop_unused_results(sort_p, narrow_wanted)
+register_batching(sort_p, _batch)
+drop_unused_results(sort_p, _narrow)
 ad.primitive_jvps[sort_p] = _jvp
 register_jet(sort_p, _jet)
+register_partial_eval(sort_p, _split_off_payloads)

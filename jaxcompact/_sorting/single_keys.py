@@ -1,5 +1,6 @@
 """Runs any sort as sorts of a matrix's rows by a single key of 32 or 64 bits."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ SortRows = Callable[[Array, np.dtype | None, bool], tuple[Any, Any]]
 
 
 def by_single_keys(sort_rows: SortRows, call: Sort) -> list[Array]:
+    if call.payloads:
+        return call.gathering_payloads(functools.partial(by_single_keys, sort_rows))
     moved = [jnp.moveaxis(x, call.axis, -1) for x in call.keys]
     keys = [x.reshape(-1, call.length) for x in moved]
     with jax.enable_x64(True):

@@ -23,8 +23,8 @@ from jaxcompact._core.exact import move_exactly, take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Values
-from jaxcompact._core.types import is_key, is_symbolic
-from jaxcompact._sorting.primitive import ordered_bits, sort_keys, take_along
+from jaxcompact._core.types import is_key, is_symbolic, varying_axes
+from jaxcompact._sorting.primitive import ordered_bits, sort_keys, sort_with_payloads, take_along
 
 Keys = TypeVar("Keys")
 
@@ -278,8 +278,19 @@ def _sort_by(
     for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
         parts = stand_in or ([x.real, x.imag] if x.dtype.kind == "c" else [x])
         compared += [~ordered_bits(part) for part in parts] if is_descending else parts
-    in_order, indices = sort_keys(compared, 0)
-    permute = lambda x: take(x, indices, unique_indices=True) if x.size else x
-    sorted_already = {id(x): y for x, y in zip(compared, in_order, strict=True)}
-    sorted_keys = [sorted_already[id(x)] if id(x) in sorted_already else permute(x) for x in keys]
-    return sorted_keys, list(map(permute, rows))
+    others = [x for x in (*keys, *rows) if not any(x is key for key in compared)]
+    payloads = [x for x in others if _can_be_payload(x, compared)]
+    in_order, indices = sort_with_payloads(compared, payloads, 0)
+    moved = {id(x): y for x, y in zip([*compared, *payloads], in_order, strict=True)}
+
+    def permuted(x: Array) -> Array:
+        if id(x) in moved:
+            return moved[id(x)]
+        return take(x, indices, unique_indices=True) if x.size else x
+
+    return list(map(permuted, keys)), list(map(permuted, rows))
+
+
+def _can_be_payload(x: Array, keys: Sequence[Array]) -> bool:
+    """In a `shard_map`, one call would make the keys vary over every mesh axis that `x` does."""
+    return x.ndim == 1 and is_served(x) and varying_axes(x) == varying_axes(*keys)

@@ -91,6 +91,7 @@ def test_on_a_mesh_it_is_a_scan_of_arrays_too():
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("native_loops")
 def test_a_gradient_stores_no_products_of_matrices():
     a, b = (jax.ShapeDtypeStruct((50_000, *row), np.float32) for row in ((8, 8), (8,)))
     states = lambda elems: jaxcompact.associative_scan(affine_maps, elems)[1]

@@ -9,6 +9,10 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxcompact
+from devtools.hlo import bytes_accessed
+from tests.support import backends
+from tests.support.emulator import compiler
+from tests.support.emulator.program import SM
 from tests.support.meshes import make_mesh, shard, spec
 from tests.support.reference import assert_same, random_mask
 from tests.support.scan_reference import compose, serial_scan
@@ -231,3 +235,20 @@ def test_a_decay_that_is_sharded_on_channels(b_spec):
     (a, b), mesh = signs_and_drives((4,), (8, 4)), make_mesh(4)
     found = jaxcompact.linear_recurrence(shard(mesh, a, "i"), shard(mesh, b, *b_spec))
     assert_same(found, by_loop(a, b))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(1, 1 << 16), (8, 500, 64), (4096, 100)], ids=str)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_portable_path_moves_about_the_bytes_of_laxs_tree(device, shape):
+    x = jax.ShapeDtypeStruct(shape, np.float32)
+
+    def bytes_moved(scan):
+        with backends.forcing("portable"):
+            if device == "gpu":
+                return bytes_accessed(compiler.compile_for(SM, scan, x, x).executable)
+            return bytes_accessed(jax.jit(scan).lower(x, x).compile())
+
+    ours = bytes_moved(functools.partial(jaxcompact.linear_recurrence, axis=1))
+    tree = bytes_moved(lambda *pair: jax.lax.associative_scan(compose, pair, axis=1)[1])
+    assert ours <= 1.3 * tree

@@ -18,6 +18,7 @@ every_build = on_compacting_backends(gpu=SLOW)
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("native_loops")
 def test_long_rows_take_a_radix_sort_without_the_vector_kernels():
     with jaxcompact.options(simd=False), jax.default_device(jax.devices("cpu")[0]):
         forms = [choices_of(jaxcompact.argsort, np.zeros(n, "f"))[0].form for n in (3, 300, LONG)]
@@ -83,6 +84,25 @@ def test_several_keys_in_either_direction(build, length):
     order = np.lexsort([ranks[2], -ranks[1], ranks[0]])
     found = build(sort_by, keys, rows)(keys, rows)
     assert_same_bits(found, ([x[order] for x in keys], rows[order]))
+
+
+PAYLOADS = {
+    "floats": ("float32", "float32"),
+    "narrow": ("int16", bool, jnp.bfloat16, "int8"),
+    "64 bits each": ("int64", "float64"),
+    "unsigned": ("uint8", "uint32", "float16"),
+    "booleans": (bool, "int32"),
+    "too wide to pack": ("float32", "int32", "int8"),
+}
+
+
+@pytest.mark.parametrize("name", quick_first(PAYLOADS, ["narrow"]))
+def test_payloads_keep_their_bits(build, name):
+    keys = next(varied_keys((3001,), PAYLOADS[name][0]))
+    values = [random_bits(keys.shape, dtype) for dtype in PAYLOADS[name][1:]]
+    with jax.enable_x64("64" in name):
+        found, order = build(jaxcompact.sort_by, keys, values)(keys, values), order_of(keys, 0)
+    assert_same_bits(found, (keys[order], [x[order] for x in values]))
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The sorts under JAX's transformations, beside jax.numpy's."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -172,10 +173,64 @@ ON_A_GPU = {
 @pytest.mark.parametrize("dtype", ["float32", "int32"])
 def test_a_gpu_reaches_cub_wherever_jnp_does(emulate, dtype):
     def reaches_cub(call, module):
-        with compiler.target(SM) as device, jax.check_tracer_leaks(False):
-            x = compiler.placed_on(device, jax.ShapeDtypeStruct((1 << 20,), dtype))
-            return "cub" in jax.jit(functools.partial(call, module)).lower(x).compile().as_text()
+        return cub_calls(gpu_program(functools.partial(call, module), dtype)) > 0
 
     theirs = {name for name, call in ON_A_GPU.items() if reaches_cub(call, jnp)}
     assert "sort" in theirs
     assert {name for name in theirs if not reaches_cub(ON_A_GPU[name], jaxcompact)} == set()
+
+
+def gpu_program(fn, *dtypes):
+    """XLA needs a device to size CUB's scratch, so without one it must stop before that step."""
+    arrays = [jax.ShapeDtypeStruct((1 << 20,), dtype) for dtype in dtypes]
+    with compiler.target(SM) as device, jax.check_tracer_leaks(False):
+        lowered = jax.jit(fn).lower(*compiler.placed_on(device, arrays))
+        return lowered.compile({"xla_early_exit_with_layouts": True}).as_text()
+
+
+def cub_calls(program):
+    return len(re.findall(r'custom_call_target="[^"]*cub', program))
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key, payload, descending",
+    [("float32", "float32", False), ("float32", "int32", True), ("int8", "bool", False)],
+)
+def test_a_payload_passes_through_one_call_of_cub(emulate, key, payload, descending):
+    sort_by = functools.partial(jaxcompact.sort_by, descending=descending)
+    program = gpu_program(sort_by, key, payload)
+    assert cub_calls(program) == 1 and " gather(" not in program
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_wider_payloads_are_gathered_and_several_keys_miss_cub(emulate):
+    program = gpu_program(lambda key, *values: jaxcompact.sort_by(key, values), *["float32"] * 3)
+    assert cub_calls(program) == 1 and " gather(" in program
+    assert cub_calls(gpu_program(lambda *keys: jaxcompact.sort_by(keys), "int32", "int32")) == 0
+
+
+def test_sort_by_is_linear_in_its_values():
+    keys, values = X[0, :2]
+    weighted = lambda values: jnp.multiply(*jaxcompact.sort_by(keys, values))
+    (found,) = jax.linear_transpose(jax.jit(weighted), values)(WEIGHTS)
+    assert_same(found, keys * WEIGHTS[keys.argsort(stable=True).argsort()])
+
+
+def test_keys_that_a_batch_shares_are_sorted_once():
+    keys, order = X[0, 0], X[0, 0].argsort(stable=True)
+    sort_rows = jax.vmap(jaxcompact.sort_by, (None, 0), (None, 0))
+    assert_same(sort_rows(keys, X[1]), (keys[order], X[1][:, order]))
+
+
+@pytest.mark.slow
+def test_keys_stay_replicated_beside_values_that_vary():
+    keys, values = X[0, 0], X[:, 1].ravel()
+    specs = jax.P(), jax.P("i")
+    fn = jax.shard_map(jaxcompact.sort_by, in_specs=specs, out_specs=specs)
+    with jax.set_mesh(mesh := mesh_named("explicit")):
+        found = jax.jit(fn)(keys, shard(mesh, values, "i"))
+    order = keys.argsort(stable=True)
+    assert_same(found, (keys[order], X[:, 1, order].ravel()))

@@ -18,6 +18,7 @@ from jaxcompact._core.options import Options, current_options
 from tests.support import variants
 from tests.support.emulator import sass
 from tests.support.emulator.program import EmulatedProgram
+from tests.support.scan_reference import compose
 
 LENGTH, SCAN_LENGTH = 1 << 20, 1 << 18
 
@@ -166,6 +167,37 @@ def render(names, options=None):
     return table(["call", "launches", "total traffic", *kernels[0]], rows)
 
 
+# The algorithm and the shape that reach each kernel. The scan is along the second axis.
+RECURRENCES = {
+    "long row": ("auto", (1, 1 << 15)),
+    "look-back": ("lookback", (1, 1 << 15)),
+    "a block per row": ("auto", (8, 1000)),
+    "a warp per row": ("auto", (64, 100)),
+    "rows in a warp": ("auto", (256, 32)),
+    "outer axis": ("auto", (1, 512, 64)),
+}
+
+
+def recurrence_instructions(form):
+    """Executed for each element, by the plain operator and by `linear_recurrence`."""
+    algorithm, shape = RECURRENCES[form]
+    decay, drive = 1 - _uniform((2, *shape))
+
+    def count(scan):
+        with jaxcompact.options("pallas", algorithm):
+            program = EmulatedProgram(scan, decay, drive)
+        program(decay, drive, profile=True)
+        return 32 * program.traffic["warp_instructions"] / drive.size
+
+    plain = lambda *pair: jaxcompact.associative_scan(compose, pair, axis=1)[1]
+    return count(plain), count(functools.partial(jaxcompact.linear_recurrence, axis=1))
+
+
+def render_recurrences():
+    rows = [[form, *(f"{x:.0f}" for x in recurrence_instructions(form))] for form in RECURRENCES]
+    return table(["form", "plain operator", "linear_recurrence"], rows)
+
+
 def footprint(call, form):
     """The worst of each figure among a variant's kernels."""
     kernels = variants.kernels(call, form)
@@ -188,8 +220,11 @@ def main():
     parser.add_argument("--only", default="", help="calls whose names contain this")
     parser.add_argument("--sweep", action="store_true", help="compare tunings instead")
     parser.add_argument("--variants", action="store_true", help="compile every variant instead")
+    parser.add_argument("--recurrences", action="store_true", help="count their instructions")
     settings = parser.parse_args()
-    if settings.variants:
+    if settings.recurrences:
+        print(render_recurrences())
+    elif settings.variants:
         if not (chosen := [v for v in variants.VARIANTS if settings.only in ", ".join(v)]):
             parser.error("--only matches no variant")
         print(render_variants(chosen))

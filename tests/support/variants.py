@@ -111,6 +111,7 @@ _OPERATORS = {
     "cumlogsumexp": (functools.partial(jaxcompact.cumlogsumexp, axis=0), ["float32"]),
     "recurrence": (_recurrence, ["float32"] * 2),
     "complex recurrence": (_recurrence, ["complex64"] * 2),
+    "linear_recurrence": (jaxcompact.linear_recurrence, ["float32"] * 2),
     "8 sums": (_sums, ["int32"] * 8),
 }
 # These have the shape of one element in place of a dtype, which is float32.

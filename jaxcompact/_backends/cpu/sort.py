@@ -33,7 +33,7 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
     by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
     has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in call.keys)
     shares_words = any(x.dtype.itemsize <= 4 for x in call.keys)
-    is_ordered_by_index = bool(others) or call.wants_indices
+    is_ordered_by_index = bool(others or call.payloads) or call.wants_indices
     if not (has_floats or (is_ordered_by_index and (by_digits or shares_words))):
         return NextIsBest("XLA's sort of these integers is as fast")
     if call.length < _LEAST_MAPPED_ROW:

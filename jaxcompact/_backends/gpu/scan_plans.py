@@ -83,6 +83,11 @@ class ScanPlan:
         return ceil_div(self.pieces, self.pieces_per_block)
 
     @property
+    def has_whole_rows(self) -> bool:
+        """Whether a warp or a block holds all of a row's elements in its registers at once."""
+        return self.tiles == 1 and self.kernel is not ScanKernel.THREAD_PER_SLICE
+
+    @property
     def passes(self) -> int:
         return 2 + self.totals_plan.passes if self.totals_plan else 1
 
@@ -97,8 +102,11 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
     shape = math.prod(call.shape[:axis]), call.shape[axis], math.prod(call.shape[axis + 1 :])
     registers = _registers_per_item(call)
     plan = _choose_kernel(shape, registers, tuning)
+    if call.operator.is_product and call.operator.is_recurrence and not plan.has_whole_rows:
+        plan = _choose_kernel(shape, registers, tuning.for_recurrences())
     if plan.tiles == 1 or call.algorithm != "lookback":
-        return _with_totals(plan, registers, tuning)
+        exponents = int(call.operator.is_product)  # The total of a product has one.
+        return _with_totals(plan, registers + exponents, tuning)
     if plan.kernel is ScanKernel.BLOCK_PER_TILE:
         return dataclasses.replace(plan, looks_back=LookBack(tuning.longest_pause_ns, WARP))
     return _in_panels(shape, registers, tuning)
@@ -109,7 +117,7 @@ def _registers_per_item(call: BlockScan) -> int:
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
     widens_and_looks_back = call.algorithm == "lookback" and any(d.itemsize == 2 for d in dtypes)
-    words = sum(map(registers_for, dtypes)) + call.operator.is_product  # for the exponent
+    words = sum(map(registers_for, dtypes))
     return words * (2 if is_costly or widens_and_looks_back else 1)
 
 

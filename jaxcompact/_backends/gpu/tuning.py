@@ -65,3 +65,15 @@ class GpuTuning:
     # Pairs of (most groups, keys that a thread has enough registers to process at once).
     group_keys_per_step: tuple[tuple[int, int], ...] = ((7, 4), (127, 2), (most_groups, 1))
     most_short_group_rows: int = 512  # About as many blocks as an H100 runs at once.
+
+    def for_recurrences(self) -> "GpuTuning":
+        """The same tiles in half as many runs, since each run's total has a costly exponent.
+
+        A recurrence has two leaves, so its runs are then as long as those of `cumprod`.
+        """
+        return dataclasses.replace(
+            self,
+            scan_registers_per_thread=2 * self.scan_registers_per_thread,
+            scan_registers_per_run=2 * self.scan_registers_per_run,
+            scan_tile_threads=max(self.scan_tile_threads // 2, WARPGROUP),
+        )

@@ -48,6 +48,11 @@ LARGER = {
     ("8 sums", "outer axis, look-back"): (80, 0.375),
     # Its tile of values in shared memory leaves room for only 7 blocks.
     ("compact by a predicate", "look-back"): (72, 7 / 16),
+    # A thread holds 16 pairs in place of 8, so more loads are in flight though fewer threads are.
+    ("linear_recurrence", "long row"): (72, 7 / 16),
+    ("linear_recurrence", "long row in vectors"): (80, 0.375),
+    ("linear_recurrence", "look-back"): (96, 5 / 16),
+    ("linear_recurrence", "look-back in vectors"): (80, 0.375),
     # A thread holds three elements of 12 words.
     ("3 x 3 with a vector", "long row"): (72, 0.25),
     ("3 x 3 with a vector", "look-back"): (72, 0.25),
@@ -106,6 +111,14 @@ def test_a_variant_keeps_to_its_budget(emulate, call, form):
     assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(
         call, form
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("form", costs.RECURRENCES)
+def test_exponents_at_most_double_the_instructions_of_a_recurrence(emulate, form):
+    plain, with_exponents = costs.recurrence_instructions(form)
+    assert with_exponents <= 2 * plain
 
 
 @pytest.mark.gpu

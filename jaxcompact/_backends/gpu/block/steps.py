@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.block.lookback import Chain, TileOfSlice
 from jaxcompact._backends.gpu.block.warp import (
+    any_in_warp,
     prepend,
     select_element,
     shuffle_element,
@@ -19,6 +20,7 @@ from jaxcompact._backends.gpu.block.warp import (
 )
 from jaxcompact._backends.gpu.thread.intrinsics import (
     as_scalar,
+    ballot,
     barrier,
     join_words,
     select,
@@ -92,6 +94,12 @@ class Block:
         ends = warp_scan(combine, warp_totals, lane, self.warps)
         before = shuffle_element("idx", ends, self.warp - 1)
         return before, shuffle_element("idx", ends, self.warps - 1)
+
+    def any(self, flag: Array, votes: Pointer) -> Array:
+        """Like `any_in_warp`. `votes` is shared memory for a word per warp. Costs one barrier."""
+        votes.store(self.warp, ballot(flag), self.lane == 0)
+        barrier()
+        return any_in_warp(votes.load(self.lane, self.lane < self.warps) != 0)
 
     def in_first_warp(self, run: Callable[[], None]) -> None:
         pl.when(as_scalar(self.warp) == 0)(run)

@@ -6,9 +6,14 @@ from typing import Literal
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.thread.intrinsics import select, shuffle
+from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, select, shuffle
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.tuning import WARP
+
+
+def any_in_warp(flag: Array) -> Array:
+    """A scalar that is the same in every lane, so a branch on it may hold shuffles."""
+    return as_scalar(ballot(flag)) != 0
 
 
 def shuffle_element(mode: Literal["up", "idx"], element: Element, lane: ArrayLike) -> Element:

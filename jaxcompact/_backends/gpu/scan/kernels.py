@@ -1,6 +1,5 @@
 """The five ways in which a block's threads can scan slices."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,13 +11,20 @@ from jax.typing import DTypeLike
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.block.transpose import Transposer, shared_words
-from jaxcompact._backends.gpu.block.warp import prepend, select_element, striped_scan, warp_scan
-from jaxcompact._backends.gpu.scan.slices import Piece, Prefix, Scan, ScanBuffers
+from jaxcompact._backends.gpu.block.warp import (
+    any_in_warp,
+    prepend,
+    select_element,
+    striped_scan,
+    warp_scan,
+)
+from jaxcompact._backends.gpu.scan.runs import Prefix, Runs
+from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, select
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype
+from jaxcompact._backends.gpu.thread.operators import Combine, Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, registers_for
 
@@ -37,7 +43,7 @@ def shared_arrays(plan: ScanPlan, dtypes: Sequence[np.dtype]) -> dict[str, tuple
     if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
         totals = plan.threads + plan.pieces_per_block
     elif plan.kernel is ScanKernel.BLOCK_PER_TILE:
-        totals = plan.threads // WARP + 1
+        totals = plan.threads // WARP * 2  # After the warps' totals come a carry or their votes.
         scratch = max(shared_words(plan.threads, plan.items), scratch)
     else:
         return {}
@@ -71,45 +77,68 @@ def _rows_in_a_stripe(block: Block, piece_at: PieceAt, scan: Scan) -> None:
     position += (row >= together).astype(jnp.int32) * WARP
     pieces = [piece_at((block.warp * items + k) * together + row) for k in range(items)]
     stripes = [piece.load(position, range(1))[0] for piece in pieces]
-    for piece, stripe in zip(pieces, stripes, strict=True):
-        piece.store(
-            position, range(1), [warp_scan(scan.combine, stripe, position, scan.plan.length)]
-        )
+    each = lambda combine, xs: [warp_scan(combine, x, position, scan.plan.length) for x in xs]
+    for piece, stripe in zip(pieces, _scan_in_warp(scan, each, stripes), strict=True):
+        piece.store(position, range(1), [stripe])
 
 
 def _warp_per_row(block: Block, piece_at: PieceAt, scan: Scan) -> None:
     """Each warp scans one row, in stripes of 32 elements. Needs no barrier."""
     piece = piece_at(block.warp)
     stripes = block.lane, range(0, scan.plan.items * WARP, WARP)
-    piece.store(*stripes, striped_scan(scan.combine, piece.load(*stripes), block.lane)[0])
+    in_stripes = lambda combine, elements: striped_scan(combine, elements, block.lane)[0]
+    piece.store(*stripes, _scan_in_warp(scan, in_stripes, piece.load(*stripes)))
+
+
+def _scan_in_warp(
+    scan: Scan,
+    by_shuffles: Callable[[Combine, Sequence[Element]], list[Element]],
+    elements: Sequence[Element],
+) -> list[Element]:
+    """Each element is a run of its own, so the results are the scanned totals."""
+
+    def scan_held(runs: Runs, elements: Sequence[Element]) -> list[Element]:
+        totals = [runs.start([x])[1] for x in elements]
+        return list(map(runs.lower, by_shuffles(runs.combine_totals, totals)))
+
+    return scan.runs.scan_whole_rows(scan_held, elements, any_in_warp)
 
 
 def _block_per_tile(block: Block, piece: Piece, scan: Scan, shared: Shared) -> None:
-    """Scans a row, or a tile of a long row. Costs one barrier, and another with look-back."""
+    """Scans a row, or a tile of a long row. Costs one barrier, and another to look back or vote."""
+
+    def scan_held(runs: Runs, elements: Sequence[Element]) -> list[Element]:
+        run, of_run = runs.start(elements)
+        carry, totals = piece.carry(), shared.totals[-len(of_run) :]  # Plain ones have no exponent.
+        before, total = block.exclusive_scan(runs.combine_totals, of_run, totals)
+        piece.store_total(total, block.thread == 0)
+        if scan.plan.looks_back:
+            carries = [pointer + block.warps for pointer in totals]
+            look_back = lambda: block.look_back(runs.combine_totals, total, piece.at, carries)
+            before, *run = block.in_first_warp_with_spill(look_back, [before, *run], shared.scratch)
+            barrier()
+            carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
+        return _apply_prefixes(runs, carry, Prefix(before, block.thread > 0), run)
+
     transposer = Transposer(block, scan.plan.items, shared.scratch)
-    run = list(itertools.accumulate(piece.load_run(transposer), scan.combine))
-    carry = piece.carry()
-    before, total = block.exclusive_scan(scan.combine, run[-1], shared.totals)
-    if scan.plan.looks_back:
-        carries = [pointer + block.warps for pointer in shared.totals]
-        look_back = lambda: block.look_back(scan.combine, total, piece.at, carries)
-        before, *run = block.in_first_warp_with_spill(look_back, [before, *run], shared.scratch)
-        barrier()
-        carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
-    piece.store_run(transposer, _apply_prefixes(scan, carry, Prefix(before, block.thread > 0), run))
-    piece.store_total(total, block.thread == 0)
+    elements = piece.load_run(transposer)
+    if scan.plan.has_whole_rows:
+        vote = lambda flag: block.any(flag, shared.totals[0] + block.warps)
+        piece.store_run(transposer, scan.runs.scan_whole_rows(scan_held, elements, vote))
+    else:
+        piece.store_run(transposer, scan_held(scan.runs, elements))
 
 
 def _apply_prefixes(
-    scan: Scan, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
+    runs: Runs, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
 ) -> list[Element]:
-    """Prepends the totals of earlier tiles and of this tile's earlier runs to a scanned run."""
+    """A run's results, given the totals of earlier tiles and of this tile's earlier runs."""
     before, has_before = in_tile
     if carry:
-        with_carry = prepend(scan.combine, carry.total, before, carry.exists)
+        with_carry = prepend(runs.combine_totals, carry.total, before, carry.exists)
         before = select_element(has_before, with_carry, carry.total)
         has_before |= carry.exists
-    return [prepend(scan.combine, before, element, has_before) for element in run]
+    return runs.finish(Prefix(before, has_before), run)
 
 
 def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared) -> None:
@@ -123,7 +152,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
     column = panel * width + place
     number = select(column < plan.inner, row_and_tile * plan.inner + column, plan.pieces)
     piece, positions = Piece(scan, buffers, number), (run_number * plan.items, range(plan.items))
-    run = list(itertools.accumulate(piece.load(*positions), scan.combine))
+    run, of_run = scan.runs.start(piece.load(*positions))
     at = TileOfSlice(*divide(row_and_tile, plan.tiles), column)
     is_leader = run_number == 0  # A leader scans the totals of its slice's runs, in place.
 
@@ -136,7 +165,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
 
     def add_run(earlier: Array, total: Element) -> Element:
         index = (earlier + 1) * width + place
-        total = scan.combine(total, load(index, is_leader))
+        total = scan.runs.combine_totals(total, load(index, is_leader))
         store(index, total, is_leader)
         return total
 
@@ -144,34 +173,34 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
         assert block.chain is not None
         rolled_loop(block.threads // width - 1, add_run, load(place, is_leader))
         total = lambda: load(block.threads - width + place, is_leader)
-        before = block.chain.look_back_by_lane(scan.combine, total, at, is_leader & piece.exists)
+        before = block.chain.look_back_by_lane(
+            scan.runs.combine_totals, total, at, is_leader & piece.exists
+        )
         store(block.threads + place, before, is_leader)
 
-    store(block.thread, run[-1], True)
+    store(block.thread, of_run, True)
     barrier()
     run = block.in_first_warp_with_spill(look_back, run, shared.scratch)
     barrier()
     has_carry = spread(at.tile) > 0
     carry = Prefix(load(block.threads + place, has_carry), has_carry)
     in_tile = Prefix(load(block.thread - width, ~is_leader), ~is_leader)
-    piece.store(*positions, _apply_prefixes(scan, carry, in_tile, run))
+    piece.store(*positions, _apply_prefixes(scan.runs, carry, in_tile, run))
 
 
 def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan) -> None:
     """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
     items = scan.plan.items
     piece = piece_at(block.thread)
-    dtypes = [*scan.lifting.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
+    dtypes = [*scan.runs.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
     zeros = [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
     start, has_start = piece.carry() or (zeros, False)
 
     def step(number: Array, carry: Element) -> Element:
         positions = number * items, range(items)
-        # Applying the carry after a few items' scan shortens the dependency and rounding chains.
-        scanned = list(itertools.accumulate(piece.load(*positions), scan.combine))
+        run, of_run = scan.runs.start(piece.load(*positions))
         has_carry = spread(number > 0) | has_start
-        scanned = [prepend(scan.combine, carry, element, has_carry) for element in scanned]
-        piece.store(*positions, scanned)
-        return scanned[-1]
+        piece.store(*positions, scan.runs.finish(Prefix(carry, has_carry), run))
+        return prepend(scan.runs.combine_totals, carry, of_run, has_carry)
 
     piece.store_total(rolled_loop(scan.plan.tile // items, step, start))

@@ -12,14 +12,13 @@ from jax import Array
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.transpose import Transposer
 from jaxcompact._backends.gpu.block.warp import prepend, select_element
+from jaxcompact._backends.gpu.scan.runs import Prefix, Runs
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import (
-    Combine,
     Element,
-    Lifting,
     load_leaf,
     store_leaf,
 )
@@ -98,12 +97,11 @@ class Scan:
     """A scan's plan, operator, shape and direction."""
 
     plan: ScanPlan
-    combine: Combine
+    runs: Runs  # the operator
     shape: tuple[int, ...]  # the shape to which the leaves broadcast
     axis: int
     reverse: bool = False
     exclusive: bool = False
-    lifting: Lifting = dataclasses.field(default_factory=Lifting)  # Totals stay lifted in memory.
 
 
 class ScanBuffers(NamedTuple):
@@ -129,11 +127,6 @@ class _Place(NamedTuple):
         return StridedView(
             buffer + self.origin, self.stride, length % VECTOR_WORDS if in_vectors else None
         )
-
-
-class Prefix(NamedTuple):
-    total: Element  # of what comes before
-    exists: Array  # false where nothing does
 
 
 class Piece:
@@ -199,16 +192,15 @@ class Piece:
 
     def _elements(self, leaves: Sequence[Sequence[Array]], position: Array) -> list[Element]:
         """Zips leaves into elements, and folds any `init` into the first one, at `position`."""
-        lift = self.scan.lifting.lift
-        first, *others = map(lift, zip(*leaves, strict=True))
+        first, *others = zip(*leaves, strict=True)
         if not self.buffers.inits:
             return [first, *others]
         is_first = self._is_first(position)
         pairs = zip(self.buffers.inits, self._slices, strict=True)
-        init = lift([load_leaf(x, number, self.exists & is_first) for x, number in pairs])
+        init = [load_leaf(x, number, self.exists & is_first) for x, number in pairs]
         if self.scan.exclusive:
             return [select_element(is_first, init, first), *others]
-        return [prepend(self.scan.combine, init, first, is_first), *others]
+        return [prepend(self.scan.runs.combine, init, first, is_first), *others]
 
     def carry(self) -> Prefix | None:
         """In a last pass, the total of the slice's earlier tiles, and whether there are any."""
@@ -233,8 +225,7 @@ class Piece:
             store_leaf(out, self.number, value, self.exists & where)
 
     def _kept(self, elements: Sequence[Element]) -> list[tuple[StridedView, Sequence[Array]]]:
-        lowered = map(self.scan.lifting.lower, elements if self._outs else ())
-        leaves = zip(self._outs, zip(*lowered, strict=True), strict=False)
+        leaves = zip(self._outs, zip(*elements, strict=True), strict=False)
         return [(line, values) for line, values in leaves if line]
 
     def _positions(self, first: Array, offsets: range) -> Positions:

@@ -29,7 +29,7 @@ from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import side_with_flag, why_not_widened
 from jaxcompact._operators.program import Program, Step
-from jaxcompact._operators.wide_range import WideRange
+from jaxcompact._operators.wide_range import EXPONENT, WideRange
 
 # One element of a scan: an integer register for each leaf.
 Element = Sequence[Array]
@@ -92,28 +92,31 @@ def in_registers(operator: Operator) -> Combine:
 
 
 class Lifting(NamedTuple):
-    """Converts an element between the form that memory has, and the one that `combine` takes."""
+    """For a product: converts between plain elements and totals, which have an exponent first."""
 
-    lift: Callable[[Element], Element] = list
-    lower: Callable[[Element], Element] = list
-    added_dtypes: tuple[np.dtype, ...] = ()  # of the leaves that `lift` puts first
+    total: Callable[[Sequence[Element]], Element]  # of a run of plain elements
+    combine: Combine  # of two totals
+    lower: Callable[[Element], Element]
+    has_no_large_factor: Callable[[Element], Array]  # of a plain element
 
 
-def with_wide_range(operator: Operator) -> tuple[Combine, Lifting]:
-    """For a product, whose factor takes one more register for its exponent."""
-    wide, exponent = WideRange(operator, select), np.dtype(np.int32)
+def with_wide_range(operator: Operator) -> Lifting:
+    wide = WideRange(operator, select)
     parts = ([np.finfo(d).dtype] * 2 if d.kind == "c" else [d] for d in operator.dtypes)
-    plain = [dtype for each in parts for dtype in each]
+    dtypes = [dtype for each in parts for dtype in each]
 
-    def on_bits(fn: Callable[..., list[Array]], dtypes: Sequence[np.dtype]) -> Callable[..., Any]:
-        decode = lambda bits, dtype: bits != 0 if dtype.kind == "b" else _from_bits(bits, dtype)
-        encode = lambda x: _flag(x) if x.dtype.kind == "b" else _to_bits(x)
-        decoded = lambda element: list(map(decode, element, dtypes))
-        return lambda *elements: list(map(encode, fn(*map(decoded, elements))))
+    def decode(bits: Array, dtype: np.dtype) -> Array:
+        return bits != 0 if dtype.kind == "b" else _from_bits(bits, dtype)
 
-    lifted = [exponent, *plain]
-    lifting = Lifting(on_bits(wide.lift, plain), on_bits(wide.lower, lifted), (exponent,))
-    return on_bits(wide.combine, lifted), lifting
+    plain = lambda element: list(map(decode, element, dtypes))
+    lifted = lambda total: list(map(decode, total, [EXPONENT, *dtypes]))
+    encoded = lambda xs: [_flag(x) if x.dtype.kind == "b" else _to_bits(x) for x in xs]
+    return Lifting(
+        lambda run: encoded(wide.total(list(map(plain, run)))),
+        lambda left, right: encoded(wide.combine(lifted(left), lifted(right))),
+        lambda total: encoded(wide.lower(lifted(total))),
+        lambda element: wide.has_no_large_factor(plain(element)),
+    )
 
 
 def _register_dtype(dtype: np.dtype) -> np.dtype:

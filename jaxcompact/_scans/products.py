@@ -1,0 +1,129 @@
+"""The portable `cumprod` and `linear_recurrence` of floats, which don't overflow by regrouping.
+
+The axis is cut into runs of a few elements. The runs' totals are scanned with separate exponents,
+as in `WideRange`. Each run is then a serial loop in plain floats, from the result before it.
+
+No branch and no trip count depends on the data. On a GPU, XLA would copy such a condition to the
+host, which would wait for all the work that it has queued.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._core.broadcasts import at_full_length, length_along, where_flagged
+from jaxcompact._core.types import ceil_div, index_dtype, is_symbolic
+from jaxcompact._operators.directions import (
+    Combine,
+    Direction,
+    first_position,
+    previous,
+    start_from_init,
+)
+from jaxcompact._operators.operator import Operator
+from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_parts
+
+Element = Sequence[Array]  # an array for each leaf
+
+# The elements in a run of plain floats. Their totals have three arrays to a recurrence's two, so
+# with 8 they add under a fifth to its traffic.
+_PLAIN_RUN = 8
+# The totals are cut into shorter runs, since a step with exponents takes far longer to compile.
+# After two such levels 1 element in 128 is left, few enough for a scan that does n log n work.
+_LIFTED_RUN, _LIFTED_LEVELS = 4, 2
+
+
+def scan_product(
+    operator: Operator, leaves: Element, inits: Element, direction: Direction
+) -> list[Array]:
+    wide = WideRange(operator)
+
+    def scan_totals(run: Sequence[Element]) -> list[Array]:
+        totals = wide.total(list(map(real_parts, run)))
+        scanned = _scan_lifted(wide, totals, direction, _LIFTED_LEVELS)
+        return from_real_parts(wide.lower(scanned), operator.dtypes)
+
+    leaves = start_from_init(operator.combine, leaves, inits, direction)
+    return _scan_in_runs(operator.combine, scan_totals, leaves, direction, _PLAIN_RUN)
+
+
+def _scan_lifted(
+    wide: WideRange, lifted: Element, direction: Direction, levels: int
+) -> list[Array]:
+    # Without the barrier, XLA computes the totals again in each fusion that reads them.
+    lifted = lax.optimization_barrier(lifted)
+    if levels == 0:
+        return _scan_by_doubling(wide.combine, lifted, direction)
+
+    def scan_totals(run: Sequence[Element]) -> Element:
+        return _scan_lifted(wide, functools.reduce(wide.combine, run), direction, levels - 1)
+
+    return _scan_in_runs(wide.combine, scan_totals, lifted, direction, _LIFTED_RUN)
+
+
+def _scan_in_runs(
+    combine: Combine,
+    scan_totals: Callable[[Sequence[Element]], Element],
+    leaves: Element,
+    direction: Direction,
+    run_length: int,
+) -> list[Array]:
+    """`scan_totals` gets the first element of every run, then the second, and so on.
+
+    It returns the scan's result at the end of each run.
+    """
+    axis, order = direction.axis, -1 if direction.reverse else 1
+    length = length_along(leaves, axis)
+    is_one_run = not is_symbolic(length) and length <= run_length
+    runs, run_length = (1, length) if is_one_run else (ceil_div(length, run_length), run_length)
+    padding = runs * run_length - length
+
+    def cut(x: Array) -> Sequence[Array]:
+        x = _pad_the_end(x, padding, direction)
+        x = x.reshape(*x.shape[:axis], runs, run_length, *x.shape[axis + 1 :])
+        return jnp.unstack(x, axis=axis + 1)[::order]
+
+    def as_runs(leaves: Element) -> list[Element]:
+        return list(zip(*map(cut, at_full_length(leaves, axis)), strict=True))
+
+    def join(*run: Array) -> Array:
+        x = lax.collapse(jnp.stack(run[::order], axis + 1), axis, axis + 2)
+        return _pad_the_end(x, -padding, direction)
+
+    run = as_runs(leaves)
+    if not is_one_run:
+        # The barrier makes XLA read the leaves again. It would otherwise store their slices.
+        ends, leaves = lax.optimization_barrier((scan_totals(run), leaves))
+        run, is_first_run = as_runs(leaves), first_position(ends, direction).flags
+        run[0] = where_flagged(is_first_run, run[0], combine(previous(ends, direction), run[0]))
+    return list(map(join, *itertools.accumulate(run, combine)))
+
+
+def _pad_the_end(x: Array, count: int, direction: Direction) -> Array:
+    """Adds zeros where the scan ends, so no result reads them. A negative count removes them."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[direction.axis] = (count, 0, 0) if direction.reverse else (0, count, 0)
+    return lax.pad(x, np.zeros((), x.dtype), widths)
+
+
+def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -> list[Array]:
+    """Hillis and Steele's scan. It does more work than a tree, but compiles just one step."""
+    axis, reverse, _ = direction
+    length = leaves[0].shape[axis]
+    positions = lax.broadcasted_iota(index_dtype(), (*[1] * axis, length), axis)
+    predecessors = length - 1 - positions if reverse else positions
+
+    def step(level: Array, later: list[Array]) -> list[Array]:
+        distance = 1 << level
+        earlier = [jnp.roll(x, -distance if reverse else distance, axis) for x in later]
+        return where_flagged(predecessors >= distance, combine(earlier, later), later)
+
+    # The trip count is the bit length of the last index. XLA folds that to a constant even for a
+    # symbolic length, since that is known by the time that it compiles.
+    last = length - 1
+    levels = 32 - lax.clz(jnp.int32(last)) if is_symbolic(last) else last.bit_length()
+    return lax.fori_loop(0, levels, step, list(leaves))
