@@ -63,13 +63,16 @@ class WideRange(NamedTuple):
             total = self._multiplied(total, self.lift(element), decay)
         return self._renormalised(total) if len(run) > 1 else total
 
-    def has_no_large_factor(self, plain: Sequence[Array]) -> Array:
-        """Whether the factor's magnitude is at most 1. If all are, plain floats will do.
+    def suits_plain_floats(self, plain: Sequence[Array]) -> Array:
+        """Whether the factor is at most 1 in magnitude, and any state is finite.
 
-        No product of such factors overflows. One that underflows has shrunk a state to far below
-        that state's own rounding error, and no later factor can bring it back.
+        If all of a row's elements are so, no product of factors overflows. One that underflows has
+        shrunk a state to far below that state's own rounding error, and nothing can bring it back.
         """
-        return functools.reduce(jnp.add, (x * x for x in plain[: self._width])) <= 1
+        factor, width = plain[: self._width], self._width
+        state = plain[width : 2 * width] if self.operator.is_recurrence else []
+        is_small = functools.reduce(jnp.add, (x * x for x in factor)) <= 1
+        return functools.reduce(jnp.logical_and, (lax.abs(x) < np.inf for x in state), is_small)
 
     def transposable_combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         """JAX's transpose takes the steps backwards, so a zero or a reset must also come last."""

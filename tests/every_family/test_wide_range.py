@@ -201,6 +201,13 @@ def test_a_state_outlives_decays_whose_product_underflows(build):
 
 
 @pytest.mark.slow
+@on_one_device
+def test_an_infinite_state_outlives_decays_whose_product_underflows(build):
+    decay, drive = np.full(300, 0.5, np.float32), np.float32([np.inf] + [1] * 299)
+    assert np.isposinf(build(jaxcompact.linear_recurrence, decay, drive)(decay, drive)).all()
+
+
+@pytest.mark.slow
 @everywhere
 def test_float64_has_its_own_range(build):
     x = np.tile([1e-300, 1e300, 1e300, 1e-300], 250)

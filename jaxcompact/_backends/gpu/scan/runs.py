@@ -89,13 +89,13 @@ class ProductRuns(Runs):
     def scan_whole_rows(
         self, scan: ScanHeld, elements: Sequence[Element], vote: Vote
     ) -> list[Element]:
-        """The threads vote, and take plain floats unless one of their factors is larger than 1."""
+        """The threads vote, and take plain floats if those suit all of their elements."""
 
         def branch(runs: Runs) -> Callable[[Sequence[Element]], list[list[Array]]]:
             return lambda elements: list(map(list, scan(runs, elements)))
 
-        are_small = map(self._lifting.has_no_large_factor, elements)
-        needs_exponents = vote(~functools.reduce(jnp.logical_and, are_small))
+        are_plain = map(self._lifting.suits_plain_floats, elements)
+        needs_exponents = vote(~functools.reduce(jnp.logical_and, are_plain))
         held = [list(map(spread, x)) for x in elements]
         return lax.cond(needs_exponents, branch(self), branch(Runs(self.combine)), held)
 

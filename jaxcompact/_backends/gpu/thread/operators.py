@@ -97,7 +97,7 @@ class Lifting(NamedTuple):
     total: Callable[[Sequence[Element]], Element]  # of a run of plain elements
     combine: Combine  # of two totals
     lower: Callable[[Element], Element]
-    has_no_large_factor: Callable[[Element], Array]  # of a plain element
+    suits_plain_floats: Callable[[Element], Array]  # of a plain element
 
 
 def with_wide_range(operator: Operator) -> Lifting:
@@ -115,7 +115,7 @@ def with_wide_range(operator: Operator) -> Lifting:
         lambda run: encoded(wide.total(list(map(plain, run)))),
         lambda left, right: encoded(wide.combine(lifted(left), lifted(right))),
         lambda total: encoded(wide.lower(lifted(total))),
-        lambda element: wide.has_no_large_factor(plain(element)),
+        lambda element: wide.suits_plain_floats(plain(element)),
     )
 
 
