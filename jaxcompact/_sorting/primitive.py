@@ -52,6 +52,7 @@ class Sort(Call):
     dtype: np.dtype  # of the indices
     is_stable: bool = True  # If not, a plan may leave equal keys in any order.
     payloads: Sequence[Array] = ()
+    flushes_subnormals: bool = True  # whether they count as 0, as they do in XLA's sort on a CPU
 
     @property
     def length(self) -> int:
@@ -87,6 +88,7 @@ def sort_with_payloads(
     axis: int,
     dtype: Any = None,
     is_stable: bool = True,
+    flushes_subnormals: bool = True,
 ) -> tuple[list[Array], Array]:
     """The sorted keys followed by the payloads, and their indices. Payloads are sharded as keys."""
     results = sort_p.apply(
@@ -97,14 +99,16 @@ def sort_with_payloads(
         wanted=tuple(range(len(keys) + 1)),
         dtype=np.dtype(dtype or index_dtype()),
         is_stable=is_stable,
+        flushes_subnormals=flushes_subnormals,
     )
     return [*results[: len(keys)], *results[len(keys) + 1 :]], results[len(keys)]
 
 
-def ordered_bits(keys: Array) -> Array:
+def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
     """Unsigned integers of 32 or 64 bits that sort as the keys do in `lax.sort`.
 
-    All NaNs come last there, and are equal. So is whatever XLA compares as 0.
+    All NaNs come last there, and are equal. So are both zeros, and with `flushes_subnormals`
+    whatever else XLA compares as 0.
     """
     bits = max(32, 8 * keys.dtype.itemsize)
     unsigned = np.dtype(f"uint{bits}").type
@@ -115,12 +119,17 @@ def ordered_bits(keys: Array) -> Array:
         return keys.astype(unsigned)
     if jnp.issubdtype(keys.dtype, jnp.signedinteger):
         return view(keys.astype(f"int{bits}"), unsigned) ^ sign
-    floats = keys.astype(f"float{bits}")
-    raw = view(floats, unsigned)
+    if keys.dtype == jnp.bfloat16:  # A cast might flush its subnormal numbers.
+        raw = view(keys, np.uint16).astype(unsigned) << unsigned(16)
+    else:
+        raw = view(keys.astype(f"float{bits}"), unsigned)
+    floats = view(raw, f"float{bits}")
+    # Only -0.0 is out of place. LLVM would turn a test for either zero's bits into `floats == 0`.
+    is_zero = floats == 0 if flushes_subnormals else raw == sign
     flipped = jnp.where(raw < sign, raw | sign, ~raw)
     # The one NaN of some 8-bit floats has its sign bit set, so XLA puts it first.
     nan = unsigned(0) if keys.dtype.name.endswith("fnuz") else ~unsigned(0)
-    return jnp.where(floats != floats, nan, jnp.where(floats == 0, sign, flipped))
+    return jnp.where(floats != floats, nan, jnp.where(is_zero, sign, flipped))
 
 
 def take_along(x: Array, indices: Array, axis: int) -> Array:
@@ -138,9 +147,18 @@ def take_along(x: Array, indices: Array, axis: int) -> Array:
 
 
 def _by_xla(call: Sort) -> list[Array]:
-    if call.payloads and len(call.keys) == 1 and (results := _as_pairs(call)):
+    has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in call.keys)
+    needs_bits = has_floats and not call.flushes_subnormals
+    if len(call.keys) == 1 and (call.payloads or needs_bits) and (results := _as_pairs(call)):
         return results
-    return call.gathering_payloads(_as_jnp_does)
+    return call.gathering_payloads(_by_bits if needs_bits else _as_jnp_does)
+
+
+def _by_bits(call: Sort) -> list[Array]:
+    """XLA's own comparison of floats may take a subnormal number for 0."""
+    count, bits = len(call.keys), [ordered_bits(x, call.flushes_subnormals) for x in call.keys]
+    (order,) = _as_jnp_does(dataclasses.replace(call, keys=bits, wanted=(count,)))
+    return [take_along(call.keys[k], order, call.axis) if k < count else order for k in call.wanted]
 
 
 def _as_jnp_does(call: Sort) -> list[Array]:
@@ -165,7 +183,8 @@ def _as_pairs(call: Sort) -> list[Array] | None:
     if not fit_one_integer(moving):
         return None
     with jax.enable_x64(True):
-        order, packed = lax.sort((ordered_bits(keys), pack(moving)), axis, call.is_stable)
+        pairs = ordered_bits(keys, call.flushes_subnormals), pack(moving)
+        order, packed = lax.sort(pairs, axis, call.is_stable)
         results = unpack(packed, [x.dtype for x in moving])
         if 0 in call.wanted and not packs_keys:
             results.insert(0, _integers_from(order, keys.dtype))

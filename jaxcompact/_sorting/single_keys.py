@@ -36,7 +36,7 @@ def _sort(sort_rows: SortRows, keys: Sequence[Array], call: Sort) -> list[Array]
         results = sort_rows(wide, index_dtype if call.wants_indices else None, 0 in call.wanted)
         return [results[k].astype((keys[0].dtype, call.dtype)[k]) for k in call.wanted]
     # A stable sort by each word in turn, from the least significant one on, sorts by them all.
-    *others, last = _as_words(keys)
+    *others, last = _as_words([ordered_bits(x, call.flushes_subnormals) for x in keys])
     _, order = sort_rows(last, index_dtype, False)
     for word in reversed(others):
         _, step = sort_rows(take_along(word, order, -1), index_dtype, False)
@@ -56,10 +56,10 @@ def _widened(keys: Array) -> Array | None:
     return (is_true(keys) if keys.dtype == jnp.bool_ else keys).astype(np.int32)
 
 
-def _as_words(keys: Sequence[Array]) -> list[Array]:
+def _as_words(ordered: Sequence[Array]) -> list[Array]:
     """Two neighbouring keys of 32 bits share a word, and so one sort."""
     words: list[Array] = []
-    for bits in map(ordered_bits, keys):
+    for bits in ordered:
         if words and words[-1].dtype == bits.dtype == np.uint32:
             words[-1] = words[-1].astype(np.uint64) << np.uint64(32) | bits.astype(np.uint64)
         else:

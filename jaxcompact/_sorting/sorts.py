@@ -110,7 +110,9 @@ def sort_by(keys: Keys, values: Values, *,
 def sort_by(keys: Any, values: Any = None, *, descending: bool | Sequence[bool] = False) -> Any:
     """Sorts the rows of `values` by `keys`, and returns both. Equal keys keep their order.
 
-    Each key is ordered as in `argsort`. Values are copied bit for bit, and gradients reach them.
+    Each key is ordered as in `argsort`, except that a subnormal number never counts as 0. So keys
+    are equal just where `run_lengths` finds them so. Values are copied bit for bit, and gradients
+    reach them.
 
     Args:
         keys: a 1-D array, or a tuple or list of them with the most significant first.
@@ -266,7 +268,7 @@ def _at_full_width(keys: Any) -> Any:
 
 @jax.jit
 def _in_halves(keys: Array) -> tuple[Array, Array]:
-    bits = ordered_bits(keys)
+    bits = ordered_bits(keys, flushes_subnormals=False)
     return (bits >> np.uint64(32)).astype(np.uint32), bits.astype(np.uint32)
 
 
@@ -277,10 +279,11 @@ def _sort_by(
     compared: list[Array] = []
     for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
         parts = stand_in or ([x.real, x.imag] if x.dtype.kind == "c" else [x])
-        compared += [~ordered_bits(part) for part in parts] if is_descending else parts
+        inverted = (~ordered_bits(part, flushes_subnormals=False) for part in parts)
+        compared += inverted if is_descending else parts
     others = [x for x in (*keys, *rows) if not any(x is key for key in compared)]
     payloads = [x for x in others if _can_be_payload(x, compared)]
-    in_order, indices = sort_with_payloads(compared, payloads, 0)
+    in_order, indices = sort_with_payloads(compared, payloads, 0, flushes_subnormals=False)
     moved = {id(x): y for x, y in zip([*compared, *payloads], in_order, strict=True)}
 
     def permuted(x: Array) -> Array:

@@ -37,9 +37,10 @@ def check(build, shape, dtype, axis=-1):
         run, index = None, jax.dtypes.canonicalize_dtype(int)
         for x in varied_keys(shape, dtype):
             run = run or build(functools.partial(sorts, axis=axis), x)
-            found, order = run(x), order_of(x, axis).astype(index)
-            expected = np.take_along_axis(x, order, axis), order
-            assert_same_bits(found, expected * (len(found) // 2))
+            found = run(x)
+            orders = [order_of(x, axis, flushes).astype(index) for flushes in (True, False)]
+            expected = [y for order in orders for y in (np.take_along_axis(x, order, axis), order)]
+            assert_same_bits(found, tuple(expected[: len(found)]))
 
 
 @every_build
@@ -80,10 +81,28 @@ def test_several_keys_in_either_direction(build, length):
     rows = random_bits((length, 3), np.float32)
     sort_by = functools.partial(jaxcompact.sort_by, descending=(False, True, False))
     # Ranks can be negated, even those of NaNs.
-    ranks = [np.unique(comparable(x), return_inverse=True)[1] for x in keys]
+    ranks = [np.unique(comparable(x, False), return_inverse=True)[1] for x in keys]
     order = np.lexsort([ranks[2], -ranks[1], ranks[0]])
     found = build(sort_by, keys, rows)(keys, rows)
     assert_same_bits(found, ([x[order] for x in keys], rows[order]))
+
+
+@pytest.mark.parametrize("length", quick_first([5, 3001], [5]))
+@pytest.mark.parametrize("dtype", quick_first(["float32", "bfloat16", "float64"], ["float32"]))
+def test_sort_by_orders_subnormal_numbers_by_their_value(build, dtype, length):
+    ranks = np.resize([0, 1, 0, -2, 1, 3, -1], length)
+    keys = (ranks * float(jnp.finfo(dtype).smallest_subnormal)).astype(jnp.dtype(dtype))
+
+    def each_way(keys, ranks):
+        rising, falling = (jaxcompact.sort_by(keys, ranks, descending=d)[1] for d in (False, True))
+        by_two = jaxcompact.sort_by((keys, -ranks), ranks)[1]
+        runs = jaxcompact.run_lengths(jaxcompact.sort_by(keys)[0], size=9)
+        return rising, falling[::-1], by_two, runs.count
+
+    with jax.enable_x64(dtype == "float64"):
+        *found, count = build(each_way, keys, np.int32(ranks))(keys, np.int32(ranks))
+    assert_same(found, [np.int32(np.sort(ranks))] * 3)
+    assert count == len(set(ranks))
 
 
 PAYLOADS = {
@@ -101,7 +120,10 @@ def test_payloads_keep_their_bits(build, name):
     keys = next(varied_keys((3001,), PAYLOADS[name][0]))
     values = [random_bits(keys.shape, dtype) for dtype in PAYLOADS[name][1:]]
     with jax.enable_x64("64" in name):
-        found, order = build(jaxcompact.sort_by, keys, values)(keys, values), order_of(keys, 0)
+        found, order = (
+            build(jaxcompact.sort_by, keys, values)(keys, values),
+            order_of(keys, 0, False),
+        )
     assert_same_bits(found, (keys[order], [x[order] for x in values]))
 
 

@@ -43,6 +43,13 @@ def test_numpys_keys_are_compared_at_their_full_width():
     assert_same(jaxcompact.sort_by(times, np.arange(3), descending=True)[1], np.int32([0, 2, 1]))
 
 
+@pytest.mark.parametrize("tiny", [np.float32(1e-40), 1e-310, np.complex64(1e-40j)], ids=repr)
+def test_subnormal_keys_from_numpy_keep_their_order(tiny):
+    keys, order = np.array([0, tiny, 0, -tiny, 0], type(tiny)), np.int32([3, 0, 2, 4, 1])
+    sort_values = lambda values: jaxcompact.sort_by(keys, values)[1]
+    assert_same([run(np.arange(5)) for run in (sort_values, jax.jit(sort_values))], [order] * 2)
+
+
 @pytest.mark.parametrize("size, totals", [(5, [5, 2, 3, -7, -7]), (2, [5, 2]), (0, [])])
 def test_runs_have_the_offsets_for_a_reduction(size, totals):
     @jax.jit

@@ -21,14 +21,14 @@ def varied_keys(shape, dtype, seed=0):
         yield rng.choice(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), shape)
 
 
-def comparable(keys):
-    """Numbers that NumPy orders as XLA does the keys, for which a subnormal float32 is zero."""
+def comparable(keys, flushes_subnormals=True):
+    """Numbers that NumPy orders as the keys sort. For XLA, a subnormal float32 is zero."""
     if not jnp.issubdtype(keys.dtype, jnp.floating):
         return keys if keys.dtype.kind in "iub" else keys.astype(np.int32)
     with np.errstate(invalid="ignore"):
         wide = keys.astype(np.float64 if keys.dtype == np.float64 else np.float32)
-    return np.where(abs(wide) < np.finfo(wide.dtype).tiny, 0, wide)
+    return np.where(abs(wide) < np.finfo(wide.dtype).tiny, 0, wide) if flushes_subnormals else wide
 
 
-def order_of(keys, axis=-1):
-    return np.argsort(comparable(keys), axis, stable=True)
+def order_of(keys, axis=-1, flushes_subnormals=True):
+    return np.argsort(comparable(keys, flushes_subnormals), axis, stable=True)

@@ -38,15 +38,20 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
         return NextIsBest("XLA's sort of these integers is as fast")
     if call.length < _LEAST_MAPPED_ROW:
         return NextIsBest("XLA's sort of a few keys is as fast")
-    run = functools.partial(by_single_keys, functools.partial(_sort_rows, by_digits))
+    sort_rows = functools.partial(_sort_rows, by_digits, call.flushes_subnormals)
+    run = functools.partial(by_single_keys, sort_rows)
     needs_order = is_ordered_by_index or first.dtype.itemsize < 4
     return Plan(run, "radix sort" if by_digits and needs_order else "XLA's sort, on integers")
 
 
 def _sort_rows(
-    by_digits: bool, keys: Array, index_dtype: np.dtype | None, stores_keys: bool
+    by_digits: bool,
+    flushes_subnormals: bool,
+    keys: Array,
+    index_dtype: np.dtype | None,
+    stores_keys: bool,
 ) -> tuple[Any, Any]:
-    bits = ordered_bits(keys)
+    bits = ordered_bits(keys, flushes_subnormals)
     if index_dtype is None:
         # Only the indices tell apart the zeros, or the NaNs, that the integers have made equal.
         is_exact = (view(_as_floats(bits, keys.dtype), bits.dtype) == view(keys, bits.dtype)).all()

@@ -167,6 +167,7 @@ class SortGrid(NamedTuple, Generic[Number]):
     buckets: Number  # a power of two
     oversampling: Number  # the keys in a row's sample, for each bucket
     offset_bytes: Number
+    least_nonzero: Any = 1  # the bits of the least positive float that doesn't count as 0
 
 
 class SortBuffers(NamedTuple):

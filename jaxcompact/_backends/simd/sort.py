@@ -27,17 +27,25 @@ from jaxcompact._grouping.group_by import Group, buckets_of, from_order
 from jaxcompact._sorting.primitive import Sort
 from jaxcompact._sorting.single_keys import by_single_keys
 
+_LONGEST_ROW = 1 << 32  # A key of 32 bits shares an integer of 64 with its index.
+_TOO_LONG = Refusal("the vector kernels hold a key's index in 32 bits")
+
 
 def plan_sort(call: Sort, tuning: SimdTuning) -> Plan[Sort] | Refusal:
     if call.length == 1 or call.keys[0].size <= tuning.few_sorted_keys:
         return TOO_SMALL
-    return Plan(functools.partial(by_single_keys, functools.partial(sort_rows, tuning)), "kernel")
+    if call.length > _LONGEST_ROW:
+        return _TOO_LONG
+    by_kernel = functools.partial(sort_rows, tuning, flushes_subnormals=call.flushes_subnormals)
+    return Plan(functools.partial(by_single_keys, by_kernel), "kernel")
 
 
 def plan_group(call: Group, tuning: SimdTuning) -> Plan[Group] | Refusal:
     length, needs_order = call.keys.shape[-1], {"indices", "positions"}.intersection(call.wanted)
     if call.is_partition or not needs_order or call.keys.size <= tuning.few_sorted_keys:
         return TOO_SMALL
+    if length > _LONGEST_ROW:
+        return _TOO_LONG
     if call.num_groups < min(tuning.least_sorted_groups, length):
         return NextIsBest("one counting sort is faster while its counts fit the cache")
 
@@ -51,12 +59,18 @@ def plan_group(call: Group, tuning: SimdTuning) -> Plan[Group] | Refusal:
 
 
 def sort_rows(
-    tuning: SimdTuning, keys: Array, index_dtype: np.dtype | None, stores_keys: bool
+    tuning: SimdTuning,
+    keys: Array,
+    index_dtype: np.dtype | None,
+    stores_keys: bool,
+    flushes_subnormals: bool = True,
 ) -> tuple[Any, Any]:
     rows, length = keys.shape
     row_lanes = next((lanes for lanes in SHORT_ROW_LANES if length <= lanes), None)
     kernel = SortPass(SortStep.ROWS, keys.dtype, index_dtype, stores_keys, row_lanes)
     grid = _choose_grid(kernel, rows, length, tuning)
+    if keys.dtype.kind == "f" and flushes_subnormals:
+        grid = grid._replace(least_nonzero=1 << np.finfo(keys.dtype).nmant)  # the least normal one
     parts, word = kernel.words.parts, kernel.words.dtype
     types: dict[str, Any] = {
         "sorted_keys": (keys.shape, keys.dtype),

@@ -238,14 +238,13 @@ class SortKernel:
         return [ordered, indices]
 
     def _ordered(self, keys: Numbers) -> Numbers:
-        """Signed integers that sort as XLA sorts the keys, for which a subnormal number is 0."""
+        """Signed integers in the keys' order. All zeros get one value, and so do all NaNs."""
         limits, dtype = np.iinfo(self._key_bits), self._kernel.key_dtype
         if dtype.kind != "f":
             return keys ^ limits.min if dtype.kind == "u" else keys
         size = keys & limits.max
-        signed = (size < self._bits_of(np.finfo(dtype).tiny)).where(
-            0, (keys < 0).where(-size, size)
-        )
+        is_zero = size < splat(self._grid.least_nonzero, self._key_bits, keys.lanes)
+        signed = is_zero.where(0, (keys < 0).where(-size, size))
         return (size > self._bits_of(np.inf)).where(self._bits_of(np.nan), signed)
 
     def _as_key(self, ordered: Numbers) -> Numbers:
