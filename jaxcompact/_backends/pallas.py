@@ -26,6 +26,7 @@ from jaxcompact._core.jax_compat import (
     dotted,
     get_default_device,
     has_untested_pallas,
+    holds_arrays,
     in_fresh_thread,
     started_platforms,
     under_compile_time_eval,
@@ -95,14 +96,9 @@ def device_to_check(platform: str) -> Any | None:
     """None if there is none, or if other processes could come to another verdict than this one."""
     if platform not in started_platforms() or jax.process_count(platform) > 1:
         return None
-    # JAX doesn't tell a lowering rule its devices. The call's arrays are on them, though, and a
-    # device on which this process has nothing may be someone else's.
+    # JAX doesn't tell a lowering rule its devices. The call's arrays are on them, though.
     devices, default = jax.local_devices(backend=platform), get_default_device()
-    return max(devices, key=lambda device: (_holds_arrays(device), device == default))
-
-
-def _holds_arrays(device: Any) -> bool:
-    return bool((device.memory_stats() or {}).get("bytes_in_use"))
+    return max(devices, key=lambda device: (holds_arrays(device), device == default))
 
 
 def why_kernels_fail(backend_type: type) -> Refusal | None:

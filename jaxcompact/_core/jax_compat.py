@@ -5,12 +5,13 @@ Only Pallas is imported elsewhere, since a change in it must not break `import j
 
 import concurrent.futures
 import contextlib
+import contextvars
 import dataclasses
 import importlib
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -70,6 +71,11 @@ def get_default_device() -> Any:
 def started_platforms() -> list[str]:
     """The platforms of which this process has devices, such as "cuda"."""
     return list(backend.backends())
+
+
+def holds_arrays(device: Any) -> bool:
+    """A device on which this process has nothing may be someone else's. A CPU keeps no count."""
+    return bool((device.memory_stats() or {}).get("bytes_in_use"))
 
 
 def under_compile_time_eval() -> bool:
@@ -255,5 +261,31 @@ def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
             outcome.set_exception(error)
 
     # An executor refuses work once the main thread has ended, though other threads may go on.
-    threading.Thread(target=run).start()
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # Python 3.12.1 then refuses a thread too, as does a system at its limit.
+        with _settings_of_a_fresh_thread():
+            contextvars.Context().run(run)
     return outcome.result()
+
+
+@contextlib.contextmanager
+def _settings_of_a_fresh_thread() -> Iterator[None]:
+    """Gives each of JAX's settings its global value. The trace and the mesh are settings too.
+
+    Only the transfer guard stays, since jaxlib keeps a copy of that setting.
+    """
+    with contextlib.ExitStack() as stack:
+        for setting in _every_setting():
+            stack.callback(setting.set_local, setting.swap_local(setting.get_global()))
+        yield
+
+
+def _every_setting() -> list[Any]:
+    """JAX has no list of them all, but each is a variable of one of its modules, or of ours."""
+    packages = "jax", __name__.partition(".")[0]
+    modules = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] in packages]
+    variables = [x for module in modules for x in list(getattr(module, "__dict__", {}).values())]
+    # `jax.make_user_context` wraps its setting.
+    unwrapped = (x._obj if type(x).__name__ == "UserConfig" else x for x in variables)
+    return [x for x in unwrapped if hasattr(type(x), "swap_local")]

@@ -1,7 +1,7 @@
 """Loads llvmlite and builds kernels, when a call first needs them.
 
-That work runs in a thread of its own. Python raises KeyboardInterrupt only in the main thread, so
-Ctrl-C ends the wait at once, and never leaves an import or LLVM half done.
+That work runs in a thread of its own, if one can be started. Python raises KeyboardInterrupt only
+in the main thread, so Ctrl-C ends the wait at once, and never leaves an import or LLVM half done.
 """
 
 import functools
