@@ -1,18 +1,21 @@
 """Looks at what computes an operand, in the StableHLO that JAX has emitted so far.
 
 XLA fuses a producer into its own operations, but not into a kernel or a loop. So a plan depends on
-whether the operand is in memory anyway, and in which order. The answers affect only speed.
+whether the operand is in memory anyway, and in which order. The answers affect only speed, so
+each question has a safe answer for the case that JAX's bindings change and the walk fails.
 """
 
 import collections
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 
 from jaxcompact._core.jax_compat import INLINE_WHILE_TRACING, mlir
+
+Question = TypeVar("Question", bound=Callable[..., Any])
 
 # XLA stores the results of these, and the arguments of the regions of these.
 _STORING = frozenset(
@@ -31,18 +34,33 @@ _MOST_VISITS = 200  # so that a long program isn't walked once for each of its s
 inlined_jit = functools.partial(jax.jit, inline=INLINE_WHILE_TRACING)
 
 
+def _on_any_error(safe_answer: Any) -> Callable[[Question], Question]:
+    def guard(question: Question) -> Question:
+        @functools.wraps(question)
+        def ask(*args: Any) -> Any:
+            try:
+                return question(*args)
+            except Exception:
+                return safe_answer
+
+        return cast(Question, ask)
+
+    return guard
+
+
 class Producer(NamedTuple):
     """A value, and the calls that were entered to reach it, innermost last."""
 
     value: Any
-    functions: Any  # the module's symbol table
+    module: Any  # JAX's context for the module, which has its functions
     calls: tuple[Any, ...] = ()
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext, value: Any) -> "Producer":
-        return cls(value, ctx.module_context.symbol_table)
+        return cls(value, ctx.module_context)
 
     @property
+    @_on_any_error(False)
     def is_stored(self) -> bool:
         """False if it may be computed, as an argument of an inner jit or a shard_map may."""
         source, operation = self._resolved()
@@ -55,6 +73,7 @@ class Producer(NamedTuple):
         return operation.name in _STORING
 
     @property
+    @_on_any_error(0)
     def merged_axes(self) -> int:
         """How many axes fewer it has than the array that it is a reshape of."""
         source, operation = self._resolved()
@@ -63,6 +82,7 @@ class Producer(NamedTuple):
         return len(_shape_of(operation.operands[0])) - len(_shape_of(source.value))
 
     @property
+    @_on_any_error(False)
     def is_top_k(self) -> bool:
         source, operation = self._resolved()
         if operation is not None and operation.name in _SAME_BYTES | {"stablehlo.transpose"}:
@@ -97,17 +117,19 @@ class Producer(NamedTuple):
             operation = value.owner.operation
             if operation.name != "func.call":
                 return self, operation
-            (body,) = self.functions[operation.attributes["callee"].value].regions[0].blocks
+            callee = self.module.symbol_table[operation.attributes["callee"].value]
+            (body,) = callee.regions[0].blocks
             *_, returns = body.operations
             inner = returns.operands[mlir.ir.OpResult(value).result_number]
-            return Producer(inner, self.functions, (*self.calls, operation))._resolved()
+            return Producer(inner, self.module, (*self.calls, operation))._resolved()
         owner, number = value.owner.owner.operation, mlir.ir.BlockArgument(value).arg_number
         if owner.name == "func.func" and self.calls:
             *outer, call = self.calls
-            return Producer(call.operands[number], self.functions, tuple(outer))._resolved()
+            return Producer(call.operands[number], self.module, tuple(outer))._resolved()
         return self, None
 
 
+@_on_any_error(None)
 def memory_order(producers: Sequence[Producer]) -> tuple[int, ...] | None:
     """The order of the axes in most of the arrays behind these, if that is not their own order."""
     votes = collections.Counter(order for producer in producers for order in producer.orders())

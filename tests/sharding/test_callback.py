@@ -1,6 +1,7 @@
 """XLA calls back while it compiles for an auto mesh. Caches, options and exports still work."""
 
 import concurrent.futures
+import contextlib
 import functools
 import gc
 
@@ -176,3 +177,27 @@ def test_the_portable_path_serves_if_the_probe_fails(probing, monkeypatch, broke
         assert backends_of(new_sums(), sharded()) == {"portable"}
     assert "auto mesh" in misses_of(new_sums(), sharded())
     assert_same(new_sums()(sharded()), SUMS)
+
+
+def mix_up_callbacks(monkeypatch, choose):
+    """`choose(own job, the jobs lowered so far)` gives the one whose code a callback emits."""
+    jobs, rule, on_one_device = [], callback._rule, callback._on_one_device
+    monkeypatch.setattr(callback, "_rule", lambda job: jobs.append(job) or rule(job))
+    mixed_up = lambda job, *args: on_one_device(choose(job, jobs), *args)
+    monkeypatch.setattr(callback, "_on_one_device", mixed_up)
+
+
+def test_the_probe_finds_callbacks_that_are_swapped(probing, monkeypatch):
+    another = lambda own, jobs: next((job for job in jobs if job.name != own.name), own)
+    mix_up_callbacks(monkeypatch, another)
+    with pytest.warns(RuntimeWarning, match="wrong values"):
+        assert_same(new_sums()(sharded()), SUMS)
+
+
+@pytest.mark.parametrize("is_mixed_up", [False, True])
+def test_where_the_probe_cannot_run_it_reads_the_program(probing, monkeypatch, is_mixed_up):
+    mix_up_callbacks(monkeypatch, lambda own, jobs: jobs[0] if is_mixed_up else own)
+    monkeypatch.setattr(probe, "_is_in_use", lambda _: False)
+    monkeypatch.delattr(jax.stages.Compiled, "__call__")
+    with pytest.warns(RuntimeWarning, match="lacks") if is_mixed_up else contextlib.nullcontext():
+        assert bool(probe.why_xla_cannot_call_back(jax.devices("cpu"), True)) == is_mixed_up

@@ -1,4 +1,4 @@
-"""Checks that XLA calls back, on a JAX or a runtime where that has not been tested."""
+"""Checks that XLA calls the right callbacks, on a JAX or a runtime where that is untested."""
 
 import functools
 import warnings
@@ -10,8 +10,10 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxcompact._core.auto_mesh.callback import SplitCall, run_job
+from jaxcompact._core.auto_mesh.fingerprint import fingerprint
 from jaxcompact._core.jax_compat import (
     ShapedArray,
+    holds_arrays,
     in_fresh_thread,
     is_newer_than_tested,
     under_compile_time_eval,
@@ -20,7 +22,8 @@ from jaxcompact._core.jax_compat import (
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
-_ROW = 7919  # any length that the compiled program would not otherwise mention
+# Any numbers that the compiled program would not otherwise mention.
+_ROW, _TERMS = 7919, (15_485_863, 32_452_843)
 
 
 def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Refusal | None:
@@ -41,9 +44,8 @@ def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Re
 
 @functools.cache
 def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
-    own = tuple(devices[0].client.local_devices())
     try:
-        in_fresh_thread(functools.partial(_compile_a_job, own if len(own) > 1 else devices))
+        in_fresh_thread(functools.partial(_check_two_jobs, devices))
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         reason = f"XLA could not partition a kernel over an auto mesh ({cause})"
@@ -53,20 +55,43 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
     return None
 
 
-def _compile_a_job(devices: tuple[Any, ...]) -> None:
-    """It only compiles, so it waits for no other process."""
-    whole = ShapedArray((len(devices), _ROW), np.float32)
-    job = SplitCall(
-        name="probe",
+def _is_in_use(device: Any) -> bool:
+    """A first array on an idle GPU would reserve most of its memory."""
+    return device.platform == "cpu" or holds_arrays(device)
+
+
+def _check_two_jobs(devices: tuple[Any, ...]) -> None:
+    """Runs them on this process's own devices, or only compiles, so it waits for no other process.
+
+    The jobs differ only in their code, so a mix-up of their callbacks would raise no error.
+    """
+    own = tuple(devices[0].client.local_devices())
+    in_use = tuple(filter(_is_in_use, own))
+    devices = next((group for group in (in_use, own) if len(group) > 1), devices)
+    rows = np.arange(len(devices) * _ROW, dtype=np.int32).reshape(-1, _ROW)
+    jobs = [_job_that_adds(term, ShapedArray(rows.shape, rows.dtype), devices) for term in _TERMS]
+    sharding = NamedSharding(Mesh(devices, ("rows",)), PartitionSpec("rows"))
+    both = jax.jit(lambda x: [run_job(job, x)[0] for job in jobs])
+    program = both.lower(jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=sharding)).compile()
+    text = str(program.as_text())
+    if f"s32[1,{_ROW}]" not in text or f"s32[{len(devices)},{_ROW}]" in text:
+        raise RuntimeError("a sharded batch did not stay on its devices")
+    if not all(str(term) in text for term in _TERMS):
+        raise RuntimeError("the program lacks the code of one call")
+    if devices == in_use:
+        with jax.transfer_guard("allow"):
+            found = jax.device_get(program(jax.device_put(rows, sharding)))
+        if not np.array_equal(found, [rows + term for term in _TERMS]):
+            raise RuntimeError("two calls in one program gave wrong values")
+
+
+def _job_that_adds(term: int, whole: ShapedArray, devices: tuple[Any, ...]) -> SplitCall:
+    return SplitCall(
+        name=fingerprint("probe", term, whole),
         types=[whole] * 2,
         labels=[("rows", None)] * 2,
         devices=devices,
         knows_its_devices=True,
-        run=lambda _shard, operands, _types: [-operands[0]],
+        run=lambda _shard, operands, _types: [operands[0] + term],
         can_exchange=lambda _shards: False,
     )
-    sharding = NamedSharding(Mesh(devices, ("rows",)), PartitionSpec("rows"))
-    rows = jax.ShapeDtypeStruct(whole.shape, whole.dtype, sharding=sharding)
-    text = jax.jit(functools.partial(run_job, job)).lower(rows).compile().as_text()
-    if f"f32[1,{_ROW}]" not in str(text) or f"f32[{len(devices)},{_ROW}]" in str(text):
-        raise RuntimeError("a sharded batch did not stay on its devices")

@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from jaxcompact._core import producers
 from jaxcompact._explain import choices_of
 from tests.support.choices import last_path
 from tests.support.cpu_executables import compile_on_cpu
@@ -130,3 +131,15 @@ def test_three_axes_are_put_back_in_their_order():
     scan = lambda x: jaxcompact.cumsum(x.transpose(2, 0, 1) + 1, axis=1, exclusive=True)
     moved = x.transpose(2, 0, 1) + 1
     assert_same(jax.jit(scan)(x), moved.cumsum(1, np.int32) - moved)
+
+
+@pytest.mark.parametrize("backend", quick_first(["auto", "xla"], ["auto"]))
+def test_a_change_in_jaxs_bindings_costs_only_speed(monkeypatch, backend):
+    def program(mask, x):
+        return keep(mask, x), jaxcompact.cummax(x.reshape(100, 200).T, axis=1)
+
+    monkeypatch.setattr(producers, "mlir", None)
+    with jaxcompact.options(backend=backend):
+        found = jax.jit(program)(MASK, X)
+        assert last_path(lambda *args: keep(*args), MASK, X) != ("simd", MOVED)
+    assert_same(found, (compacted(MASK, X, 9000, 0), X.reshape(100, 200).T))
