@@ -1,5 +1,6 @@
 """Checks a scan's arguments: the function, the pytree that it combines, `init` and `resets`."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,23 @@ from jaxcompact._core.fills import check_fill, check_leaves, per_leaf
 from jaxcompact._core.types import is_key, is_true
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import one_position
+
+# For the name of a reduction or a scan, the operator that it applies.
+_OPERATORS = {
+    name: operator
+    for operator, names in {
+        "jnp.add": "sum cumsum cumulative_sum",
+        "jnp.multiply": "prod cumprod cumulative_prod",
+        "jnp.maximum": "max amax cummax",
+        "jnp.minimum": "min amin cummin",
+        "jnp.fmax": "nanmax",
+        "jnp.fmin": "nanmin",
+        "jnp.logical_or": "any",
+        "jnp.logical_and": "all",
+        "jnp.logaddexp": "logsumexp cumlogsumexp",
+    }.items()
+    for name in names.split()
+}
 
 
 class Combinable(NamedTuple):
@@ -84,8 +102,7 @@ class Combinable(NamedTuple):
 def check_elements(
     name: str, argument: str, fn: Any, elems: Any, axis: Any, init: Any
 ) -> Combinable:
-    if not callable(fn):
-        raise TypeError(f"{name}: fn must be callable, got {type(fn).__name__}")
+    _check_function(name, fn)
     labelled, tree = check_leaves(name, argument, elems)
     if not labelled:
         raise ValueError(f"{name}: {argument} must hold at least one array")
@@ -104,6 +121,30 @@ def check_elements(
             )
     elements = Combinable(name, argument, fn, tree, labelled, axis)
     return elements if init is None else _counting_booleans(elements, init)
+
+
+def _check_function(name: str, fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(f"{name}: fn must be callable, got {type(fn).__name__}")
+    if _takes_a_whole_array(fn):
+        operator = _OPERATORS.get(fn.__name__, "a function such as jnp.add or jnp.maximum")
+        raise TypeError(
+            f"{name}: fn must combine two elements, but {fn.__name__} works along an axis of one "
+            f"array. Pass {operator} instead."
+        )
+
+
+def _takes_a_whole_array(fn: Any) -> bool:
+    """Whether it is a library's reduction or scan. Names can't tell: `lax.max` takes two arrays."""
+    library = str(getattr(fn, "__module__", "")).partition(".")[0]
+    if library not in ("builtins", "jax", "jaxcompact", "numpy") or not hasattr(fn, "__name__"):
+        return False
+    if library == "builtins":
+        return fn.__name__ in _OPERATORS
+    try:
+        return list(inspect.signature(fn).parameters)[1:2] == ["axis"]
+    except ValueError:  # A compiled function may have no signature.
+        return False
 
 
 def _counting_booleans(elements: Combinable, init: Any) -> Combinable:

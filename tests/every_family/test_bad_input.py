@@ -81,3 +81,30 @@ def test_findall_in_neither_form(args):
 def test_a_predicate_in_place_of_a_mask(fn):
     with pytest.raises(TypeError, match=r"got a function.*findall\(predicate, x\)"):
         fn(jnp.isnan, jnp.ones(3))
+
+
+REDUCTIONS = [
+    *[(fn, "jnp.add") for fn in (jnp.sum, np.sum, sum, jnp.cumsum, jaxcompact.cumulative_sum)],
+    *[(fn, "jnp.maximum") for fn in (jnp.max, jnp.amax, max, jax.lax.cummax)],
+    *[(fn, "jnp.minimum") for fn in (jnp.min, min, jaxcompact.cummin)],
+    (jnp.prod, "jnp.multiply"),
+    (jnp.any, "jnp.logical_or"),
+    (jnp.all, "jnp.logical_and"),
+    (jnp.nanmax, "jnp.fmax"),
+    (jax.nn.logsumexp, "jnp.logaddexp"),
+    (jnp.mean, "a function such as jnp.add"),
+]
+
+
+@pytest.mark.parametrize("reduction, advised", REDUCTIONS)
+def test_a_reduction_in_place_of_an_operator(reduction, advised):
+    message = f"fn must combine two elements, but {reduction.__name__} .*Pass {advised}"
+    with pytest.raises(TypeError, match=f"segment_reduce: {message}"):
+        jaxcompact.segment_reduce(reduction, np.ones(3), np.int32([0, 3]), init=0)
+    with pytest.raises(TypeError, match=f"associative_scan: {message}"):
+        jaxcompact.associative_scan(reduction, np.ones(3))
+
+
+@pytest.mark.parametrize("fn", [jax.lax.max, lambda a, axis: jnp.maximum(a, axis)])
+def test_an_operator_that_only_looks_like_a_reduction(fn):
+    assert jaxcompact.associative_scan(fn, np.int32([2, 1, 3])).tolist() == [2, 2, 3]
