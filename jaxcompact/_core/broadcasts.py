@@ -65,7 +65,7 @@ def batched_like(indices: Array, x: Array) -> Array:
     """
     if not mesh_of([jax.typeof(indices)]).explicit_axes:
         return x
-    return choose(indices.ravel()[:1].any(), x, x)
+    return choose(indices.any(), x, x)
 
 
 def with_rank(x: Array, ndim: int) -> Array:

@@ -68,13 +68,13 @@ def check_fill(
     argument: str,
     label: str,
     fill: Any,
-    leaf: Array,
+    leaf: Array | np.ndarray,
     row: tuple[int, ...],
     cast: bool = False,
 ) -> Array | None:
     """The fill for rows of shape `row`, or None for zeros.
 
-    Unless `cast` is true, the leaf's dtype must be able to hold the fill.
+    The leaf's dtype must be able to hold the fill. With `cast`, only an integer's bits must fit.
     """
     if fill is None or (type(fill) in (int, bool) and fill == 0):
         return None
@@ -93,16 +93,16 @@ def check_fill(
         fits = False
     elif on_host:
         converted = _convert(fill, dtype)
-        # Like jnp, refuse to cast an integer that overflows even the default integer dtype.
-        castable = cast and (fill.dtype != np.int64 or _holds(fill, fill.astype(index_dtype())))
-        if castable or _holds(fill, converted):
+        if (cast and _is_castable(fill, dtype)) or _holds(fill, converted):
             return jax.device_put(converted)  # An explicit transfer, for jax.transfer_guard.
         fits = False
     else:
         fits = cast or _kind(fill.dtype) <= _kind(dtype)
     if not fits:
         got = fill.tolist() if on_host else f"an array of {fill.dtype}"
-        advice = f"Give each leaf its own {argument} with a pytree."
+        advice = "Pass one that fits, or widen the data with astype."
+        if "[" in label or "." in label:  # The label has a path, so the data is a pytree.
+            advice = f"Give each leaf its own {argument} with a pytree."
         if has_wide_integers([leaf]):
             advice = "Keep 64 bits with jax.config.update('jax_enable_x64', True)."
         raise ValueError(f"{name}: {subject} must fit its dtype {dtype}, got {got}. {advice}")
@@ -132,6 +132,16 @@ def _convert(fill: np.ndarray, dtype: np.dtype) -> np.ndarray:
         fill = np.array([clip(x) for x in fill.flat], object).reshape(fill.shape)
     with np.errstate(all="ignore"):
         return fill.astype(dtype)
+
+
+def _is_castable(fill: np.ndarray, dtype: np.dtype) -> bool:
+    """An integer may change its sign, as -1 does in an unsigned dtype, but may not lose bits."""
+    if fill.dtype == np.int64 and not _holds(fill, fill.astype(index_dtype())):
+        return False  # jnp refuses an integer that overflows even the default integer dtype.
+    if not all(jnp.issubdtype(each, jnp.integer) for each in (fill.dtype, dtype)):
+        return True
+    values = 1 << jnp.iinfo(dtype).bits
+    return all(-values // 2 <= int(x) < values for x in fill.flat)
 
 
 def _holds(fill: np.ndarray, converted: np.ndarray) -> bool:

@@ -60,6 +60,7 @@ def repeat(
     if total is None and counts.ndim == 0 and is_known(counts):
         result = _repeat_evenly(a, _check_one_count(counts, a), axis)
     else:
+        check_indexable("repeat", f"a has {length} slices", length)
         result = _repeat(a, counts, axis, _total_of(counts, length) if total is None else total)
     return shard_results("repeat", result, sharding)
 

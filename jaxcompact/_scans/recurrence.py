@@ -23,6 +23,7 @@ from jaxcompact._core.checks import (
     computed_at_full_width,
     has_wide_integers,
 )
+from jaxcompact._core.fills import check_fill
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import at_least_float32, full_position, under_jit
 from jaxcompact._operators.directions import Direction, first_position
@@ -77,6 +78,8 @@ def linear_recurrence(
         raise TypeError(f"{_NAME}: a and b must hold numbers, got booleans. Use b.astype(float).")
     if jnp.issubdtype(dtype, jnp.integer):
         check_nothing_wraps(_NAME, list(zip(("a", "b", "init"), arrays, strict=False)))
+        if isinstance(init, int):  # It takes the dtype of the others, however narrow that is.
+            check_fill(_NAME, "init", "b", init, np.zeros((), dtype), ())
         if has_wide_integers(arrays) and not under_jit():
             again = lambda: linear_recurrence(a, b, axis, init=init, reverse=reverse, resets=resets)
             return computed_at_full_width(_NAME, again)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcompact._core.admit import admit
+from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.checks import (
     check_indexable,
     check_not_sharded,
@@ -23,7 +24,7 @@ from jaxcompact._core.exact import move_exactly, take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Values
-from jaxcompact._core.types import is_key, is_symbolic, varying_axes
+from jaxcompact._core.types import index_dtype, is_key, is_symbolic, varying_axes
 from jaxcompact._sorting.primitive import ordered_bits, sort_keys, sort_with_payloads, take_along
 
 Keys = TypeVar("Keys")
@@ -70,8 +71,8 @@ def argsort(
 ) -> Array:
     """The indices that sort `a`, like `jnp.argsort`.
 
-    The arguments are those of `sort`, and `dtype` is that of the indices. Equal elements keep their
-    order also when `descending`.
+    The arguments are those of `sort`, and `dtype` is that of the indices, which must hold them all.
+    Equal elements keep their order also when `descending`.
 
     Example:
         >>> print(jaxcompact.argsort(jnp.array([2, 9, 2]), descending=True))
@@ -96,7 +97,8 @@ def lexsort(
     """
     if (batch_size := operator.index(batch_size)) < 1:
         raise ValueError(f"lexsort: batch_size must be positive, got {batch_size}")
-    return _lexsort(jax.tree.map(admit_if_array, keys), axis, batch_size)
+    keys = jax.tree.map(admit_if_array, keys, is_leaf=_stands_for_an_array)
+    return _lexsort(keys, axis, batch_size)
 
 
 # fmt: off
@@ -141,7 +143,12 @@ def sort_by(keys: Any, values: Any = None, *, descending: bool | Sequence[bool] 
 
 def admit_if_array(x: Any) -> Any:
     """Anything else is left for jax.numpy to refuse."""
-    return admit(jnp.asarray(x) if hasattr(x, "__jax_array__") and not isinstance(x, Array) else x)
+    return admit(jnp.asarray(x) if _stands_for_an_array(x) else x)
+
+
+def _stands_for_an_array(x: Any) -> bool:
+    """Such an object may be a pytree too, whose leaves are then not the array."""
+    return hasattr(x, "__jax_array__") and not isinstance(x, Array)
 
 
 def is_served(keys: Any) -> bool:
@@ -174,7 +181,8 @@ def _argsort(
     }
     in_jnp = lambda a: jnp.argsort(a, axis, dtype=dtype, **keywords)
     usual = jax.eval_shape(in_jnp, a)  # It raises jnp's errors.
-    if not is_served(a) or not _can_index(usual.dtype, usual.shape[axis or 0]):
+    _check_holds_indices("argsort", usual.dtype, usual.shape[axis or 0])
+    if not is_served(a) or not jnp.issubdtype(usual.dtype, jnp.integer) or a.size == 0:
         return in_jnp(a)
     a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
     if not descending:
@@ -188,19 +196,47 @@ def _reversing(axis: int) -> Callable[[Array], Array]:
     return functools.partial(lax.rev, dimensions=[axis])
 
 
-def _can_index(dtype: np.dtype, length: int) -> bool:
+def _check_holds_indices(name: str, dtype: np.dtype, length: int) -> None:
+    if dtype == index_dtype():
+        return check_indexable(name, f"the sorted axis has {length} elements", length)
+    # A float holds every integer up to the one that needs a bit more than its significand has.
     is_integer = jnp.issubdtype(dtype, jnp.integer)
-    return is_integer and (is_symbolic(length) or 0 <= length - 1 <= jnp.iinfo(dtype).max)
+    most = jnp.iinfo(dtype).max if is_integer else 2 ** (jnp.finfo(dtype).nmant + 1)
+    if not is_symbolic(length) and length - 1 > most:
+        raise ValueError(
+            f"{name}: dtype {dtype} holds indices only up to {most}, but the sorted axis has "
+            f"{length} elements. Pass a wider dtype, or leave it out."
+        )
 
 
 @functools.partial(inlined_jit, static_argnums=(1, 2))
 def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
     is_stacked = isinstance(keys, Array) and keys.ndim > 0
     # Two keys show jnp's errors as well as a thousand, which an older JAX would trace one by one.
-    usual = jax.eval_shape(lambda: jnp.lexsort(keys[:2] if is_stacked else keys, axis))
-    if usual.ndim == 0 or not all(map(is_served, jax.tree.leaves(keys))):
+    shown = lambda shape: (min(shape[0], 2), *shape[1:]) if is_stacked else shape
+    # jnp refuses even a sharded batch, so it is shown no sharding.
+    unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shown(x.shape), x.dtype), keys)
+    usual = jax.eval_shape(functools.partial(jnp.lexsort, axis=axis), unsharded)
+    if usual.ndim == 0 or any(map(is_key, jax.tree.leaves(keys))):
         return jnp.lexsort(keys, axis)
-    return order_by(keys[::-1], axis % usual.ndim, usual.dtype, batch_size)
+    axis %= usual.ndim
+    _check_holds_indices("lexsort", usual.dtype, usual.shape[axis])
+    if is_stacked:
+        check_not_sharded("lexsort", "keys", keys, [0, axis + 1], "the first and the sorted axis")
+    else:
+        for k, x in enumerate(keys):
+            check_not_sharded("lexsort", f"keys[{k}]", x, [axis], "the sorted axis")
+    parts: Array | Sequence[Array] = keys[::-1]
+    if not is_stacked:
+        parts = broadcast_alike(*(part for x in parts for part in _real_parts(x)))
+    elif not is_served(keys):
+        parts = jnp.stack(_real_parts(keys[::-1]), 1).reshape(2 * len(keys), *usual.shape)
+    return order_by(parts, axis, usual.dtype, batch_size)
+
+
+def _real_parts(keys: Array) -> list[Array]:
+    """Complex numbers sort by their real parts, and then by their imaginary ones."""
+    return [keys.real, keys.imag] if keys.dtype.kind == "c" else [keys]
 
 
 def order_by(
@@ -223,6 +259,8 @@ def order_by(
 
 
 def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
+    as_array = lambda x: jnp.asarray(x) if _stands_for_an_array(x) else x
+    keys = jax.tree.map(as_array, keys, is_leaf=_stands_for_an_array)
     columns = keys if isinstance(keys, tuple | list) else [keys]
     if not columns or not all(hasattr(x, "shape") for x in columns):
         raise TypeError(
@@ -262,8 +300,7 @@ def _at_full_width(keys: Any) -> Any:
     if not is_too_wide(keys) or keys.dtype.kind in "iu":
         return None
     with jax.enable_x64(True):
-        parts = [keys.real, keys.imag] if keys.dtype.kind == "c" else [keys]
-        return [half for part in parts for half in _in_halves(part)]
+        return [half for part in _real_parts(keys) for half in _in_halves(part)]
 
 
 @jax.jit
@@ -278,7 +315,7 @@ def _sort_by(
 ) -> tuple[list[Array], list[Array]]:
     compared: list[Array] = []
     for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
-        parts = stand_in or ([x.real, x.imag] if x.dtype.kind == "c" else [x])
+        parts = stand_in or _real_parts(x)
         inverted = (~ordered_bits(part, flushes_subnormals=False) for part in parts)
         compared += inverted if is_descending else parts
     others = [x for x in (*keys, *rows) if not any(x is key for key in compared)]

@@ -19,17 +19,17 @@ from jaxcompact._compaction.selection import (
     row_bytes_of,
     scatter_selected,
 )
-from jaxcompact._core.admit import admit
 from jaxcompact._core.broadcasts import with_rank
-from jaxcompact._core.checks import check_static_count
+from jaxcompact._core.checks import check_indexable, check_static_count
 from jaxcompact._core.exact import move_exactly, take
+from jaxcompact._core.fills import check_fill
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import computing_known
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.types import is_symbolic, with_weak_type_of
+from jaxcompact._core.types import index_dtype, is_symbolic, with_weak_type_of
 from jaxcompact._scans.cumulative import cumsum
 from jaxcompact._sorting.primitive import sort_keys
-from jaxcompact._sorting.sorts import is_served, order_by
+from jaxcompact._sorting.sorts import admit_if_array, is_served, order_by
 
 _SIZE_HINT = "To make unique() compatible with jit and other transforms, pass a static size=."
 
@@ -74,9 +74,22 @@ def unique(
     if size is not None and not is_symbolic(size):
         size = core.concrete_or_error(operator.index, size, f"size is traced. {_SIZE_HINT}")
         check_static_count("unique", "size", size)
-    if not (isinstance(ar, Array | np.ndarray) and is_served(ar)) or 0 in (ar.size, size):
-        return jnp.unique(ar, *wanted, axis, equal_nan=equal_nan, size=size, fill_value=fill_value)
-    ar, axis = cast(Array, admit(ar)), None if axis is None else operator.index(axis)
+    ar = cast(Array, admit_if_array(ar))
+    in_jnp = functools.partial(jnp.unique, equal_nan=equal_nan, size=size)
+    if not isinstance(ar, Array | np.ndarray):
+        return in_jnp(ar, *wanted, axis, fill_value=fill_value)
+    axis = None if axis is None else operator.index(axis)
+    length = ar.size if axis is None else _length_along(ar, axis)
+    check_indexable("unique", f"ar has {length} elements or slices", length)
+    if size is not None and isinstance(fill_value, int | np.integer | np.ndarray):
+        fill = check_fill(
+            "unique", "fill_value", "ar", fill_value, ar, np.shape(fill_value), cast=True
+        )
+        fill_value = 0 if fill is None else fill
+    if length == 0 and axis is not None:
+        return _of_no_slices(ar, wanted, axis, size, fill_value)
+    if ar.size == 0 or not is_served(ar):
+        return in_jnp(ar, *wanted, axis, fill_value=fill_value)
     if size is None:
         core.concrete_or_error(None, ar, f"The first argument of unique() is traced. {_SIZE_HINT}")
     with computing_known(ar) if size is None else contextlib.nullcontext():
@@ -92,9 +105,27 @@ def unique(
         _inverse(order, is_first, ar.shape if axis is None else (-1,)) if wanted.inverse else None
     )
     values = jnp.moveaxis(values, 0, axis) if axis else values
-    if size is None or fill_value is None:  # In jnp, a fill makes the type strong.
+    if size in (None, 0) or fill_value is None:  # In jnp, a fill makes the type strong.
         values = with_weak_type_of(ar, values)
     others = [x for x in (index, inverse, counts) if x is not None]
+    return (values, *others) if others else values
+
+
+def _length_along(ar: Array, axis: int) -> int:
+    if not -ar.ndim <= axis < ar.ndim:  # in jnp's words
+        raise ValueError(f"axis {axis} is out of bounds for array of dimension {ar.ndim}")
+    return ar.shape[axis]
+
+
+def _of_no_slices(ar: Array, wanted: _Wanted, axis: int, size: int | None, fill_value: Any) -> Any:
+    """jnp's results. It would sort by one empty key for each element of a slice, which is slow."""
+    values = jnp.moveaxis(ar, axis, 0)
+    if size is not None and fill_value is not None:
+        fill = jnp.asarray(fill_value).astype(values.dtype)
+        values = jnp.full_like(values, fill, shape=(size, *values.shape[1:]))
+    elif size not in (None, 0):
+        jnp.unique(jnp.ravel(ar), size=size)  # It raises, since there is nothing to pad with.
+    values, others = jnp.moveaxis(values, 0, axis), [jnp.zeros(0, index_dtype())] * sum(wanted)
     return (values, *others) if others else values
 
 

@@ -1,5 +1,6 @@
 """sort, argsort, lexsort and unique give jax.numpy's values, types and errors."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -53,7 +54,7 @@ def test_edge_shapes_and_weak_types(name, x):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["int16", "uint32", "int8", "float32"])
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "float32"])
 def test_the_dtype_of_the_indices(dtype):
     check("argsort", GRID.ravel(), descending=True, dtype=dtype)
 
@@ -73,6 +74,50 @@ def test_lexsort(case):
 def test_lexsort_of_scalars_and_of_complex_numbers():
     check("lexsort", np.arange(3))
     check("lexsort", (np.complex64([1j, -1j, 1, 0]), np.int32([1, 1, 0, 1])))
+    keys = RNG.choice(SPECIAL, (2, 300, 2)).view(np.complex64)[..., 0]
+    check("lexsort", keys)
+    check("lexsort", list(keys))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Wrapped:
+    array: jax.Array
+
+    def __jax_array__(self):
+        return jnp.asarray(self.array)
+
+
+def test_pytrees_that_stand_for_arrays():
+    major, minor = np.int32([1, 0, 1]), np.int32([5, 4, 3])
+    check("lexsort", [Wrapped(minor), Wrapped(major)])
+    keys, values = jaxcompact.sort_by((Wrapped(major), Wrapped(minor)), minor)
+    assert_same([keys[0], values], [np.int32([0, 1, 1]), np.int32([4, 3, 5])])
+    assert_same(jaxcompact.sort_by(Wrapped(minor))[0], minor[::-1])
+    assert "jaxcompact_sort" in jaxcompact.explain(
+        lambda: jaxcompact.unique(Wrapped(major), size=2)
+    )
+
+
+@pytest.mark.parametrize("length, size", [(0, None), (0, 2), (2, 0)])
+def test_an_empty_unique_does_not_grow_with_its_slices(length, size):
+    def program_length(width):
+        run = lambda: jaxcompact.unique(np.zeros((width, length)), axis=1, size=size, fill_value=1)
+        return len(str(jax.make_jaxpr(run)()))
+
+    assert program_length(800) < 1.2 * program_length(160)
+
+
+def test_unique_of_no_slices_with_many_elements():
+    assert jaxcompact.unique(jnp.zeros((100_000, 0)), axis=1).shape == (100_000, 0)
+    assert jaxcompact.unique(jnp.zeros((0, 0)), axis=1).shape == (0, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 0), (0, 3), (2, 3)], ids=str)
+@pytest.mark.parametrize("size, fill", [(None, None), (0, None), (0, 7), (2, 7)])
+def test_unique_of_nothing_and_of_size_0(shape, size, fill):
+    check("unique", jnp.full(shape, 2.0), True, True, True, 1, size=size, fill_value=fill)
 
 
 @pytest.mark.parametrize("size", quick_first([None, 3, 500, 0], [None, 500]))
@@ -129,6 +174,9 @@ BAD = {
     "no size": lambda m: jax.jit(m.unique)(GRID),
     "a traced size": lambda m: jax.jit(lambda n: m.unique(GRID, size=n))(3),
     "nothing to pad with": lambda m: m.unique(GRID[:0], size=3),
+    "no slice to pad with": lambda m: m.unique(GRID[:0], axis=0, size=3),
+    "no stacked keys": lambda m: m.lexsort(GRID[:0]),
+    "a list as a key": lambda m: m.lexsort([[1, 2]]),
 }
 
 

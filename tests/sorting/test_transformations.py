@@ -115,6 +115,33 @@ def test_a_sharded_batch_needs_no_communication(how):
     assert_same(found, jax.vmap(functools.partial(every_sort, jnp))(x))
 
 
+LEXSORTS = {
+    "a list": lambda m, x, whole: m.lexsort([x, x % 3]),
+    "stacked": lambda m, x, whole: m.lexsort(jnp.stack([x, x % 5, x % 3])),
+    "one key replicated": lambda m, x, whole: m.lexsort([x % 3, whole % 2]),
+    "complex": lambda m, x, whole: m.lexsort([jax.lax.complex(x % 3, x)]),
+    "many keys": lambda m, x, whole: m.lexsort(jnp.stack([x, *[x % 3] * 40])),
+}
+
+
+@pytest.mark.parametrize("name", quick_first(LEXSORTS, ["a list"]))
+@pytest.mark.parametrize("set_mesh", quick_first([True, False], [True]))
+def test_lexsort_of_a_batch_on_an_explicit_mesh(name, set_mesh):
+    x, mesh = X.reshape(4, -1), mesh_named("explicit")
+    fn, args = functools.partial(LEXSORTS[name], jaxcompact), (shard(mesh, x, "i"), shard(mesh, x))
+    with jax.set_mesh(mesh if set_mesh else None):
+        compiled = jax.jit(fn).lower(*args).compile()
+        found = compiled(*args)
+    assert not collectives(compiled)
+    assert_same(found, LEXSORTS[name](jnp, x, x))
+
+
+@pytest.mark.parametrize("spec", [("i",), (None, "i")], ids=["the keys", "the sorted axis"])
+def test_lexsort_says_how_to_reshard(spec):
+    with pytest.raises(ValueError, match=r"lexsort: .*jax.reshard\(keys"):
+        jaxcompact.lexsort(shard(mesh_named("explicit"), X.reshape(4, -1), *spec))
+
+
 SHARING = {
     "values": lambda keys, shared: jaxcompact.sort_by(keys, shared),
     "a descending key": lambda keys, shared: jaxcompact.sort_by((shared, keys), descending=True),
