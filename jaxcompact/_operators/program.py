@@ -91,6 +91,35 @@ class Program:
     def has_half_floats(self) -> bool:
         return any(at_least_float32(dtype) != dtype for dtype in self.dtypes_used)
 
+    def depth_first(self, wanted: Iterable[int]) -> list[int]:
+        """The numbers of the steps behind these values, in an order that keeps few values live."""
+        order: dict[int, None] = {}
+        waiting = list(wanted)[::-1]
+        while waiting:
+            step = self.numbered_steps.get(waiting[-1])
+            inputs = step.inputs if step else ()
+            if missing := [k for k in inputs if k in self.numbered_steps and k not in order]:
+                waiting.append(missing[0])
+            elif step:
+                order[waiting.pop()] = None
+            else:
+                waiting.pop()
+        return list(order)
+
+    @functools.cached_property
+    def live_bytes(self) -> int:
+        """The most bytes of values that `depth_first` needs at once, with all of the constants."""
+        size = lambda numbers: sum(self.dtypes_used[k].itemsize for k in numbers)
+        steps = {k: self.numbered_steps[k] for k in self.depth_first(self.results)}
+        live = {*self.results, *(k for k, step in steps.items() if step.primitive is None)}
+        most = now = size(live)
+        for number, step in reversed(steps.items()):
+            if step.primitive:
+                now += size(set(step.inputs) - live) - size([number])
+                live.update(step.inputs)
+                most = max(most, now)
+        return most
+
     def operand_dtypes(self, step: Step) -> list[np.dtype]:
         return [self.dtypes_used[k] for k in step.inputs]
 

@@ -30,7 +30,7 @@ CHUNKS = (2, 4, 8, 16, 32)  # Other widths move as two chunks that may overlap, 
 LANES = (16, 8, 1)  # the slices or columns that a scan or a reduction takes at once
 SHORT_ROW_LANES = (2, 4, 8, 16, 32)  # A row of up to so many keys is sorted in one vector.
 _STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
-_SORTED_ON_STACK_BYTES = 1 << 18  # half of a small L2 cache
+_SORTED_IN_SCRATCH_BYTES = 1 << 18  # half of a small L2 cache
 
 _DTYPES = {dtype.name: dtype for dtype in STEPS}
 _STEP_NAMES = frozenset({"constant"}).union(*STEPS.values())
@@ -177,9 +177,9 @@ class WordType(NamedTuple):
         return self.width * self.parts
 
     @property
-    def on_stack(self) -> int:
-        """The most words that a kernel sorts on its stack."""
-        return _SORTED_ON_STACK_BYTES // self.bytes
+    def most_in_scratch(self) -> int:
+        """The most words that a kernel sorts in its scratch memory."""
+        return _SORTED_IN_SCRATCH_BYTES // self.bytes
 
 
 class WordRoutine(NamedTuple):

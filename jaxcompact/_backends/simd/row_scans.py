@@ -13,7 +13,7 @@ from jax import Array
 from jaxcompact._backends.simd.catalogue import RowScan, is_float_extreme
 from jaxcompact._backends.simd.launch import Launch, nbytes, task_units
 from jaxcompact._backends.simd.records import RowBuffers, RowGrid
-from jaxcompact._backends.simd.support import STEPS
+from jaxcompact._backends.simd.support import STEPS, check_stack
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.plans import Plan
 from jaxcompact._core.types import ceil_div, round_up
@@ -40,7 +40,8 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
     )
     if is_slow or len(operator.steps) > tuning.most_steps_in_vectors:
         return None
-    if length < tuning.least_vector_row:
+    lanes = _MOST_LANES // max(dtype.itemsize for dtype in operator.dtypes)
+    if length < tuning.least_vector_row or check_stack(operator, lanes, len(call.leaves)):
         return None
     return Plan(functools.partial(_scan_rows, tuning), "kernel, inside vectors")
 

@@ -25,7 +25,7 @@ from jaxcompact._backends.simd.launch import Launch
 from jaxcompact._backends.simd.records import OUTER_AXES
 from jaxcompact._backends.simd.row_scans import plan_row_scan
 from jaxcompact._backends.simd.scan_layout import Cut, View, batch_lengths, run_pass
-from jaxcompact._backends.simd.support import TOO_SMALL, check_operator
+from jaxcompact._backends.simd.support import TOO_SMALL, check_operator, check_stack
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
@@ -39,7 +39,7 @@ from jaxcompact._operators.precision import (
     why_it_may_stall,
     why_not_widened,
 )
-from jaxcompact._operators.program import CHEAP
+from jaxcompact._operators.program import CHEAP, Program
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
@@ -163,8 +163,22 @@ def _plan_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | Refusal
         return NextIsBest("only XLA's loop corrects the rounding of a long float64 sum")
     if refusal := check_scan_shapes(scan := VectorScan.of(operator, shapes, call), tuning):
         return refusal
+    is_cut = choose_cut(scan, tuning).pieces > 1
+    for kernel in [scan.one_pass(), *([scan.first_pass(), scan.last_pass()] if is_cut else [])]:
+        if refusal := _check_stack_of(kernel):
+            return refusal
     run = lambda call: run_scan_passes(VectorScan.of(operator, shapes, call), tuning)
-    return Plan(run, "kernel, in stretches" if choose_cut(scan, tuning).pieces > 1 else "kernel")
+    return Plan(run, "kernel, in stretches" if is_cut else "kernel")
+
+
+def _check_stack_of(kernel: ScanPass) -> Refusal | None:
+    """It holds a carry and a result for each carried leaf, beside the operator's own values."""
+    operator, carried = kernel.operator, kernel.carried
+    emitted = Program(
+        operator.arguments, operator.steps, tuple(operator.results[k] for k in carried)
+    )
+    held_bytes = 2 * sum(operator.arguments[k].itemsize for k in carried)
+    return check_stack(emitted, kernel.lanes, len(kernel.loaded), held_bytes)
 
 
 def is_threaded(scan: VectorScan, tuning: SimdTuning) -> bool:

@@ -20,7 +20,7 @@ from jaxcompact._backends.segments import (
 from jaxcompact._backends.simd.catalogue import LANES, SegmentPass
 from jaxcompact._backends.simd.launch import Launch, task_units
 from jaxcompact._backends.simd.records import SegmentBuffers, SegmentGrid
-from jaxcompact._backends.simd.support import TOO_SMALL, check_operator
+from jaxcompact._backends.simd.support import TOO_SMALL, check_operator, check_stack
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import ceil_div
@@ -29,6 +29,7 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
 _LEAST_TILE = 32  # With fewer rows the totals would add much traffic, and cut short segments.
+_MOST_LANES_HELD = 96  # A tree starts from 64 rows, and holds the 32 results of its first level.
 
 
 def plan_segment_reduce(call: SegmentReduce, tuning: SimdTuning) -> Plan[SegmentReduce] | Refusal:
@@ -40,6 +41,9 @@ def plan_segment_reduce(call: SegmentReduce, tuning: SimdTuning) -> Plan[Segment
     columns, segments = math.prod(shape[call.axis + 1 :]), call.offsets.shape[-1] - 1
     if (lanes := choose_lanes(columns)) is None or columns > tuning.most_segment_columns:
         return NextIsBest("XLA's loop is faster on so few or so many columns")
+    wide = in_double_precision(operator, is_long=True)
+    if refusal := check_stack(wide, _MOST_LANES_HELD if lanes == 1 else lanes, len(call.leaves)):
+        return refusal
     is_tiny = call.length <= segments * tuning.tiny_segment
     if lanes == 1 and is_tiny and segments < tuning.few_segments:
         return NextIsBest("one fusion is faster on a batch of a few tiny segments")

@@ -100,8 +100,8 @@ def sort_rows(
         arrays.update(zip(writes, results, strict=True))
 
     results = ["sorted_keys"] * stores_keys + ["indices"] * (index_dtype is not None)
-    # Words that don't fit the stack are sorted in the result, unless they hold indices too.
-    if index_dtype is not None and length > kernel.words.on_stack:
+    # Words that don't fit the scratch are sorted in the result, unless they hold indices too.
+    if index_dtype is not None and length > kernel.words.most_in_scratch:
         results.append("spare")
     if grid.buckets == 1:
         run(SortStep.ROWS, rows, ["keys"], [*results, "altered"])

@@ -26,9 +26,28 @@ STEPS = {
 }
 
 
+# A kernel may take 32 KiB of its thread's stack. The estimates of its spills are rough, so they
+# must stay below this. Their factors are the largest that LLVM 15 and 22 gave for any processor.
+_MOST_ESTIMATED_STACK = 24 << 10
+_STACK_PER_ARRAY = 350  # bytes, for its addresses and strides
+_TESTED_LANES = 64  # A predicate runs on so many elements at once.
+
+
+def check_stack(program: Program, lanes: int, arrays: int, held_bytes: int = 0) -> Refusal | None:
+    """For a kernel that runs `program` on so many lanes, and holds `held_bytes` more in each."""
+    if (
+        lanes * (program.live_bytes + held_bytes) + arrays * _STACK_PER_ARRAY
+        <= _MOST_ESTIMATED_STACK
+    ):
+        return None
+    return Refusal("a kernel would hold too many values at once for a small thread's stack")
+
+
 def check_predicate(test: Program) -> Refusal | None:
     reason = _why_unknown(test) or why_xla_may_differ(test, range(1, len(test.arguments)), True)
-    return Refusal(reason, "Simple comparisons run in the kernel.") if reason else None
+    if reason:
+        return Refusal(reason, "Simple comparisons run in the kernel.")
+    return check_stack(test, _TESTED_LANES, len(test.arguments))
 
 
 def check_operator(operator: Operator) -> Refusal | None:

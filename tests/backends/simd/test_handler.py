@@ -91,9 +91,10 @@ def test_a_kernel_that_was_not_built_is_an_error():
     assert code == abi.FAILED_PRECONDITION and "could not build" in message
 
 
-def test_a_lack_of_memory_is_an_error():
-    xla, done = recording()
-    assert xla.run(10, 4, claimed_fields=1 << 59) == (ERROR, None) and not done
+@pytest.mark.parametrize("fields, scratch_bytes", [(1 << 59, 0), (None, 1 << 62)])
+def test_a_lack_of_memory_is_an_error(fields, scratch_bytes):
+    xla, done = recording(scratch_bytes=scratch_bytes)
+    assert xla.run(10, 4, claimed_fields=fields) == (ERROR, None) and not done
     assert [code for code, _ in xla.messages] == [abi.RESOURCE_EXHAUSTED]
 
 

@@ -26,7 +26,7 @@ PERMUTES = {
 
 def assembly(kernel, cpu, triple):
     compiler = Compiler(cpu, triple)
-    return compiler.assembly(define_kernel(kernel, compiler.processor, link=hash))
+    return compiler.assembly(define_kernel(kernel, compiler.processor, link=hash).module)
 
 
 @pytest.mark.parametrize("cpu, triple", PERMUTES)
@@ -59,7 +59,7 @@ def test_the_handler_compiles_for_aarch64():
 
 
 def test_the_ir_names_no_instruction_set():
-    text = "".join(str(define_kernel(kernel, Processor(32), link=hash)) for kernel in KERNELS)
+    text = "".join(str(define_kernel(kernel, Processor(32), link=hash).module) for kernel in KERNELS)
     assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy"}
 
 

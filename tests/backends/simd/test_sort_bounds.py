@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.simd, pytest.mark.posix]
 # The keys' dtype, and that of the indices. Between them they have each type of word.
 KINDS = [("float32", None), ("float32", "int32"), ("float64", "int64"), ("int64", None)]
 KINDS += [("uint32", "int64")]
-# The longest rows don't fit the stack, whole or as the bucket of a common key.
+# The longest rows don't fit the scratch, whole or as the bucket of a common key.
 LENGTHS = [1, 2, 3, 8, 9, 32, 33, 63, 64, 65, 127, 129, 255, 256, 257, 383, 1000, 4099, 70_001]
 
 

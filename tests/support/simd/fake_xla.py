@@ -36,7 +36,7 @@ def call_handler(frame):
 class FakeXla:
     """`kernel(start, stop)` is Python, or None. The functions named in `failing` return errors."""
 
-    def __init__(self, kernel, threads=2, failing=(), on_schedule=None):
+    def __init__(self, kernel, threads=2, failing=(), on_schedule=None, scratch_bytes=0):
         self.calls, self.helpers, self.messages = [], [], []
         self._threads, self._failing = threads, failing
         self._on_schedule = on_schedule or self.helpers.append
@@ -44,6 +44,7 @@ class FakeXla:
             lambda _record, _buffers, start, stop: kernel(start, stop)
         )
         _handler_and_entry()[1].address = ctypes.cast(self._kernel, ctypes.c_void_p).value
+        _handler_and_entry()[1].scratch_bytes = scratch_bytes
         self._api, self._functions = abi.Api(), []
         for name, _ in abi.Api._fields_:
             if name.startswith("XLA_FFI_"):

@@ -11,7 +11,9 @@ from jaxcompact._backends.simd.catalogue import read_description
 from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_KERNEL = ctypes.CFUNCTYPE(
+    None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
+)
 _GUARD_BYTES = 16 * mmap.PAGESIZE
 _NO_ACCESS = 0
 _UNWRITTEN = 0xA5
@@ -52,7 +54,7 @@ def running_guarded(cpu, side):
             inputs = [guarded(x, side, writable=False) for x in operands]
             for operand, result in input_output_aliases.items():
                 results[result][...] = inputs[operand]
-            _run_tasks(library_with([], cpu), records, inputs, results)
+            _run_tasks(library_with([], cpu), records, inputs, results, side)
             ran.update(map(read_description, kernels.tobytes().decode().splitlines()))
             return [x.copy() for x in results]
 
@@ -62,14 +64,22 @@ def running_guarded(cpu, side):
         yield ran
 
 
-def _run_tasks(library, records, operands, results):
+def _run_tasks(library, records, operands, results, side):
     """Last task first, so that one which writes beyond its own units spoils the result."""
     table = np.int64([x.ctypes.data for x in [*reversed(results), *operands]])
     (units, task_units, parts, is_conditional), rest = np.split(records, [len(CallHeader._fields)])
     for _ in range(0 if is_conditional and not operands[-1] else parts):
         (kernel, fields), rest = np.split(rest, [len(PartHeader._fields)])
         record, rest = np.split(rest, [fields])
-        run = _KERNEL(library.addresses[kernel])
+        entry = library.entries[kernel]
+        junk = np.full(entry.scratch_bytes, _UNWRITTEN, np.uint8)
+        run, scratch = _KERNEL(entry.address), guarded(junk, side, writable=True)
         for start in reversed(range(0, units, task_units)):
             stop = min(start + task_units, units)
-            run(record.ctypes.data, table[len(results) :].ctypes.data, start, stop)
+            run(
+                record.ctypes.data,
+                table[len(results) :].ctypes.data,
+                start,
+                stop,
+                scratch.ctypes.data,
+            )

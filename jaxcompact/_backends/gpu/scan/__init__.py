@@ -10,7 +10,7 @@ from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import Trees
 from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_arrays
-from jaxcompact._backends.gpu.scan.runs import runs_of
+from jaxcompact._backends.gpu.scan.runs import scanner_for
 from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.pointer import Pointer
@@ -23,7 +23,7 @@ from jaxcompact._scans.description import BlockScan
 def block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
     """Complex arrays are split into real and imaginary parts: Mosaic GPU has no complex buffers."""
     operator, dtypes = call.operator, call.operator.dtypes
-    scan = Scan(plan, runs_of(operator), call.shape, *call.direction)
+    scan = Scan(plan, scanner_for(operator), call.shape, *call.direction)
     kept = [k in call.kept for k, d in enumerate(dtypes) for _ in range(2 if d.kind == "c" else 1)]
     parts = _scan(scan, real_parts(call.leaves), real_parts(call.inits), kept)
     return from_real_parts(parts, [dtypes[k] for k in call.kept])
@@ -36,7 +36,7 @@ def _scan(
     if totals_plan := scan.plan.totals_plan:
         totals = _run_pass(scan, leaves, inits, [], kept=None)
         # The totals are stored in the scan's own order, and already include any init.
-        of_totals = Scan(totals_plan, scan.runs.of_totals, totals_plan.shape, 1)
+        of_totals = Scan(totals_plan, scan.scanner.of_totals, totals_plan.shape, 1)
         carries = _scan(of_totals, totals, [], [True for _ in totals])
     return _run_pass(scan, leaves, inits, carries, kept)
 
@@ -62,7 +62,7 @@ def _run_pass(
             block, scan, buffers, Shared(list(shared.values()), scratch) if scratch else None
         )
 
-    dtypes = [*scan.runs.added_dtypes, *(x.dtype for x in leaves)]
+    dtypes = [*scan.scanner.added_dtypes, *(x.dtype for x in leaves)]
     types: list[Any] = [
         jax.ShapeDtypeStruct(plan.totals_shape, at_least_float32(d)) for d in dtypes
     ]

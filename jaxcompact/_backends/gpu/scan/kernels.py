@@ -18,7 +18,7 @@ from jaxcompact._backends.gpu.block.warp import (
     striped_scan,
     warp_scan,
 )
-from jaxcompact._backends.gpu.scan.runs import Prefix, Runs
+from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
@@ -97,48 +97,48 @@ def _scan_in_warp(
 ) -> list[Element]:
     """Each element is a run of its own, so the results are the scanned totals."""
 
-    def scan_held(runs: Runs, elements: Sequence[Element]) -> list[Element]:
-        totals = [runs.start([x])[1] for x in elements]
-        return list(map(runs.lower, by_shuffles(runs.combine_totals, totals)))
+    def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
+        totals = [scanner.start([x])[1] for x in elements]
+        return list(map(scanner.lower, by_shuffles(scanner.combine_totals, totals)))
 
-    return scan.runs.scan_whole_rows(scan_held, elements, any_in_warp)
+    return scan.scanner.scan_whole_rows(scan_held, elements, any_in_warp)
 
 
 def _block_per_tile(block: Block, piece: Piece, scan: Scan, shared: Shared) -> None:
     """Scans a row, or a tile of a long row. Costs one barrier, and another to look back or vote."""
 
-    def scan_held(runs: Runs, elements: Sequence[Element]) -> list[Element]:
-        run, of_run = runs.start(elements)
+    def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
+        run, of_run = scanner.start(elements)
         carry, totals = piece.carry(), shared.totals[-len(of_run) :]  # Plain ones have no exponent.
-        before, total = block.exclusive_scan(runs.combine_totals, of_run, totals)
+        before, total = block.exclusive_scan(scanner.combine_totals, of_run, totals)
         piece.store_total(total, block.thread == 0)
         if scan.plan.looks_back:
             carries = [pointer + block.warps for pointer in totals]
-            look_back = lambda: block.look_back(runs.combine_totals, total, piece.at, carries)
+            look_back = lambda: block.look_back(scanner.combine_totals, total, piece.at, carries)
             before, *run = block.in_first_warp_with_spill(look_back, [before, *run], shared.scratch)
             barrier()
             carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
-        return _apply_prefixes(runs, carry, Prefix(before, block.thread > 0), run)
+        return _apply_prefixes(scanner, carry, Prefix(before, block.thread > 0), run)
 
     transposer = Transposer(block, scan.plan.items, shared.scratch)
     elements = piece.load_run(transposer)
     if scan.plan.has_whole_rows:
         vote = lambda flag: block.any(flag, shared.totals[0] + block.warps)
-        piece.store_run(transposer, scan.runs.scan_whole_rows(scan_held, elements, vote))
+        piece.store_run(transposer, scan.scanner.scan_whole_rows(scan_held, elements, vote))
     else:
-        piece.store_run(transposer, scan_held(scan.runs, elements))
+        piece.store_run(transposer, scan_held(scan.scanner, elements))
 
 
 def _apply_prefixes(
-    runs: Runs, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
+    scanner: RunScanner, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
 ) -> list[Element]:
     """A run's results, given the totals of earlier tiles and of this tile's earlier runs."""
     before, has_before = in_tile
     if carry:
-        with_carry = prepend(runs.combine_totals, carry.total, before, carry.exists)
+        with_carry = prepend(scanner.combine_totals, carry.total, before, carry.exists)
         before = select_element(has_before, with_carry, carry.total)
         has_before |= carry.exists
-    return runs.finish(Prefix(before, has_before), run)
+    return scanner.finish(Prefix(before, has_before), run)
 
 
 def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Shared) -> None:
@@ -152,7 +152,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
     column = panel * width + place
     number = select(column < plan.inner, row_and_tile * plan.inner + column, plan.pieces)
     piece, positions = Piece(scan, buffers, number), (run_number * plan.items, range(plan.items))
-    run, of_run = scan.runs.start(piece.load(*positions))
+    run, of_run = scan.scanner.start(piece.load(*positions))
     at = TileOfSlice(*divide(row_and_tile, plan.tiles), column)
     is_leader = run_number == 0  # A leader scans the totals of its slice's runs, in place.
 
@@ -165,7 +165,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
 
     def add_run(earlier: Array, total: Element) -> Element:
         index = (earlier + 1) * width + place
-        total = scan.runs.combine_totals(total, load(index, is_leader))
+        total = scan.scanner.combine_totals(total, load(index, is_leader))
         store(index, total, is_leader)
         return total
 
@@ -174,7 +174,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
         rolled_loop(block.threads // width - 1, add_run, load(place, is_leader))
         total = lambda: load(block.threads - width + place, is_leader)
         before = block.chain.look_back_by_lane(
-            scan.runs.combine_totals, total, at, is_leader & piece.exists
+            scan.scanner.combine_totals, total, at, is_leader & piece.exists
         )
         store(block.threads + place, before, is_leader)
 
@@ -185,22 +185,22 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, shared: Sha
     has_carry = spread(at.tile) > 0
     carry = Prefix(load(block.threads + place, has_carry), has_carry)
     in_tile = Prefix(load(block.thread - width, ~is_leader), ~is_leader)
-    piece.store(*positions, _apply_prefixes(scan.runs, carry, in_tile, run))
+    piece.store(*positions, _apply_prefixes(scan.scanner, carry, in_tile, run))
 
 
 def _thread_per_slice(block: Block, piece_at: PieceAt, scan: Scan) -> None:
     """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
     items = scan.plan.items
     piece = piece_at(block.thread)
-    dtypes = [*scan.runs.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
+    dtypes = [*scan.scanner.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
     zeros = [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
     start, has_start = piece.carry() or (zeros, False)
 
     def step(number: Array, carry: Element) -> Element:
         positions = number * items, range(items)
-        run, of_run = scan.runs.start(piece.load(*positions))
+        run, of_run = scan.scanner.start(piece.load(*positions))
         has_carry = spread(number > 0) | has_start
-        piece.store(*positions, scan.runs.finish(Prefix(carry, has_carry), run))
-        return prepend(scan.runs.combine_totals, carry, of_run, has_carry)
+        piece.store(*positions, scan.scanner.finish(Prefix(carry, has_carry), run))
+        return prepend(scan.scanner.combine_totals, carry, of_run, has_carry)
 
     piece.store_total(rolled_loop(scan.plan.tile // items, step, start))

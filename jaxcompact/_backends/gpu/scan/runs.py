@@ -22,7 +22,7 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import EXPONENT
 
 # Scans the elements that a warp or a block holds.
-ScanHeld = Callable[["Runs", Sequence[Element]], list[Element]]
+ScanHeld = Callable[["RunScanner", Sequence[Element]], list[Element]]
 # Whether a flag is true in any thread of that warp or block.
 Vote = Callable[[Array], Array]
 
@@ -32,7 +32,7 @@ class Prefix(NamedTuple):
     exists: Array  # false where nothing does
 
 
-class Runs:
+class RunScanner:
     """The total of a run is an element like any other."""
 
     added_dtypes: tuple[np.dtype, ...] = ()  # of the leaves that a total has before an element's
@@ -41,9 +41,9 @@ class Runs:
         self.combine = self.combine_totals = combine
 
     @property
-    def of_totals(self) -> "Runs":
+    def of_totals(self) -> "RunScanner":
         """For a scan whose elements are this one's totals."""
-        return Runs(self.combine_totals)
+        return RunScanner(self.combine_totals)
 
     def start(self, elements: Sequence[Element]) -> tuple[list[Element], Element]:
         """What the thread must hold until it knows the run's prefix, and the run's total."""
@@ -65,7 +65,7 @@ class Runs:
         return scan(self, elements)
 
 
-class ProductRuns(Runs):
+class ProductScanner(RunScanner):
     """For `cumprod` and recurrences. Only totals pay for the separate exponents of `WideRange`.
 
     A run's results come from a serial loop in plain floats, which starts at the result before it.
@@ -91,15 +91,19 @@ class ProductRuns(Runs):
     ) -> list[Element]:
         """The threads vote, and take plain floats if those suit all of their elements."""
 
-        def branch(runs: Runs) -> Callable[[Sequence[Element]], list[list[Array]]]:
-            return lambda elements: list(map(list, scan(runs, elements)))
+        def branch(scanner: RunScanner) -> Callable[[Sequence[Element]], list[list[Array]]]:
+            return lambda elements: list(map(list, scan(scanner, elements)))
 
         are_plain = map(self._lifting.suits_plain_floats, elements)
         needs_exponents = vote(~functools.reduce(jnp.logical_and, are_plain))
         held = [list(map(spread, x)) for x in elements]
-        return lax.cond(needs_exponents, branch(self), branch(Runs(self.combine)), held)
+        return lax.cond(needs_exponents, branch(self), branch(RunScanner(self.combine)), held)
 
 
-def runs_of(operator: Operator) -> Runs:
+def scanner_for(operator: Operator) -> RunScanner:
     combine = in_registers(operator)
-    return ProductRuns(combine, with_wide_range(operator)) if operator.is_product else Runs(combine)
+    return (
+        ProductScanner(combine, with_wide_range(operator))
+        if operator.is_product
+        else RunScanner(combine)
+    )

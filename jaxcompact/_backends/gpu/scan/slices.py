@@ -12,7 +12,7 @@ from jax import Array
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.transpose import Transposer
 from jaxcompact._backends.gpu.block.warp import prepend, select_element
-from jaxcompact._backends.gpu.scan.runs import Prefix, Runs
+from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
@@ -97,7 +97,7 @@ class Scan:
     """A scan's plan, operator, shape and direction."""
 
     plan: ScanPlan
-    runs: Runs  # the operator
+    scanner: RunScanner  # the operator
     shape: tuple[int, ...]  # the shape to which the leaves broadcast
     axis: int
     reverse: bool = False
@@ -200,7 +200,7 @@ class Piece:
         init = [load_leaf(x, number, self.exists & is_first) for x, number in pairs]
         if self.scan.exclusive:
             return [select_element(is_first, init, first), *others]
-        return [prepend(self.scan.runs.combine, init, first, is_first), *others]
+        return [prepend(self.scan.scanner.combine, init, first, is_first), *others]
 
     def carry(self) -> Prefix | None:
         """In a last pass, the total of the slice's earlier tiles, and whether there are any."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 from llvmlite import ir
 
+from jaxcompact._backends.simd.code.passes import run_passes
+
 # LLVM's names of x86 processors that a `SimdTuning` may ask for. Any other is taken to have AVX2.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
 _WITH_VBMI2 = ("icelake-server", "znver4")
@@ -72,13 +74,5 @@ class Compiler:
         # A separate LLVM context isolates this from Numba, which may compile in another thread.
         with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
             parsed.verify()
-            settings = llvm.create_pipeline_tuning_options(speed_level=2)
-            # The hot loops are vectorised already, so these passes would only add compile time.
-            settings.loop_unrolling = False
-            settings.loop_vectorization = settings.slp_vectorization = False
-            with (
-                llvm.create_pass_builder(self._machine, settings) as builder,
-                builder.getModulePassManager() as passes,
-            ):
-                passes.run(parsed, builder)
+            run_passes(parsed, self._machine)
             yield parsed

@@ -7,12 +7,14 @@ from typing import Any, Self
 
 from llvmlite import ir
 
+from jaxcompact._backends.simd.code.passes import hoist_invariants
+
 INT64 = ir.IntType(64)
 
 current_builder: contextvars.ContextVar[ir.IRBuilder] = contextvars.ContextVar("builder")
 
 BYTE = ir.IntType(8)
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 def builder() -> ir.IRBuilder:
@@ -204,7 +206,7 @@ def prefetch(address: Int, size: int) -> None:
     signature = ir.FunctionType(ir.VoidType(), [line, int32, int32, int32])
     intrinsic = builder().module.declare_intrinsic("llvm.prefetch", [line], signature)
     for_reading, in_level_2, is_data = int32(0), int32(2), int32(1)
-    for offset in range(0, size, _CACHE_LINE):
+    for offset in range(0, size, CACHE_LINE):
         arguments = pointer(address + offset, BYTE), for_reading, in_level_2, is_data
         builder().call(intrinsic, arguments)
 
@@ -220,7 +222,7 @@ def constant(data: bytes) -> Int:
     module, kind = builder().module, ir.ArrayType(BYTE, len(data))
     variable = ir.GlobalVariable(module, kind, module.get_unique_name("constant"))
     variable.initializer = kind(bytearray(data))
-    variable.global_constant, variable.linkage, variable.align = True, "private", _CACHE_LINE
+    variable.global_constant, variable.linkage, variable.align = True, "private", CACHE_LINE
     variable.unnamed_addr = True  # LLVM then merges equal constants.
     return Int(builder().ptrtoint(variable, INT64))
 
@@ -234,10 +236,25 @@ def zeros_on_stack(size: int) -> Int:
 
 
 def room_on_stack(size: int) -> Int:
-    """The address of `size` uninitialised bytes, which start at a cache line."""
+    """The address of `size` uninitialised bytes, which start at a cache line.
+
+    A thread may have a small stack, so anything of more than a few KiB belongs in `Scratch`.
+    """
     cell = on_stack(ir.ArrayType(BYTE, size))
-    cell.align = _CACHE_LINE
+    cell.align = CACHE_LINE
     return Int(builder().ptrtoint(cell, INT64))
+
+
+class Scratch:
+    """Memory that a kernel has to itself while it runs. It starts at a cache line."""
+
+    def __init__(self, address: Int) -> None:
+        self._address, self.size = address, 0  # The handler allocates the size that results.
+
+    def room(self, size: int) -> Int:
+        """The address of `size` uninitialised bytes, which start at a cache line."""
+        offset, self.size = self.size, self.size + -(-size // CACHE_LINE) * CACHE_LINE
+        return self._address + offset
 
 
 def _signature(arguments: int) -> ir.FunctionType:
@@ -299,13 +316,16 @@ def if_else(condition: Condition) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def while_(condition: Callable[[], Condition]) -> Iterator[None]:
-    test, body, after = (builder().append_basic_block() for _ in range(3))
+    before, blocks = builder().block, builder().function.blocks
+    after, first = builder().append_basic_block(), len(blocks)
+    test, body = (builder().append_basic_block() for _ in range(2))
     builder().branch(test)
     builder().position_at_end(test)
     builder().cbranch(condition().value, body, after)
     builder().position_at_end(body)
     yield
     builder().branch(test)
+    hoist_invariants(blocks[first:], before)
     builder().position_at_end(after)
 
 

@@ -108,7 +108,7 @@ class Emitter(NamedTuple):
         values, lanes = dict(arguments), parts_of(next(iter(arguments.values())))[0].lanes
         instructions = builder().block.instructions
         first = len(instructions)
-        for number in sorted(program.values_behind(wanted) & program.numbered_steps.keys()):
+        for number in program.depth_first(wanted):
             step = program.numbered_steps[number]
             if step.primitive:
                 values[number] = _emit(program, step, [values[k] for k in step.inputs])

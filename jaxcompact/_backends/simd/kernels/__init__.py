@@ -6,7 +6,7 @@ limit a kernel moves one element at a time. These bounds hold whatever the words
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
@@ -22,7 +22,7 @@ from jaxcompact._backends.simd.catalogue import (
     WordRoutine,
 )
 from jaxcompact._backends.simd.code import Processor
-from jaxcompact._backends.simd.code.scalars import Int, function
+from jaxcompact._backends.simd.code.scalars import Int, Scratch, function
 from jaxcompact._backends.simd.kernels.block_scan import BlockScanKernel
 from jaxcompact._backends.simd.kernels.coordinates import ScatterCoordinates
 from jaxcompact._backends.simd.kernels.elements import Elements
@@ -39,37 +39,43 @@ from jaxcompact._backends.simd.kernels.tile_count import FlagPacker, sum_counts,
 from jaxcompact._backends.simd.records import Grid, KernelBuffers, Part
 
 
+class Definition(NamedTuple):
+    module: ir.Module
+    scratch_bytes: int = 0
+
+
 def define_kernel(
     kernel: AnyKernel, processor: Processor, link: Callable[[Any], int], name: str = "kernel"
-) -> ir.Module:
+) -> Definition:
     """`link` returns the address of a mover or a routine that the kernel calls.
 
-    Any other kernel receives the addresses of its record and of the buffers' table, and the range
-    of units to write.
+    Any other kernel receives the addresses of its record and of the buffers' table, the range of
+    units to write, and the address of its scratch memory.
     """
     module, register_bytes = ir.Module(), processor.register_bytes
     if isinstance(kernel, Mover):
         is_hot = kernel.lanes > 1  # With one lane it copies only carries, once for each slice.
         with function(module, name, len(MoverArguments._fields), is_hot) as arguments:
             run_mover(kernel, MoverArguments(*arguments), register_bytes)
-        return module
+        return Definition(module)
     if isinstance(kernel, WordRoutine):
         with function(module, name, arguments=5) as arguments:
             run_routine(kernel, Words(kernel.words, register_bytes, link), arguments)
-        return module
-    with function(module, name, arguments=4) as (address, buffers, start, stop):
-        record = RecordReader(address, buffers)
+        return Definition(module)
+    with function(module, name, arguments=5) as (address, buffers, start, stop, memory):
+        record, scratch = RecordReader(address, buffers), Scratch(memory)
         if isinstance(kernel, ScanPass):
-            BlockScanKernel(kernel, record, link).run(start, stop)
+            BlockScanKernel(kernel, record, scratch, link).run(start, stop)
         elif isinstance(kernel, RowScan):
             RowScanKernel(kernel, record, register_bytes).run(start, stop)
         elif isinstance(kernel, SegmentPass):
             SegmentKernel(kernel, record).run(start, stop)
         elif isinstance(kernel, SortPass):
-            SortKernel(kernel, record, Words(kernel.words, register_bytes, link)).run(start, stop)
+            words = Words(kernel.words, register_bytes, link)
+            SortKernel(kernel, record, scratch, words).run(start, stop)
         else:
             _compact(kernel, record, start, stop, processor)
-    return module
+    return Definition(module, scratch.size)
 
 
 def _compact(

@@ -12,13 +12,13 @@ import numpy as np
 from jaxcompact._backends.simd.catalogue import Mover, ScanPass
 from jaxcompact._backends.simd.code.scalars import (
     Int,
+    Scratch,
     Variable,
     as_int,
     for_,
     if_,
     maximum,
     minimum,
-    room_on_stack,
     select,
 )
 from jaxcompact._backends.simd.code.steps import cast, choose
@@ -45,7 +45,9 @@ class BlockScanKernel:
     slice has a carry.
     """
 
-    def __init__(self, scan: ScanPass, record: RecordReader, link: Callable[[Mover], int]) -> None:
+    def __init__(
+        self, scan: ScanPass, record: RecordReader, scratch: Scratch, link: Callable[[Mover], int]
+    ) -> None:
         self._scan, self._operator = scan, record.emitter_for(scan.operator)
         self._grid = record.read(ScanGrid)
         of_array = lambda k: Stream(record, scan.arrays[k].width, scan.lanes, link, True)
@@ -60,14 +62,14 @@ class BlockScanKernel:
         self._has_carry = per_slice(1) if scan.stored else None
 
         streams = [*self._inputs.values(), *self._outputs.values()]
-        self._staged = {
-            each: room_on_stack(scan.longest_block * each.row_bytes) for each in streams
-        }
+        self._staged = {each: scratch.room(scan.longest_block * each.row_bytes) for each in streams}
         # Between its blocks, each vector of a unit keeps its state and its carries in these.
-        rooms = lambda: {leaf: _Slots(scan, dtype) for leaf, dtype in self._dtypes.items()}
+        rooms = lambda: {leaf: _Slots(scan, scratch, dtype) for leaf, dtype in self._dtypes.items()}
         self._state_slots = rooms()
         self._carry_slots = rooms() if scan.applies_carry else self._state_slots
-        self._flag_slots, self._range_slots = (_Slots(scan, np.dtype(bool)) for _ in range(2))
+        self._flag_slots, self._range_slots = (
+            _Slots(scan, scratch, np.dtype(bool)) for _ in range(2)
+        )
 
     def run(self, start: Int, stop: Int) -> None:
         grid, lanes = self._grid, self._scan.lanes
@@ -193,9 +195,9 @@ class BlockScanKernel:
 class _Slots:
     """Room for one value of each vector in a unit."""
 
-    def __init__(self, scan: ScanPass, dtype: np.dtype) -> None:
+    def __init__(self, scan: ScanPass, scratch: Scratch, dtype: np.dtype) -> None:
         self._dtype, self._lanes = dtype, scan.lanes
-        self._first = room_on_stack(scan.most_vectors * scan.lanes * dtype.itemsize)
+        self._first = scratch.room(scan.most_vectors * scan.lanes * dtype.itemsize)
 
     def address(self, vector: Int) -> Int:
         return self._first + vector * (self._lanes * self._dtype.itemsize)

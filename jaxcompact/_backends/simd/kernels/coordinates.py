@@ -70,7 +70,7 @@ class ScatterCoordinates(HitWalker):
                 super().list_long_word(to, bits, first)
             with dense:
                 for flag in range(0, LONG_WORD, table.step_flags):
-                    table.append_positions(to, bits >> flag, first + flag)
+                    table.append_positions(to, bits >> flag, first, flag)
 
     def write_listed(self, cursor: Cursor, offsets: Variable, offsets_end: Int) -> None:
         (_, word, to, end), lanes = cursor, self.elements.processor.register_bytes // 4

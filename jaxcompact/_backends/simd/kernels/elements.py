@@ -109,11 +109,15 @@ class Lanes:
         copies = Vector.full(element, self.vector_bytes // self.width, self.width)
         return copies.view(self.lane_bytes)
 
-    def append_positions(self, to: Variable, bits: Int, first: Int) -> None:
-        """Appends the hits' positions, given `first`, the position of the step's first flag."""
+    def append_positions(self, to: Variable, bits: Int, first: Int, skipped: int = 0) -> None:
+        """Appends the hits' positions. The step's first flag has the position `first + skipped`.
+
+        A word's steps share `first`, so that it is copied into the lanes only once.
+        """
         flags = low_bits(bits, self.step_flags)
         offsets = _look_up(_hits_first(self.step_flags), flags, self.width)
-        (offsets + Vector.full(first, self.step_flags, self.width)).store(to)
+        in_lanes = lambda x: Vector.full(x, self.step_flags, self.width)
+        (offsets + in_lanes(first) + in_lanes(skipped)).store(to)
         to += popcount(flags) * self.width
 
     def append_selected(self, to: Variable, bits: Int, source: Int) -> None:

@@ -3,6 +3,10 @@
 A sorting network finishes the short ranges in registers. Neither step branches on the data. Equal
 words may change places, so a stable sort puts each key's index into its word. A word may have two
 parts, which lie in arrays of their own and compare in order.
+
+Random pivots are fast, but keys can be made to defeat any fixed generator. So the range that is
+left after a lopsided partition is split in the middle of its values. That halves their span, which
+can happen only once for each bit of a word. A word thus takes part in O(log n + bits) partitions.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +28,7 @@ from jaxcompact._backends.simd.code.scalars import (
     if_else,
     load,
     maximum,
+    minimum,
     popcount,
     return_,
     room_on_stack,
@@ -46,8 +51,9 @@ from jaxcompact._backends.simd.records import FIELD_BYTES
 Word = list[Numbers]  # a vector for each part
 
 _DEEPEST = 64  # The shorter side is sorted first, so each waiting range is twice the next.
+_LOPSIDED = 8  # A partition is lopsided if it takes less than one word in this many off a range.
 # Knuth's linear congruential generator, which picks the places that pivots are drawn from.
-_MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407
+MULTIPLIER, INCREMENT = 6364136223846793005, 1442695040888963407
 
 
 class WordAddress(NamedTuple):
@@ -130,42 +136,84 @@ def _quicksort(words: Words, place: WordAddress, count: Int) -> None:
     longest = words.most_vectors * words.lanes
     with if_(count > longest), if_(words.are_sorted(place, count)):
         return_(0)
-    waiting, depth = room_on_stack(2 * FIELD_BYTES * _DEEPEST), Variable(0)
-    start, stop, seed = Variable(0), Variable(count), Variable(count)
+    start, stop, was_lopsided = current = Variable(0), Variable(count), Variable(0)
+    entry_bytes = FIELD_BYTES * len(current)
+    waiting, depth, seed = room_on_stack(entry_bytes * _DEEPEST), Variable(0), Variable(count)
+    pivots = words.room(words.lanes)
+    pivot = words.at(pivots, words.lanes // 2)
     with while_(lambda: depth >= 0):
         with while_(lambda: stop - start > longest):
             first, length = words.at(place, start), stop - start
-            pivot = _choose_pivot(words, first, length, seed)
+            with if_else(was_lopsided != 0) as (by_value, by_sample):
+                with by_value:
+                    words.store(pivot, 0, _midpoint(words, first, length))
+                with by_sample:
+                    words.store(pivots, 0, _sample(words, first, length, seed))
             middle = start + words.partition(first, length, pivot)
+            leaves_most = lambda taken: select(taken * _LOPSIDED < length, 1, 0)
             with if_else(middle == start) as (pivot_is_least, otherwise):
                 with pivot_is_least:
-                    start += _skip_copies(words, first, length, pivot)
+                    copies = _skip_copies(words, first, length, pivot)
+                    start += copies
+                    was_lopsided.set(leaves_most(copies))
                 with otherwise:
                     is_front_shorter = middle - start < stop - middle
-                    entry = waiting + depth * (2 * FIELD_BYTES)
+                    entry = waiting + depth * entry_bytes
                     store(entry, select(is_front_shorter, middle, start))
                     store(entry + FIELD_BYTES, select(is_front_shorter, stop, middle))
                     start.set(select(is_front_shorter, start, middle))
                     stop.set(select(is_front_shorter, middle, stop))
+                    store(entry + 2 * FIELD_BYTES, leaves_most(stop - start))
+                    was_lopsided.set(0)
                     depth += 1
         _sort_short_range(words, words.at(place, start), stop - start, words.most_vectors)
         depth += -1
-        entry = waiting + maximum(depth, 0) * (2 * FIELD_BYTES)
-        start.set(load(entry))
-        stop.set(load(entry + FIELD_BYTES))
+        entry = waiting + maximum(depth, 0) * entry_bytes
+        for k, variable in enumerate(current):
+            variable.set(load(entry + k * FIELD_BYTES))
 
 
-def _choose_pivot(words: Words, place: WordAddress, count: Int, seed: Variable) -> WordAddress:
-    """The median of the lanes' medians, of three vectors from random places."""
+def _sample(words: Words, place: WordAddress, count: Int, seed: Variable) -> Word:
+    """The lanes' medians of three vectors from random places, sorted. The pivot is their median."""
     vectors = []
     for _ in range(3):
-        seed.set(seed * _MULTIPLIER + _INCREMENT)
+        seed.set(seed * MULTIPLIER + INCREMENT)
         # This is a fraction of 20 bits, times the last place at which a vector starts.
         vectors.append(words.load(place, (seed >> 44) * (count - words.lanes) >> 20))
     low, high = _in_order(*vectors[:2])
     _, medians = _in_order(low, _in_order(high, vectors[2])[0])
-    words.store(room := words.room(words.lanes), 0, by_network([medians])[0])
-    return words.at(room, words.lanes // 2)
+    return by_network([medians])[0]
+
+
+def _midpoint(words: Words, place: WordAddress, count: Int) -> Word:
+    """A pivot that halves the span of the first part in which the words differ, if any does."""
+    lows, highs = (list(map(ValueVariable, words.load(place, 0))) for _ in range(2))
+    with for_(0, count, words.lanes) as wanted:
+        word = words.load(place, minimum(wanted, count - words.lanes))
+        for part, low, high in zip(word, lows, highs, strict=True):
+            low.set(_lesser(low.now(), part))
+            high.set(_greater(high.now(), part))
+    pivot, is_split = [], Numbers.full(False, bool, 1)
+    for low, high in zip(lows, highs, strict=True):
+        least, most = _reduce_lanes(_lesser, low.now()), _reduce_lanes(_greater, high.now())
+        middle = most - (most - least).apply("lshr", 1)  # Rounding up leaves `least` below it.
+        pivot.append(is_split.where(least, middle))
+        is_split |= least < most
+    return pivot
+
+
+def _lesser(a: Numbers, b: Numbers) -> Numbers:
+    return (a < b).where(a, b)
+
+
+def _greater(a: Numbers, b: Numbers) -> Numbers:
+    return (a < b).where(b, a)
+
+
+def _reduce_lanes(combine: Callable[[Numbers, Numbers], Numbers], x: Numbers) -> Numbers:
+    while x.lanes > 1:
+        x = combine(x.shuffled(range(x.lanes // 2)), x.shuffled(range(x.lanes // 2, x.lanes)))
+    return x
 
 
 def _skip_copies(words: Words, place: WordAddress, count: Int, least: WordAddress) -> Int:

@@ -32,8 +32,10 @@ class _ColumnWalker(HitWalker):
         """With more flags than this for each hit, listing the hits was measured to be faster."""
 
     @abc.abstractmethod
-    def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
-        """Appends one vector of results, for the flags from `position` on."""
+    def append_step(
+        self, to: Variable, row: Int, position: Int, bits: Int, skipped: int = 0
+    ) -> None:
+        """Appends one vector of results, for the flags from `position + skipped` on."""
 
     @abc.abstractmethod
     def append_long_word(
@@ -66,8 +68,9 @@ class _ColumnWalker(HitWalker):
                 if self.compressing:
                     self.append_long_word(to, row, word * WORD, bits, usual_hits)
                 else:
-                    for first in lanes.steps_in_word:
-                        self.append_step(to, row, word * WORD + first, bits >> first)
+                    position = word * WORD
+                    for skipped in lanes.steps_in_word:
+                        self.append_step(to, row, position, bits >> skipped, skipped)
                 word += step_words
 
 
@@ -80,9 +83,11 @@ class ScatterIndices(_ColumnWalker):
         assert self.elements.lanes
         store(to, position, self.elements.lanes.width)
 
-    def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
+    def append_step(
+        self, to: Variable, row: Int, position: Int, bits: Int, skipped: int = 0
+    ) -> None:
         assert self.elements.lanes
-        self.elements.lanes.append_positions(to, bits, position)
+        self.elements.lanes.append_positions(to, bits, position, skipped)
 
     def append_long_word(
         self, to: Variable, row: Int, position: Int, bits: Int, usual_hits: Int
@@ -104,9 +109,11 @@ class ScatterValues(_ColumnWalker):
         in_bounds = minimum(position, self.task.part.source_length - 1)
         self.elements.copy(to, self._address(row, in_bounds))
 
-    def append_step(self, to: Variable, row: Int, position: Int, bits: Int) -> None:
+    def append_step(
+        self, to: Variable, row: Int, position: Int, bits: Int, skipped: int = 0
+    ) -> None:
         assert self.elements.lanes
-        self.elements.lanes.append_selected(to, bits, self._address(row, position))
+        self.elements.lanes.append_selected(to, bits, self._address(row, position + skipped))
 
     def readable_words(self, row: Int) -> Int:
         assert self.elements.lanes

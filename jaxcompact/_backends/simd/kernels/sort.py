@@ -8,6 +8,7 @@ import numpy as np
 from jaxcompact._backends.simd.catalogue import SortPass, SortStep
 from jaxcompact._backends.simd.code.scalars import (
     Int,
+    Scratch,
     Variable,
     as_int,
     for_,
@@ -49,7 +50,10 @@ _SCRAMBLER = (
 
 
 class SortKernel:
-    def __init__(self, kernel: SortPass, record: RecordReader, words: Words) -> None:
+    def __init__(
+        self, kernel: SortPass, record: RecordReader, scratch: Scratch, words: Words
+    ) -> None:
+        self._scratch = scratch
         self._kernel, self._words, self._grid = kernel, words, record.read(SortGrid)
         self._buffers = SortBuffers(*map(record.address_of, record.read(SortBuffers)))
         self._key_bits = np.dtype(f"int{8 * kernel.key_dtype.itemsize}")
@@ -176,13 +180,13 @@ class SortKernel:
         return chunk * self._grid.length // self._grid.chunks
 
     def _room_for(self, first: Int, count: Int) -> WordAddress:
-        """The stack if they fit, since that stays in the cache and takes no fresh pages."""
-        words, has_index = self._words, self._kernel.index_dtype is not None
+        """Scratch memory if they fit, since that stays in the cache and takes no fresh pages."""
+        kind, has_index = self._words.kind, self._kernel.index_dtype is not None
+        room = self._scratch.room(kind.most_in_scratch * kind.bytes)
+        in_scratch = WordAddress(room, as_int(kind.most_in_scratch * kind.width))
         buffer = self._buffers.spare if has_index else self._buffers.sorted_keys
-        cases = zip(
-            words.room(words.kind.on_stack), words.at(self._whole(buffer), first), strict=True
-        )
-        return WordAddress(*(select(count <= words.kind.on_stack, *pair) for pair in cases))
+        cases = zip(in_scratch, self._words.at(self._whole(buffer), first), strict=True)
+        return WordAddress(*(select(count <= kind.most_in_scratch, *pair) for pair in cases))
 
     def _each_vector(self, count: Int, visit: Callable[[Int, Any], None]) -> None:
         """Calls `visit(index, lanes)`. For the last vector, `lanes` is a mask."""

@@ -73,7 +73,7 @@ class FlagPacker:
         return low_bits(self._pack_at(address, row, WORD), length)
 
     def _address(self, row: Int, word: IntLike) -> Int:
-        return self._source + (row * self._row_flags + word * WORD) * self._width
+        return self._source + row * self._row_flags * self._width + word * (WORD * self._width)
 
     def _pack_at(self, address: Int, row: Int, lanes: int) -> Int:
         values = load_components(address, self._dtypes[0], 1, lanes)

@@ -43,7 +43,7 @@ class Library:
         module = define_handler(ctypes.cast(self._rebuild, ctypes.c_void_p).value or 0)
         handler, entry = self._compiler.load(module, [HANDLER, FIRST_ENTRY])
         self._last_entry = KernelEntry.from_address(entry)
-        self.addresses: dict[int, int] = {}  # by the kernel's id
+        self.entries: dict[int, KernelEntry] = {}  # by the kernel's id
         wanted = f"jaxcompact_simd_{cpu or 'host'}_{_checksum_of_source():08x}"
         self.name = _register(wanted, handler)
 
@@ -54,16 +54,16 @@ class Library:
 
     def _add(self, description: str) -> int:
         """Builds the kernel unless it has been built, and returns its address."""
-        if (key := id_of(description)) not in self.addresses:
+        if (key := id_of(description)) not in self.entries:
             names, link = (f"kernel_{key}", f"entry_{key}"), lambda m: self._add(describe(m))
             kernel, processor = read_description(description), self._compiler.processor
-            module = add_entry(define_kernel(kernel, processor, link, names[0]), names[1])
-            address, entry = self._compiler.load(module, names)
+            module, scratch_bytes = define_kernel(kernel, processor, link, names[0])
+            address, entry = self._compiler.load(add_entry(module, names[1]), names)
             new_entry = KernelEntry.from_address(entry)
-            new_entry.id, new_entry.address = key, address
+            new_entry.id, new_entry.address, new_entry.scratch_bytes = key, address, scratch_bytes
             self._last_entry.next, self._last_entry = entry, new_entry
-            self.addresses[key] = address
-        return self.addresses[key]
+            self.entries[key] = new_entry
+        return int(self.entries[key].address)
 
     def _build_for_saved_program(self, attribute: int) -> None:
         """The handler runs this in a new thread, for a program that another process has lowered."""

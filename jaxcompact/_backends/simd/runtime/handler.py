@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from llvmlite import ir
 
 from jaxcompact._backends.simd.code.scalars import (
+    CACHE_LINE,
     INT64,
     Int,
     Variable,
@@ -28,6 +29,7 @@ from jaxcompact._backends.simd.code.scalars import (
     if_,
     load,
     low_bits,
+    maximum,
     minimum,
     return_,
     select,
@@ -45,7 +47,7 @@ ATTRIBUTES = "kernels", "records"  # XLA passes them in the order of their names
 FIRST_ENTRY = "entry"  # the variable that holds the handler's own `KernelEntry`
 
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
-_NO_MEMORY = "jaxcompact's vector kernels could not allocate a job"
+_NO_MEMORY = "jaxcompact's vector kernels could not allocate a job or its scratch memory"
 _NOT_BUILT = "this program calls a vector kernel of jaxcompact that this process could not build"
 
 
@@ -59,6 +61,7 @@ class _Header(ctypes.Structure):
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
         ("buffers", ctypes.c_void_p),  # the first operand's entry in the table of addresses
+        ("scratch_bytes", ctypes.c_int64),  # the most that any of its kernels needs
     )
 
 
@@ -92,27 +95,37 @@ class Job(Struct):
     def add(self, counter: str, amount: int) -> Int:
         return atomic_add(self.address_of(counter), amount)
 
-    def run(self, api: Int, context: Int) -> Int:
+    def new_scratch(self) -> Int:
+        """Memory for one thread's kernels, which that thread must free, or 0 if there is none.
+
+        The stack would do for speed, but musl gives a thread only 128 KiB.
+        """
+        return call("malloc", self["scratch_bytes"] + CACHE_LINE)
+
+    def run(self, api: Int, context: Int, scratch: Int) -> Int:
         """Runs the job. Returns a future if helpers are still at work, or else 0."""
         self["tasks_taken"], self["unfinished"], self["holders"] = 0, self.tasks() + 1, 1
         self["api"] = api
         with if_(self.tasks() > 1):
             self._ask_for_helpers(context)
-        call("take_tasks", self.address)
+        call("take_tasks", self.address, scratch)
         future = self._future_for_helpers()
         self.leave()
         return future
 
-    def take_tasks(self) -> None:
+    def take_tasks(self, scratch: Int) -> None:
+        """Frees `scratch` when no task is left."""
         header, tasks = self.call_header(), self.tasks()
+        aligned = (scratch + (CACHE_LINE - 1)) & -CACHE_LINE
         task = Variable(self.add("tasks_taken", 1) - 1)
         with while_(lambda: task < tasks):
             start = task * header.task_units
             stop = minimum(start + header.task_units, header.units)
             with self.each_part() as (kernel, record):
-                call_at(load(kernel), record, self["buffers"], start, stop)
+                call_at(load(kernel), record, self["buffers"], start, stop, aligned)
             self._finish_one()
             task.set(self.add("tasks_taken", 1) - 1)
+        call("free", scratch)
 
     def leave(self) -> None:
         with if_(self.add("holders", -1) == 0):
@@ -143,17 +156,24 @@ class Job(Struct):
 
 def define_workers(module: ir.Module) -> None:
     """Emits the functions that `Job.run` calls or schedules."""
-    with function(module, "take_tasks", arguments=1, is_hot=False) as (job,):
-        Job(job).take_tasks()
+    with function(module, "take_tasks", arguments=2, is_hot=False) as (job, scratch):
+        Job(job).take_tasks(scratch)
     with function(module, "help", arguments=1, is_hot=False) as (job,):
-        call("take_tasks", job)
+        scratch = Job(job).new_scratch()
+        with if_(scratch != 0):  # Otherwise the other threads take this one's share.
+            call("take_tasks", job, scratch)
         Job(job).leave()
 
 
 class KernelEntry(ctypes.Structure):
     """The handler's module starts a list of these, and each kernel's module adds one at its end."""
 
-    _fields_ = (("id", ctypes.c_int64), ("address", ctypes.c_void_p), ("next", ctypes.c_void_p))
+    _fields_ = (
+        ("id", ctypes.c_int64),
+        ("address", ctypes.c_void_p),
+        ("scratch_bytes", ctypes.c_int64),
+        ("next", ctypes.c_void_p),
+    )
 
 
 def add_entry(module: ir.Module, name: str) -> ir.Module:
@@ -174,16 +194,25 @@ def define_handler(rebuild: int) -> ir.Module:
         _return_if_asked_for_metadata(frame)
         _return_if_not_wanted(frame)
         job = _new_job(frame)
+
+        def fail(code: int, message: str) -> None:
+            call("free", job.address)
+            return_(Xla(frame["api"]).new_error(code, message))
+
+        job["scratch_bytes"] = 0
         with job.each_part() as (kernel, _):
-            found = Variable(_address_of_kernel(load(kernel)))
+            entry = Struct(KernelEntry, found := Variable(_entry_of_kernel(load(kernel))))
             with if_(found == 0):
                 _run_in_a_new_thread(rebuild, _attribute(frame, "kernels"))
-                found.set(_address_of_kernel(load(kernel)))
+                found.set(_entry_of_kernel(load(kernel)))
             with if_(found == 0):
-                call("free", job.address)
-                return_(Xla(frame["api"]).new_error(abi.FAILED_PRECONDITION, _NOT_BUILT))
-            store(kernel, found)
-        frame["future"] = job.run(frame["api"], frame["ctx"])
+                fail(abi.FAILED_PRECONDITION, _NOT_BUILT)
+            store(kernel, entry["address"])
+            job["scratch_bytes"] = maximum(job["scratch_bytes"], entry["scratch_bytes"])
+        scratch = job.new_scratch()
+        with if_(scratch == 0):
+            fail(abi.RESOURCE_EXHAUSTED, _NO_MEMORY)
+        frame["future"] = job.run(frame["api"], frame["ctx"], scratch)
     return module
 
 
@@ -244,12 +273,12 @@ def _data(buffers: Int, index: Int) -> Int:
     return Struct(abi.Buffer, load(buffers + index * FIELD_BYTES))["data"]
 
 
-def _address_of_kernel(wanted: Int) -> Int:
+def _entry_of_kernel(wanted: Int) -> Int:
     """0 if it has not been built. It stops at the kernel, so it never sees a half-written entry."""
     entry = Struct(KernelEntry, address := Variable(address_of(FIRST_ENTRY)))
     with while_(lambda: (entry["id"] != wanted) & (entry["next"] != 0)):
         address.set(entry["next"])
-    return select(entry["id"] == wanted, entry["address"], 0)
+    return select((entry["id"] == wanted) & (entry["address"] != 0), address, 0)
 
 
 def _advise_huge_pages(result: Int, size: Int) -> None:
