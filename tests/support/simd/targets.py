@@ -27,14 +27,21 @@ TARGETS = {
 MOST_STACK_BYTES = 32 << 10
 
 
+def _is_unknown(cpu):
+    """LLVM 15 takes a Zen 4 for a Zen 3 that has the features of AVX-512."""
+    return cpu == "znver4" and llvm.llvm_version_info < (16,)
+
+
 def host_can_run(cpu):
-    if TARGETS[cpu] is None or platform.machine() != "x86_64":
+    if TARGETS[cpu] is None or _is_unknown(cpu) or platform.machine() != "x86_64":
         return False
     return all(map(llvm.get_host_cpu_features().get, TARGETS[cpu].split()))
 
 
 @functools.cache
 def _compiler(cpu):
+    if _is_unknown(cpu):
+        return Compiler("znver3", X86, ",".join(f"+{name}" for name in TARGETS[cpu].split()))
     return Compiler(cpu, X86 if TARGETS[cpu] else ARM)
 
 

@@ -31,16 +31,19 @@ def _processor(features: Sequence[str]) -> Processor:
 class Compiler:
     """Compiles for the host by default, or for LLVM's `cpu`, which may have another `triple`."""
 
-    def __init__(self, cpu: str | None = None, triple: str | None = None) -> None:
+    def __init__(
+        self, cpu: str | None = None, triple: str | None = None, features: str = ""
+    ) -> None:
+        """`features` adds to those of `cpu`, as in "+avx2,+fma"."""
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         self._target = llvm.Target.from_triple(triple or llvm.get_process_triple())
         # A virtual machine may lack some features that the processor's name implies.
-        listed = "" if cpu else llvm.get_host_cpu_features().flatten()
+        listed = features if cpu else llvm.get_host_cpu_features().flatten()
         self._machine = self._target.create_target_machine(
             cpu or llvm.get_host_cpu_name(), listed, opt=2, jit=True
         )
-        self.processor = _processor(listed.split(",") if cpu is None else self._features_of(cpu))
+        self.processor = _processor([*listed.split(","), *(self._features_of(cpu) if cpu else ())])
 
     def _features_of(self, cpu: str) -> list[str]:
         if self._target.name != "x86-64" or cpu in _WITHOUT_AVX2:
