@@ -223,6 +223,21 @@ class SortPass(NamedTuple):
 AnyKernel = Kernel | Mover | ScanPass | RowScan | SegmentPass | SortPass | WordRoutine
 
 
+def name_of(kernel: AnyKernel) -> str:
+    """What a profile calls a launch of this kernel."""
+    match kernel:
+        case Kernel():
+            return kernel.kind.value
+        case ScanPass():
+            return "block_scan" if kernel.stored else "scan_totals"
+        case RowScan():
+            return "row_scan"
+        case SegmentPass():
+            return "segment_tiles" if kernel.of_tiles else "segment_reduce"
+    assert isinstance(kernel, SortPass), "the other kinds are only called by kernels"
+    return f"sort_{kernel.step.value}"
+
+
 @functools.lru_cache(maxsize=256)
 def describe(kernel: AnyKernel) -> str:
     """One line of text. Equal kernels get equal text."""

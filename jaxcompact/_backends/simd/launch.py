@@ -1,5 +1,6 @@
 """Emits the FFI call that runs the kernels."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,12 +8,20 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.simd.catalogue import AnyKernel, describe, id_of, without_constants
+from jaxcompact._backends.simd.catalogue import (
+    AnyKernel,
+    describe,
+    id_of,
+    name_of,
+    without_constants,
+)
 from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
 from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._core.jax_compat import ShapedArray, core, mlir, xla
 from jaxcompact._core.types import ceil_div
 
 
@@ -73,7 +82,52 @@ class Launch:
         header = CallHeader(units, task_units, len(self._kernels), len(self._condition))
         # The descriptions travel with the program, so that another process can build its kernels.
         kernels = "\n".join(dict.fromkeys(map(describe, self._kernels))).encode()
-        records = np.array([*header, *self._records, *huge], np.int64)
-        call = jax.ffi.ffi_call(library.name, self._results, input_output_aliases=self._aliases)
-        operands = *self._operands, *self._condition
-        return list(call(*operands, kernels=np.frombuffer(kernels, np.uint8), records=records))
+        records = tuple(map(int, [*header, *self._records, *huge]))
+        return _primitive_named(name_of(self._kernels[0])).bind(
+            *self._operands,
+            *self._condition,
+            target=library.name,
+            result_types=tuple(self._results),
+            aliases=tuple(self._aliases.items()),
+            kernels=kernels,
+            records=records,
+        )
+
+
+@functools.cache
+def _primitive_named(name: str) -> core.Primitive:
+    """Like `jax.ffi.ffi_call`, whose calls all show as "ffi_call" in a profile.
+
+    XLA names an instruction after the primitive that emitted it, so each name needs a primitive.
+    """
+    primitive = core.Primitive(f"jaxcompact_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    mlir.register_lowering(primitive, _lower)
+    return primitive
+
+
+def _abstract_eval(
+    *_operands: ShapedArray, result_types: Sequence[jax.ShapeDtypeStruct], **_: Any
+) -> list[ShapedArray]:
+    on_this_shard = NamedSharding(get_abstract_mesh(), PartitionSpec())
+    return [jax.typeof(x).update(sharding=on_this_shard) for x in result_types]
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    target: str,
+    aliases: Sequence[tuple[int, int]],
+    kernels: bytes,
+    records: Sequence[int],
+    **_: Any,
+) -> Any:
+    rule = jax.ffi.ffi_lowering(target, operand_output_aliases=dict(aliases))
+    return rule(
+        ctx,
+        *operands,
+        kernels=np.frombuffer(kernels, np.uint8),
+        records=np.array(records, np.int64),
+    )

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import mmap
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 
+from jaxcompact._backends.simd import launch
 from jaxcompact._backends.simd.catalogue import read_description
 from jaxcompact._backends.simd.loading import library_with
 from jaxcompact._backends.simd.records import CallHeader, PartHeader
@@ -44,23 +46,20 @@ def running_guarded(cpu, side):
     """Makes each launch run at once, on NumPy arrays. It gives the set of kernels that have run."""
     ran = set()
 
-    def ffi_call(_name, result_types, input_output_aliases):
-        def call(*operands, kernels, records):
-            junk = (np.full(t.size * t.dtype.itemsize, _UNWRITTEN, np.uint8) for t in result_types)
-            results = [
-                guarded(x.view(t.dtype).reshape(t.shape), side, writable=True)
-                for x, t in zip(junk, result_types, strict=True)
-            ]
-            inputs = [guarded(x, side, writable=False) for x in operands]
-            for operand, result in input_output_aliases.items():
-                results[result][...] = inputs[operand]
-            _run_tasks(library_with([], cpu), records, inputs, results, side)
-            ran.update(map(read_description, kernels.tobytes().decode().splitlines()))
-            return [x.copy() for x in results]
+    def bind(*operands, target, result_types, aliases, kernels, records):
+        junk = (np.full(t.size * t.dtype.itemsize, _UNWRITTEN, np.uint8) for t in result_types)
+        results = [
+            guarded(x.view(t.dtype).reshape(t.shape), side, writable=True)
+            for x, t in zip(junk, result_types, strict=True)
+        ]
+        inputs = [guarded(x, side, writable=False) for x in operands]
+        for operand, result in aliases:
+            results[result][...] = inputs[operand]
+        _run_tasks(library_with([], cpu), np.int64(records), inputs, results, side)
+        ran.update(map(read_description, kernels.decode().splitlines()))
+        return [x.copy() for x in results]
 
-        return call
-
-    with mock.patch("jax.ffi.ffi_call", ffi_call):
+    with mock.patch.object(launch, "_primitive_named", lambda _: SimpleNamespace(bind=bind)):
         yield ran
 
 

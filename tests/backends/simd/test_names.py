@@ -1,0 +1,61 @@
+"""A profile tells the vector kernels apart by name."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.profiler import ProfileData
+
+import jaxcompact
+from tests.support.backends import forcing
+
+pytestmark = pytest.mark.simd
+
+ROW = np.arange(20_000, dtype=np.float32)
+LONG_SORT = {"sort_sample", "sort_split", "sort_buckets", "sort_restore"}
+
+
+def compiled_for_a_cpu(fn, *args):
+    with jax.default_device(jax.devices("cpu")[0]), forcing("simd"):
+        return jax.jit(fn).lower(*args).compile()
+
+
+@pytest.mark.parametrize(
+    "fn, args, names",
+    [
+        (jaxcompact.sort, [ROW], LONG_SORT),
+        (jaxcompact.cumsum, [ROW.astype(np.int32)], {"row_scan"}),
+        (
+            functools.partial(jaxcompact.cumsum, axis=0),
+            [ROW.reshape(-1, 4)],
+            {"scan_totals", "block_scan"},
+        ),
+        (
+            functools.partial(jaxcompact.flatnonzero, size=ROW.size),
+            [ROW > 9],
+            {"tile_count", "sum_counts", "indices"},
+        ),
+        (
+            functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0),
+            [ROW, np.int32([0, 5, 9000])],
+            {"block_scan", "segment_tiles", "segment_reduce"},
+        ),
+    ],
+    ids=["sort", "row", "columns", "nonzero", "segments"],
+)
+def test_each_launch_in_the_compiled_program_has_its_kernels_name(fn, args, names):
+    launches = re.findall(r"%(\w+)\S* = .* custom-call\(", compiled_for_a_cpu(fn, *args).as_text())
+    assert set(launches) == {f"jaxcompact_{name}" for name in names}
+
+
+@pytest.mark.slow
+def test_a_profile_shows_the_names(tmp_path):
+    sort = compiled_for_a_cpu(jaxcompact.sort, ROW)
+    with jax.profiler.trace(tmp_path):
+        sort(ROW).block_until_ready()
+    (path,) = tmp_path.rglob("*.xplane.pb")
+    lines = [line for plane in ProfileData.from_file(str(path)).planes for line in plane.lines]
+    events = {event.name.partition(".")[0] for line in lines for event in line.events}
+    assert events >= {f"jaxcompact_{name}" for name in LONG_SORT}
