@@ -12,6 +12,9 @@ from jaxcompact._grouping.group_by import Grouped, group_by
 from jaxcompact._grouping.repeat import repeat
 from jaxcompact._grouping.runs import Runs, run_lengths
 from jaxcompact._grouping.segment_reduce import segment_reduce
+from jaxcompact._install import install, uninstall
+from jaxcompact._install import load_ipython_extension as load_ipython_extension
+from jaxcompact._install import unload_ipython_extension as unload_ipython_extension
 from jaxcompact._scans.associative import associative_scan
 from jaxcompact._scans.cumulative import (
     cumlogsumexp,
@@ -50,6 +53,7 @@ __all__ = [
     "findall",
     "flatnonzero",
     "group_by",
+    "install",
     "lexsort",
     "linear_recurrence",
     "nonzero",
@@ -59,6 +63,7 @@ __all__ = [
     "segment_reduce",
     "sort",
     "sort_by",
+    "uninstall",
     "unique",
     "where",
 ]

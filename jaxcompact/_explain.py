@@ -9,10 +9,14 @@ import numpy as np
 from jaxcompact._core.auto_mesh.callback import has_jobs
 from jaxcompact._core.choice import Choice, recording_choices
 from jaxcompact._core.known import assuming_sizes
+from jaxcompact._install import hooks
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """A table of the path that each jaxcompact primitive in `fn` takes on these arguments.
+
+    It lists JAX's own sorts, scans and searches too, and says of each whether `install` has taken
+    it over, would do so, or leaves it to JAX and why.
 
     `fn` is traced and lowered under the current `options`, but not run. Only on an auto mesh is it
     compiled, and the table shows the shards. A backend may compile small checks of its own.
@@ -40,7 +44,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    return format_choices(choices_of(fn, *args, **kwargs))
+    with hooks.held():  # They report JAX's own calls, and without `install` change none.
+        return format_choices(choices_of(fn, *args, **kwargs))
 
 
 def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Choice]:

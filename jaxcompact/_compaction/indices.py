@@ -258,15 +258,15 @@ def _find(
     fills = _check_index_fills(name, fill_value, max(len(shape), 1))
     sharding = check_out_sharding(name, out_sharding, x)
     if size is None:
-        run = lambda selection, size: _find_indices(selection, None, size, shape, layout, False)[0]
+        run = lambda selection, size: find_indices(selection, None, size, shape, layout, False)[0]
         found, count = at_exact_size(name, run, mask, len(shape) * index_dtype().itemsize)
     else:
-        found, count = _find_indices(mask, fills, size, shape, layout, bool(return_count))
+        found, count = find_indices(mask, fills, size, shape, layout, bool(return_count))
     return shard_results(name, (found, count) if return_count else found, sharding)
 
 
 @functools.partial(inlined_jit, static_argnames=("size", "shape", "layout", "with_count"))
-def _find_indices(
+def find_indices(
     mask: Array | Flags | Selection,
     fills: Sequence[Array] | None,  # one for each axis
     size: int,

@@ -46,20 +46,26 @@ def choose_plan(name: str, call: Call, site: Site, options: Options) -> Plan[Any
 
 def find_plan(call: Call, site: Site, options: Options) -> Found:
     """The first plan that a backend has, or else the portable one, if the options allow that."""
-    refusals: list[Refusal] = []
-    if not is_empty(site):
-        refusals = _check_site(site, options)
-        backends = [] if refusals else _backends_for(site, options)
-        refusals += _why_others_are_off(call, site, options) if backends else []
-        for backend in backends:
-            answer = backend.plan_on(site.devices, call, options.switches)
-            if isinstance(answer, Plan):
-                return Found(answer, backend.name, refusals)
-            refusals.append(answer)
+    refusals = [] if is_empty(site) else ask_backends(call, site, options)
+    if isinstance(refusals, Found):
+        return refusals
     plan = call.portable_plan()
     if refusals and not isinstance(plan, Decomposition):
         check_fallback_is_allowed(options, refusals[-1])
     return Found(plan, _PORTABLE, refusals)
+
+
+def ask_backends(call: Call, site: Site, options: Options) -> Found | list[Refusal]:
+    """The first plan that a tuned backend has, or else the reasons why none has one."""
+    if refusals := _check_site(site, options):
+        return refusals
+    refusals = _why_others_are_off(call, site, options)
+    for backend in _backends_for(site, options):
+        answer = backend.plan_on(site.devices, call, options.switches)
+        if isinstance(answer, Plan):
+            return Found(answer, backend.name, refusals)
+        refusals.append(answer)
+    return refusals
 
 
 def is_empty(site: Site) -> bool:
@@ -132,7 +138,8 @@ class Choice(NamedTuple):
     misses: tuple[Refusal, ...]  # why faster paths don't apply
 
 
-_log: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("choices", default=None)
+_log: contextvars.ContextVar[list[Choice]] = contextvars.ContextVar("choices")
+_log_of_the_process: list[Choice] | None = None
 
 
 @contextlib.contextmanager
@@ -145,14 +152,25 @@ def recording_choices() -> Iterator[list[Choice]]:
         _log.reset(token)
 
 
+def record_everything() -> list[Choice]:
+    """Returns a list that from now on gets the choices of every thread, but for `explain`'s."""
+    global _log_of_the_process
+    _log_of_the_process = []
+    return _log_of_the_process
+
+
+def _current_log() -> list[Choice] | None:
+    return _log.get(_log_of_the_process)
+
+
 def is_recording() -> bool:
-    return _log.get() is not None
+    return _current_log() is not None
 
 
 def record(
     primitive: str, types: Sequence[Any], backend: str, form: str, refusals: Sequence[Refusal]
 ) -> None:
-    if (choices := _log.get()) is not None:
+    if (choices := _current_log()) is not None:
         largest = max(reversed(types), key=lambda aval: 0 if is_symbolic(aval.size) else aval.size)
         misses = dict.fromkeys(r for r in refusals if not isinstance(r, NextIsBest))
         choices.append(Choice(primitive, largest.str_short(), backend, form, tuple(misses)))

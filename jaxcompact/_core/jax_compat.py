@@ -7,6 +7,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import importlib
 import inspect
 import sys
@@ -35,6 +36,8 @@ WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 # In this one version, each store in a native loop of XLA:CPU rewrites its whole array, so that the
 # loop takes quadratic time. An interpreted loop stores in place.
 NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
+# From this version on, `jnp.nonzero` is a primitive until JAX starts to lower it.
+NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
 # The value of jit's `inline` that inlines while JAX traces. True once meant that.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
@@ -161,6 +164,54 @@ def register_uncached_lowering(primitive: core.Primitive, rule: Callable[..., An
     is_known = "cacheable" in inspect.signature(mlir.register_lowering).parameters
     keywords: dict[str, Any] = {"cacheable": False} if is_known else {}
     mlir.register_lowering(primitive, rule, **keywords)
+
+
+def wrap_lowering(name: str, rule: Callable[..., Any]) -> Callable[[], None]:
+    """Makes `rule(JAX's own rule, ctx, ...)` lower a primitive of JAX's. Returns what undoes that.
+
+    JAX doesn't cache this rule, whose answer depends on more than the equation. Its own rules move
+    to a twin of the primitive, for which it caches them as before, and so emits the same code.
+    """
+    primitive, private = getattr(jax.lax, f"{name}_p"), _private("interpreters.mlir")
+    tables = [private._lowerings, *private._platform_specific_lowerings.values()]
+    uncached, twin = private._uncacheable_primitives, core.Primitive(primitive.name)
+    originals = [(table, table[primitive]) for table in tables if primitive in table]
+    twin.multiple_results = primitive.multiple_results
+    twin.def_effectful_abstract_eval(primitive.abstract_eval)
+    by_jax = mlir.lower_fun(twin.bind, primitive.multiple_results)
+    mlir.register_lowering(primitive, functools.partial(rule, by_jax), cacheable=False)
+    for table, entry in originals:
+        table[twin] = entry
+        if table is not private._lowerings:
+            del table[primitive]
+
+    def restore() -> None:
+        for table, entry in originals:
+            table[primitive] = entry
+        uncached.discard(primitive)
+
+    return restore
+
+
+def wrap_nonzero(wrap: Callable[[Any], Any]) -> Callable[[], None]:
+    """Replaces the function that has `jnp.nonzero`'s code, and returns what undoes that."""
+    name, modules = "_nonzero_impl", ["numpy.hijax"]
+    if not NONZERO_IS_A_PRIMITIVE:
+        name, modules = "nonzero", ["numpy.lax_numpy", "numpy.setops"]
+    places = [*map(_private, modules), *([] if NONZERO_IS_A_PRIMITIVE else [jax.numpy])]
+    original = getattr(places[0], name)
+
+    def put(function: Any) -> None:
+        for place in places:
+            setattr(place, name, function)
+
+    put(wrap(original))
+    return functools.partial(put, original)
+
+
+def _private(module: str) -> Any:
+    """Only `install` needs these modules, and it copes with their change."""
+    return importlib.import_module(f"jax._src.{module}")
 
 
 def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:

@@ -5,11 +5,16 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import jax
 from jax import Array
 
 # The best length for a block of GPU threads. Half as many move more bytes, and twice as many leave
 # room for too few blocks.
 TILE = 8192
+
+# True while a plan is traced or lowered. Its own calls of `lax.sort` and the like must then get
+# JAX's rule, even after `install`. As a setting of JAX's, it also keeps their cached traces apart.
+in_a_plan = jax.make_user_context(False)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

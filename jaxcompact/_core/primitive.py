@@ -35,9 +35,9 @@ from jaxcompact._core.jax_compat import (
     xla,
 )
 from jaxcompact._core.options import Options, current_options
-from jaxcompact._core.plans import Call, Decomposition, LeftToXla, Refusal
+from jaxcompact._core.plans import Call, Decomposition, LeftToXla, Refusal, in_a_plan
 from jaxcompact._core.producers import Producer
-from jaxcompact._core.rules import Series, no_tangent, zero_terms
+from jaxcompact._core.rules import constant_jet, constant_jvp
 from jaxcompact._core.shards import Exchange, OwnShard
 from jaxcompact._core.types import (
     mesh_of,
@@ -77,8 +77,8 @@ class ShardwisePrimitive(core.Primitive):
         # jit(bind) would recurse under disable_jit.
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
-        ad.primitive_jvps[self] = self.constant_jvp
-        register_jet(self, self.constant_jet)
+        ad.primitive_jvps[self] = functools.partial(constant_jvp, self)
+        register_jet(self, functools.partial(constant_jet, self))
         self._register_lowering()
 
     def _register_lowering(self) -> None:
@@ -141,38 +141,48 @@ class ShardwisePrimitive(core.Primitive):
         return functools.partial(run_job, job)
 
     def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-        # Varying axes have been checked by now; without them, loop carries need no casts.
-        avals = [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
-        mesh, devices = mesh_of(avals), AutoDevices.of(ctx)
-        specs = [PartitionSpec(*spec_of(aval)) for aval in ctx.avals_out]
-        if devices.number > 1:
-            whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
-            run = self._on_auto_mesh(whole, Site.of(ctx), devices, **params)
-            if mesh.explicit_axes:  # XLA finds those axes' shardings too, from the operands.
-                results = [NamedSharding(mesh, spec) for spec in specs]
-                run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
-                run = functools.partial(_under_mesh, mesh, run)
-        else:
+        avals, devices, options = _without_varying_axes(ctx), AutoDevices.of(ctx), params["options"]
+        if devices.number == 1:
             run = self.implementation(avals, Site.of(ctx), **params)
-            if mesh.explicit_axes:
-                run = jax.shard_map(
-                    run,
-                    mesh=mesh,
-                    in_specs=tuple(PartitionSpec(*spec_of(aval)) for aval in avals),
-                    out_specs=specs,
-                    axis_names=set(mesh.explicit_axes),
-                    check_vma=False,
-                )
-        with _tracing_a_plan(params["options"], [*avals, *ctx.avals_out]):
-            return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)
+            return lower_on_shards(run, options, ctx, *operands)
+        whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
+        run, mesh = self._on_auto_mesh(whole, Site.of(ctx), devices, **params), mesh_of(avals)
+        if mesh.explicit_axes:  # XLA finds those axes' shardings too, from the operands.
+            results = [NamedSharding(mesh, spec) for spec in _specs(ctx.avals_out)]
+            run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
+            run = functools.partial(_under_mesh, mesh, run)
+        return _lower_plan(run, options, ctx, *operands)
 
-    def constant_jvp(self, primals: Sequence[Array], _: Any, **params: Any) -> Any:
-        outs = self.bind(*primals, **params)
-        return outs, list(map(no_tangent, outs))
 
-    def constant_jet(self, primals: Sequence[Array], series: Series, **params: Any) -> Any:
-        outs = self.bind(*primals, **params)
-        return outs, [zero_terms(out, series) for out in outs]
+def lower_on_shards(
+    run: Run, options: Options, ctx: mlir.LoweringRuleContext, *operands: Any
+) -> Any:
+    """Lowers a function of one device's shards, on any mesh that has no auto axes."""
+    if (mesh := mesh_of(ctx.avals_in)).explicit_axes:
+        run = jax.shard_map(
+            run,
+            mesh=mesh,
+            in_specs=tuple(_specs(ctx.avals_in)),
+            out_specs=_specs(ctx.avals_out),
+            axis_names=set(mesh.explicit_axes),
+            check_vma=False,
+        )
+    return _lower_plan(run, options, ctx, *operands)
+
+
+def _lower_plan(run: Run, options: Options, ctx: mlir.LoweringRuleContext, *operands: Any) -> Any:
+    avals = _without_varying_axes(ctx)
+    with _tracing_a_plan(options, [*avals, *ctx.avals_out]):
+        return mlir.lower_fun(run)(ctx.replace(avals_in=avals), *operands)
+
+
+def _without_varying_axes(ctx: mlir.LoweringRuleContext) -> list[Any]:
+    """The operands' types. JAX has checked those axes by now, and loop carries would need casts."""
+    return [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
+
+
+def _specs(avals: Sequence[Any]) -> list[PartitionSpec]:
+    return [PartitionSpec(*spec_of(aval)) for aval in avals]
 
 
 def _under_mesh(mesh: AbstractMesh, run: Run, *operands: Array) -> list[Array]:
@@ -184,7 +194,7 @@ def _under_mesh(mesh: AbstractMesh, run: Run, *operands: Array) -> list[Array]:
 def _tracing_a_plan(options: Options, types: Sequence[Any]) -> Iterator[None]:
     x64 = x64_if_needed(*(aval.dtype for aval in types))
     # The leak checker would collect garbage after each of a kernel's many small traces.
-    with x64, jax.check_tracer_leaks(False), current_options(options):
+    with x64, jax.check_tracer_leaks(False), current_options(options), in_a_plan(True):
         yield
 
 

@@ -125,6 +125,19 @@ def zero_terms(x: Array, like: Series) -> list[Array]:
     return [jnp.zeros_like(x)] * len(like[0])
 
 
+def constant_jvp(primitive: core.Primitive, primals: Sequence[Array], _: Any, **params: Any) -> Any:
+    """For a primitive with a list of results that have no derivative."""
+    results = primitive.bind(*primals, **params)
+    return results, list(map(no_tangent, results))
+
+
+def constant_jet(
+    primitive: core.Primitive, primals: Sequence[Array], series: Series, **params: Any
+) -> Any:
+    results = primitive.bind(*primals, **params)
+    return results, [zero_terms(y, series) for y in results]
+
+
 def as_first_operand(primitive: core.Primitive) -> Callable[..., Any]:
     """The jet rule of a primitive whose one result equals its first operand."""
     return lambda primals, series, **params: (primitive.bind(*primals, **params), series[0])

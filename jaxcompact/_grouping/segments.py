@@ -33,6 +33,7 @@ from jaxcompact._core.primitive import ComposedPrimitive, PlannedPrimitive, Shar
 from jaxcompact._core.rules import (
     Series,
     batch_at,
+    constant_jet,
     has_tangent,
     linear_jet,
     no_tangent,
@@ -348,7 +349,7 @@ def _transpose_slices(
 
 def _jet_of_reduction(primals: Sequence[Array], series: Series, **params: Any) -> Any:
     if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
-        return segment_reduce_p.constant_jet(primals, series, **params)
+        return constant_jet(segment_reduce_p, primals, series, **params)
     if params["operator"].is_sum:
         return linear_jet(segment_reduce_p, len(primals) - 1, primals, series, **params)
     reduce = lambda *arrays: _differentiable_reduction(*arrays, primals[-1], **params)

@@ -30,6 +30,8 @@ from jaxcompact._core.rules import (
     Series,
     Tangents,
     batch_at,
+    constant_jet,
+    constant_jvp,
     drop_unused_results,
     has_tangent,
     linear_jet,
@@ -211,7 +213,7 @@ def _by_tree(*operands: Array, **params: Any) -> list[Array]:
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     call = _unpack(*primals, **params)
     if not any(map(has_tangent, tangents)):
-        return block_scan_p.constant_jvp(primals, tangents, **params)
+        return constant_jvp(block_scan_p, primals, tangents, **params)
     if call.kept == (call.operator.linear_leaf,):  # a sum, or the states of a recurrence
         return _jvp_of_linear_scan(primals, tangents, **params)
     if is_tiny(call):
@@ -379,7 +381,7 @@ def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
 
 def _jet(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
     if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
-        return block_scan_p.constant_jet(primals, series, **params)
+        return constant_jet(block_scan_p, primals, series, **params)
     if params["operator"].is_sum:
         return linear_jet(block_scan_p, len(primals), primals, series, **params)
     if params["operator"].named is NamedScan.CUMLOGSUMEXP:

@@ -32,6 +32,7 @@ from jaxcompact._core.rules import (
     Narrowed,
     Series,
     batch_at,
+    constant_jvp,
     drop_unused_results,
     narrow_wanted,
     no_tangent,
@@ -234,7 +235,7 @@ def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> A
     varied: Mapping[Any, Array] = without_zeros(tangents)
     sources = _sources(operands, **params)
     if varied.keys().isdisjoint(sources):
-        return sort_p.constant_jvp(operands, tangents, **params)
+        return constant_jvp(sort_p, operands, tangents, **params)
     results, permute = _permuting(operands, **params)
     pairs = zip(sources, results, strict=True)
     return results, [permute(varied[k]) if k in varied else no_tangent(y) for k, y in pairs]

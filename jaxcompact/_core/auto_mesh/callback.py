@@ -30,6 +30,7 @@ from jaxcompact._core.jax_compat import (
     tiles_of_sharding,
     without_dead_code,
 )
+from jaxcompact._core.plans import in_a_plan
 from jaxcompact._core.shards import DEVICES, OwnShard
 from jaxcompact._core.types import NO_MESH, ceil_div, x64_if_needed
 
@@ -176,7 +177,11 @@ def _on_one_device(
 def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
     """As a primitive, the code for one device is both traced and lowered under these contexts."""
     given: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    with use_abstract_mesh(NO_MESH), x64_if_needed(*(aval.dtype for aval in given)):
+    with (
+        use_abstract_mesh(NO_MESH),
+        x64_if_needed(*(aval.dtype for aval in given)),
+        in_a_plan(True),
+    ):
         avals = [ShapedArray(aval.shape, aval.dtype) for aval in given]
         plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
         results = mlir.lower_fun(functools.partial(without_dead_code, run))(plain, *shards)

@@ -1,0 +1,51 @@
+"""Takes over `lax.cumsum` and its relatives."""
+
+
+import numpy as np
+from jax import Array, lax
+
+from jaxcompact._core.choice import Site
+from jaxcompact._core.plans import Call
+from jaxcompact._install import limits
+from jaxcompact._install.takeover import JaxCall
+from jaxcompact._operators.directions import Direction
+from jaxcompact._operators.operator import NamedScan
+from jaxcompact._operators.precision import needs_compensation
+from jaxcompact._operators.reader import named_operator
+from jaxcompact._scans.block_scan import block_scan
+from jaxcompact._scans.description import BlockScan
+
+SCANS = [scan for scan in NamedScan if not scan.is_recurrence]
+
+
+class JaxScan(JaxCall):
+    def __init__(
+        self, scan: NamedScan, site: Site, count: int, *, axis: int, reverse: bool
+    ) -> None:
+        super().__init__(site, count)
+        self.name, self._scan = f"lax.{scan.value}", scan
+        self.axes, self._direction = [axis], Direction(axis, reverse)
+
+    def why_left(self) -> str | None:
+        (x,) = self.types
+        length = x.shape[self._direction.axis]
+        if length < limits.LIMITS.least_scanned_axis:
+            return "its axis is so short"
+        # Narrower floats accumulate in float64, and a product rounds as often in any order.
+        adds_doubles = x.dtype == np.float64 and self._scan in (
+            NamedScan.CUMSUM,
+            NamedScan.CUMLOGSUMEXP,
+        )
+        if adds_doubles and not needs_compensation(named_operator(self._scan, x.dtype), length):
+            return "a serial sum of float64 would be less accurate"
+        return self.why_too_small(limits.LIMITS.least_scanned_elements)
+
+    def main_call(self) -> Call:
+        operator = named_operator(self._scan, self.types[0].dtype)
+        return BlockScan(operator, self.types, [], self._direction)
+
+    def run(self, *operands: Array) -> list[Array]:
+        # XLA takes a top_k for a full sort once a slice of its result has merged with it. The
+        # producer is out of sight here, since jnp's scans are jitted functions of their own.
+        (x,) = lax.optimization_barrier(operands)
+        return block_scan(named_operator(self._scan, x.dtype), [x], [], self._direction)

@@ -1,0 +1,126 @@
+"""Lowers one of JAX's own calls: by jaxcompact's primitives where those win, and else as usual."""
+
+import abc
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcompact._core.auto_mesh.devices import AutoDevices
+from jaxcompact._core.choice import Found, Site, ask_backends, is_empty, is_recording, record
+from jaxcompact._core.jax_compat import ShapedArray, mlir, under_compile_time_eval
+from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.plans import Call, in_a_plan
+from jaxcompact._core.primitive import lower_on_shards
+from jaxcompact._core.types import is_symbolic, spec_of, type_of_shard
+
+is_installed = False
+
+_WAITING = "waiting for install()"
+_MOST_ELEMENTS = (1 << 30) - 1  # so that int32 can index even a partition's two masks, end to end
+
+
+class JaxCall(abc.ABC):
+    """One call of a primitive of JAX's. A subclass also takes the primitive's parameters."""
+
+    name: str  # as `explain` prints it
+    axes: Sequence[int] = ()  # those of the first operand that it needs whole
+    platforms: ClassVar[tuple[str, ...]] = ("cpu",)  # those on which it is taken over
+
+    def __init__(self, site: Site, count: int) -> None:
+        """The site's first `count` types are those of the operands."""
+        self.site, self._count = site, count
+
+    @functools.cached_property
+    def types(self) -> list[Any]:
+        """Those of the operands, on one device."""
+        return list(map(type_of_shard, self.site.types[: self._count]))
+
+    def why_too_small(self, least: int) -> str | None:
+        return f"it has under {least:,} elements" if self.types[0].size < least else None
+
+    @abc.abstractmethod
+    def why_left(self) -> str | None:
+        """Why JAX's own rule is as fast for these types, or is the only one to give JAX's bits."""
+
+    @abc.abstractmethod
+    def main_call(self) -> Call:
+        """What a tuned backend must have a plan for."""
+
+    @abc.abstractmethod
+    def run(self, *shards: Array) -> list[Array]: ...
+
+
+def lower(
+    describe: Callable[..., JaxCall],
+    by_jax: Callable[..., Any],
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    **params: Any,
+) -> Any:
+    """A lowering rule, given the constructor of a `JaxCall` and JAX's own rule."""
+    if in_a_plan.value or not (is_installed or is_recording()):
+        return by_jax(ctx, *operands, **params)
+    site, options = Site.of(ctx), current_options.value
+    try:
+        call = describe(site, len(operands), **params)
+    except TypeError as error:  # A later JAX has given the primitive other parameters.
+        warn_of_a_change(str(ctx.primitive), str(error))
+        return by_jax(ctx, *operands, **params)
+    reason = _why_site_is_left(call, ctx, site) or call.why_left()
+    reason = reason or _why_no_backend(call, site, options)
+    if reason or not is_installed:
+        record(call.name, site.types, "jax", f"left, as {reason}" if reason else _WAITING, [])
+        return by_jax(ctx, *operands, **params)
+    record(call.name, site.types, "jaxcompact", "taken over", [])
+    # JAX accepts the call, so no step of it may be refused for the sake of an option.
+    backend = "auto" if options.backend == "pallas" else options.backend
+    lenient = options._replace(backend=backend, insists_on_algorithm=False)
+    return lower_on_shards(call.run, lenient, ctx, *operands)
+
+
+def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) -> str | None:
+    if site.devices is None or len(site.platforms) > 1:
+        return "it is in an export"
+    if site.platforms[0] not in call.platforms:
+        return f"it is not taken over on {site.platforms[0]}"
+    if is_empty(site):
+        return "it has an empty array"
+    if under_compile_time_eval():
+        return "it is under jax.ensure_compile_time_eval"
+    if AutoDevices.of(ctx).number > 1:
+        return "XLA might shard the program otherwise on an auto mesh"
+    if any(is_symbolic(aval.size) or aval.size > _MOST_ELEMENTS for aval in site.types):
+        return f"it may have over {_MOST_ELEMENTS:,} elements"
+    if any(spec_of(site.types[0])[axis] for axis in call.axes):
+        return "its axis is sharded"
+    unusual = (aval.dtype for aval in site.types if not _is_plain(aval))
+    return next((f"it has an array of {dtype}" for dtype in unusual), None)
+
+
+def _is_plain(aval: ShapedArray) -> bool:
+    """Booleans, and real numbers of 8 bits or more. Floats have 16 or more."""
+    if jnp.issubdtype(aval.dtype, jnp.floating):
+        return aval.dtype.itemsize >= 2
+    return aval.dtype in (
+        jnp.bool_,
+        *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
+    )
+
+
+def _why_no_backend(call: JaxCall, site: Site, options: Options) -> str | None:
+    found = ask_backends(call.main_call(), site, options)
+    return None if isinstance(found, Found) else found[-1].reason
+
+
+@functools.cache
+def warn_of_a_change(name: str, cause: str) -> None:
+    message = (
+        f"jaxcompact: install() leaves {name} alone, since JAX {jax.__version__} has changed what "
+        f"it needs ({cause}). A newer jaxcompact may take it over again."
+    )
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
