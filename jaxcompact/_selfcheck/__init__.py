@@ -3,7 +3,6 @@
 It exits with 1 if an operation fails, and says which options avoid the failure.
 """
 
-import argparse
 import importlib.metadata
 import itertools
 import platform
@@ -22,7 +21,7 @@ from jaxcompact._core.options import current_options
 from jaxcompact._core.plans import Refusal
 from jaxcompact._explain import choices_of, format_choices
 from jaxcompact._selfcheck import timings
-from jaxcompact._selfcheck.operations import Check, checks
+from jaxcompact._selfcheck.operations import Check, checks, installed_check
 
 _PACKAGES = re.compile(r"jax|jaxlib|numpy|llvmlite|libtpu|jax-.*-plugin")
 _MOST_NAMES = 3  # More operations than this are only counted, to keep a line short.
@@ -30,10 +29,8 @@ _MOST_NAMES = 3  # More operations than this are only counted, to keep a line sh
 _TIMED = "nonzero", "nonzero, rows of 1,000", "compress", "cumsum"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m jaxcompact", description=__doc__)
-    parser.add_argument("--verbose", action="store_true", help="add each check, and its paths")
-    verbose, everything = parser.parse_args(arguments).verbose, checks()
+def main(verbose: bool = False) -> int:
+    everything = [*checks(), installed_check()]
     print(f"Checking {len(everything)} calls against NumPy...", file=sys.stderr, flush=True)
     problems = [(check, _run(check, verbose)) for check in everything]
     failed = [check for check, problem in problems if problem]

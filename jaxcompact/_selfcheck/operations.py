@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxcompact
 from jaxcompact._core.plans import TILE
+from jaxcompact._install import takeover
 
 _LONG_ROW, _LONG_ROWS, _SHORT_ROWS = (5 * TILE + 1013,), (3, 2 * TILE + 811), (37, 1001)
 _CALLS = 3
@@ -39,6 +41,27 @@ class Check(NamedTuple):
             if wrong.size:
                 return f"MISMATCH in {wrong.size} of {got.size} values, first at {wrong[0]}"
         return None
+
+
+class InstalledCheck(Check):
+    """Runs under `install`, which afterwards holds only if it did before."""
+
+    def problem(self) -> str | None:
+        was_installed = takeover.is_installed
+        jaxcompact.install()
+        try:
+            return super().problem()
+        finally:
+            if not was_installed:
+                jaxcompact.uninstall()
+
+
+def installed_check() -> Check:
+    """JAX's own sort, scan and search, on an array that is long enough to be taken over."""
+    x = np.random.default_rng(0).integers(-99, 100, 32 * TILE + 1013, np.int32)
+    run = lambda x: (jnp.sort(x), jnp.cumsum(x), jnp.flatnonzero(x > 0, size=x.size))
+    expected = np.sort(x), x.cumsum(), _padded(np.flatnonzero(x > 0), x.size)
+    return InstalledCheck("install()", run, (x,), expected)
 
 
 def checks() -> list[Check]:
@@ -129,7 +152,7 @@ def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
     # Each matrix turns the plane by some quarters, so a product turns it by their sum.
     quarter, turns = np.array([[0, -1], [1, 0]], np.float32), rng.integers(0, 4, 3001)
     rotations = np.stack([np.linalg.matrix_power(quarter, k) for k in range(4)])
-    products = functools.partial(jaxcompact.associative_scan, jax.numpy.matmul)
+    products = functools.partial(jaxcompact.associative_scan, jnp.matmul)
     expected = rotations[turns.cumsum() % 4]
     yield Check("associative_scan (matrices)", products, (rotations[turns],), expected)
     yield from _recurrence_checks(rng)
@@ -179,7 +202,7 @@ def _grouping_checks(rng: np.random.Generator) -> Iterator[Check]:
     # With few ends over many tiles, and many in the first, some segments are long and some empty.
     ends = rng.integers(0, [x.size] * 9 + [TILE] * 3000)
     offsets, steps = np.sort(ends).astype(np.int32), rng.integers(-99, 100, x.size).astype(x.dtype)
-    add_up = functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0)
+    add_up = functools.partial(jaxcompact.segment_reduce, jnp.add, init=0)
     sums = np.diff(np.insert(steps.cumsum(), 0, 0)[offsets])
     yield Check("segment_reduce", add_up, (steps, offsets), sums)
 

@@ -13,6 +13,8 @@ from jaxcompact._backends.cpu import compaction as cpu_compaction
 from jaxcompact._backends.simd import compaction
 from jaxcompact._compaction import scatter
 from jaxcompact._core import jax_compat
+from jaxcompact._core.choice import recording_choices
+from jaxcompact._install import takeover
 from jaxcompact._selfcheck import timings, try_vector_kernels
 from tests.support.backends import forcing
 
@@ -29,7 +31,7 @@ def test_the_versions_start_with_the_packages_own():
 
 def test_every_operation_is_checked():
     checked = {check.name.split()[0] for check in _selfcheck.checks()}
-    others = {"Compacted", "Grouped", "Runs", "explain", "options"}
+    others = {"Compacted", "Grouped", "Runs", "explain", "install", "options", "uninstall"}
     assert checked == set(jaxcompact.__all__) - others
 
 
@@ -42,6 +44,19 @@ def only_nonzero(monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]):
         yield
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("was_installed", [False, True])
+def test_installed_calls_are_checked_and_the_process_stays_as_it_was(only_nonzero, was_installed):
+    if was_installed:
+        jaxcompact.install()
+    try:
+        with recording_choices() as choices:
+            assert _selfcheck.installed_check().problem() is None
+        assert takeover.is_installed == was_installed
+    finally:
+        jaxcompact.uninstall()
+    assert len({choice.primitive for choice in choices if choice.form == "taken over"}) == 3
 
 
 def off_by_one(scatter):
@@ -64,7 +79,7 @@ def test_a_fault_fails_with_the_options_that_avoid_it(
 ):
     monkeypatch.setattr(scatter, "_scatter_portably", fault(scatter._scatter_portably))
     with forcing("portable"):  # It stands in for the kernels, as a path that "xla" leaves.
-        assert _selfcheck.main([]) == 1
+        assert _selfcheck.main() == 1
     output = capsys.readouterr().out
     assert line in output and 'with jaxcompact.options(backend="xla"):' in output
 
@@ -73,7 +88,7 @@ def test_a_fault_fails_with_the_options_that_avoid_it(
 @pytest.mark.slow
 def test_a_fault_that_no_option_avoids(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(cpu_compaction, "in_loops", off_by_one(cpu_compaction.in_loops))
-    assert _selfcheck.main([]) == 1
+    assert _selfcheck.main() == 1
     assert (
         "No option avoids it. Use JAX's own functions in place of nonzero"
         in capsys.readouterr().out
@@ -103,7 +118,7 @@ def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
     assert "first at 8200" in problem and advice.startswith("Leave them off")
     with jaxcompact.options(simd=True):
         assert try_vector_kernels(_selfcheck.checks())[0].startswith("They are on")
-        assert _selfcheck.main([]) == 1
+        assert _selfcheck.main() == 1
     assert "pass without the vector kernels" in capsys.readouterr().out
 
 
@@ -115,7 +130,7 @@ def test_without_llvmlite_it_names_the_extra(a_new_process, monkeypatch):
 @pytest.mark.slow
 def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(timings, "timing_table", list)
-    assert _selfcheck.main([]) == 0
+    assert _selfcheck.main() == 0
     output = capsys.readouterr().out
     assert f"JAX {jax.__version__} is newer than any tested, but XLA still compiles" in output
     assert "the vector kernels' trial" in output
@@ -123,13 +138,14 @@ def test_an_untested_jax_is_named(untested_jax, only_nonzero, monkeypatch, capsy
 
 def test_the_verdict_comes_first_and_the_paths_only_on_request(only_nonzero, monkeypatch, capsys):
     monkeypatch.setattr(timings, "timing_table", lambda: ["the times"])
-    assert _selfcheck.main([]) == 0
+    assert _selfcheck.main() == 0
     short = capsys.readouterr().out
     assert short.startswith("All checks passed") and short.splitlines()[2] == "  the times"
     assert "Unusual" not in short and "jaxcompact_scatter" not in short
-    assert _selfcheck.main(["--verbose"]) == 0
+    assert _selfcheck.main(verbose=True) == 0
     long, progress = capsys.readouterr()
     assert long.startswith(short) and "jaxcompact_scatter" in long and progress.endswith(" ok\n")
+    assert progress.splitlines()[-1].startswith("install()")
 
 
 def test_interpreted_loops_are_named(no_native_loops, only_nonzero):

@@ -1,0 +1,1 @@
+"""`install`, and the commands that call it."""
