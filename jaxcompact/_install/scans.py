@@ -1,6 +1,5 @@
 """Takes over `lax.cumsum` and its relatives."""
 
-
 import numpy as np
 from jax import Array, lax
 
@@ -38,7 +37,7 @@ class JaxScan(JaxCall):
         )
         if adds_doubles and not needs_compensation(named_operator(self._scan, x.dtype), length):
             return "a serial sum of float64 would be less accurate"
-        return self.why_too_small(limits.LIMITS.least_scanned_elements)
+        return None
 
     def main_call(self) -> Call:
         operator = named_operator(self._scan, self.types[0].dtype)

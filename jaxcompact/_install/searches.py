@@ -5,7 +5,6 @@ for it, whose rule then lowers either JAX's own code or ours.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,7 +33,7 @@ from jaxcompact._core.jax_compat import (
 from jaxcompact._core.known import is_known
 from jaxcompact._core.plans import Call, in_a_plan
 from jaxcompact._core.rules import constant_jet, constant_jvp, drop_unused_results, narrow_wanted
-from jaxcompact._core.types import index_dtype, is_symbolic, spec_of, type_of_shard, under_jit
+from jaxcompact._core.types import index_dtype, is_symbolic, spec_of, under_jit
 from jaxcompact._install import limits, takeover
 from jaxcompact._install.takeover import JaxCall
 
@@ -125,12 +124,8 @@ class JaxSearch(JaxCall):
         self._call, self._wanted, self._results = call, wanted, site.types[count:]
 
     def why_left(self) -> str | None:
-        if any(x.dtype.kind not in "iu" for x in self._results):
-            return "its indices are no integers"
-        rows = math.prod(type_of_shard(self._results[0]).shape[:-1])
-        if self.types[0].size < rows * limits.LIMITS.least_searched_axis:
-            return "its rows are so short"
-        return self.why_too_small(limits.LIMITS.least_elements)
+        are_integers = all(x.dtype.kind in "iu" for x in self._results)
+        return None if are_integers else "its fill has made its indices floats"
 
     def main_call(self) -> Call:
         mask: Any = ShapedArray((self.types[0].size,), bool)

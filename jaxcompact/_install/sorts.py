@@ -34,9 +34,12 @@ class JaxSort(JaxCall):
     def why_left(self) -> str | None:
         if not self._is_stable and (self._payloads or (self._has_floats and self._keys[1:])):
             return "it is unstable, and equal keys would come in another order"
-        if self.types[0].shape[self._axis] < limits.LIMITS.least_sorted_axis:
-            return "its axis is so short"
-        return self.why_too_small(limits.LIMITS.least_elements)
+        first, *others = self.types
+        if not others and first.dtype in (jnp.int8, jnp.uint8):
+            return "XLA's sort of bytes is as fast"
+        are_lone_booleans, sizes = self._is_partition and not others, limits.LIMITS
+        least = sizes.least_axis_of_booleans if are_lone_booleans else sizes.least_sorted_axis
+        return "its axis is so short" if first.shape[self._axis] < least else None
 
     def main_call(self) -> Call:
         if self._is_partition:

@@ -17,6 +17,7 @@ from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, in_a_plan
 from jaxcompact._core.primitive import lower_on_shards
 from jaxcompact._core.types import is_symbolic, spec_of, type_of_shard
+from jaxcompact._install import limits
 
 is_installed = False
 
@@ -39,9 +40,6 @@ class JaxCall(abc.ABC):
     def types(self) -> list[Any]:
         """Those of the operands, on one device."""
         return list(map(type_of_shard, self.site.types[: self._count]))
-
-    def why_too_small(self, least: int) -> str | None:
-        return f"it has under {least:,} elements" if self.types[0].size < least else None
 
     @abc.abstractmethod
     def why_left(self) -> str | None:
@@ -98,6 +96,8 @@ def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) 
         return f"it may have over {_MOST_ELEMENTS:,} elements"
     if any(spec_of(site.types[0])[axis] for axis in call.axes):
         return "its axis is sharded"
+    if call.types[0].size < limits.LIMITS.least_elements:
+        return f"it has under {limits.LIMITS.least_elements:,} elements"
     unusual = (aval.dtype for aval in site.types if not _is_plain(aval))
     return next((f"it has an array of {dtype}" for dtype in unusual), None)
 
