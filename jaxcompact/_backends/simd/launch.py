@@ -112,7 +112,8 @@ def _abstract_eval(
     *_operands: ShapedArray, result_types: Sequence[jax.ShapeDtypeStruct], **_: Any
 ) -> list[ShapedArray]:
     on_this_shard = NamedSharding(get_abstract_mesh(), PartitionSpec())
-    return [jax.typeof(x).update(sharding=on_this_shard) for x in result_types]
+    # `jax.typeof` would narrow a result of 64 bits if the call is bound again with x64 off.
+    return [ShapedArray(x.shape, x.dtype, sharding=on_this_shard) for x in result_types]
 
 
 def _lower(

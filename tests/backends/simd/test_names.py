@@ -9,7 +9,9 @@ import pytest
 from jax.profiler import ProfileData
 
 import jaxcompact
-from tests.support.backends import forcing
+from jaxcompact._backends.simd.sort import sort_rows
+from jaxcompact._core.jax_compat import without_dead_code
+from tests.support.backends import SMALL_TASKS, forcing
 
 pytestmark = pytest.mark.simd
 
@@ -59,3 +61,18 @@ def test_a_profile_shows_the_names(tmp_path):
     lines = [line for plane in ProfileData.from_file(str(path)).planes for line in plane.lines]
     events = {event.name.partition(".")[0] for line in lines for event in line.events}
     assert events >= {f"jaxcompact_{name}" for name in LONG_SORT}
+
+
+def test_a_launch_keeps_its_wide_results_when_it_is_bound_again_without_x64():
+    """A sort's words have 64 bits, and a buffer for 32 would be overrun."""
+    keys = ROW.reshape(1, -1)
+
+    def sort(keys):
+        with jax.enable_x64(True):
+            return sort_rows(SMALL_TASKS, keys, np.dtype(np.int32), stores_keys=False)[1]
+
+    with jax.enable_x64(False):
+        first = jax.make_jaxpr(sort)(keys)
+        again = jax.make_jaxpr(lambda keys: without_dead_code(sort, keys))(keys)
+    types = lambda traced: [x.aval for eqn in traced.eqns for x in eqn.outvars]
+    assert types(again) == types(first) and any(x.dtype == np.int64 for x in types(first))
