@@ -13,6 +13,7 @@ from benchmarks.harness import race
 from benchmarks.harness.race import OURS
 from benchmarks.hunt.compactions import draw_compaction
 from benchmarks.hunt.hazards import add_hazards, is_no_worse, needs_more_scratch
+from benchmarks.hunt.installed import compiled_both_ways, draw_stock_call, is_unchanged
 from benchmarks.hunt.jobs import log_uniform
 from benchmarks.hunt.known_cliffs import known_cliffs
 from benchmarks.hunt.reductions import draw_reduction
@@ -23,6 +24,10 @@ from jaxcompact._core.options import Options
 
 OFF = "simd off"
 LOSS, CLIFF = 0.8, 0.5  # JAX's time over ours
+INSTALLED_LOSS, INSTALLED_CLIFF = (
+    0.9,
+    0.7,
+)  # `install` may leave a call to JAX, so it must do better.
 NOISE_MS = 0.03  # A smaller difference is no loss.
 _ROUNDS, _ROUNDS_AFTER_A_LOSS = 5, 31
 _HOPELESS = 3  # A rival that takes this many times as long as the best at first is not timed again.
@@ -70,6 +75,14 @@ def draw(seed, number, most_elements, has_hazards=False):
     return surround(rng, add_hazards(rng, job) if has_hazards else job, batch, steps)
 
 
+def draw_installed(seed, number, most_elements):
+    rng = np.random.default_rng([seed, number])
+    elements = log_uniform(rng, 8, most_elements)
+    batch = log_uniform(rng, 2, elements // 8) if rng.random() < 0.25 else 1
+    steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
+    return surround(rng, draw_stock_call(rng, max(elements // batch // steps, 4)), batch, steps)
+
+
 def check(job, arrays, found, without_simd=None):
     """Whether `found` is right, or if there is a result `without_simd`, no worse than that."""
 
@@ -114,30 +127,44 @@ def run(job, settings):
         results = (contenders[name].call() for name in (OURS, OFF) if name in contenders)
         if not check(job, arrays, *results):
             return None
-        scratch = [contenders[name].scratch_bytes for name in (OURS, OFF) if name in contenders]
-        compile_s = {name: contender.compile_s for name, contender in contenders.items()}
-
-        def timed(names, rounds):
-            case = race.Case("hunt", job.label, None, {name: contenders[name] for name in names})
-            return race.wall_times(case, rounds)["wall_ms"]
-
-        def outcome(names, rounds):
-            times = timed([OURS, *names], rounds)
-            rival = min(names, key=times.get)
-            return Outcome(times[OURS], rival, times[rival], compile_s, *scratch)
-
-        first = timed(contenders.keys() - {OURS}, 2)
-        rivals = [name for name, ms in first.items() if ms < _HOPELESS * min(first.values())]
-        found = outcome(rivals, _ROUNDS)
-        return outcome(rivals, _ROUNDS_AFTER_A_LOSS) if found.is_under(1) else found
+        return time_against_rivals(job, contenders)
 
 
-def describe(outcome):
+def run_installed(job, settings):
+    arrays = job.arrays()
+    with jax.enable_x64(any(x.dtype.itemsize == 8 for x in arrays)):
+        contenders = compiled_both_ways(
+            job, arrays, Options(simd=False if settings.no_simd else None)
+        )
+        is_right = is_unchanged(job, arrays, *(each.call() for each in contenders.values()))
+        return time_against_rivals(job, contenders) if is_right else None
+
+
+def time_against_rivals(job, contenders):
+    scratch = [contenders[name].scratch_bytes for name in (OURS, OFF) if name in contenders]
+    compile_s = {name: contender.compile_s for name, contender in contenders.items()}
+
+    def timed(names, rounds):
+        case = race.Case("hunt", job.label, None, {name: contenders[name] for name in names})
+        return race.wall_times(case, rounds)["wall_ms"]
+
+    def outcome(names, rounds):
+        times = timed([OURS, *names], rounds)
+        rival = min(names, key=times.get)
+        return Outcome(times[OURS], rival, times[rival], compile_s, *scratch)
+
+    first = timed(contenders.keys() - {OURS}, 2)
+    rivals = [name for name, ms in first.items() if ms < _HOPELESS * min(first.values())]
+    found = outcome(rivals, _ROUNDS)
+    return outcome(rivals, _ROUNDS_AFTER_A_LOSS) if found.is_under(1) else found
+
+
+def describe(outcome, loss=LOSS):
     if outcome is None:
         return "WRONG"
     times = f"{outcome.ours_ms:.3g} ms, {outcome.rival} {outcome.rival_ms:.3g}"
     serial = f", {SERIAL} {outcome.compile_s[SERIAL]:.2f}" if SERIAL in outcome.compile_s else ""
-    flags = " LOSS" * outcome.is_under(LOSS) + " SLOW TO COMPILE" * outcome.compiles_slowly
+    flags = " LOSS" * outcome.is_under(loss) + " SLOW TO COMPILE" * outcome.compiles_slowly
     if outcome.wastes_memory:
         flags += (
             f" SCRATCH {outcome.scratch_bytes:,} bytes, {outcome.scratch_bytes_without_simd:,} off"
@@ -146,13 +173,13 @@ def describe(outcome):
     return f"{outcome.ratio:.2f}x{flags} ({times}; {compiled})"
 
 
-def summarise(outcomes):
+def summarise(outcomes, loss, cliff):
     timed = [outcome for outcome in outcomes if outcome]
     under = lambda ratio: sum(outcome.is_under(ratio) for outcome in timed)
     mean = statistics.geometric_mean([outcome.ratio for outcome in timed] or [np.nan])
     return (
         f"{len(outcomes)} cases on JAX {jax.__version__}: {len(outcomes) - len(timed)} wrong, "
-        f"{under(LOSS)} under {LOSS}x, {under(CLIFF)} under {CLIFF}x, "
+        f"{under(loss)} under {loss}x, {under(cliff)} under {cliff}x, "
         f"{sum(outcome.compiles_slowly for outcome in timed)} slow to compile, "
         f"{sum(outcome.wastes_memory for outcome in timed)} with too much scratch; "
         f"geometric mean {mean:.2f}x"
@@ -169,6 +196,7 @@ def parse_arguments(arguments):
     add("--elements", type=int, default=1 << 21, help="the most elements in one array")
     add("--no-simd", action="store_true", help="turn the vector kernels off")
     add("--against-off", action="store_true", help="race them on against off, with harder draws")
+    add("--installed", action="store_true", help="race JAX's own calls, installed against stock")
     return parser.parse_args(arguments)
 
 
@@ -176,23 +204,29 @@ def main(arguments=None):
     settings = parse_arguments(arguments)
     known = known_cliffs(np.random.default_rng(settings.seed)) if settings.known else []
     rerun = f"python -m benchmarks.hunt --seed {settings.seed} --elements {settings.elements}"
-    switches = "known", "no_simd", "against_off"
+    switches = "known", "no_simd", "against_off", "installed"
     rerun += "".join(f" --{s.replace('_', '-')}" for s in switches if getattr(settings, s))
     outcomes = []
+    loss, cliff = (INSTALLED_LOSS, INSTALLED_CLIFF) if settings.installed else (LOSS, CLIFF)
     for number in settings.only or range(len(known) or settings.cases):
-        drawn = settings.seed, number, settings.elements, settings.against_off
-        job = known[number] if known else draw(*drawn)
-        outcomes.append(outcome := run(job, settings))
-        print(f"[{number}] {job.label}: {describe(outcome)}", flush=True)
+        drawn = settings.seed, number, settings.elements
+        if settings.installed:
+            outcome = run_installed(job := draw_installed(*drawn), settings)
+        else:
+            outcome = run(
+                job := known[number] if known else draw(*drawn, settings.against_off), settings
+            )
+        outcomes.append(outcome)
+        print(f"[{number}] {job.label}: {describe(outcome, loss)}", flush=True)
         if (
             not outcome
-            or outcome.is_under(LOSS)
+            or outcome.is_under(loss)
             or outcome.compiles_slowly
             or outcome.wastes_memory
         ):
             print(f"    {rerun} --only {number}", flush=True)
         jax.clear_caches()  # Thousands of executables would exhaust the process's memory maps.
-    print(summarise(outcomes))
+    print(summarise(outcomes, loss, cliff))
     return int(None in outcomes)
 
 

@@ -120,3 +120,17 @@ def test_the_costs_of_first_calls():
     small = "--rounds", "1", "--operators", "2", "--interrupts", "1"
     output = python("-m", "benchmarks.first_calls", *small)
     assert "off: 2 operators keep" in output and "and then right': 1" in output
+
+
+@pytest.mark.slow
+@pytest.mark.simd
+def test_unedited_code_is_raced():
+    small = "--calls", "median", "--lengths", "20000", "--script-calls", "2", "--rounds", "1"
+    output = python("-m", "benchmarks.installed", *small, "--examples", "advantages")
+    assert "| geometric mean |" in output and "| advantages |" in output and "as long" in output
+
+
+@pytest.mark.slow
+def test_crafted_keys_are_raced():
+    output = python("-m", "benchmarks.crafted_keys", "--lengths", "300", "--rounds", "1")
+    assert output.count("x shuffled") == 4

@@ -45,19 +45,20 @@ class Search(NamedTuple):
     keywords: tuple[tuple[str, Any], ...]  # for `function`, with the size among them
     rank: int  # The search is along so many last axes. Any others are a batch.
     x64: bool
-    literal_fills: tuple[int, ...]  # Python's integers, which JAX's code has as its own literals
+    literal_fills: tuple[int, ...]  # in place of operands, so that JAX's code has them as literals
     vmaps: tuple[tuple[int | None, ...], ...] = ()  # the `in_axes` of each vmap, innermost first
 
     def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
         return functools.reduce(jax.vmap, self.vmaps, fn)
 
     def by_jax(self, *operands: Array) -> Sequence[Array]:
+        keywords = dict(self.keywords)
+
         def search(a: Array, *fills: Array) -> Sequence[Array]:
             if NONZERO_IS_A_PRIMITIVE:
-                return self.function(a, *fills, **dict(self.keywords))
-            return self.function(
-                a, fill_value=fills or self.literal_fills or None, **dict(self.keywords)
-            )
+                literals = (np.asarray(x, keywords["out_dtype"]) for x in self.literal_fills)
+                return self.function(a, *fills, *literals, **keywords)
+            return self.function(a, fill_value=fills or self.literal_fills or None, **keywords)
 
         with jax.enable_x64(self.x64):
             return self.mapped(search)(*operands)
@@ -93,6 +94,13 @@ def _is_large(a: Array | np.ndarray) -> bool:
     return a.size >= limits.LIMITS.least_elements
 
 
+def _is_literal(fill: Any) -> bool:
+    """JAX's primitive has cast its fills. An older JAX's result takes the dtype of a NumPy fill."""
+    if NONZERO_IS_A_PRIMITIVE:
+        return _is_integer(fill) and not isinstance(fill, Array) and np.ndim(fill) == 0
+    return type(fill) is int
+
+
 def _is_integer(x: Any) -> bool:
     return isinstance(x, int) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer))
 
@@ -100,8 +108,8 @@ def _is_integer(x: Any) -> bool:
 def _search(
     function: Any, keywords: dict[str, Any], rank: int, a: Any, fills: Sequence[Any]
 ) -> Sequence[Array]:
-    are_literal = not NONZERO_IS_A_PRIMITIVE and all(type(fill) is int for fill in fills)
-    literals, fills = (tuple(fills), ()) if are_literal else ((), fills)
+    are_literal = all(map(_is_literal, fills))
+    literals, fills = (tuple(map(int, fills)), ()) if are_literal else ((), fills)
     call = Search(function, tuple(keywords.items()), rank, jax.enable_x64.value, literals)
     is_wanted = (takeover.is_installed or is_recording()) and not in_a_plan.value
     is_static = not any(map(is_symbolic, (*np.shape(a), keywords["size"])))

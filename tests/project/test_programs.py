@@ -26,6 +26,7 @@ from devtools.processes import ROOT, python
         ("coo_to_csr", "rows matched NumPy"),
         ("roc_auc", "scores matched NumPy"),
         ("voxel_downsampling", "voxels matched NumPy"),
+        ("unedited_statistics", "matched stock JAX"),
         ("token_routing", "of 65,536 tokens dropped"),
     ],
 )
