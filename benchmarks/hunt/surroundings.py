@@ -78,7 +78,7 @@ def before_a_product(job):
 
 
 def before_a_maximum(job):
-    wrap = lambda fn: lambda *xs: jax.tree.map(lambda y: abs(y).max(0), fn(*xs))
+    wrap = lambda fn: lambda *xs: jax.tree.map(lambda y: abs(jnp.atleast_1d(y)).max(0), fn(*xs))
     return wrapped(job, "before a maximum", wrap)
 
 
