@@ -5,45 +5,13 @@ import functools
 
 import jax
 
+from devtools.tunings import SMALL_TASKS
 from jaxcompact._backends.gpu import support
 from jaxcompact._backends.simd import SimdBackend
-from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.options import Options, current_options
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
 from tests.support.tpu.interpreter import InterpretedProgram
-
-# So that small inputs reach the vector kernels too, and cross the edges of their tasks.
-SMALL_TASKS = SimdTuning(
-    few_elements=0,
-    flags_per_searched_element=1,
-    tiny_row=0,
-    streamed_slices=(0, 0),
-    most_computed_bytes=1 << 60,
-    short_gathered_row=0,
-    overlapped_slices=1 << 30,
-    widest_expanded_bytes=1 << 30,
-    few_scanned_elements=0,
-    tiny_axis=1,
-    short_axis=0,
-    least_filled_lanes=0,
-    many_slices=0,
-    slices_for_carried=(),
-    least_cut_length=64,
-    least_threaded_scalars=4096,
-    least_vector_row=40,
-    shortest_long_row=40,
-    scanned_piece_bytes=500,
-    segment_tile_bytes=1000,
-    most_segment_columns=1 << 30,
-    few_segments=0,
-    few_sorted_keys=0,
-    least_sorted_groups=64,
-    sorted_piece_bytes=4096,
-    longest_whole_row_bytes=16384,
-    task_bytes=5000,
-    least_shared_bytes=0,
-)
 
 
 def has_gpu():
