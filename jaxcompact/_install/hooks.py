@@ -32,12 +32,14 @@ _HOOKS: dict[str, Callable[[], Undo]] = {
 def hold() -> None:
     global _holders
     with lock:
-        for name, hook in _HOOKS.items() if _holders == 0 else ():
+        _holders += 1
+        if _holders > 1:
+            return
+        for name, hook in _HOOKS.items():
             try:
                 _undoing.callback(hook())
             except (AttributeError, ImportError, TypeError) as error:
                 takeover.warn_of_a_change(name, f"{type(error).__name__}: {error}")
-        _holders += 1
 
 
 def release() -> None:

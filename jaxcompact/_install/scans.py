@@ -30,13 +30,11 @@ class JaxScan(JaxCall):
         length = x.shape[self._direction.axis]
         if length < limits.LIMITS.least_scanned_axis:
             return "its axis is so short"
-        # Narrower floats accumulate in float64, and a product rounds as often in any order.
-        adds_doubles = x.dtype == np.float64 and self._scan in (
-            NamedScan.CUMSUM,
-            NamedScan.CUMLOGSUMEXP,
-        )
-        if adds_doubles and not needs_compensation(named_operator(self._scan, x.dtype), length):
-            return "a serial sum of float64 would be less accurate"
+        # Narrower floats accumulate in float64. It has no wider dtype, but a long sum is corrected.
+        operator = named_operator(self._scan, x.dtype)
+        rounds = any(step.rounds for step in operator.steps)
+        if x.dtype == np.float64 and rounds and not needs_compensation(operator, length):
+            return "a serial scan of float64 would be less accurate"
         return None
 
     def main_call(self) -> Call:

@@ -41,8 +41,9 @@ from jaxcompact._install.takeover import JaxCall
 class Search(NamedTuple):
     """The static part of a call. Its operands are an array, and no fill or one for each axis."""
 
-    function: Callable[..., Sequence[Array]]  # JAX's own
-    keywords: tuple[tuple[str, Any], ...]  # for `function`, with the size among them
+    # JAX's own code, which takes the array, the fills and the `keywords`.
+    code: Callable[..., Sequence[Array]]
+    keywords: tuple[tuple[str, Any], ...]  # The size is among them.
     rank: int  # The search is along so many last axes. Any others are a batch.
     x64: bool
     literal_fills: tuple[int, ...]  # in place of operands, so that JAX's code has them as literals
@@ -52,74 +53,94 @@ class Search(NamedTuple):
         return functools.reduce(jax.vmap, self.vmaps, fn)
 
     def by_jax(self, *operands: Array) -> Sequence[Array]:
-        keywords = dict(self.keywords)
-
-        def search(a: Array, *fills: Array) -> Sequence[Array]:
-            if NONZERO_IS_A_PRIMITIVE:
-                literals = (np.asarray(x, keywords["out_dtype"]) for x in self.literal_fills)
-                return self.function(a, *fills, *literals, **keywords)
-            return self.function(a, fill_value=fills or self.literal_fills or None, **keywords)
-
+        search = lambda *operands: self.code(*operands, *self.literal_fills, **dict(self.keywords))
         with jax.enable_x64(self.x64):
             return self.mapped(search)(*operands)
 
 
 def standing_in_for(function: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
     """Wraps the function in JAX that has the code of `jnp.nonzero`."""
+    wrap = _wrap_expansion if NONZERO_IS_A_PRIMITIVE else _wrap_public_function
+    return functools.wraps(function)(wrap(function))
+
+
+def _wrap_expansion(function: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
+    """JAX's primitive calls this function, with all of its arguments checked and cast."""
+
+    def code(a: Array, *fills: Any, **keywords: Any) -> Sequence[Array]:
+        typed = (np.asarray(x, keywords["out_dtype"]) if type(x) is int else x for x in fills)
+        return function(a, *typed, **keywords)
 
     def expand(a: Any, *fills: Any, **keywords: Any) -> Sequence[Array]:
-        """JAX's primitive calls this, with all of its arguments checked."""
-        axes, usual = keywords.get("axes", ()), lambda: function(a, *fills, **keywords)
         if keywords.keys() != {"size", "axes", "out_dtype"}:
             takeover.warn_of_a_change(JaxSearch.name, f"it takes {sorted(keywords)}")
-            return usual()
-        are_last = tuple(axes) == tuple(range(np.ndim(a) - len(axes), np.ndim(a)))
-        return _search(function, keywords, len(axes), a, fills) if are_last else usual()
+            return function(a, *fills, **keywords)
+        rank = len(keywords["axes"])
+        are_last = tuple(keywords["axes"]) == tuple(range(np.ndim(a) - rank, np.ndim(a)))
+        if not (are_last and _can_stand_in(a, fills, keywords["size"], rank, may_grow=False)):
+            return function(a, *fills, **keywords)
+        is_literal = lambda x: not isinstance(x, Array) and np.ndim(x) == 0
+        return _bind(code, keywords, rank, a, [int(x) if is_literal(x) else x for x in fills])
+
+    return expand
+
+
+def _wrap_public_function(
+    function: Callable[..., Sequence[Array]],
+) -> Callable[..., Sequence[Array]]:
+    """An older JAX has just `jnp.nonzero`. Bad arguments are left for it to refuse."""
+
+    def code(a: Array, *fills: Any, size: int) -> Sequence[Array]:
+        return function(a, size=size, fill_value=fills or None)
 
     def nonzero(a: Any, *, size: Any = None, fill_value: Any = None) -> Sequence[Array]:
-        """This is the public function of an older JAX. Bad arguments are left for it to refuse."""
-        fills = () if fill_value is None else fill_value
-        if isinstance(a, Array | np.ndarray) and a.dtype.kind in "biufV" and a.ndim:
-            fills = fills if isinstance(fills, tuple) else (fills,) * a.ndim
-            if size is None and is_known(a) and not under_jit() and _is_large(a):
-                size = int(jax.device_get(jnp.count_nonzero(a)))
-            if isinstance(size, int | np.integer) and (fill_value is None or len(fills) == a.ndim):
-                return _search(function, {"size": int(size)}, a.ndim, a, fills)
+        if isinstance(a, Array | np.ndarray) and isinstance(size, int | np.integer | None):
+            fills = fill_value if isinstance(fill_value, tuple) else (fill_value,) * a.ndim
+            fills = () if fill_value is None else fills
+            are_scalars = all(getattr(x, "ndim", 0) == 0 for x in fills)
+            are_valid = are_scalars and (fill_value is None or len(fills) == a.ndim)
+            # A trace sees one member of a vmap, whose batch may still make the call a large one.
+            is_traced = under_jit() or not is_known(a)
+            has_a_size = size is not None or not is_traced
+            may_grow = is_traced or not is_known(fills)
+            if are_valid and has_a_size and _can_stand_in(a, fills, size, a.ndim, may_grow):
+                size = (
+                    (a if a.dtype == jnp.bool_ else jnp.asarray(a) != 0).sum()
+                    if size is None
+                    else size
+                )
+                return _bind(code, {"size": int(size)}, a.ndim, a, fills)
         return function(a, size=size, fill_value=fill_value)
 
-    return functools.wraps(function)(expand if NONZERO_IS_A_PRIMITIVE else nonzero)
+    return nonzero
 
 
-def _is_large(a: Array | np.ndarray) -> bool:
-    return a.size >= limits.LIMITS.least_elements
-
-
-def _is_literal(fill: Any) -> bool:
-    """JAX's primitive has cast its fills. An older JAX's result takes the dtype of a NumPy fill."""
-    if NONZERO_IS_A_PRIMITIVE:
-        return _is_integer(fill) and not isinstance(fill, Array) and np.ndim(fill) == 0
-    return type(fill) is int
+def _can_stand_in(a: Any, fills: Sequence[Any], size: Any, rank: int, may_grow: bool) -> bool:
+    if in_a_plan.value or not (takeover.is_installed or is_recording()):
+        return False
+    if rank == 0 or any(map(is_symbolic, (*a.shape, size))) or not all(map(_is_integer, fills)):
+        return False
+    # Whether XLA takes a subnormal bfloat16 for 0 depends on what it fuses the comparison with.
+    if (
+        not any(jnp.issubdtype(a.dtype, kind) for kind in (jnp.bool_, jnp.number))
+        or a.dtype == jnp.bfloat16
+    ):
+        return False
+    # JAX runs an eager call one operation at a time, and most of those are compiled already.
+    is_explained = is_recording() and under_jit()
+    is_worth_it = a.size >= limits.LIMITS.least_elements or may_grow or is_explained
+    return is_worth_it and not any(spec_of(jax.typeof(a))[-rank:])
 
 
 def _is_integer(x: Any) -> bool:
     return isinstance(x, int) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.integer))
 
 
-def _search(
-    function: Any, keywords: dict[str, Any], rank: int, a: Any, fills: Sequence[Any]
+def _bind(
+    code: Any, keywords: dict[str, Any], rank: int, a: Any, fills: Sequence[Any]
 ) -> Sequence[Array]:
-    are_literal = all(map(_is_literal, fills))
-    literals, fills = (tuple(map(int, fills)), ()) if are_literal else ((), fills)
-    call = Search(function, tuple(keywords.items()), rank, jax.enable_x64.value, literals)
-    is_wanted = (takeover.is_installed or is_recording()) and not in_a_plan.value
-    is_static = not any(map(is_symbolic, (*np.shape(a), keywords["size"])))
-    if not (is_wanted and rank and is_static and all(map(_is_integer, fills))):
-        return call.by_jax(a, *fills)
-    # An older JAX traces one member of a vmap, whose batch may still make the call a large one.
-    may_grow = not NONZERO_IS_A_PRIMITIVE and (under_jit() or not is_known((a, fills)))
-    is_left = not (_is_large(a) or may_grow or (is_recording() and under_jit()))
-    if is_left or any(spec_of(jax.typeof(a))[-rank:]):
-        return call.by_jax(a, *fills)
+    literals, fills = (tuple(fills), ()) if all(type(x) is int for x in fills) else ((), fills)
+    call = Search(code, tuple(keywords.items()), rank, jax.enable_x64.value, literals)
     return tuple(nonzero_p.bind(a, *fills, call=call, wanted=tuple(range(rank))))
 
 
@@ -142,7 +163,8 @@ class JaxSearch(JaxCall):
     def run(self, *operands: Array) -> list[Array]:
         def search_each(a: Array, *fills: Array) -> Any:
             batch = a.shape[: a.ndim - self._call.rank]
-            of_each_row = (jnp.broadcast_to(x, batch) for x in fills or self._call.literal_fills)
+            literals = np.array(self._call.literal_fills, np.int64)
+            of_each_row = (jnp.broadcast_to(x, batch) for x in fills or literals)
             return over_batch(self._search_one, len(batch))(a, *of_each_row)
 
         def search(*operands: Array) -> list[Array]:
@@ -156,12 +178,9 @@ class JaxSearch(JaxCall):
     def _search_one(self, a: Array, *fills: Array) -> Any:
         if self.site.platforms == ("cuda",):
             # JAX accepts an array at an address that the kernels refuse, so they read a new one.
-            a = a.astype(bool).astype(np.uint8)
-        size, fills = (
-            dict(self._call.keywords)["size"],
-            tuple(x.astype(index_dtype()) for x in fills),
-        )
-        return find_indices(a, fills or None, size, a.shape, "axes", False)[0]
+            a = (a if a.dtype == jnp.bool_ else a != 0).astype(np.uint8)
+        size, indices = dict(self._call.keywords)["size"], [x.astype(index_dtype()) for x in fills]
+        return find_indices(a, indices or None, size, a.shape, "axes", False)[0]
 
 
 def _wanted_by_jax(*operands: Array, call: Search, wanted: tuple[int, ...]) -> list[Array]:

@@ -96,6 +96,8 @@ def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) 
         return f"it may have over {_MOST_ELEMENTS:,} elements"
     if any(spec_of(site.types[0])[axis] for axis in call.axes):
         return "its axis is sharded"
+    if any(aval.memory_space != jax.memory.Space.Device for aval in site.types):
+        return "it has an array in the host's memory"
     if call.types[0].size < limits.LIMITS.least_elements:
         return f"it has under {limits.LIMITS.least_elements:,} elements"
     unusual = (aval.dtype for aval in site.types if not _is_plain(aval))

@@ -25,6 +25,7 @@ from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Values
 from jaxcompact._core.types import index_dtype, is_key, is_symbolic, varying_axes
+from jaxcompact._operators.wide_range import real_parts
 from jaxcompact._sorting.primitive import ordered_bits, sort_keys, sort_with_payloads, take_along
 
 Keys = TypeVar("Keys")
@@ -228,15 +229,10 @@ def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
             check_not_sharded("lexsort", f"keys[{k}]", x, [axis], "the sorted axis")
     parts: Array | Sequence[Array] = keys[::-1]
     if not is_stacked:
-        parts = broadcast_alike(*(part for x in parts for part in _real_parts(x)))
+        parts = broadcast_alike(*real_parts(list(parts)))
     elif not is_served(keys):
-        parts = jnp.stack(_real_parts(keys[::-1]), 1).reshape(2 * len(keys), *usual.shape)
+        parts = jnp.stack(real_parts([keys[::-1]]), 1).reshape(2 * len(keys), *usual.shape)
     return order_by(parts, axis, usual.dtype, batch_size)
-
-
-def _real_parts(keys: Array) -> list[Array]:
-    """Complex numbers sort by their real parts, and then by their imaginary ones."""
-    return [keys.real, keys.imag] if keys.dtype.kind == "c" else [keys]
 
 
 def order_by(
@@ -300,7 +296,7 @@ def _at_full_width(keys: Any) -> Any:
     if not is_too_wide(keys) or keys.dtype.kind in "iu":
         return None
     with jax.enable_x64(True):
-        return [half for part in _real_parts(keys) for half in _in_halves(part)]
+        return [half for part in real_parts([keys]) for half in _in_halves(part)]
 
 
 @jax.jit
@@ -315,7 +311,7 @@ def _sort_by(
 ) -> tuple[list[Array], list[Array]]:
     compared: list[Array] = []
     for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
-        parts = stand_in or _real_parts(x)
+        parts = stand_in or real_parts([x])
         inverted = (~ordered_bits(part, flushes_subnormals=False) for part in parts)
         compared += inverted if is_descending else parts
     others = [x for x in (*keys, *rows) if not any(x is key for key in compared)]

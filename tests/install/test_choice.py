@@ -114,10 +114,28 @@ def test_a_symbolic_shape_is_left():
     assert_same(exported.call(X[:99]), each_kind(X[:99]))
 
 
-def test_a_short_sum_of_float64_keeps_xlas_tree():
+@pytest.mark.parametrize(
+    "name, length, is_left",
+    [
+        ("cumsum", 40, True),
+        ("cumsum", X.size, False),
+        ("cumprod", X.size, True),
+        ("cummax", 40, False),
+    ],
+)
+def test_float64_keeps_xlas_tree_where_that_is_more_accurate(name, length, is_left):
     with installed(), jax.enable_x64(True):
-        rows = np.float64(X).reshape(-1, 40)
-        assert "less accurate" in verdicts(lambda x: jnp.cumsum(x, 1), rows)["lax.cumsum"]
+        (verdict,) = verdicts(
+            lambda x: getattr(lax, name)(x, 1), np.float64(X).reshape(-1, length)
+        ).values()
+    assert ("less accurate" if is_left else "taken over") in verdict
+
+
+def test_an_array_in_the_hosts_memory_is_left():
+    halves = np.float16(X)
+    pinned = jax.device_put(halves, jax.devices("cpu")[0]).sharding.with_memory_kind("pinned_host")
+    with installed():
+        assert_same(jnp.sort(jax.device_put(halves, pinned)), np.sort(halves))
 
 
 def test_a_sort_by_one_boolean_key_is_a_partition():

@@ -90,6 +90,15 @@ def test_an_unstable_sort_keeps_xlas_order_of_zeros_and_nans(dtype):
     assert is_as_accurate(sort, arrays, before, after, rounds=False) and taken == {"lax.sort"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_subnormal_number_is_a_hit_just_where_it_was(dtype):
+    x = np.resize([0, 1, jnp.finfo(dtype).smallest_subnormal], 999).astype(jnp.dtype(dtype))
+    searches = jnp.nonzero, jax.jit(functools.partial(jnp.nonzero, size=999))
+    before, after, _ = before_and_after(lambda: [search(x) for search in searches])
+    assert is_as_accurate(None, [], before, after, rounds=False)
+
+
 def one_of_each(x):
     """The floats are small integers, so every sum is exact."""
     hits = jnp.flatnonzero(x > 0, size=99, fill_value=x.argmin())
@@ -165,6 +174,8 @@ BAD_CALLS = {
     "a scalar": lambda x: jnp.nonzero(x[0, 0]),
     "too few fills": lambda x: jnp.nonzero(x, size=9, fill_value=(1,)),
     "an array as the fill": lambda x: jnp.nonzero(x, size=9, fill_value=jnp.arange(9)),
+    "a list as the fill": lambda x: jnp.nonzero(x, size=9, fill_value=[1]),
+    "PRNG keys": lambda x: jnp.nonzero(jax.random.split(jax.random.key(0), 9), size=9),
     "a huge fill": lambda x: jnp.nonzero(x, size=9, fill_value=2**40),
 }
 

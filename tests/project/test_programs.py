@@ -68,7 +68,8 @@ PAGES = {
 # The examples of the API page are those of the docstrings.
 @pytest.mark.parametrize("page", [k for k in PAGES if ">>>" in PAGES[k] and k != "docs/api.md"])
 @pytest.mark.usefixtures("native_loops")
-def test_manual_examples(page):
+def test_manual_examples(page, request):
+    request.addfinalizer(jaxcompact.uninstall)
     with jax.default_device(jax.devices("cpu")[0]):
         check_examples(PAGES[page].replace("```", ""), page, {})
 

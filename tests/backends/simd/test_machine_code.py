@@ -59,7 +59,9 @@ def test_the_handler_compiles_for_aarch64():
 
 
 def test_the_ir_names_no_instruction_set():
-    text = "".join(str(define_kernel(kernel, Processor(32), link=hash).module) for kernel in KERNELS)
+    text = "".join(
+        str(define_kernel(kernel, Processor(32), link=hash).module) for kernel in KERNELS
+    )
     assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy"}
 
 
