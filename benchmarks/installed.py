@@ -40,6 +40,7 @@ EXAMPLES = {
     "token_routing": "Routing tokens to experts",
 }
 WAYS = {"with the kernels": True, "without": False}
+REWRITTEN_WAYS = {"rewritten": True, "rewritten, without": False}
 _SCRIPT = """import sys, time, jax.numpy as jnp, numpy as np
 jnp.zeros(1).block_until_ready()
 start = time.perf_counter()
@@ -101,7 +102,9 @@ def race_example(name, rounds):
     on_arrays = lambda fn: lambda arrays: fn(*(arrays.get(k, x) for k, x in enumerate(args)))
     contenders = compiled_each_way(on_arrays(theirs), arrays)
     if ours:
-        contenders["rewritten"] = jitted(on_arrays(ours), arrays)
+        for name, simd in REWRITTEN_WAYS.items():
+            with jaxcompact.options(simd=simd):
+                contenders[name] = jitted(on_arrays(ours), arrays)
     return speedups(contenders, rounds)
 
 
@@ -122,9 +125,11 @@ def draw(examples, picture):
     }
     for shift, (way, label) in zip((-0.2, 0.2), labels.items(), strict=True):
         ratios = np.array([figures.get(way, np.nan) for figures in examples.values()])
-        bars = ax.barh(places + shift, ratios - 1, 0.38, left=1, label=label)
-        ax.bar_label(bars, ["" if np.isnan(r) else f"{r:.1f}x" for r in ratios], padding=2, size=8)
-    ax.set(xscale="log", xlabel="stock JAX's time over ours, with the extra simd")
+        ax.barh(places + shift, ratios - 1, 0.38, left=1, label=label)
+        for place, ratio in zip(places + shift, ratios, strict=True):
+            if not np.isnan(ratio):
+                ax.text(max(ratio, 1), place, f" {ratio:.1f}x", va="center", size=8)
+    ax.set(xscale="log", xlim=(0.9, 70), xlabel="stock JAX's time over ours, with the extra simd")
     ax.set_xticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
     ax.set_yticks(places, [EXAMPLES[name] for name in examples])
     ax.minorticks_off()
@@ -154,7 +159,7 @@ def main(arguments=None):
     print(table(["call", *WAYS], [[name, *cells(calls[name], WAYS)] for name in calls]), flush=True)
     # The examples are quick, so they can afford the rounds that a ratio near 1 needs.
     examples = {name: race_example(name, 5 * settings.rounds) for name in settings.examples}
-    ways = [*WAYS, "rewritten"]
+    ways = [*WAYS, *REWRITTEN_WAYS]
     print(table(["example", *ways], [[name, *cells(examples[name], ways)] for name in examples]))
     if settings.chart:
         draw(examples, settings.chart)
