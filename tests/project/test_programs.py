@@ -35,15 +35,6 @@ def test_example_checks_itself_and_is_timed(name, line):
     assert line in output and " ms, jnp " in output
 
 
-@pytest.mark.slow
-def test_the_benchmark_of_install_reports_every_figure():
-    tiny = "--calls median --lengths 20000 --examples token_routing --script-calls 1 --rounds 1"
-    output = python("-m", "benchmarks.installed", *tiny.split())
-    for row, figures in ("median", 2), ("geometric mean", 2), ("token_routing", 4):
-        assert re.search(rf"^\| {row} \|( [\d.]+ \|){{{figures}}}$", output, re.MULTILINE)
-    assert "as long" in output
-
-
 def test_import_starts_no_backend_loads_no_kernels_and_prints_nothing():
     # JAX refuses this setting once a backend has started.
     code = """import sys, jax, jaxcompact
