@@ -59,7 +59,7 @@ def in_loops():
 
         return lax.fori_loop(0, steps, step, jnp.zeros(steps * (window + 1), x.dtype))
 
-    sums = [np.append(x[k : k + window].cumsum(), 0) for k in range(steps)]
+    sums = [np.pad(x[k : k + window].cumsum(), (0, 1)) for k in range(steps)]
     yield Check("cumsum of windows in a loop", window_sums, (x,), np.concatenate(sums))
 
     def first_hits(x):
