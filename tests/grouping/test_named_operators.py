@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from jaxcompact._core import jax_compat
 from tests.support.reference import assert_same
 from tests.support.tiers import SLOW, on_backends
 
@@ -101,8 +102,10 @@ def test_long_float64_sums_are_corrected(backend, columns):
     with jax.enable_x64(True), jaxcompact.options(backend=backend), on_the_cpu:
         scanned = np.asarray(jaxcompact.cumsum(x, 0, resets=resets))[np.subtract(offsets[1:], 1)]
         reduced = np.asarray(reduce(jnp.add, x, offsets, 0))
+    # Without native loops the sum is a tree, whose error grows with the logarithm of the length.
+    most_ulp = 16 if jax_compat.NATIVE_STORES_COPY else 4
     for found in scanned, reduced:
-        np.testing.assert_array_max_ulp(found[:, -1], expected, 4)
+        np.testing.assert_array_max_ulp(found[:, -1], expected, most_ulp)
 
 
 @on_backends(gpu=SLOW)

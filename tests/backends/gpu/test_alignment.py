@@ -47,7 +47,7 @@ def test_the_emulator_refuses_a_kernel_that_xla_fused(emulate, monkeypatch, name
     jax.clear_caches()
     _, run, arguments, *_ = CHECKS[name]
     try:
-        if jax.__version_info__ < (0, 11, 2):  # It has no such fusion.
+        if jax.__version_info__ < (0, 11, 1):  # It has no such fusion.
             assert "mosaic_gpu" in emulate(run, *arguments).compiled.executable.as_text()
         else:
             with pytest.raises(Fault, match="misaligned: XLA has fused"):
