@@ -4,17 +4,18 @@ import ctypes
 
 import numpy as np
 
-from jaxcompact._backends.simd.catalogue import WordRoutine, WordType, describe, id_of
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.kernels import quicksort
+from jaxcompact._backends.simd.descriptions import describe, id_of
 from jaxcompact._backends.simd.loading import library_with
+from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.sorting import quicksort
+from jaxcompact._backends.simd.sorting.packed_keys import PackedType
 
-# A routine takes the words' address, their part step and their count, and then the pivot's two.
+# A routine takes the keys' address, limb stride and count, and then the pivot's address and stride.
 Routine = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 6)
 
 
 def partition_routine(dtype):
-    routine = WordRoutine(WordType(np.dtype(dtype).itemsize, 1), partitions=True)
+    routine = quicksort.Partition(PackedType(np.dtype(dtype)))
     return Routine(library_with([routine], None).entries[id_of(describe(routine))].address)
 
 
@@ -26,7 +27,7 @@ def against_samples(length, dtype, rounds=None):
     partition, undrawn = partition_routine(dtype), length
     lanes = Compiler().processor.register_bytes // np.dtype(dtype).itemsize
     keys = np.arange(undrawn, undrawn + length, dtype=dtype)
-    words, seed, start, least = keys.copy(), length, 0, 0
+    moving, seed, start, least = keys.copy(), length, 0, 0
     for _ in range(rounds or length):
         if length - start <= 16 * lanes:  # From here on, a network may sort them.
             break
@@ -35,12 +36,12 @@ def against_samples(length, dtype, rounds=None):
             seed = (seed * quicksort.MULTIPLIER + quicksort.INCREMENT) % 2**64
             places.append(start + ((seed >> 44) * (length - start - lanes) >> 20))
         for k in (place + lane for lane in range(lanes) for place in places[:2]):
-            if words[k] >= undrawn:
-                keys[words[k] - undrawn] = words[k] = least
+            if moving[k] >= undrawn:
+                keys[moving[k] - undrawn] = moving[k] = least
                 least += 1
-        medians = np.sort([words[place : place + lanes] for place in places], 0)[1]
+        medians = np.sort([moving[place : place + lanes] for place in places], 0)[1]
         pivot = np.sort(medians)[[lanes // 2]]
-        rest = words[start:].ctypes.data, 0, length - start, pivot.ctypes.data, 0
+        rest = moving[start:].ctypes.data, 0, length - start, pivot.ctypes.data, 0
         if not (moved := partition(*rest)):
             pivot += 1  # The sort then sets the pivot's copies aside.
             moved = partition(*rest)

@@ -54,8 +54,8 @@ def gpu_events(profile):
 
 
 def between_separators(events):
-    stretches = itertools.groupby(events, key=lambda event: "cbrt" in event.name)
-    return [_times(list(call)) for is_separator, call in stretches if not is_separator]
+    chunks = itertools.groupby(events, key=lambda event: "cbrt" in event.name)
+    return [_times(list(call)) for is_separator, call in chunks if not is_separator]
 
 
 def _times(events):

@@ -88,6 +88,12 @@ class Program:
         return dict(enumerate(self.steps, len(self.arguments)))
 
     @property
+    def only_step(self) -> str | None:
+        """The name of the program's step, if it does nothing but apply one to its two arguments."""
+        is_one_step = self.results == (2,) and [sorted(s.inputs) for s in self.steps] == [[0, 1]]
+        return self.steps[0].name if is_one_step else None
+
+    @property
     def has_half_floats(self) -> bool:
         return any(at_least_float32(dtype) != dtype for dtype in self.dtypes_used)
 

@@ -160,11 +160,8 @@ def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
 
 def recognised(operator: Operator) -> Operator:
     """The named operator that does the same, such as that of `cumprod` for `a * b`, or else it."""
-    steps = [(step.name, sorted(step.inputs)) for step in operator.steps]
-    is_one_number = operator.results == (2,) and operator.dtypes[0].kind != "b"
-    for name, named in _BY_ONLY_STEP.items():
-        if is_one_number and steps == [(name, [0, 1])]:
-            return named_operator(named, operator.dtypes[0])
+    if operator.only_step in _BY_ONLY_STEP and operator.dtypes[0].kind != "b":
+        return named_operator(_BY_ONLY_STEP[operator.only_step], operator.dtypes[0])
     return operator
 
 

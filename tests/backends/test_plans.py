@@ -99,7 +99,7 @@ def test_the_plan_is_made_for_one_devices_shard():
     x = shard(make_mesh(8), np.zeros((1024, 32), np.float32), None, "i")
     whole = on_the_cpu(np.asarray(x))
     assert last_path(jaxcompact.cumlogsumexp, whole) == ("cpu", "loop")
-    assert last_path(jaxcompact.cumlogsumexp, x) == ("cpu", "stretches")
+    assert last_path(jaxcompact.cumlogsumexp, x) == ("cpu", "chunks")
 
 
 @pytest.mark.slow

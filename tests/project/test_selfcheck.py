@@ -10,7 +10,7 @@ import jaxcompact
 from devtools.processes import python
 from jaxcompact import _selfcheck
 from jaxcompact._backends.cpu import compaction as cpu_compaction
-from jaxcompact._backends.simd import compaction
+from jaxcompact._backends.simd.compaction import plans as compaction
 from jaxcompact._compaction import scatter
 from jaxcompact._core import jax_compat
 from jaxcompact._core.choice import recording_choices

@@ -246,7 +246,7 @@ def test_the_code_for_matrix_products_does_not_grow_with_the_length():
         scan = jax.jit(functools.partial(jaxcompact.associative_scan, jnp.matmul))
         return scan.trace(x).lower(lowering_platforms=("cpu",)).as_text().count("\n")
 
-    # An older XLA would interpret the loop, so a longer axis takes another level of stretches.
+    # An older XLA would interpret the loop, so a longer axis takes another level of chunks.
     assert products(1_000_000) <= (1 if WIDE_LOOPS else 2) * products(10_000)
 
 

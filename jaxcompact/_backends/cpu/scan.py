@@ -16,7 +16,7 @@ from jaxcompact._backends.cpu.native import (
 )
 from jaxcompact._backends.cpu.scan_job import ScanJob
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
-from jaxcompact._backends.cpu.wide_scans import LONGEST_STRETCH, OneFusion, Stretches
+from jaxcompact._backends.cpu.wide_scans import LONGEST_CHUNK, Chunks, OneFusion
 from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._operators.operator import independent_groups
@@ -24,7 +24,7 @@ from jaxcompact._operators.precision import needs_compensation, why_it_may_stall
 from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 from jaxcompact._scans.description import BlockScan, not_scalar
 
-ScanForm = Loop | Transposed | Stretches | OneFusion
+ScanForm = Loop | Transposed | Chunks | OneFusion
 
 # Each threshold is roughly where the two forms that it separates were equally fast, on the machine
 # of docs/internals/measurements.md. `python -m benchmarks.hunt` draws cases on both sides of each.
@@ -32,7 +32,7 @@ _TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first f
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
-_LONGEST_TRANSCENDENTAL_LOOP = 512  # Beyond this length, stretches are faster.
+_LONGEST_TRANSCENDENTAL_LOOP = 512  # Beyond this length, chunks are faster.
 _WIDE_STEP = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
 _FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
@@ -45,15 +45,15 @@ def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
     if refusal := _check_a_tree_is_no_better(job):
         return refusal
     forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
-    in_stretches = [form for form in forms if isinstance(form, Stretches)]
-    if in_stretches and job.operator.is_product:  # A stretch's product could leave the range.
-        return in_stretches[0].miss or NextIsBest("a tree keeps the products in range")
+    in_chunks = [form for form in forms if isinstance(form, Chunks)]
+    if in_chunks and job.operator.is_product:  # A chunk's product could leave the range.
+        return in_chunks[0].miss or NextIsBest("a tree keeps the products in range")
 
     def run(call: BlockScan) -> list[Array]:
         results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
         return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
 
-    misses = [form.miss for form in in_stretches if form.miss]
+    misses = [form.miss for form in in_chunks if form.miss]
     if not call.is_scalar:
         misses.append(not_scalar(call.why_not_scalar))
     return Plan(run, " and ".join(dict.fromkeys(form.description for form in forms)), misses)
@@ -89,8 +89,8 @@ def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
     return [results[k] for k in job.kept]
 
 
-def _scan_within_stretches(job: ScanJob) -> list[Array]:
-    """Runs a scan for `Stretches`. Cutting it again for vectors isn't worth the compile time."""
+def _scan_within_chunks(job: ScanJob) -> list[Array]:
+    """Runs a scan for `Chunks`. Cutting it again for vectors isn't worth the compile time."""
     return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
 
 
@@ -108,7 +108,7 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
     if _suits_one_fusion(job):
         return OneFusion()
     if job.could_stall and (why := why_it_may_stall(job.operator)):
-        return Stretches(_scan_within_stretches, Refusal(f"a float32 loop could stall, and {why}"))
+        return Chunks(_scan_within_chunks, Refusal(f"a float32 loop could stall, and {why}"))
     wide_loop = Loop(_WIDE_STEP * len(job.carried))
     most_elements = wide_loop.elements_per_step(job)
     contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
@@ -119,7 +119,7 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
             and needs_vectors
             and job.length > _LONGEST_TRANSCENDENTAL_LOOP
         ):
-            return Stretches(_scan_within_stretches)  # A loop would wait for each result in turn.
+            return Chunks(_scan_within_chunks)  # A loop would wait for each result in turn.
         # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
         wanted_adjacent = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
         adjacent = job.shape[-1] if contiguous > 1 else 1
@@ -130,10 +130,10 @@ def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
         return best
     if not why_loops_are_slow() and (native := _first_native_loop(job, best)):
         return native
-    if most_elements >= _WIDE_STEP or job.length <= LONGEST_STRETCH:
+    if most_elements >= _WIDE_STEP or job.length <= LONGEST_CHUNK:
         return wide_loop
-    return Stretches(
-        _scan_within_stretches, why_loops_are_slow() or Refusal("XLA would interpret a loop")
+    return Chunks(
+        _scan_within_chunks, why_loops_are_slow() or Refusal("XLA would interpret a loop")
     )
 
 

@@ -17,8 +17,8 @@ from jaxcompact._operators.directions import shifted_in
 # Up to this length, so little work is repeated that fusing with the surrounding operations pays.
 _FUSED_LENGTH = 3
 
-# Longer stretches were no faster: an iteration's elements then lie in more cache lines.
-LONGEST_STRETCH = 64
+# Longer chunks were no faster: an iteration's elements then lie in more cache lines.
+LONGEST_CHUNK = 64
 
 
 class OneFusion:
@@ -46,23 +46,23 @@ class OneFusion:
         return barrier([results[k] for k in job.kept])
 
 
-class Stretches(NamedTuple):
-    """Cuts a long axis into stretches, scans them side by side, and applies their scanned totals.
+class Chunks(NamedTuple):
+    """Cuts a long axis into chunks, scans them side by side, and applies their scanned totals.
 
     That applies the operator twice to each element. In return the iterations are wide, so they are
-    vectorised and fast even when interpreted, and no float accumulates for more than a stretch.
+    vectorised and fast even when interpreted, and no float accumulates for more than a chunk.
     """
 
-    scan_shorter: Callable[[ScanJob], list[Array]]  # scans the stretches, and then their totals
+    scan_shorter: Callable[[ScanJob], list[Array]]  # scans the chunks, and then their totals
     miss: Refusal | None = None  # why a plain loop can't be used, if it would be faster
-    description: str = "stretches"
+    description: str = "chunks"
 
     def run(self, job: ScanJob) -> list[Array]:
         job = job.without_inits()
         (axis, reverse, _), length = job.direction, job.length
-        stretch = _stretch_length(length)
-        count = ceil_div(length, stretch)
-        spare = count * stretch - length
+        chunk = _chunk_length(length)
+        count = ceil_div(length, chunk)
+        spare = count * chunk - length
         # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
         read = job.operator.leaves_read(job.kept)
         is_constant = lambda k: (
@@ -71,10 +71,10 @@ class Stretches(NamedTuple):
         varying = tuple(k for k in read if not is_constant(k))
 
         def cut(x: Array) -> Array:
-            """Copies of the last position fill the last stretch, and their results are dropped."""
+            """Copies of the last position fill the last chunk, and their results are dropped."""
             copies = jnp.repeat(lax.index_in_dim(x, 0 if reverse else -1, axis), spare, axis)
             padded = jnp.concatenate([copies, x] if reverse else [x, copies], axis)
-            return padded.reshape(*x.shape[:axis], count, stretch, *x.shape[axis + 1 :])
+            return padded.reshape(*x.shape[:axis], count, chunk, *x.shape[axis + 1 :])
 
         def scanned(job: ScanJob) -> list[Array]:
             results = self.scan_shorter(dataclasses.replace(job, kept=varying))
@@ -94,11 +94,11 @@ class Stretches(NamedTuple):
         totals = [lax.index_in_dim(x, 0 if reverse else -1, axis + 1, False) for x in partials]
         ends = scanned(dataclasses.replace(job, leaves=totals))
 
-        def spread(per_stretch: list[Array]) -> list[Array]:
-            pairs = zip(per_stretch, partials, strict=True)
+        def spread(per_chunk: list[Array]) -> list[Array]:
+            pairs = zip(per_chunk, partials, strict=True)
             return [jnp.broadcast_to(jnp.expand_dims(x, axis + 1), y.shape) for x, y in pairs]
 
-        # The first stretch has no carry. Its own total stands in, and that result is dropped.
+        # The first chunk has no carry. Its own total stands in, and that result is dropped.
         stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
         carries = lax.optimization_barrier(shifted_in(ends, stand_ins, job.direction))
         results = side_by_side.combine(spread(carries), partials)
@@ -115,15 +115,15 @@ class Stretches(NamedTuple):
         return [joined(results[k]) for k in job.kept]
 
 
-def _stretch_length(length: int) -> int:
+def _chunk_length(length: int) -> int:
     """Prefers a nearby divisor of the length, which avoids the copies that padding needs."""
-    most = min(LONGEST_STRETCH, math.isqrt(length))
+    most = min(LONGEST_CHUNK, math.isqrt(length))
     return next((n for n in range(most, most // 2, -1) if length % n == 0), most)
 
 
 def _level_with_end(result: Array, partial: Array, total: Array, end: Array) -> Array:
     """Reconciles a float sum with `end`, which is summed in another order and rounds differently.
 
-    No result of the stretch may overshoot `end`, and one followed only by zeros must equal it.
+    No result of the chunk may overshoot `end`, and one followed only by zeros must equal it.
     """
     return lax.select((partial == total) | ((partial < total) & (result > end)), end, result)

@@ -1,11 +1,9 @@
 """Vector kernels for the CPU. llvmlite compiles them, and XLA calls them through its FFI.
 
-What they refuse goes to the CPU backend. The files at this level decide what runs, and don't import
-llvmlite. A plan picks kernels from the `catalogue`, and describes its call to them in `records`,
-which `launch` passes to XLA.
-
-Each folder builds on the one before it: `code` writes and compiles LLVM's IR, `kernels` move the
-data, and `runtime` runs them on XLA's threads.
+What they refuse goes to the CPU backend. Each family of operations has a folder with its kernels
+and their planner. A kernel is a subclass of `Kernel` that is written in `lang`, and a plan runs it
+through a `Launch`. Only `runtime`, which compiles kernels and runs them on XLA's threads, imports
+llvmlite. docs/internals/writing-a-kernel.md adds a kernel from start to end.
 """
 
 from collections.abc import Sequence
@@ -13,7 +11,11 @@ from typing import Any
 
 import jax
 
-from jaxcompact._backends.simd import compaction, loading, scans, segments, sort
+from jaxcompact._backends.simd import loading
+from jaxcompact._backends.simd.compaction import plans as compaction
+from jaxcompact._backends.simd.scans import plans as scans
+from jaxcompact._backends.simd.segments import plans as segments
+from jaxcompact._backends.simd.sorting import plans as sorting
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
 from jaxcompact._compaction.tile_count import TileCount
@@ -36,8 +38,8 @@ _PLANNERS: Planners = {
     Expand: compaction.plan_expand,
     BlockScan: scans.plan_scan,
     SegmentReduce: segments.plan_segment_reduce,
-    Sort: sort.plan_sort,
-    Group: sort.plan_group,
+    Sort: sorting.plan_sort,
+    Group: sorting.plan_group,
 }
 
 

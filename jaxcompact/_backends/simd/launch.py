@@ -11,15 +11,11 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.simd.catalogue import (
-    AnyKernel,
-    describe,
-    id_of,
-    name_of,
-    without_constants,
-)
+from jaxcompact._backends.simd.descriptions import describe, id_of, without_constants
+from jaxcompact._backends.simd.kernel import Kernel
+from jaxcompact._backends.simd.lang import Record
 from jaxcompact._backends.simd.loading import library_with
-from jaxcompact._backends.simd.records import CallHeader, PartHeader
+from jaxcompact._backends.simd.protocol import KernelHeader, LaunchHeader
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.jax_compat import ShapedArray, core, mlir, xla
 from jaxcompact._core.types import ceil_div
@@ -29,17 +25,8 @@ def nbytes(x: Any) -> int:
     return math.prod(x.shape) * x.dtype.itemsize
 
 
-def task_units(rows: int, row_units: int, traffic: int, tuning: SimdTuning) -> int:
-    """The number of units per task, for a call that reads and writes `traffic` bytes."""
-    cost = traffic + rows * tuning.row_cost_bytes
-    tasks = 1 if cost < tuning.least_shared_bytes else ceil_div(cost, tuning.task_bytes)
-    if tasks <= rows:  # Short rows are fastest when no task splits them.
-        return ceil_div(rows, tasks) * row_units
-    return ceil_div(rows * row_units, tasks)
-
-
 class Launch:
-    """Collects the buffers and the parts of one FFI call."""
+    """Collects the buffers and the kernels of one FFI call."""
 
     def __init__(self, tuning: SimdTuning, only_if: Array | None = None) -> None:
         """If the boolean `only_if` is false, the call leaves its results' buffers untouched."""
@@ -48,7 +35,7 @@ class Launch:
         self._aliases: dict[int, int] = {}
         self._operands: list[Array] = []
         self._results: list[jax.ShapeDtypeStruct] = []
-        self._kernels: list[AnyKernel] = []
+        self._kernels: list[Kernel] = []
         self._records: list[int] = []
 
     def operand(self, x: Array) -> int:
@@ -57,6 +44,7 @@ class Launch:
         return len(self._operands) - 1
 
     def result(self, shape: Sequence[int], dtype: DTypeLike) -> int:
+        """Returns the buffer's number, for a record. The buffer starts uninitialised."""
         self._results.append(jax.ShapeDtypeStruct(shape, dtype))
         return -len(self._results)
 
@@ -67,23 +55,45 @@ class Launch:
 
     @property
     def traffic(self) -> int:
+        """The bytes of all operands and results so far."""
         return sum(map(nbytes, [*self._operands, *self._results]))
 
-    def add_part(self, kernel: AnyKernel, *record: Any) -> None:
+    def add_kernel(self, kernel: Kernel, *records: Record) -> None:
         kernel, constants = without_constants(kernel)
-        fields = [*constants, *jax.tree.leaves(record)]
+        fields = [*constants, *(field for record in records for field in record.flattened())]
+        header = KernelHeader(kernel=id_of(describe(kernel)), fields=len(fields))
         self._kernels.append(kernel)
-        self._records += [*PartHeader(id_of(describe(kernel)), len(fields)), *fields]
+        self._records += [*header.flattened(), *fields]
 
-    def run(self, units: int, task_units: int) -> list[Array]:
+    def tasks(self, rows: int, cost: int | None = None) -> int:
+        """How many tasks the work deserves. `cost` is in bytes moved, by default `traffic`."""
+        cost = (self.traffic if cost is None else cost) + rows * self.tuning.row_cost_bytes
+        is_shared = cost >= self.tuning.least_shared_bytes
+        return ceil_div(cost, self.tuning.task_bytes) if is_shared else 1
+
+    def run(
+        self, rows: int, row_items: int = 1, cost: int | None = None, splits_rows: bool = True
+    ) -> list[Array]:
+        """Runs the kernels on `rows * row_items` work items, and returns the results in order."""
+        tasks = self.tasks(rows, cost)
+        if tasks <= rows or not splits_rows:  # Short rows are fastest when no task splits them.
+            return self.run_in_tasks(rows * row_items, ceil_div(rows, tasks) * row_items)
+        return self.run_in_tasks(rows * row_items, ceil_div(rows * row_items, tasks))
+
+    def run_in_tasks(self, items: int, items_per_task: int) -> list[Array]:
         library = library_with(self._kernels, self.tuning.cpu)
         least = self.tuning.least_huge_page_bytes
         huge = [size if size >= least else 0 for size in map(nbytes, self._results)]
-        header = CallHeader(units, task_units, len(self._kernels), len(self._condition))
+        header = LaunchHeader(
+            items=items,
+            items_per_task=items_per_task,
+            kernels=len(self._kernels),
+            is_conditional=len(self._condition),
+        )
         # The descriptions travel with the program, so that another process can build its kernels.
         kernels = "\n".join(dict.fromkeys(map(describe, self._kernels))).encode()
-        records = tuple(map(int, [*header, *self._records, *huge]))
-        return _primitive_named(name_of(self._kernels[0])).bind(
+        records = tuple(map(int, [*header.flattened(), *self._records, *huge]))
+        return _primitive_named(self._kernels[0].name).bind(
             *self._operands,
             *self._condition,
             target=library.name,

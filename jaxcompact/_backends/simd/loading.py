@@ -2,6 +2,9 @@
 
 That work runs in a thread of its own, if one can be started. Python raises KeyboardInterrupt only
 in the main thread, so Ctrl-C ends the wait at once, and never leaves an import or LLVM half done.
+
+A system that forbids executable memory may end the process inside LLVM, where no error can be
+caught. There the kernels must be turned off, with JAXCOMPACT_SIMD=0.
 """
 
 import functools
@@ -13,7 +16,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from jaxcompact._backends.simd.catalogue import AnyKernel, describe
+from jaxcompact._backends.simd.descriptions import describe
+from jaxcompact._backends.simd.kernel import Routine
 from jaxcompact._core.jax_compat import in_fresh_thread
 from jaxcompact._core.plans import Refusal
 
@@ -23,7 +27,7 @@ _loading = threading.Lock()
 
 
 class UnsupportedJax(Refusal):
-    """Unlike a missing llvmlite, the user has not chosen this, so it deserves a warning."""
+    """JAX's FFI has changed. The user didn't choose to lose the kernels, so this warns."""
 
 
 def has_run_on_this_system() -> bool:
@@ -36,7 +40,7 @@ def why_kernels_cannot_load(cpu: str | None) -> Refusal | None:
 
 
 def load_while_importing(cpu: str | None) -> None:
-    """In this thread, since another would wait for the package's own import to finish."""
+    """Loads in the calling thread. Another would deadlock on Python's lock on this package."""
     _library(cpu)
 
 
@@ -46,7 +50,7 @@ def warn_once(refusal: UnsupportedJax) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
-def library_with(kernels: Iterable[AnyKernel], cpu: str | None) -> Any:
+def library_with(kernels: Iterable[Routine], cpu: str | None) -> Any:
     """The process's `Library`, once it has these kernels."""
 
     def build() -> Any:
@@ -77,6 +81,6 @@ def _load(cpu: str | None) -> Any:
             return Library(cpu)
         except FfiMismatch as error:
             return UnsupportedJax(str(error), "Upgrade jaxcompact, or turn the kernels off.")
-    except Exception as error:  # A broken install, or a system that forbids generated code.
+    except Exception as error:  # such as an install whose shared library doesn't load
         cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
         return Refusal(f"the vector kernels need llvmlite, which did not load ({cause})", _INSTALL)

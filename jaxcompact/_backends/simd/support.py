@@ -13,7 +13,7 @@ _EVERY_DTYPE = "add sub mul neg eq ne select_n convert_element_type square integ
 _ORDERED = _EVERY_DTYPE + "lt le gt ge max min clamp abs sign div "
 _INTEGER = _ORDERED + "rem and or xor not shift_left shift_right_logical shift_right_arithmetic"
 _FLOAT = "is_finite floor ceil sqrt rsqrt exp exp2 expm1 log log1p logistic tanh complex"
-# The steps that code/steps.py can emit, by the dtype of their operands.
+# The steps that lang/operators.py can emit, by the dtype of their operands.
 STEPS = {
     np.dtype(dtype): frozenset(steps.split())
     for dtypes, steps in {
@@ -26,10 +26,12 @@ STEPS = {
 }
 
 
-# A kernel may take 32 KiB of its thread's stack. The estimates of its spills are rough, so they
-# must stay below this. Their factors are the largest that LLVM 15 and 22 gave for any processor.
+# A kernel may take 32 KiB of its thread's stack. `check_stack` estimates its register spills only
+# roughly, so the estimate must stay well below that.
 _MOST_ESTIMATED_STACK = 24 << 10
-_STACK_PER_ARRAY = 350  # bytes, for its addresses and strides
+_STACK_PER_ARRAY = (
+    350  # The most bytes that LLVM 15 or 22 spilled for an array's pointer and strides.
+)
 _TESTED_LANES = 64  # A predicate runs on so many elements at once.
 
 
@@ -51,7 +53,7 @@ def check_predicate(test: Program) -> Refusal | None:
 
 
 def check_operator(operator: Operator) -> Refusal | None:
-    """`operator` has its half floats widened already, if that is allowed."""
+    """Half floats that may be widened must be so already. Any that remain are refused."""
     if operator.has_half_floats:
         return Refusal(f"the kernels hold half floats as float32, and {why_not_widened(operator)}")
     reason = _why_unknown(operator)

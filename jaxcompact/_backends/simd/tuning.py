@@ -1,4 +1,7 @@
-"""The vector kernels' tuning parameters."""
+"""The vector kernels' thresholds.
+
+A threshold between two paths is set by racing them, and stays only if it gains 20% on some call.
+"""
 
 import dataclasses
 
@@ -8,94 +11,88 @@ class SimdTuning:
     # LLVM's name of the processor to compile for, such as "haswell". The default is the host.
     cpu: str | None = None
 
-    # Calls of up to this size stay with XLA, which can compile a loop around them to native code.
+    # Leave a compaction of up to so many elements to XLA, which can fuse it into a loop around it.
     few_elements: int = 768
-    flags_per_searched_element: int = 16  # XLA's loop skips so many in the time that it moves one.
-    # On rows of up to this many flags XLA's single fusion wins, as it needs no setup for a row.
+    # Toward `few_elements`, count so many flags as one element, since XLA skips them that quickly.
+    flags_per_searched_element: int = 16
+    # Leave rows of up to so many flags to XLA's single fusion, which needs no setup for each row.
     tiny_row: int = 7
-    # Where XLA gathers the values, that fusion serves rows of up to this many flags.
+    # If XLA gathers the values anyway, let its fusion also search rows of up to so many flags.
     short_gathered_row: int = 128
-    # On rows of up to this many flags that share a mask, the gather wins: it needs only one search.
+    # If a batch shares a mask of up to so many flags, search it once and use XLA's gather.
     few_shared_flags: int = 32
-    # So it does from this many shared flags per slot on, where searching is most of the work.
+    # If a batch shares a mask, use XLA's gather when its length over `size` is at least this.
     shared_flags_per_slot: int = 16
-    # XLA's gather moves wider rows as fast as a kernel, so storing computed ones first only costs.
+    # Store computed values for a kernel only if one flag selects up to so many bytes of them.
     widest_stored_bytes: int = 32
-    # XLA's expand computes its values as it goes. A kernel has them stored, up to this many bytes.
+    # Store computed values for the expand kernel only if they have up to so many bytes in all.
     most_computed_bytes: int = 10**6
-    # XLA expands wider elements half as fast, but up to 3 times as fast where it fuses the result.
+    # Leave an expand of wider elements to XLA, which can fuse it into whatever reads the result.
     widest_expanded_bytes: int = 32
-
-    # Shorter rows are faster in the loops made for them, which need packed words and write no
-    # coordinates.
+    # Use the one-pass scatter and the kernel for coordinates only on rows of so many flags or more.
     shortest_long_row: int = 512
 
-    # A smaller scan stays with XLA, whose loop starts sooner.
+    # Leave a scan or a reduction of up to so many elements to XLA, whose loop starts sooner.
     few_scanned_elements: int = 8192
-    # Along an axis of up to this length XLA fuses a scan with the work around it.
+    # Leave a scan along an axis of up to this length to XLA, which fuses it with its neighbours.
     tiny_axis: int = 3
-    # With one carried leaf, XLA's single fusion wins up to this length of a last axis, and up to
-    # half of it on any other.
+    # Leave a scan of one leaf to XLA on a last axis of up to this length, or another of half of it.
     short_axis: int = 16
-    # Slices side by side must fill this share of a vector. Otherwise they are copied, and XLA wins.
+    # Leave a scan to XLA unless its adjacent slices fill this share of a vector's lanes.
     least_filled_lanes: float = 1
-    # With the first of these side by side, XLA's loop runs a cheap operator as fast as memory
-    # allows. Threads gain on it only from the second on.
+    # The numbers of adjacent slices (least, most) on which XLA's loop runs a cheap operator best.
     streamed_slices: tuple[int, int] = (64, 4096)
-    # A matrix that is only read, as in A @ h + b, costs more to sort into lanes than to multiply,
-    # and stretches would need its products. So with more such scalars, it takes many slices to win.
+    # With more than `most_only_read` scalars that are read but not carried, such as the matrix in
+    # A @ h + b, leave a scan to XLA unless it has `many_slices`. Transposing them costs too much.
     most_only_read: int = 8
     many_slices: int = 128
-    # Pairs of (carried scalars, the slices that it takes to win with more than those). A 4 x 4
-    # product is too costly to compute twice, as stretches do, and a larger one spills registers.
+    # For each pair, leave a scan that carries more scalars than the first number to XLA, unless it
+    # has as many slices as the second. Chunks would compute a large matrix product twice.
     slices_for_carried: tuple[tuple[int, int], ...] = ((12, 16), (16, 128))
-    # A shorter axis is never cut into stretches.
-    least_cut_length: int = 512
-    # XLA's loop overlaps this many slices. Unless threads share them, cutting them gains nothing.
+    # Leave a small scan of at least so many slices to XLA, if they don't fill half a vector.
     overlapped_slices: int = 3
-    # From this many scalars on, a scan with few vectors of slices is cut so that threads share it.
+    # Cut a scan of `least_threaded_scalars` or more into `most_chunks` chunks for the threads to
+    # share, if its slices fill fewer vectors than `least_vectors`.
     least_threaded_scalars: int = 1 << 19
     least_vectors: int = 2
-    most_stretches: int = 128
-    # A scan that moves less is in the L2 cache, where prefetching only costs instructions.
-    least_prefetched_bytes: int = 2 << 20
+    most_chunks: int = 128
 
-    # Inside a vector an operator runs five times for each element. With more steps than this, or on
-    # shorter rows, it is faster to give each lane a slice.
+    # Scan inside vectors, where the operator runs five times for each element, only if it has up
+    # to `most_steps_in_vectors` steps and the rows have at least `least_vector_row` elements.
     most_steps_in_vectors: int = 7
     least_vector_row: int = 17
-    # Threads share a long row in pieces of this size, which stay in a small L2 cache.
-    scanned_piece_bytes: int = 1 << 17
+    # Threads share an exact scan of a long row in chunks of this size, which fit a small L2 cache.
+    scan_chunk_bytes: int = 1 << 17
 
-    # A reduction reads a tile of rows once for each vector of columns, so it must stay in a cache.
+    # A reduction reads a tile of rows once for each vector of columns, so a tile must fit a cache.
     segment_tile_bytes: int = 1 << 16
-    # XLA's loop reads wider rows from end to end, and so as fast as memory allows.
+    # Leave a reduction with more columns than this to XLA, whose loop reads each row only once.
     most_segment_columns: int = 48
-    # XLA's fusion wins on a batch whose members have fewer segments, of up to this mean length.
+    # Leave a reduction to XLA's fusion if each member of its batch has under `few_segments`
+    # segments, with a mean length of up to `tiny_segment`.
     few_segments: int = 128
     tiny_segment: int = 32
 
-    # A smaller sort stays with XLA.
+    # Leave a sort of up to so many keys to XLA.
     few_sorted_keys: int = 256
-    # From this many groups on, a counting sort misses the cache so often that a quicksort wins.
+    # Sort for `group_by` from so many groups on, where a counting sort keeps missing the cache.
     least_sorted_groups: int = 1 << 16
-    # A bucket of a long row has about this many bytes, and a chunk twice as many.
-    sorted_piece_bytes: int = 1 << 17
-    # With more, each chunk's share of a bucket would be too short to copy quickly.
-    most_sorted_pieces: int = 256
-    # A bucket's size is then within 18% of the mean, as one standard deviation.
-    oversampling: int = 32
-    # Among many rows, one is cut only if it doesn't fit the L2 cache.
+    # The sample sort of a long row makes buckets of about so many bytes, and chunks of twice that.
+    bucket_bytes: int = 1 << 17
+    # With more buckets than this, each chunk's share of one would be too short to copy quickly.
+    most_buckets: int = 256
+    # With `many_rows`, use the sample sort only for rows of more bytes than this: an L2 cache.
     longest_whole_row_bytes: int = 1 << 20
     # Sorting a byte costs about as much as moving this many.
     sorted_byte_cost: int = 16
 
-    many_rows: int = 16  # So many keep the threads busy, even if no task shares a row with another.
+    # So many rows keep the threads busy, even if no two tasks share a row.
+    many_rows: int = 16
     # The bytes that one task reads and writes: some 20 µs, so the threads finish close together.
     task_bytes: int = 1 << 19
-    # A smaller call is one task. On two cores, waking a thread for it cost more than it saved.
+    # A launch that moves fewer bytes is one task, since waking a thread costs more than it saves.
     least_shared_bytes: int = 3 << 20
     # Setting up a row costs about as much as moving this many bytes.
     row_cost_bytes: int = 64
-    # From this size on, glibc maps fresh memory for a result, and page faults outweigh the kernel.
+    # Put a result of this size or more on huge pages. glibc maps fresh memory for it in each call.
     least_huge_page_bytes: int = 32 << 20

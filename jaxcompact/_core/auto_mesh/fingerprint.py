@@ -5,17 +5,16 @@ it. The cache would then miss in each new process, or, at a reused address, retu
 """
 
 import dataclasses
-import functools
 import hashlib
-import pathlib
 from typing import Any
 
 from jaxcompact._core.jax_compat import ShapedArray
+from jaxcompact._core.source import source_digest
 
 
 def fingerprint(*values: Any) -> str:
     """The values are hashable, as a primitive's parameters are, and are no jaxprs."""
-    return hashlib.sha256(_source_digest() + repr(_in_full(values)).encode()).hexdigest()
+    return hashlib.sha256(f"{source_digest()}{_in_full(values)!r}".encode()).hexdigest()
 
 
 def _in_full(value: Any) -> Any:
@@ -25,10 +24,3 @@ def _in_full(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return [_in_full(getattr(value, field.name)) for field in dataclasses.fields(value)]
     return (value.shape, value.dtype) if isinstance(value, ShapedArray) else value
-
-
-@functools.cache
-def _source_digest() -> bytes:
-    """The callback's code is in no cache key either, and may change under one version number."""
-    files = sorted(pathlib.Path(__file__).parents[2].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()

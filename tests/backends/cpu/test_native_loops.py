@@ -135,7 +135,7 @@ def test_named_scans(case, x64):
         scan = functools.partial(getattr(jaxcompact, name), axis=1, reverse=flag, exclusive=flag)
         with jax.enable_x64(x64):
             interpreted = interpreted_loops(compile_on_cpu(scan, specs(shape, dtype, x64)))
-        # The loop along cumlogsumexp's stretches has wide steps.
+        # The loop along cumlogsumexp's chunks has wide steps.
         assert len(interpreted) <= (name == "cumlogsumexp"), shape
 
 

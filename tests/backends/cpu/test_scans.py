@@ -10,7 +10,7 @@ import pytest
 import jaxcompact
 from jaxcompact._backends.cpu import scan as planning
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
-from jaxcompact._backends.cpu.wide_scans import OneFusion, Stretches
+from jaxcompact._backends.cpu.wide_scans import Chunks, OneFusion
 from jaxcompact._explain import choices_of
 from tests.support.choices import misses_of
 from tests.support.cpu_executables import compile_on_cpu, has_loop
@@ -32,7 +32,7 @@ FORMS = {
     "a loop of tiles": Loop(4),
     "stacked carries": Loop(8, stacks_carries=True),
     "a transposed copy": Transposed(Loop(99)),
-    "stretches": Stretches(Loop(256).run),
+    "chunks": Chunks(Loop(256).run),
     "one fusion": OneFusion(),
 }
 
@@ -53,7 +53,7 @@ MODES = {"plain": {}, "from an init": {"reverse": True, "exclusive": True, "init
 def test_each_form_gives_a_serial_scans_results(form, mode):
     # The float leaves hold small integers, so they are exact too.
     fn = lambda f, g: (*compose(f[:2], g[:2]), *compose(f[2:], g[2:]))
-    # The tiles and the stretches divide some of these lengths, and not the others.
+    # The tiles and the chunks divide some of these lengths, and not the others.
     lengths = [5, 7, 16] if isinstance(form, OneFusion) else [5, 64, 203]
     for shape in zip([3, 1, 5], lengths, [2, 11, 3], strict=True):
         a, b = odd_maps(shape)
@@ -95,9 +95,9 @@ def guarded_sum(f, g):
     [
         (three_leaves, 3, (70,), "loop"),
         (guarded_sum, 1, (1000,), "loop"),
-        (guarded_sum, 1, (1025,), "stretches"),
+        (guarded_sum, 1, (1025,), "chunks"),
         (log_of_sum, 1, (99, 5, 4), "loop on a transposed copy"),
-        (log_of_sum, 1, (600,), "stretches"),
+        (log_of_sum, 1, (600,), "chunks"),
         (log_of_sum, 1, (4, 9000), "one fusion"),
         (three_leaves, 3, (3, 20_000), "tree"),
     ],
@@ -198,7 +198,7 @@ def test_a_sum_of_weights_is_monotone(shape, axis, reverse):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_a_sum_of_weights_is_monotone_in_stretches_too(no_native_loops, reverse):
+def test_a_sum_of_weights_is_monotone_in_chunks_too(no_native_loops, reverse):
     check_a_sum_of_weights((1003, 99), 0, reverse)
 
 
@@ -211,7 +211,7 @@ def test_a_sum_that_begins_with_a_subnormal_number_does_not_decrease(dtype, leng
         assert not np.diff(np.asarray(jaxcompact.cumsum(x, 1))).any()
 
 
-def test_infinities_in_stretches(no_native_loops):
+def test_infinities_in_chunks(no_native_loops):
     x = np.ones((3, 99), np.float32)
     x[0, [5, 11]], x[1, 18], x[2, 33] = [-np.inf, np.inf], np.nan, np.inf
     with np.errstate(invalid="ignore"):
@@ -227,7 +227,7 @@ def test_a_hundred_million_float32_values_stay_accurate():
 
 @pytest.mark.slow
 def test_the_gradient_of_affine_maps_with_many_axes():
-    """On JAX 0.10.2 this takes stretches, whose products of matrices have seven axes."""
+    """On JAX 0.10.2 this takes chunks, whose products of matrices have seven axes."""
     rng = np.random.default_rng(0)
     a, b = 0.5 * rng.random((429, 4, 5, 2, 2), np.float32), rng.random((429, 4, 5, 2), np.float32)
 

@@ -1,4 +1,4 @@
-"""Each kernel gives NumPy's result, stays inside its buffers, and writes only its task's units."""
+"""Each kernel gives NumPy's result, stays inside its buffers, and writes only its work items."""
 
 import dataclasses
 import functools
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from devtools.processes import ROOT
-from jaxcompact._backends.simd import compaction
+from jaxcompact._backends.simd.compaction import plans as compaction
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._compaction.columns import Column, MaskAxis
 from jaxcompact._compaction.scatter import Coordinates, Expand, Scatter
@@ -18,7 +18,7 @@ from jaxcompact._compaction.tile_count import WORD, Counted, Flags, TileCount
 from jaxcompact._operators.reader import read_predicate
 from jaxcompact._scans.block_scan import SumCounts
 from tests.support.reference import compacted, expanded, flat_indices, rowwise
-from tests.support.simd.catalogue import KERNELS, ONE_PASS_WIDTHS
+from tests.support.simd.catalogue import COUNT, KERNELS, ONE_PASS_WIDTHS
 from tests.support.simd.guarded import running_guarded
 from tests.support.tiers import SIMD_CPUS, SWEEP, quick_first
 
@@ -79,11 +79,11 @@ def draw_columns(rng, rows, length):
     return [Column(draw(rows, length, width), draw(fill_rows, width)) for width in WIDTHS]
 
 
-def check_case(rng, cpu):
+def check_case(rng, cpu, count_dtype=COUNT):
     masks, size, tuning, tile = draw_any_case(rng, cpu)
     (rows, length), dtype = masks.shape, np.dtype(rng.choice(["int32", "int64"]))
     flags = masks * rng.integers(1, 256, masks.shape, np.uint8)
-    counted = count(tuning, flags, dtype, tile)
+    counted = count(tuning, flags, count_dtype, tile)
     whole_words = np.pad(masks, [(0, 0), (0, -length % WORD)])
     assert (counted.words == np.packbits(whole_words, 1, "little").view(np.uint32)).all()
     tile_ends = np.minimum(np.arange(tile, length + tile, tile), length)
@@ -121,7 +121,7 @@ def check_case(rng, cpu):
     assert np.array_equal(found, compaction.scatter(tuning, call))
 
     columns = draw_columns(rng, rows, size)
-    moved = compaction.expand(tuning, Expand(counted, columns, length, tile=tile))
+    moved = compaction.move_columns(tuning, Expand(counted, columns, length, tile=tile))
     for found, column in zip(moved, columns, strict=True):
         check(found, expanded, *column)
 
@@ -135,6 +135,14 @@ def test_every_kernel_against_an_inaccessible_page(cpu, side, cases):
         for _ in range(cases):
             check_case(rng, cpu)
     assert ran == set(KERNELS)
+
+
+@pytest.mark.slow
+def test_counts_of_64_bits_against_an_inaccessible_page():
+    rng = np.random.default_rng(0)
+    with running_guarded(None, "end"):
+        for _ in range(30):
+            check_case(rng, None, np.dtype(np.int64))
 
 
 @pytest.mark.slow
@@ -193,7 +201,7 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
     with running_guarded(cpu, side):
         for _ in range(30):
             masks, size, tuning, tile = draw_any_case(rng, cpu)
-            (rows, length), dtype = masks.shape, np.dtype(rng.choice(["int32", "int64"]))
+            (rows, length), dtype = masks.shape, np.dtype(np.int64 if cpu is None else COUNT)
             words, ends, _ = count(tuning, masks, dtype, tile)
             limit = rng.choice([9, length, np.iinfo(dtype).max])
             junk = Counted(
@@ -208,7 +216,7 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
             )
             moved = compaction.scatter(tuning, Scatter(junk, columns, size, tile=tile))
             assert all(x.shape[:2] == (rows, size) for x in moved)
-            moved = compaction.expand(
+            moved = compaction.move_columns(
                 tuning, Expand(junk, draw_columns(rng, rows, size), length, tile=tile)
             )
             assert all(x.shape[:2] == masks.shape for x in moved)
@@ -218,20 +226,26 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
 @pytest.mark.parametrize(
     "fault, outcome",
     [
-        ("self.source_end += 8", "Segmentation fault"),
-        ("self.task_end += select(task.stop == task.grid.row_units, 8, 0)", "Segmentation fault"),
-        ("self.task_end += select(task.stop < task.grid.row_units, 64, 0)", "AssertionError"),
+        ("self.source_stop = self.source_stop + 8", "Segmentation fault"),
+        (
+            "self.result_stop = task.stop + select(task.stop == record.result_length, 8, 0)",
+            "Segmentation fault",
+        ),
+        (
+            "self.result_stop = task.stop + select(task.stop < record.result_length, 8, 0)",
+            "AssertionError",
+        ),
     ],
 )
 def test_a_planted_fault_is_caught(fault, outcome):
     code = f"""
-from jaxcompact._backends.simd.kernels.elements import Elements
-from jaxcompact._backends.simd.code.scalars import select
-sound = Elements.__init__
-def faulty(self, task, *others):
-    sound(self, task, *others)
+from jaxcompact._backends.simd.compaction.columns import Column
+from jaxcompact._backends.simd.lang import select
+sound = Column.__init__
+def faulty(self, size, record, rows, task):
+    sound(self, size, record, rows, task)
     {fault}
-Elements.__init__ = faulty
+Column.__init__ = faulty
 import runpy
 runpy.run_path({__file__!r})["test_every_kernel_against_an_inaccessible_page"](None, "end", 60)"""
     command = [sys.executable, "-X", "faulthandler", "-c", code]

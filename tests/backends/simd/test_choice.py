@@ -163,7 +163,7 @@ PATHS = {
     "a long scan that rounds": (
         jaxcompact.cumsum,
         [MASK.astype("float32")],
-        ("simd", "kernel, in stretches"),
+        ("simd", "kernel, in chunks"),
     ),
     "a scan of rows": (
         lambda x: jaxcompact.cumsum(x, 1),

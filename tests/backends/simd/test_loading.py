@@ -17,14 +17,9 @@ import pytest
 import jaxcompact
 from devtools.processes import python
 from jaxcompact._backends.simd import loading
-from jaxcompact._backends.simd.catalogue import (
-    Kernel,
-    KernelKind,
-    Mover,
-    describe,
-    read_description,
-)
-from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.descriptions import describe, read_description
+from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.scans.staging import StageBlock
 from jaxcompact._core.options import Options, current_options
 from tests.support.choices import backends_of, misses_of
 from tests.support.reference import assert_same, flat_indices, random_mask
@@ -121,10 +116,10 @@ def test_operators_that_differ_in_a_constant_share_their_kernels(monkeypatch, dt
 @pytest.mark.linux
 def test_a_kernel_keeps_little_memory():
     code = """import os
-from jaxcompact._backends.simd.catalogue import Mover
+from jaxcompact._backends.simd.scans.staging import StageBlock
 from jaxcompact._backends.simd.loading import library_with
 def resident_after(widths):
-    library_with([Mover(width, 16, True, True) for width in widths], None)
+    library_with([StageBlock(width, 16, True, True) for width in widths], None)
     return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
 before = resident_after(range(9, 30))
 print((resident_after(range(30, 130)) - before) // 100)"""
@@ -161,22 +156,24 @@ def test_xla_is_given_one_native_handler(a_new_process, monkeypatch):
 
 
 def test_a_description_reads_back():
-    for kernel in *KERNELS, Mover(36, 8, False, True):
+    for kernel in *KERNELS, StageBlock(36, 8, False, True):
         assert read_description(describe(kernel)) == kernel
 
 
 def _with_step(step):
-    return json.dumps(["Kernel", "TILE_COUNT", None, None, [["float32"], [step], [1]], False])
+    return json.dumps(["TileCountKernel", ["int32", [["float32"], [step], [1]]]])
 
 
 @pytest.mark.parametrize(
     "text",
     [
         '["os.system", "true"]',
-        '["Mover", 1e9, 16, true, true]',
-        '["Mover", 1000000000, 16, true, true]',
-        '["Mover", 4, 17, true, true]',
-        '["Mover", 4, 16, true]',
+        '["StageBlock", [1e9, 16, true, true]]',
+        '["StageBlock", [1000000000, 16, true, true]]',
+        '["StageBlock", [4, 17, true, true]]',
+        '["StageBlock", [4, 16, true]]',
+        '["StageBlock", [4, 16, 1, true]]',
+        '["ExpandKernel", [[3, null], "int32"]]',
         _with_step(["sort", "bool", [0], 2, ""]),
         _with_step(["is_finite", "object", [0], 2, ""]),
         _with_step(["is_finite", "bool", [-1], 2, ""]),
@@ -192,7 +189,7 @@ def test_a_program_with_a_pickle_for_a_description_runs_none_of_it(tmp_path, cap
     class Touch:
         __reduce__ = lambda _: (open, (str(tmp_path / "touched"), "w"))
 
-    name = loading.library_with([Kernel(KernelKind.SUM_COUNTS)], None).name
+    name = loading.library_with([KERNELS[0]], None).name
     call = jax.ffi.ffi_call(name, jax.ShapeDtypeStruct((1,), np.int32))
     kernels = np.frombuffer(pickle.dumps(Touch(), protocol=0), np.uint8)
     unknown_kernel = np.int64([1, 1, 1, 0, 12345, 0, 0])

@@ -9,7 +9,7 @@ import pytest
 from jax.profiler import ProfileData
 
 import jaxcompact
-from jaxcompact._backends.simd.sort import sort_rows
+from jaxcompact._backends.simd.sorting.plans import sort_rows
 from jaxcompact._core.jax_compat import without_dead_code
 from tests.support.backends import SMALL_TASKS, forcing
 
@@ -64,7 +64,7 @@ def test_a_profile_shows_the_names(tmp_path):
 
 
 def test_a_launch_keeps_its_wide_results_when_it_is_bound_again_without_x64():
-    """A sort's words have 64 bits, and a buffer for 32 would be overrun."""
+    """A sort's packed keys have 64 bits, and a buffer for 32 would be overrun."""
     keys = ROW.reshape(1, -1)
 
     def sort(keys):

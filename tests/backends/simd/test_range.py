@@ -85,7 +85,7 @@ SCANS = {
 def test_a_scan_whose_totals_leave_the_range_is_done_again_serially(name):
     scan, x = SCANS[name]
     with jax.enable_x64(x.dtype == np.float64):
-        assert last_path(scan, x) == ("simd", "kernel, in stretches")
+        assert last_path(scan, x) == ("simd", "kernel, in chunks")
         with jaxcompact.options(simd=False):
             serial = jax.jit(scan)(x)
         assert not np.isnan(serial).any()
@@ -98,7 +98,7 @@ def test_a_float32_operator_is_mended_and_keeps_its_accurate_results(rows):
     decay, drive = np.tile(TWOS, (rows + 1, 1)), np.tile(LATE_ONES, (rows + 1, 1))
     decay[0], drive[0] = 1, 0.1
     scan = states(guarded_compose, axis=1)
-    assert last_path(scan, decay, drive) == ("simd", "kernel, in stretches")
+    assert last_path(scan, decay, drive) == ("simd", "kernel, in chunks")
     sums, *others = np.asarray(scan(decay, drive))
     np.testing.assert_allclose(sums, drive[0].cumsum(dtype=np.float64), 2e-5)
     assert all(row[-6:].tolist() == [0, 1, 3, 7, 15, 31] for row in others)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.tuning import SimdTuning
 from tests.support.backends import SMALL_TASKS, forcing, using_simd
 from tests.support.choices import backends_of

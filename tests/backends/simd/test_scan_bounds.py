@@ -42,7 +42,6 @@ def run(call, rng, cpu, **limits):
         cpu=cpu,
         least_threaded_scalars=int(rng.choice([1, 1 << 30])),
         task_bytes=int(rng.choice([1, 1 << 30])),
-        least_prefetched_bytes=0,
         **limits,
     )
     return [np.asarray(x) for x in SimdBackend(tuning).plan(call).run(call)]

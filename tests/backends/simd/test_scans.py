@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxcompact
 from jaxcompact._backends.simd import SimdBackend
-from jaxcompact._backends.simd.code import Compiler
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._explain import choices_of
 from jaxcompact._operators.directions import Direction
@@ -198,13 +198,13 @@ def test_members_of_a_batch_that_meet_become_one_element():
     "mode", [{}, pytest.param({"reverse": True, "exclusive": True}, marks=SLOW)], ids=str
 )
 @pytest.mark.parametrize("dtype", quick_first([np.float32, np.float64], [np.float32]))
-def test_a_sum_of_weights_is_monotone_where_stretches_meet(dtype, mode):
-    """In float64 no final rounding hides a carry that differs from the end of its stretch."""
+def test_a_sum_of_weights_is_monotone_where_chunks_meet(dtype, mode):
+    """In float64 no final rounding hides a carry that differs from the end of its chunk."""
     weights = dtype(RNG.random((16_001, 3)) ** 20 * (RNG.random((16_001, 3)) < 0.3))
     weights[0], weights[-1] = (np.finfo(dtype).smallest_subnormal,) * 2
     scan = functools.partial(jaxcompact.cumsum, axis=0, **mode)
     with jax.enable_x64(True):
-        assert last_path(scan, weights) == ("simd", "kernel, in stretches")
+        assert last_path(scan, weights) == ("simd", "kernel, in chunks")
         order = slice(None, None, -1 if mode else 1)
         rises = np.diff(np.asarray(scan(weights))[order], axis=0)
     added = weights[order][:-1] if mode else weights[1:]
@@ -240,7 +240,7 @@ def test_the_bits_do_not_depend_on_the_tasks():
 @pytest.mark.slow
 def test_a_new_shape_builds_no_kernel(monkeypatch):
     scan = scan_with(lambda a, b: a ^ b ^ 5)
-    for shape in (99, 32), (999, 2), (999,):  # in one pass, in stretches, and inside vectors
+    for shape in (99, 32), (999, 2), (999,):  # in one pass, in chunks, and inside vectors
         scan(np.ones(shape, np.int16))
     monkeypatch.delattr(Compiler, "load")
     for shape in (100_003,), (999, 3), (7, 5, 41):

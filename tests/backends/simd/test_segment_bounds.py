@@ -1,4 +1,4 @@
-"""The kernel that reduces segments stays inside its buffers, and writes only its own units."""
+"""The kernel that reduces segments stays inside its buffers, and writes only its own work items."""
 
 import dataclasses
 import itertools

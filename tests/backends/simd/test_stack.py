@@ -11,8 +11,8 @@ from llvmlite import ir
 
 import jaxcompact
 from devtools.processes import python
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.code.scalars import call, function, room_on_stack
+from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 from tests.support.backends import forcing
 from tests.support.choices import misses_of
 from tests.support.simd.catalogue import KERNELS
@@ -79,8 +79,8 @@ def most_stack_bytes(cpu, fn, *args):
 
 @pytest.mark.parametrize("cpu, triple", [("haswell", X86), ("neoverse-n1", ARM)])
 def test_a_large_frame_is_seen(cpu, triple):
-    with function(module := ir.Module(), "large", arguments=0):
-        call("free", room_on_stack(100_000))
+    with lang.function(module := ir.Module(), "large"):
+        lang.call("free", lang.on_stack(100_000, np.uint8))
     assert 100_000 <= frame_bytes(Compiler(cpu, triple).assembly(module)) < 100_400
 
 

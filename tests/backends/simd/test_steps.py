@@ -8,11 +8,8 @@ import pytest
 from jax import lax
 from llvmlite import ir
 
-from jaxcompact._backends.simd import support
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.code.scalars import for_, function
-from jaxcompact._backends.simd.code.steps import Emitter
-from jaxcompact._backends.simd.code.vectors import load_components, store_components
+from jaxcompact._backends.simd import lang, support
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._operators.reader import read_predicate
 from tests.support.tiers import quick_first
 
@@ -59,12 +56,12 @@ def by_the_generator(fn, *arrays):
     program, scalars = read_predicate(jax.make_jaxpr(lambda *xs: fn(*xs))(*arrays))
     outs = [np.empty(LENGTH, program.dtypes_used[k]) for k in program.results]
     inputs = [*arrays, *(np.full(LENGTH, x) for x in scalars)]
-    address = lambda x, k: k * x.itemsize + x.ctypes.data
-    with function(module := ir.Module(), "steps", arguments=0), for_(0, LENGTH, LANES) as k:
-        values = [load_components(address(x, k), x.dtype, 1, LANES)[0] for x in inputs]
-        results = Emitter(program, {}).emit(dict(enumerate(values)), range(len(outs)))
+    buffer = lambda x: lang.Buffer.at(x.ctypes.data, x.dtype)
+    with lang.function(module := ir.Module(), "steps"), lang.for_(0, LENGTH, LANES) as k:
+        values = [buffer(x).load_components(k, LANES)[0] for x in inputs]
+        results = lang.Emitter(program, {}).emit(dict(enumerate(values)), range(len(outs)))
         for out, result in zip(outs, results, strict=True):
-            store_components(address(out, k), [result])
+            buffer(out).store_components(k, [result])
     ctypes.CFUNCTYPE(None)(*Compiler().load(module, ["steps"]))()
     return outs
 

@@ -1,26 +1,31 @@
-"""The kernels of a compaction that have no predicate."""
+"""The kernels of a compaction that have no predicate, for counts of int32."""
 
-from jaxcompact._backends.simd.catalogue import CHUNKS, VECTOR_WIDTHS, Kernel, KernelKind
+import numpy as np
 
+from jaxcompact._backends.simd.compaction.columns import COPY_WIDTHS, VECTOR_WIDTHS, ElementSize
+from jaxcompact._backends.simd.compaction.coordinates import CoordinatesKernel
+from jaxcompact._backends.simd.compaction.expand import ExpandKernel
+from jaxcompact._backends.simd.compaction.scatter import IndicesKernel, ScatterKernel
+from jaxcompact._backends.simd.compaction.sum_counts import SumCountsKernel
+from jaxcompact._backends.simd.compaction.tile_count import TileCountKernel
+
+COUNT = np.dtype(np.int32)
 INDEX_WIDTHS = (4, 8)
 ONE_PASS_WIDTHS = (1, 4, 9)  # The other widths differ only in code that the counted kernels share.
-
-
-def _for_any_width(kind: KernelKind) -> list[Kernel]:
-    by_vectors = [Kernel(kind, width=width) for width in VECTOR_WIDTHS]
-    return [*by_vectors, *(Kernel(kind, chunk=chunk) for chunk in CHUNKS), Kernel(kind)]
-
+SIZES = (
+    *map(ElementSize, VECTOR_WIDTHS),
+    *(ElementSize(copy_width=width) for width in (*COPY_WIDTHS, None)),
+)
 
 KERNELS = (
-    Kernel(KernelKind.TILE_COUNT),
-    Kernel(KernelKind.SUM_COUNTS),
+    TileCountKernel(COUNT),
+    SumCountsKernel(COUNT),
     *(
-        Kernel(kind, width, packs=packs)
-        for kind in (KernelKind.INDICES, KernelKind.COORDINATES)
+        kind(ElementSize(width), count_dtype)
+        for kind in (IndicesKernel, CoordinatesKernel)
         for width in INDEX_WIDTHS
-        for packs in (False, True)
+        for count_dtype in (COUNT, None)
     ),
-    *(Kernel.moving(KernelKind.SCATTER, width)._replace(packs=True) for width in ONE_PASS_WIDTHS),
-    *_for_any_width(KernelKind.SCATTER),
-    *_for_any_width(KernelKind.EXPAND),
+    *(ScatterKernel(ElementSize.of(width), None) for width in ONE_PASS_WIDTHS),
+    *(kind(size, COUNT) for kind in (ScatterKernel, ExpandKernel) for size in SIZES),
 )

@@ -5,9 +5,9 @@ import functools
 
 import numpy as np
 
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.records import CallHeader, PartHeader
+from jaxcompact._backends.simd.protocol import KernelHeader, LaunchHeader
 from jaxcompact._backends.simd.runtime import abi
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 from jaxcompact._backends.simd.runtime.handler import (
     ATTRIBUTES,
     FIRST_ENTRY,
@@ -52,9 +52,10 @@ class FakeXla:
                 self._functions.append(function)
                 setattr(self._api, name, ctypes.cast(function, ctypes.c_void_p))
 
-    def run(self, units, task_units, claimed_fields=None):
+    def run(self, items, items_per_task, claimed_fields=None):
         """Gives the handler's error and its future. The frame is wiped once it has returned."""
-        records = np.int64([*CallHeader(units, task_units, parts=1), *PartHeader(0, fields=0)])
+        header = LaunchHeader(items=items, items_per_task=items_per_task, kernels=1)
+        records = np.int64([*header.flattened(), *KernelHeader().flattened()])
         attribute = abi.Array(size=claimed_fields or records.size, data=records.ctypes.data)
         buffer = abi.Buffer()
         attributes = (ctypes.c_void_p * len(ATTRIBUTES))(*[ctypes.addressof(attribute)] * 2)

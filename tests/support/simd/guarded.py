@@ -9,9 +9,9 @@ from unittest import mock
 import numpy as np
 
 from jaxcompact._backends.simd import launch
-from jaxcompact._backends.simd.catalogue import read_description
+from jaxcompact._backends.simd.descriptions import read_description
 from jaxcompact._backends.simd.loading import library_with
-from jaxcompact._backends.simd.records import CallHeader, PartHeader
+from jaxcompact._backends.simd.protocol import KernelHeader, LaunchHeader
 
 _KERNEL = ctypes.CFUNCTYPE(
     None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p
@@ -64,17 +64,17 @@ def running_guarded(cpu, side):
 
 
 def _run_tasks(library, records, operands, results, side):
-    """Last task first, so that one which writes beyond its own units spoils the result."""
+    """Last task first, so that one which writes beyond its own work items spoils the result."""
     table = np.int64([x.ctypes.data for x in [*reversed(results), *operands]])
-    (units, task_units, parts, is_conditional), rest = np.split(records, [len(CallHeader._fields)])
-    for _ in range(0 if is_conditional and not operands[-1] else parts):
-        (kernel, fields), rest = np.split(rest, [len(PartHeader._fields)])
+    (items, per_task, kernels, is_conditional), rest = np.split(records, [LaunchHeader.size()])
+    for _ in range(0 if is_conditional and not operands[-1] else kernels):
+        (kernel, fields), rest = np.split(rest, [KernelHeader.size()])
         record, rest = np.split(rest, [fields])
         entry = library.entries[kernel]
         junk = np.full(entry.scratch_bytes, _UNWRITTEN, np.uint8)
         run, scratch = _KERNEL(entry.address), guarded(junk, side, writable=True)
-        for start in reversed(range(0, units, task_units)):
-            stop = min(start + task_units, units)
+        for start in reversed(range(0, items, per_task)):
+            stop = min(start + per_task, items)
             run(
                 record.ctypes.data,
                 table[len(results) :].ctypes.data,

@@ -7,10 +7,10 @@ import re
 from unittest import mock
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from jaxcompact._backends.simd import launch
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.kernels import define_kernel
+from jaxcompact._backends.simd.runtime.compiler import Compiler
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _AVX2 = "avx2 fma bmi2 lzcnt movbe f16c"
@@ -45,6 +45,12 @@ def _compiler(cpu):
     return Compiler(cpu, X86 if TARGETS[cpu] else ARM)
 
 
+def module_of(routine, processor, link=lambda _: 1 << 40, name="kernel"):
+    """By default the routines that it calls get an arbitrary address, so it must not run."""
+    routine.define(module := ir.Module(), name, processor, link)
+    return module
+
+
 @functools.cache
 def stack_bytes(kernel, cpu):
     """Compiles the kernel. This counts its own frame and those of the routines that it calls."""
@@ -54,7 +60,7 @@ def stack_bytes(kernel, cpu):
         callees.add(routine)
         return 1 << 40  # any address
 
-    module = define_kernel(kernel, _compiler(cpu).processor, link).module
+    module = module_of(kernel, _compiler(cpu).processor, link)
     deepest = max((stack_bytes(routine, cpu) for routine in callees), default=0)
     return frame_bytes(_compiler(cpu).assembly(module)) + deepest
 

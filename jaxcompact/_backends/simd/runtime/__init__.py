@@ -2,25 +2,18 @@
 
 import ctypes
 import itertools
-import pathlib
 import threading
 import traceback
-import zlib
 from collections.abc import Iterable
 
 import jax
+from llvmlite import ir
 
-from jaxcompact._backends.simd.catalogue import describe, id_of, read_description
-from jaxcompact._backends.simd.code import Compiler
-from jaxcompact._backends.simd.kernels import define_kernel
-from jaxcompact._backends.simd.runtime import abi
-from jaxcompact._backends.simd.runtime.handler import (
-    FIRST_ENTRY,
-    HANDLER,
-    KernelEntry,
-    add_entry,
-    define_handler,
-)
+from jaxcompact._backends.simd.descriptions import describe, id_of, read_description
+from jaxcompact._backends.simd.runtime import abi, handler
+from jaxcompact._backends.simd.runtime.compiler import Compiler
+from jaxcompact._backends.simd.runtime.handler import KernelEntry
+from jaxcompact._core.source import source_digest
 
 _Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 
@@ -40,12 +33,12 @@ class Library:
         _check_version()
         self._compiler, self._building = Compiler(cpu), threading.Lock()
         self._rebuild = _Function(self._build_for_saved_program)
-        module = define_handler(ctypes.cast(self._rebuild, ctypes.c_void_p).value or 0)
-        handler, entry = self._compiler.load(module, [HANDLER, FIRST_ENTRY])
+        module = handler.define_handler(ctypes.cast(self._rebuild, ctypes.c_void_p).value or 0)
+        address, entry = self._compiler.load(module, [handler.HANDLER, handler.FIRST_ENTRY])
         self._last_entry = KernelEntry.from_address(entry)
         self.entries: dict[int, KernelEntry] = {}  # by the kernel's id
-        wanted = f"jaxcompact_simd_{cpu or 'host'}_{_checksum_of_source():08x}"
-        self.name = _register(wanted, handler)
+        # With the source's hash in the name, XLA refuses a program that other code has saved.
+        self.name = _register(f"jaxcompact_simd_{cpu or 'host'}_{source_digest()[:8]}", address)
 
     def build(self, descriptions: Iterable[str]) -> None:
         with self._building:
@@ -56,9 +49,9 @@ class Library:
         """Builds the kernel unless it has been built, and returns its address."""
         if (key := id_of(description)) not in self.entries:
             names, link = (f"kernel_{key}", f"entry_{key}"), lambda m: self._add(describe(m))
-            kernel, processor = read_description(description), self._compiler.processor
-            module, scratch_bytes = define_kernel(kernel, processor, link, names[0])
-            address, entry = self._compiler.load(add_entry(module, names[1]), names)
+            routine, module = read_description(description), ir.Module()
+            scratch_bytes = routine.define(module, names[0], self._compiler.processor, link)
+            address, entry = self._compiler.load(handler.add_entry(module, names[1]), names)
             new_entry = KernelEntry.from_address(entry)
             new_entry.id, new_entry.address, new_entry.scratch_bytes = key, address, scratch_bytes
             self._last_entry.next, self._last_entry = entry, new_entry
@@ -74,12 +67,6 @@ class Library:
             traceback.print_exc()
 
 
-def _checksum_of_source() -> int:
-    """It is part of the handler's name, so that a program saved by other code is refused."""
-    folder = pathlib.Path(__file__).parents[1]
-    return zlib.crc32(b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py"))))
-
-
 def _check_version() -> None:
     """XLA checks the version too, but only by calling the handler. A jaxlib may lack the header."""
     if abi.header().exists():
@@ -88,12 +75,12 @@ def _check_version() -> None:
             raise FfiMismatch(f"it has version {'.'.join(map(str, installed))}")
 
 
-def _register(wanted: str, handler: int) -> str:
+def _register(wanted: str, address: int) -> str:
     """Returns the name registered. An earlier import of this package may already hold `wanted`."""
     for earlier in itertools.count():
         name = f"{wanted}_{earlier}" if earlier else wanted
         try:
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_Function(handler)), platform="cpu")
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_Function(address)), platform="cpu")
             break
         except jax.errors.JaxRuntimeError as error:
             if "Duplicate" not in str(error):

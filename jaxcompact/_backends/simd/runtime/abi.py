@@ -1,4 +1,4 @@
-"""The parts of XLA's foreign function interface that generated code reads and calls.
+"""The structs and functions of XLA's foreign function interface that the handler uses.
 
 A struct `Name` mirrors `XLA_FFI_Name` in the header `xla/ffi/api/c_api.h`, which jaxlib ships.
 """
@@ -10,18 +10,10 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxcompact._backends.simd.code.scalars import (
-    Condition,
-    Int,
-    IntLike,
-    call_at,
-    constant,
-    if_,
-    load,
-    store,
-    zeros_on_stack,
-)
+from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd.lang import Condition, Int, IntLike
 
 # The FFI version of JAX 0.10.2. A later minor version only adds to it, or XLA refuses the handler.
 VERSION = (0, 3)
@@ -145,19 +137,18 @@ class Struct:
         self.kind, self.address = kind, address
 
     def __getitem__(self, name: str) -> Int:
-        return load(self.address_of(name), self._field(name).size)
+        return self.field(name)[0]
 
     def __setitem__(self, name: str, x: IntLike) -> None:
-        store(self.address_of(name), x, self._field(name).size)
+        self.field(name)[0] = x
 
-    def address_of(self, name: str) -> Int:
-        return self.address + self._field(name).offset
+    def field(self, name: str) -> lang.Buffer:
+        """Points at a field that is an unsigned integer or an address."""
+        field = getattr(self.kind, name)
+        return lang.Buffer.at(self.address + field.offset, f"uint{8 * field.size}")
 
     def inner(self, name: str, kind: type[ctypes.Structure]) -> "Struct":
-        return Struct(kind, self.address_of(name))
-
-    def _field(self, name: str) -> Any:
-        return getattr(self.kind, name)
+        return Struct(kind, self.address + getattr(self.kind, name).offset)
 
 
 class Xla:
@@ -167,14 +158,14 @@ class Xla:
         self._api = Struct(Api, api)
 
     def new_error(self, code: int, message: str) -> Int:
-        text = constant(f"{message}\0".encode())
+        text = lang.constant(np.frombuffer(f"{message}\0".encode(), np.uint8)).address
         return self._call(_arguments(Error_Create_Args, message=text, errc=code))
 
     def count_threads(self, context: Int) -> Int:
         """The number of threads in XLA's pool, or 0 if there is no pool."""
-        threads = zeros_on_stack(8)
-        self._try(_arguments(ThreadPool_NumThreads_Args, ctx=context, num_threads=threads))
-        return load(threads)
+        threads = lang.on_stack(1, np.int64, zeroed=True)
+        self._try(_arguments(ThreadPool_NumThreads_Args, ctx=context, num_threads=threads.address))
+        return threads[0]
 
     def schedule(self, context: Int, function: Int, argument: Int) -> Condition:
         kind = ThreadPool_Schedule_Args
@@ -190,17 +181,17 @@ class Xla:
         self._try(_arguments(Future_SetAvailable_Args, future=future))
 
     def _call(self, arguments: Struct) -> Int:
-        return call_at(self._api[function_name(arguments.kind)], arguments.address)
+        return lang.call(self._api[function_name(arguments.kind)], arguments.address)
 
     def _try(self, arguments: Struct) -> Condition:
         error = self._call(arguments)
-        with if_(error != 0):
+        with lang.if_(error != 0):
             self._call(_arguments(Error_Destroy_Args, error=error))
         return error == 0
 
 
 def _arguments(kind: type[ctypes.Structure], **fields: IntLike) -> Struct:
-    struct = Struct(kind, zeros_on_stack(ctypes.sizeof(kind)))
+    struct = Struct(kind, lang.on_stack(ctypes.sizeof(kind), np.uint8, zeroed=True).address)
     for name, x in {"struct_size": ctypes.sizeof(kind), **fields}.items():
         struct[name] = x
     return struct

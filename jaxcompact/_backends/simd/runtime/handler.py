@@ -1,4 +1,4 @@
-"""The one function that XLA calls. It finds the buffers and the kernels, and runs them as a job.
+"""The one function that XLA calls. It finds the buffers and the kernels, and runs their tasks.
 
 The caller asks for helper threads, and then runs tasks as they do. Nobody waits for a helper, since
 the pool may be busy with other devices, or with the caller itself. So a result is ready once its
@@ -12,33 +12,13 @@ import os
 import sys
 from collections.abc import Iterator
 
+import numpy as np
 from llvmlite import ir
 
-from jaxcompact._backends.simd.code.scalars import (
-    CACHE_LINE,
-    INT64,
-    Int,
-    Variable,
-    address_of,
-    atomic_add,
-    call,
-    call_at,
-    copy,
-    for_,
-    function,
-    if_,
-    load,
-    low_bits,
-    maximum,
-    minimum,
-    return_,
-    select,
-    store,
-    while_,
-    zeros_on_stack,
-)
-from jaxcompact._backends.simd.kernels.record import RecordReader
-from jaxcompact._backends.simd.records import FIELD_BYTES, CallHeader, PartHeader
+from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd.kernel import FIELD_BYTES
+from jaxcompact._backends.simd.lang import CACHE_LINE, Buffer, Int, Variable
+from jaxcompact._backends.simd.protocol import KernelHeader, LaunchHeader
 from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.abi import Struct, Xla
 
@@ -47,7 +27,7 @@ ATTRIBUTES = "kernels", "records"  # XLA passes them in the order of their names
 FIRST_ENTRY = "entry"  # the variable that holds the handler's own `KernelEntry`
 
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
-_NO_MEMORY = "jaxcompact's vector kernels could not allocate a job or its scratch memory"
+_NO_MEMORY = "jaxcompact's vector kernels could not allocate memory for a launch"
 _NOT_BUILT = "this program calls a vector kernel of jaxcompact that this process could not build"
 
 
@@ -56,7 +36,7 @@ class _Header(ctypes.Structure):
         ("tasks_taken", ctypes.c_int64),
         # The number of unfinished tasks, plus 1 for the caller until it has made a future.
         ("unfinished", ctypes.c_int64),
-        # A reference count of the caller and the helpers. The last one to leave frees the job.
+        # A reference count of the caller and the helpers. The last one to leave frees the memory.
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
@@ -68,101 +48,103 @@ class _Header(ctypes.Structure):
 HEADER_BYTES = ctypes.sizeof(_Header)
 
 
-class Job(Struct):
-    """A header, the call's records, and a table of its buffers. It outlives XLA's call frame."""
+class SharedLaunch(Struct):
+    """What a launch's threads share: a header, a copy of the records, and a table of the buffers.
+
+    It is on the heap, since helper threads may outlive XLA's call frame.
+    """
 
     def __init__(self, address: Int) -> None:
         super().__init__(_Header, address)
-        self.records = address + HEADER_BYTES
+        self.records = Buffer.at(address + HEADER_BYTES, np.int64)
 
-    def call_header(self) -> CallHeader[Int]:
-        return RecordReader(self.records, self["buffers"]).read(CallHeader)
+    def launch_header(self) -> LaunchHeader:
+        return lang.RecordReader(self.records).read(LaunchHeader)
 
     @contextlib.contextmanager
-    def each_part(self) -> Iterator[tuple[Int, Int]]:
-        """Loops over the parts. It yields the addresses of the `kernel` field and of the record."""
-        part = Variable(self.records + FIELD_BYTES * len(CallHeader._fields))
-        with for_(0, self.call_header().parts):
-            header = RecordReader(part.now(), self["buffers"]).read(PartHeader)
-            record = part + FIELD_BYTES * len(header)
-            yield part + FIELD_BYTES * PartHeader._fields.index("kernel"), record
-            part.set(record + header.fields * FIELD_BYTES)
+    def for_each_kernel(self) -> Iterator[tuple[Buffer, Buffer]]:
+        """Yields pointers to each kernel's header, whose first field names it, and its records."""
+        offset = Variable(LaunchHeader.size())
+        with lang.for_(0, self.launch_header().kernels):
+            header = self.records[offset:]
+            yield header, header[KernelHeader.size() :]
+            offset += KernelHeader.size() + lang.RecordReader(header).read(KernelHeader).fields
 
     def tasks(self) -> Int:
-        header = self.call_header()
-        return (header.units + header.task_units - 1) // header.task_units
+        header = self.launch_header()
+        return (header.items + header.items_per_task - 1) // header.items_per_task
 
     def add(self, counter: str, amount: int) -> Int:
-        return atomic_add(self.address_of(counter), amount)
+        return self.field(counter).atomic_add(0, amount)
 
     def new_scratch(self) -> Int:
         """Memory for one thread's kernels, which that thread must free, or 0 if there is none.
 
         The stack would do for speed, but musl gives a thread only 128 KiB.
         """
-        return call("malloc", self["scratch_bytes"] + CACHE_LINE)
+        return lang.call("malloc", self["scratch_bytes"] + CACHE_LINE)
 
     def run(self, api: Int, context: Int, scratch: Int) -> Int:
-        """Runs the job. Returns a future if helpers are still at work, or else 0."""
+        """Runs the tasks. Returns a future if helpers are still at work, or else 0."""
         self["tasks_taken"], self["unfinished"], self["holders"] = 0, self.tasks() + 1, 1
         self["api"] = api
-        with if_(self.tasks() > 1):
+        with lang.if_(self.tasks() > 1):
             self._ask_for_helpers(context)
-        call("take_tasks", self.address, scratch)
+        lang.call("take_tasks", self.address, scratch)
         future = self._future_for_helpers()
         self.leave()
         return future
 
     def take_tasks(self, scratch: Int) -> None:
         """Frees `scratch` when no task is left."""
-        header, tasks = self.call_header(), self.tasks()
+        header, tasks = self.launch_header(), self.tasks()
         aligned = (scratch + (CACHE_LINE - 1)) & -CACHE_LINE
         task = Variable(self.add("tasks_taken", 1) - 1)
-        with while_(lambda: task < tasks):
-            start = task * header.task_units
-            stop = minimum(start + header.task_units, header.units)
-            with self.each_part() as (kernel, record):
-                call_at(load(kernel), record, self["buffers"], start, stop, aligned)
+        with lang.while_(lambda: task < tasks):
+            start = task * header.items_per_task
+            stop = lang.minimum(start + header.items_per_task, header.items)
+            with self.for_each_kernel() as (kernel, records):
+                lang.call(kernel[0], records, self["buffers"], start, stop, aligned)
             self._finish_one()
             task.set(self.add("tasks_taken", 1) - 1)
-        call("free", scratch)
+        lang.call("free", scratch)
 
     def leave(self) -> None:
-        with if_(self.add("holders", -1) == 0):
-            call("free", self.address)
+        with lang.if_(self.add("holders", -1) == 0):
+            lang.call("free", self.address)
 
     def _ask_for_helpers(self, context: Int) -> None:
         xla = Xla(self["api"])
-        with for_(1, minimum(xla.count_threads(context), self.tasks())):
+        with lang.for_(1, lang.minimum(xla.count_threads(context), self.tasks())):
             self.add("holders", 1)
-            is_scheduled = xla.schedule(context, address_of("help"), self.address)
-            with if_(~is_scheduled):
+            is_scheduled = xla.schedule(context, lang.address_of("help"), self.address)
+            with lang.if_(~is_scheduled):
                 self.add("holders", -1)
 
     def _future_for_helpers(self) -> Int:
         future = Variable(0)
         # If XLA can't make a future, this retries until the helpers' tasks have finished.
-        with while_(lambda: (future == 0) & (self.add("unfinished", 0) > 1)):
+        with lang.while_(lambda: (future == 0) & (self.add("unfinished", 0) > 1)):
             future.set(Xla(self["api"]).new_future())
-        with if_(future != 0):
+        with lang.if_(future != 0):
             self["future"] = future
             self._finish_one()
         return future.now()
 
     def _finish_one(self) -> None:
-        with if_(self.add("unfinished", -1) == 0):
+        with lang.if_(self.add("unfinished", -1) == 0):
             Xla(self["api"]).complete(self["future"])
 
 
 def define_workers(module: ir.Module) -> None:
-    """Emits the functions that `Job.run` calls or schedules."""
-    with function(module, "take_tasks", arguments=2, is_hot=False) as (job, scratch):
-        Job(job).take_tasks(scratch)
-    with function(module, "help", arguments=1, is_hot=False) as (job,):
-        scratch = Job(job).new_scratch()
-        with if_(scratch != 0):  # Otherwise the other threads take this one's share.
-            call("take_tasks", job, scratch)
-        Job(job).leave()
+    """Emits the functions that `SharedLaunch.run` calls or schedules."""
+    with lang.function(module, "take_tasks", [Int, Int], is_hot=False) as (launch, scratch):
+        SharedLaunch(launch).take_tasks(scratch)
+    with lang.function(module, "help", [Int], is_hot=False) as (launch,):
+        scratch = SharedLaunch(launch).new_scratch()
+        with lang.if_(scratch != 0):  # Otherwise the other threads take this one's share.
+            lang.call("take_tasks", launch, scratch)
+        SharedLaunch(launch).leave()
 
 
 class KernelEntry(ctypes.Structure):
@@ -177,7 +159,7 @@ class KernelEntry(ctypes.Structure):
 
 
 def add_entry(module: ir.Module, name: str) -> ir.Module:
-    kind = ir.ArrayType(INT64, len(KernelEntry._fields_))
+    kind = ir.ArrayType(ir.IntType(64), len(KernelEntry._fields_))
     ir.GlobalVariable(module, kind, name).initializer = kind(None)
     return module
 
@@ -189,96 +171,99 @@ def define_handler(rebuild: int) -> ir.Module:
     """
     module = add_entry(ir.Module(), FIRST_ENTRY)
     define_workers(module)
-    with function(module, HANDLER, arguments=1, is_hot=False) as (address,):
+    with lang.function(module, HANDLER, [Int], is_hot=False) as (address,):
         frame = Struct(abi.CallFrame, address)
         _return_if_asked_for_metadata(frame)
         _return_if_not_wanted(frame)
-        job = _new_job(frame)
+        launch = _new_shared_launch(frame)
 
         def fail(code: int, message: str) -> None:
-            call("free", job.address)
-            return_(Xla(frame["api"]).new_error(code, message))
+            lang.call("free", launch.address)
+            lang.return_(Xla(frame["api"]).new_error(code, message))
 
-        job["scratch_bytes"] = 0
-        with job.each_part() as (kernel, _):
-            entry = Struct(KernelEntry, found := Variable(_entry_of_kernel(load(kernel))))
-            with if_(found == 0):
+        launch["scratch_bytes"] = 0
+        with launch.for_each_kernel() as (kernel, _):
+            entry = Struct(KernelEntry, found := Variable(_entry_of_kernel(kernel[0])))
+            with lang.if_(found == 0):
                 _run_in_a_new_thread(rebuild, _attribute(frame, "kernels"))
-                found.set(_entry_of_kernel(load(kernel)))
-            with if_(found == 0):
+                found.set(_entry_of_kernel(kernel[0]))
+            with lang.if_(found == 0):
                 fail(abi.FAILED_PRECONDITION, _NOT_BUILT)
-            store(kernel, entry["address"])
-            job["scratch_bytes"] = maximum(job["scratch_bytes"], entry["scratch_bytes"])
-        scratch = job.new_scratch()
-        with if_(scratch == 0):
+            kernel[0] = entry["address"]
+            launch["scratch_bytes"] = lang.maximum(launch["scratch_bytes"], entry["scratch_bytes"])
+        scratch = launch.new_scratch()
+        with lang.if_(scratch == 0):
             fail(abi.RESOURCE_EXHAUSTED, _NO_MEMORY)
-        frame["future"] = job.run(frame["api"], frame["ctx"], scratch)
+        frame["future"] = launch.run(frame["api"], frame["ctx"], scratch)
     return module
 
 
 def _attribute(frame: Struct, name: str) -> Int:
-    return load(frame.inner("attrs", abi.Attrs)["attrs"] + ATTRIBUTES.index(name) * FIELD_BYTES)
+    return Buffer.at(frame.inner("attrs", abi.Attrs)["attrs"], np.int64)[ATTRIBUTES.index(name)]
 
 
 def _run_in_a_new_thread(work: int, argument: Int) -> None:
-    """The caller may be Python's main thread, where a callback would swallow a Ctrl-C."""
+    """Calls `work(argument)` and waits. On the main thread, ctypes would swallow a Ctrl-C in it."""
     if os.name == "posix":
-        thread = zeros_on_stack(FIELD_BYTES)
-        status = low_bits(call("pthread_create", thread, 0, work, argument), 32)  # It is a C int.
-        with if_(status == 0):
-            call("pthread_join", load(thread), 0)
+        thread = lang.on_stack(1, np.int64)
+        status = lang.low_bits(
+            lang.call("pthread_create", thread, 0, work, argument), 32
+        )  # It is a C int.
+        with lang.if_(status == 0):
+            lang.call("pthread_join", thread[0], 0)
 
 
 def _return_if_asked_for_metadata(frame: Struct) -> None:
     """XLA asks for the handler's FFI version at registration, and refuses an unsupported one."""
     extension = Struct(abi.Metadata_Extension, frame["extension_start"])
-    with if_(extension.address != 0):
+    with lang.if_(extension.address != 0):
         kind = extension.inner("extension_base", abi.Extension)["type"]
-        with if_(kind == abi.METADATA_EXTENSION):
+        with lang.if_(kind == abi.METADATA_EXTENSION):
             metadata = Struct(abi.Metadata, extension["metadata"])
             version = metadata.inner("api_version", abi.Api_Version)
             version["major_version"], version["minor_version"] = abi.VERSION
-            return_(0)
+            lang.return_(0)
 
 
 def _return_if_not_wanted(frame: Struct) -> None:
     records = Struct(abi.Array, _attribute(frame, "records"))["data"]
-    with if_(load(records + CallHeader._fields.index("is_conditional") * FIELD_BYTES) != 0):
+    with lang.if_(lang.RecordReader(Buffer.at(records)).read(LaunchHeader).is_conditional != 0):
         operands = frame.inner("args", abi.Args)
-        with if_(load(_data(operands["args"], operands["size"] - 1), size=1) == 0):
-            return_(0)
+        with lang.if_(Buffer.at(_data(operands["args"], operands["size"] - 1))[0] == 0):
+            lang.return_(0)
 
 
-def _new_job(frame: Struct) -> Job:
-    """Allocates a job, with a copy of the records and the addresses of the buffers."""
+def _new_shared_launch(frame: Struct) -> SharedLaunch:
     records = Struct(abi.Array, _attribute(frame, "records"))
     operands, results = frame.inner("args", abi.Args), frame.inner("rets", abi.Rets)
-    size = records["size"] * FIELD_BYTES
-    table_bytes = (results["size"] + operands["size"]) * FIELD_BYTES
-    job = Job(call("malloc", size + table_bytes + HEADER_BYTES))
-    with if_(job.address == 0):
-        return_(Xla(frame["api"]).new_error(abi.RESOURCE_EXHAUSTED, _NO_MEMORY))
-    copy(job.records, records["data"], size)
-    job["buffers"] = table = job.records + size + results["size"] * FIELD_BYTES
-    with for_(0, operands["size"]) as k:
-        store(table + k * FIELD_BYTES, _data(operands["args"], k))
-    with for_(0, results["size"]) as k:
-        store(table - (k + 1) * FIELD_BYTES, _data(results["rets"], k))
-        huge_bytes = load(job.records + size - (results["size"] - k) * FIELD_BYTES)
-        _advise_huge_pages(_data(results["rets"], k), huge_bytes)
-    return job
+    fields = records["size"] + results["size"] + operands["size"]
+    launch = SharedLaunch(lang.call("malloc", fields * FIELD_BYTES + HEADER_BYTES))
+    with lang.if_(launch.address == 0):
+        lang.return_(Xla(frame["api"]).new_error(abi.RESOURCE_EXHAUSTED, _NO_MEMORY))
+    launch.records.copy_from(Buffer.at(records["data"]), records["size"])
+    table = launch.records[
+        records["size"] + results["size"] :
+    ]  # The results have negative indices.
+    huge_bytes = launch.records[records["size"] - results["size"] :]
+    launch["buffers"] = table.address
+    with lang.for_(0, operands["size"]) as k:
+        table[k] = _data(operands["args"], k)
+    with lang.for_(0, results["size"]) as k:
+        table[-1 - k] = _data(results["rets"], k)
+        _advise_huge_pages(table[-1 - k], huge_bytes[k])
+    return launch
 
 
 def _data(buffers: Int, index: Int) -> Int:
-    return Struct(abi.Buffer, load(buffers + index * FIELD_BYTES))["data"]
+    return Struct(abi.Buffer, Buffer.at(buffers, np.int64)[index])["data"]
 
 
 def _entry_of_kernel(wanted: Int) -> Int:
     """0 if it has not been built. It stops at the kernel, so it never sees a half-written entry."""
-    entry = Struct(KernelEntry, address := Variable(address_of(FIRST_ENTRY)))
-    with while_(lambda: (entry["id"] != wanted) & (entry["next"] != 0)):
+    entry = Struct(KernelEntry, address := Variable(lang.address_of(FIRST_ENTRY)))
+    with lang.while_(lambda: (entry["id"] != wanted) & (entry["next"] != 0)):
         address.set(entry["next"])
-    return select((entry["id"] == wanted) & (entry["address"] != 0), address, 0)
+    return lang.select((entry["id"] == wanted) & (entry["address"] != 0), address, 0)
 
 
 def _advise_huge_pages(result: Int, size: Int) -> None:
@@ -286,5 +271,5 @@ def _advise_huge_pages(result: Int, size: Int) -> None:
     if sys.platform == "linux":
         start = (result + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
         end = (result + size) & -mmap.PAGESIZE
-        with if_(start < end):
-            call("madvise", start, end - start, _MADV_HUGEPAGE)
+        with lang.if_(start < end):
+            lang.call("madvise", start, end - start, _MADV_HUGEPAGE)

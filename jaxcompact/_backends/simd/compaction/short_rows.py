@@ -1,0 +1,85 @@
+"""Scatters and expands rows of a few words, with less setup for each than the general loops.
+
+Every row runs the same instructions, whose loads and stores may run over into the rows that follow.
+So a task's last rows are left to the general loops.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd.compaction.columns import Column
+from jaxcompact._backends.simd.compaction.masks import MaskRecord, words_of_row
+from jaxcompact._backends.simd.kernel import Task
+from jaxcompact._backends.simd.lang import Int, IntLike, Variable
+from jaxcompact._compaction.tile_count import WORD
+
+# The longest short row. From about twice this length on, the general loops are faster.
+_MOST_FLAGS = 128
+
+AppendVector = Callable[[Variable, Int, Int, Int], None]  # like `_ColumnWalker.append_vector`
+
+
+def scatter_short_rows(task: Task, mask: MaskRecord, column: Column, append: AppendVector) -> None:
+    """Scatters the task's leading rows if they are short, and takes them off the task."""
+    permutes, size, start = column.permutes, column.record.result_length, Variable(task.start)
+
+    def scatter_rows(flags: IntLike, padding: IntLike) -> None:
+        reach = permutes.reach(flags)
+        # The padding is as long as a row, and starts after the hits.
+        store_reach = size + reach + permutes.elements
+        with _for_each_row(task, mask, column, start, store_reach, reach) as row:
+            to = Variable(row * size)
+            with _for_each_vector(mask, column, row, flags) as (position, bits):
+                append(to, row, position, bits)
+            rest, fills = column.result[lang.minimum(to, (row + 1) * size) :], column.fills(row)
+            with lang.for_(0, padding, permutes.elements) as offset:
+                rest.store(offset, fills)
+
+    with lang.if_((mask.row_flags <= permutes.flags) & (size <= permutes.elements)):
+        # Constant bounds remove both inner loops, and half the instructions.
+        scatter_rows(permutes.flags, permutes.elements)
+    with lang.else_():
+        scatter_rows(mask.row_flags, size)
+    task.start = start.now()
+
+
+def expand_short_rows(task: Task, mask: MaskRecord, column: Column) -> None:
+    """Expands the task's leading rows if they are short, and takes them off the task."""
+    start, reach, record = (
+        Variable(task.start),
+        column.permutes.reach(mask.row_flags),
+        column.record,
+    )
+    with _for_each_row(task, mask, column, start, reach, reach) as row:
+        result, fills = column.result[row * record.result_length :], column.fills(row)
+        unread, stop = Variable(row * record.source_length), (row + 1) * record.source_length
+        with _for_each_vector(mask, column, row, mask.row_flags) as (position, bits):
+            column.permutes.spread(result[position:], bits, column.source, unread, stop, fills)
+    task.start = start.now()
+
+
+@contextlib.contextmanager
+def _for_each_row(
+    task: Task, mask: MaskRecord, column: Column, start: Variable, stores: IntLike, loads: IntLike
+) -> Iterator[Int]:
+    """Loops over the leading rows that can store and load so many elements. Advances `start`."""
+    size, source_length = column.record.result_length, column.record.source_length
+    first = task.start // size
+    with lang.if_((mask.row_flags <= _MOST_FLAGS) & (first * size == task.start)):
+        stop = Variable(task.stop // size - stores // size)
+        with lang.if_(source_length > 0):  # The kernel for indices has no source.
+            stop.set(lang.minimum(stop, mask.rows - loads // source_length))
+        with lang.for_(first, stop) as row:
+            yield row
+        start.set(lang.maximum(first, stop) * size)
+
+
+@contextlib.contextmanager
+def _for_each_vector(
+    mask: MaskRecord, column: Column, row: Int, flags: IntLike
+) -> Iterator[tuple[Int, Int]]:
+    """Yields the position of each vector's first flag, and the word's flags from there on."""
+    words = words_of_row(mask, row)
+    with lang.for_(0, flags, column.permutes.flags) as position:
+        yield position, words[position // WORD] >> (position % WORD)

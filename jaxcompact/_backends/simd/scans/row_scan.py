@@ -1,0 +1,301 @@
+"""Scans contiguous rows inside each vector, which reads memory once and transposes nothing.
+
+That groups the operator's arguments in a tree, so it is only for operators that never round.
+
+Threads share a long row in chunks that fit the L2 cache. A thread reads its chunk for the total,
+finds its carry from the earlier chunks, and scans the chunk while it is still cached. No thread
+waits: if an earlier chunk's total is not there yet, it computes that itself. The totals are always
+combined one by one, from the row's start, so timing changes no result.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd.kernel import Kernel, Task, processor
+from jaxcompact._backends.simd.lang import Buffer, Condition, Int, Variable, Vector
+from jaxcompact._backends.simd.launch import Launch, nbytes
+from jaxcompact._backends.simd.support import STEPS, check_stack
+from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._core.plans import Plan
+from jaxcompact._core.types import ceil_div, log2, round_up
+from jaxcompact._operators.program import CHEAP, Program
+from jaxcompact._scans.description import BlockScan
+
+Element = list[Vector]  # a vector for each leaf
+
+_MOST_LANES = 64  # those of AVX-512, for bytes
+# What a chunk has published so far: first its own total, and then the row's prefix up to its end.
+_HAS_TOTAL, _HAS_PREFIX = 1, 2
+
+
+class RowScanRecord(lang.Record):
+    """Chunks and positions are counted in the scan's direction. A `LeafRecord` for each follows."""
+
+    length: Int
+    chunk: Int  # the positions in each chunk but the last, a multiple of any vector's lanes
+    chunks: Int
+    has_inits: Int
+    statuses: Buffer  # zeros, in which the chunks of a shared row publish their totals
+
+
+class LeafRecord(lang.Record):
+    leaf: Buffer
+    init: Buffer  # one element for each row
+    result: Buffer
+
+
+@dataclasses.dataclass(frozen=True)
+class RowScanKernel(Kernel):
+    """A work item is a chunk of a row. Every leaf is an array of the same shape."""
+
+    operator: Program
+    stored: tuple[int, ...]  # the leaves whose results are stored
+    reverse: bool
+    exclusive: bool
+
+    @property
+    def status_fields(self) -> int:
+        """A chunk's status has an int64 for its progress, and two for each leaf."""
+        return 1 + 2 * len(self.operator.results)
+
+    def emit(self, task: Task) -> None:
+        _RowScanner(self, task).run(task)
+
+
+def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None:
+    """None if the kernel that gives each lane a slice should serve the call."""
+    operator, length = call.operator, call.shape[call.direction.axis]
+    is_exact = not any(step.rounds for step in operator.steps) and operator.names <= CHEAP
+    is_real = all(dtype in STEPS and dtype.kind != "c" for dtype in operator.dtypes_used)
+    is_contiguous = math.prod(call.shape[call.direction.axis :]) == length
+    if not (call.is_scalar and is_exact and is_real and is_contiguous):
+        return None
+    if any(x.shape != call.shape for x in call.leaves):
+        return None
+    # A maximum of floats takes many instructions, unless the kernel can compare them as integers.
+    is_slow = not _is_float_extreme(operator) and any(
+        step.name in ("max", "min", "clamp") and step.dtype.kind == "f" for step in operator.steps
+    )
+    if is_slow or len(operator.steps) > tuning.most_steps_in_vectors:
+        return None
+    lanes = _MOST_LANES // max(dtype.itemsize for dtype in operator.dtypes)
+    if length < tuning.least_vector_row or check_stack(operator, lanes, len(call.leaves)):
+        return None
+    return Plan(functools.partial(_scan_rows, tuning), "kernel, inside vectors")
+
+
+def _is_float_extreme(operator: Program) -> bool:
+    return operator.only_step in ("max", "min") and operator.arguments[0].kind == "f"
+
+
+def _scan_rows(tuning: SimdTuning, call: BlockScan) -> list[Array]:
+    (axis, reverse, exclusive), launch = call.direction, Launch(tuning)
+    kernel = RowScanKernel(call.operator, call.kept, bool(reverse), bool(exclusive))
+    length, rows = call.shape[axis], math.prod(call.shape[:axis])
+    results = {k: launch.result(call.shape, call.leaves[k].dtype) for k in call.kept}
+    leaves = list(map(launch.operand, call.leaves))
+    record = RowScanRecord(length=length, chunk=length, chunks=1, has_inits=bool(call.inits))
+    chunk = ceil_div(tuning.scan_chunk_bytes, sum(map(nbytes, call.leaves)) // (rows * length))
+    chunk = round_up(chunk, _MOST_LANES)
+    shares_rows = rows < tuning.many_rows and launch.tasks(rows) > 1 and length > chunk
+    if shares_rows:
+        chunks = ceil_div(length, chunk)
+        zeros = jnp.zeros((rows * chunks * kernel.status_fields, 8), np.uint8)
+        record = record.replace(
+            chunk=chunk, chunks=chunks, statuses=launch.result_in_place_of(zeros)
+        )
+    # Without inits, the kernel loads a leaf's first elements in their place, and ignores them.
+    one_each = (*call.shape[:axis], 1, *call.shape[axis + 1 :])
+    inits = [launch.operand(jnp.broadcast_to(x, one_each)) for x in call.inits] or leaves
+    buffers = (
+        LeafRecord(leaf=x, init=inits[k], result=results.get(k, 0)) for k, x in enumerate(leaves)
+    )
+    launch.add_kernel(kernel, record, *buffers)
+    return launch.run_in_tasks(rows * chunks, 1)[:-1] if shares_rows else launch.run(rows)
+
+
+class _Prefix:
+    """Elements combined from left to right, of which there may be none yet."""
+
+    def __init__(self, scanner: "_RowScanner", initial: Element, is_valid: Condition) -> None:
+        self._scanner, self._leaves = scanner, list(map(lang.VectorVariable, initial))
+        self.has_started = Variable(lang.as_int(is_valid))
+
+    def now(self) -> Element:
+        return [leaf.now() for leaf in self._leaves]
+
+    def set(self, element: Element) -> None:
+        for leaf, value in zip(self._leaves, element, strict=True):
+            leaf.set(value)
+        self.has_started.set(1)
+
+    def followed_by(self, element: Element) -> Element:
+        has_left = Vector.full(self.has_started != 0, bool, element[0].lanes)
+        return self._scanner.combine(self.now(), element, has_left)
+
+
+class _RowScanner:
+    def __init__(self, scan: RowScanKernel, task: Task) -> None:
+        self._scan, self._operator = scan, task.read_constants(scan.operator)
+        self._dtypes = scan.operator.arguments[: len(scan.operator.results)]
+        # The emitter takes a step's dtype from its operands, so it then compares integers too.
+        self._compares_as_integers = _is_float_extreme(scan.operator)
+        self._lanes = processor().register_bytes // max(dtype.itemsize for dtype in self._dtypes)
+        self._record = task.read(RowScanRecord)
+        self._buffers = [task.read(LeafRecord) for _ in self._dtypes]
+
+    def run(self, task: Task) -> None:
+        record = self._record
+        row = Variable(task.start // record.chunks)
+        chunk = Variable(task.start - row * record.chunks)
+        with lang.for_(task.start, task.stop):
+            inits = self._load([each.init for each in self._buffers], row, lanes=1)
+            carry = _Prefix(self, inits, record.has_inits != 0)
+            with lang.if_(record.chunks > 1):
+                self._find_carry(row.now(), chunk.now(), carry)
+            position = Variable(chunk * record.chunk)
+            stop = lang.minimum(position + record.chunk, record.length)
+            for lanes in self._lanes, 1:
+                self._scan_by(lanes, row.now(), position, stop, carry)
+            chunk += 1
+            with lang.if_(chunk == record.chunks):
+                row += 1
+                chunk.set(0)
+
+    def combine(self, left: Element, right: Element, has_left: Vector | None = None) -> Element:
+        """A lane without a left argument keeps the right one."""
+        results: list[Any] = self._operator.combine(left, right)
+        return results if has_left is None else list(map(has_left.where, results, right))
+
+    def _find_carry(self, row: Int, chunk: Int, carry: _Prefix) -> None:
+        """Turns `carry` from the row's init into the chunk's carry, and fills in its status."""
+        has_successor = chunk + 1 < self._record.chunks  # Only the last chunk may be partial.
+        with lang.if_(has_successor):
+            self._publish(row, chunk, _HAS_TOTAL, self._total(row, chunk))
+        first_missing = Variable(chunk)  # The chunks before this one will be in the carry.
+        with lang.while_(lambda: first_missing > 0):
+            with lang.if_(self._progress(row, first_missing - 1) >= _HAS_PREFIX):
+                carry.set(self._published(row, first_missing - 1, _HAS_PREFIX))
+                lang.break_()
+            first_missing -= 1
+        with lang.for_(first_missing, chunk) as earlier:
+            with lang.if_(self._progress(row, earlier) >= _HAS_TOTAL):
+                carry.set(carry.followed_by(self._published(row, earlier, _HAS_TOTAL)))
+            with lang.else_():
+                carry.set(carry.followed_by(self._total(row, earlier)))
+        with lang.if_(has_successor):
+            total = self._published(row, chunk, _HAS_TOTAL)
+            self._publish(row, chunk, _HAS_PREFIX, carry.followed_by(total))
+
+    def _status(self, row: Int, chunk: Int) -> Buffer:
+        number = row * self._record.chunks + chunk
+        return self._record.statuses.view(np.int64)[number * self._scan.status_fields :]
+
+    def _fields(self, row: Int, chunk: Int, progress: int) -> list[Buffer]:
+        """Where a chunk's status has its total or its prefix, leaf by leaf."""
+        status, leaves = self._status(row, chunk), len(self._dtypes)
+        return [status[1 + (progress - 1) * leaves + leaf :] for leaf in range(leaves)]
+
+    def _publish(self, row: Int, chunk: Int, progress: int, element: Element) -> None:
+        """Stores the element, and only then raises the chunk's progress by one, to `progress`."""
+        for leaf, field in enumerate(self._fields(row, chunk, progress)):
+            self._store(leaf, field, 0, element[leaf])
+        self._status(row, chunk).atomic_add(0, 1)
+
+    def _published(self, row: Int, chunk: Int, progress: int) -> Element:
+        return self._load(self._fields(row, chunk, progress), 0, lanes=1)
+
+    def _progress(self, row: Int, chunk: Int) -> Int:
+        """Adding 0 is an acquiring load, after which what the chunk has published is visible."""
+        return self._status(row, chunk).atomic_add(0, 0)
+
+    def _total(self, row: Int, chunk: Int) -> Element:
+        """Combines neighbouring lanes of the totals so far and of the next vector, in order."""
+        lanes, first = self._lanes, chunk * self._record.chunk
+        totals = list(map(lang.VectorVariable, self._read(row, first, lanes)))
+        with lang.for_(first + lanes, first + self._record.chunk, lanes) as position:
+            pairs = list(zip(totals, self._read(row, position, lanes), strict=True))
+            evens, odds = (
+                [a.shuffled(range(k, 2 * lanes, 2), b) for a, b in pairs] for k in (0, 1)
+            )
+            for total, value in zip(totals, self.combine(evens, odds), strict=True):
+                total.set(value)
+        return _lanes_of(self._scan_lanes([total.now() for total in totals]), [lanes - 1])
+
+    def _scan_by(self, lanes: int, row: Int, position: Variable, stop: Int, carry: _Prefix) -> None:
+        """Advances `position` and `carry` by as many whole vectors as there are before `stop`."""
+        running = _Prefix(self, _lanes_of(carry.now(), [0] * lanes), carry.has_started != 0)
+        with lang.while_(lambda: position + lanes <= stop):
+            before = running.now()
+            results = running.followed_by(self._scan_lanes(self._read(row, position, lanes)))
+            running.set(_lanes_of(results, [lanes - 1] * lanes))
+            if self._scan.exclusive:
+                shifted = range(lanes - 1, 2 * lanes - 1)
+                results = [a.shuffled(shifted, b) for a, b in zip(before, results, strict=True)]
+            index, results = self._index(row, position, lanes), self._in_order(results)
+            for leaf in self._scan.stored:
+                self._store(leaf, self._buffers[leaf].result, index, results[leaf])
+            position += lanes
+        with lang.if_(running.has_started != 0):
+            carry.set(_lanes_of(running.now(), [0]))
+
+    def _scan_lanes(self, element: Element) -> Element:
+        """Sklansky's scan. Its first rounds stay within a register's halves, which is cheapest."""
+        lanes = element[0].lanes
+        for half in (1 << level for level in range(log2(lanes))):
+            ends_of_lower_halves = [lane & -(2 * half) | (half - 1) for lane in range(lanes)]
+            is_upper = (Vector.iota(np.int8, lanes) & half) != 0
+            element = self.combine(_lanes_of(element, ends_of_lower_halves), element, is_upper)
+        return element
+
+    def _index(self, row: Int, position: Int, lanes: int) -> Int:
+        """Where in memory the vector starts that the scan reaches at `position`."""
+        length = self._record.length
+        return row * length + (length - position - lanes if self._scan.reverse else position)
+
+    def _in_order(self, element: Element) -> Element:
+        """Turns lanes in the order of memory into the scan's order, and back."""
+        return _lanes_of(element, range(element[0].lanes)[::-1]) if self._scan.reverse else element
+
+    def _read(self, row: Int, position: Int, lanes: int) -> Element:
+        leaves, index = [each.leaf for each in self._buffers], self._index(row, position, lanes)
+        return self._in_order(self._load(leaves, index, lanes))
+
+    def _load(self, buffers: Sequence[Buffer], index: lang.IntLike, lanes: int) -> Element:
+        element = [x.view(d).load(index, lanes) for x, d in zip(buffers, self._dtypes, strict=True)]
+        if self._compares_as_integers:
+            return [_as_ordered_integers(element[0], self._scan.operator.only_step == "max")]
+        return element
+
+    def _store(self, leaf: int, buffer: Buffer, index: lang.IntLike, x: Vector) -> None:
+        dtype = self._dtypes[leaf]
+        x = _flipped_if_negative(x).view(dtype) if self._compares_as_integers else x
+        buffer.view(dtype).store(index, x)
+
+
+def _lanes_of(element: Element, lanes: Sequence[int]) -> Element:
+    return [x.shuffled(lanes) for x in element]
+
+
+def _as_ordered_integers(x: Vector, is_maximum: bool) -> Vector:
+    """Integers in the order of the floats, among which a NaN is the maximum or else the minimum.
+
+    XLA's threads compare a subnormal number as 0, so it must also come out as 0.
+    """
+    limits = np.iinfo(x.bits().dtype.name)
+    flushed = (x == 0).where(x.bits() & limits.min, x.bits())
+    nan = limits.max if is_maximum else limits.min  # Both turn back into the bits of a NaN.
+    return (x != x).where(nan, _flipped_if_negative(flushed))
+
+
+def _flipped_if_negative(bits: Vector) -> Vector:
+    """Turns a float's sign and magnitude into two's complement order, and back."""
+    return (bits < 0).where(bits ^ np.iinfo(bits.dtype.name).max, bits)

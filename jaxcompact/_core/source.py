@@ -1,0 +1,12 @@
+"""A hash of the package's source, which may change under one version number."""
+
+import functools
+import hashlib
+import pathlib
+
+
+@functools.cache
+def source_digest() -> str:
+    """For names that must tell code apart that JAX's compilation cache can't see."""
+    files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
