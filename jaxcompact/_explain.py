@@ -37,7 +37,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     Example:
         >>> with jaxcompact.options(backend="xla"):
         ...     print(jaxcompact.explain(jaxcompact.findall, jnp.zeros(100_000, bool), size=99))
-        step                   shape         backend...
+        primitive              shape         backend...
         jaxcompact_tile_count  bool[100000]  ...
         jaxcompact_block_scan  int32[13]     ...
         jaxcompact_scatter     bool[100000]  ...
@@ -71,7 +71,7 @@ def format_choices(choices: Sequence[Choice]) -> str:
         return "No result depends on a jaxcompact primitive."
     misses = list(dict.fromkeys(miss for choice in choices for miss in choice.misses))
     marks = {miss: f"[{number}]" for number, miss in enumerate(misses, 1)}
-    rows = [["step", "shape", "backend", "form"]]
+    rows = [["primitive", "shape", "backend", "form"]]
     for primitive, shape, backend, form, own in choices:
         rows.append([primitive, shape, backend, " ".join([form, *(marks[miss] for miss in own)])])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

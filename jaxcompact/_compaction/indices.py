@@ -20,7 +20,7 @@ from jaxcompact._compaction.selection import (
     tested_array,
 )
 from jaxcompact._compaction.tile_count import Flags
-from jaxcompact._core.admit import admit
+from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.checks import check_array, check_mask, check_size, exact_mask
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
@@ -321,7 +321,7 @@ def _check_index_fill(name: str, fill: Any) -> Array:
                 f"{name}: fill_value must be a scalar or a tuple of scalars, got shape {fill.shape}"
             )
         if isinstance(fill, Array):
-            return admit(fill)
+            return align_argument(fill)
     limits = np.iinfo(index_dtype())
     if not limits.min <= int(fill) <= limits.max:
         raise ValueError(f"{name}: fill_value must fit the {limits.dtype} indices, got {fill}")

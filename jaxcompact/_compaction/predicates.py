@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._compaction.tile_count import Flags
-from jaxcompact._core.admit import admit
+from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.checks import check_mask, exact_mask, is_too_wide
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import computing_known
@@ -41,7 +41,9 @@ def apply_predicate(
         if tests_each_element and result.dtype == jnp.bool_ and (read := read_predicate(traced)):
             test, scalars = read
             # An explicit transfer, which jax.transfer_guard allows.
-            arrays = (admit(s) if isinstance(s, Array) else jax.device_put(s) for s in scalars)
+            arrays = (
+                align_argument(s) if isinstance(s, Array) else jax.device_put(s) for s in scalars
+            )
             return Flags(check_mask(name, "the tested array", leaves[0]), tuple(arrays), test)
         with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
             (mask,) = core.jaxpr_as_fun(traced)(*leaves)

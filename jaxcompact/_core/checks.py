@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from jaxcompact._core.admit import admit
+from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.jax_compat import Tracer, core
 from jaxcompact._core.types import index_dtype, is_symbolic, mesh_axes, shard_count, spec_of
 
@@ -25,9 +25,9 @@ _LONGEST_ARRAY = 1 << 56  # No address space is larger, and XLA would abort on a
 def check_array(name: str, argument: str, x: Any) -> Any:
     """`x` as something that jit accepts. Lists are refused, as in jax.numpy."""
     if isinstance(x, Array | np.ndarray):
-        return admit(x)
+        return align_argument(x)
     if isinstance(x, np.generic | int | float | complex) or hasattr(x, "__jax_array__"):
-        return admit(jnp.asarray(x))
+        return align_argument(jnp.asarray(x))
     raise TypeError(
         f"{name}: {argument} must be an array, got {type(x).__name__}. Convert it with jnp.asarray."
     )

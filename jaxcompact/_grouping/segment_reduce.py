@@ -17,6 +17,7 @@ from jaxcompact._core.broadcasts import (
     where_flagged,
     with_rank,
 )
+from jaxcompact._core.checkify import keep_alive_for_checkify
 from jaxcompact._core.checks import (
     check_array,
     check_indexable,
@@ -39,7 +40,6 @@ from jaxcompact._core.types import (
     is_symbolic,
     under_jit,
 )
-from jaxcompact._core.watched import watched
 from jaxcompact._grouping.offsets import is_outside
 from jaxcompact._grouping.segments import reduce_by_scan, reduce_segments, spread_over_rows
 from jaxcompact._operators.directions import Combine, Direction
@@ -149,7 +149,7 @@ def _shown_to_checkify(offsets: Array, length: int) -> Array:
     decreases = jnp.concatenate([offsets[:1] < 0, offsets[1:] < offsets[:-1]])
     # Made from the offsets, the indexed array shares their batch, and its sharding, under vmap.
     places = jnp.broadcast_to(offsets[0], length + 1).at[jnp.where(decreases, -1, indices)]
-    return watched(offsets, places.get(wrap_negative_indices=False))
+    return keep_alive_for_checkify(offsets, places.get(wrap_negative_indices=False))
 
 
 def _are_valid(offsets: Array, length: int) -> Array:

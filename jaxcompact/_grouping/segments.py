@@ -25,6 +25,7 @@ from jaxcompact._core.broadcasts import (
     where_flagged,
     with_rank,
 )
+from jaxcompact._core.checkify import jvp_that_shows_nans
 from jaxcompact._core.exact import take
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
 from jaxcompact._core.options import Options, current_options
@@ -49,7 +50,6 @@ from jaxcompact._core.types import (
     result_type,
     x64_if_needed,
 )
-from jaxcompact._core.watched import jvp_that_shows_nans
 from jaxcompact._grouping.offsets import (
     ends_of_slices,
     is_outside,

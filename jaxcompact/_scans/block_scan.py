@@ -20,6 +20,7 @@ from jax import Array, lax
 
 from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import length_along, zeroed
+from jaxcompact._core.checkify import jvp_that_shows_nans
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
 from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Call, Plan, Refusal
@@ -45,7 +46,6 @@ from jaxcompact._core.types import (
     is_symbolic,
     vary_alike,
 )
-from jaxcompact._core.watched import jvp_that_shows_nans
 from jaxcompact._operators.directions import (
     Direction,
     at_position,

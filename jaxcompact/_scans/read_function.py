@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.admit import admit
+from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.types import sharded_alike, spec_of, under_jit, varying_axes, with_positions
 from jaxcompact._operators.directions import Combine
 from jaxcompact._operators.operator import NamedScan, Operator
@@ -73,5 +73,5 @@ def read_function(
 
 def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:
     # An explicit transfer, which jax.transfer_guard allows.
-    array = admit(value) if isinstance(value, Array) else jax.device_put(value)
+    array = align_argument(value) if isinstance(value, Array) else jax.device_put(value)
     return jnp.reshape(array, shape)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcompact._core.admit import admit
+from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.broadcasts import broadcast_alike
 from jaxcompact._core.checks import (
     check_indexable,
@@ -144,7 +144,7 @@ def sort_by(keys: Any, values: Any = None, *, descending: bool | Sequence[bool] 
 
 def admit_if_array(x: Any) -> Any:
     """Anything else is left for jax.numpy to refuse."""
-    return admit(jnp.asarray(x) if _stands_for_an_array(x) else x)
+    return align_argument(jnp.asarray(x) if _stands_for_an_array(x) else x)
 
 
 def _stands_for_an_array(x: Any) -> bool:

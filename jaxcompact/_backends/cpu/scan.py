@@ -14,7 +14,7 @@ from jaxcompact._backends.cpu.native import (
     why_loops_are_slow,
     why_rules_may_differ,
 )
-from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.cpu.scan_call import CpuScan
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
 from jaxcompact._backends.cpu.wide_scans import LONGEST_CHUNK, Chunks, OneFusion
 from jaxcompact._core.jax_compat import WIDE_LOOPS
@@ -41,16 +41,16 @@ _NARROW_TILES = 8, 4, 1  # the tile widths to try where XLA compiles only small 
 
 
 def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
-    job = ScanJob.of(call)
-    if refusal := _check_a_tree_is_no_better(job):
+    scan = CpuScan.of(call)
+    if refusal := _check_a_tree_is_no_better(scan):
         return refusal
-    forms = list(map(_choose_form, _independent_parts(job.with_half_floats_widened())))
+    forms = list(map(_choose_form, _independent_parts(scan.with_half_floats_widened())))
     in_chunks = [form for form in forms if isinstance(form, Chunks)]
-    if in_chunks and job.operator.is_product:  # A chunk's product could leave the range.
+    if in_chunks and scan.operator.is_product:  # A chunk's product could leave the range.
         return in_chunks[0].miss or NextIsBest("a tree keeps the products in range")
 
     def run(call: BlockScan) -> list[Array]:
-        results = _run(ScanJob.of(call).with_half_floats_widened(), forms)
+        results = _run(CpuScan.of(call).with_half_floats_widened(), forms)
         return [y.astype(call.leaves[k].dtype) for k, y in zip(call.kept, results, strict=True)]
 
     misses = [form.miss for form in in_chunks if form.miss]
@@ -59,96 +59,98 @@ def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
     return Plan(run, " and ".join(dict.fromkeys(form.description for form in forms)), misses)
 
 
-def _check_a_tree_is_no_better(job: ScanJob) -> Refusal | None:
-    operator = job.operator
+def _check_a_tree_is_no_better(scan: CpuScan) -> Refusal | None:
+    operator = scan.operator
     if any(jax.dtypes.itemsize_bits(d) < 8 for d in operator.dtypes if d != np.bool_):
         return Refusal("XLA packs dtypes of under 8 bits", "Cast the leaves to 8 bits.")
-    if job.length <= _TINY_AXIS and _is_large(job) and not _suits_one_fusion(job):
+    if scan.length <= _TINY_AXIS and _is_large(scan) and not _suits_one_fusion(scan):
         return NextIsBest("a tree is as fast on so short an axis")
     if operator.has_half_floats and (why := why_not_widened(operator)):
         return Refusal(f"half floats would stall in a loop, and {why}", "Scan in float32.")
     return None
 
 
-def _is_large(job: ScanJob) -> bool:
-    return math.prod(job.shape) > _FEW_ELEMENTS
+def _is_large(scan: CpuScan) -> bool:
+    return math.prod(scan.shape) > _FEW_ELEMENTS
 
 
-def _independent_parts(job: ScanJob) -> list[ScanJob]:
+def _independent_parts(scan: CpuScan) -> list[CpuScan]:
     """Results that share no carried leaf get loops of their own, which XLA may run at once."""
-    if not _is_large(job):
-        return [job]
-    parts = independent_groups(job.kept, job.operator.leaves_carried)
-    return [dataclasses.replace(job, kept=tuple(part)) for part in parts]
+    if not _is_large(scan):
+        return [scan]
+    parts = independent_groups(scan.kept, scan.operator.leaves_carried)
+    return [dataclasses.replace(scan, kept=tuple(part)) for part in parts]
 
 
-def _run(job: ScanJob, forms: Sequence[ScanForm]) -> list[Array]:
+def _run(scan: CpuScan, forms: Sequence[ScanForm]) -> list[Array]:
     results: dict[int, Array] = {}
-    for part, form in zip(_independent_parts(job), forms, strict=True):
+    for part, form in zip(_independent_parts(scan), forms, strict=True):
         results.update(zip(part.kept, form.run(part), strict=True))
-    return [results[k] for k in job.kept]
+    return [results[k] for k in scan.kept]
 
 
-def _scan_within_chunks(job: ScanJob) -> list[Array]:
+def _scan_within_chunks(scan: CpuScan) -> list[Array]:
     """Runs a scan for `Chunks`. Cutting it again for vectors isn't worth the compile time."""
-    return _run(job, [_choose_form(part, needs_vectors=False) for part in _independent_parts(job)])
+    return _run(
+        scan, [_choose_form(part, needs_vectors=False) for part in _independent_parts(scan)]
+    )
 
 
-def _suits_one_fusion(job: ScanJob) -> bool:
-    is_cheap = job.operator.names <= CHEAP and all(d.kind != "c" for d in job.operator.dtypes)
-    is_last = job.direction.axis == len(job.shape) - 1
+def _suits_one_fusion(scan: CpuScan) -> bool:
+    is_cheap = scan.operator.names <= CHEAP and all(d.kind != "c" for d in scan.operator.dtypes)
+    is_last = scan.direction.axis == len(scan.shape) - 1
     # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
     longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
-    if job.is_scalar and job.length <= 2:  # Then no work is repeated.
+    if scan.is_scalar and scan.length <= 2:  # Then no work is repeated.
         return True
-    return job.is_scalar and len(job.carried) == 1 and job.length <= longest and _is_large(job)
+    return scan.is_scalar and len(scan.carried) == 1 and scan.length <= longest and _is_large(scan)
 
 
-def _choose_form(job: ScanJob, needs_vectors: bool = True) -> ScanForm:
-    if _suits_one_fusion(job):
+def _choose_form(scan: CpuScan, needs_vectors: bool = True) -> ScanForm:
+    if _suits_one_fusion(scan):
         return OneFusion()
-    if job.could_stall and (why := why_it_may_stall(job.operator)):
+    if scan.could_stall and (why := why_it_may_stall(scan.operator)):
         return Chunks(_scan_within_chunks, Refusal(f"a float32 loop could stall, and {why}"))
-    wide_loop = Loop(_WIDE_STEP * len(job.carried))
-    most_elements = wide_loop.elements_per_step(job)
-    contiguous = math.prod(job.shape[k] for k in job.batch_axes if k > job.direction.axis)
+    wide_loop = Loop(_WIDE_STEP * len(scan.carried))
+    most_elements = wide_loop.elements_per_step(scan)
+    contiguous = math.prod(scan.shape[k] for k in scan.batch_axes if k > scan.direction.axis)
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
-    if job.operator.names & TRANSCENDENTAL:
+    if scan.operator.names & TRANSCENDENTAL:
         if (
             most_elements < _VECTOR_SLICES
             and needs_vectors
-            and job.length > _LONGEST_TRANSCENDENTAL_LOOP
+            and scan.length > _LONGEST_TRANSCENDENTAL_LOOP
         ):
             return Chunks(_scan_within_chunks)  # A loop would wait for each result in turn.
         # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
-        wanted_adjacent = most_elements if job.length <= _SHORT_AXIS else _VECTOR_SLICES
-        adjacent = job.shape[-1] if contiguous > 1 else 1
-        if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and job.has_columns():
-            form = _choose_form(job.as_columns())
+        wanted_adjacent = most_elements if scan.length <= _SHORT_AXIS else _VECTOR_SLICES
+        adjacent = scan.shape[-1] if contiguous > 1 else 1
+        if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and scan.has_columns():
+            form = _choose_form(scan.as_columns())
             return Transposed(form) if isinstance(form, Loop) else form
-    if best.elements_per_step(job) >= wide_loop.width:
+    if best.elements_per_step(scan) >= wide_loop.width:
         return best
-    if not why_loops_are_slow() and (native := _first_native_loop(job, best)):
+    if not why_loops_are_slow() and (native := _first_native_loop(scan, best)):
         return native
-    if most_elements >= _WIDE_STEP or job.length <= LONGEST_CHUNK:
+    if most_elements >= _WIDE_STEP or scan.length <= LONGEST_CHUNK:
         return wide_loop
     return Chunks(
         _scan_within_chunks, why_loops_are_slow() or Refusal("XLA would interpret a loop")
     )
 
 
-def _first_native_loop(job: ScanJob, best: Loop) -> Loop | None:
+def _first_native_loop(scan: CpuScan, best: Loop) -> Loop | None:
     """The first variant of `best` that is native. Asking XLA is slow, so tested loops skip it."""
-    is_plain = job.is_scalar and len(job.carried) == 1 and job.operator.names <= CHEAP
-    is_small = len(job.leaves) == 1 and best.elements_per_step(job) <= _OVERLAPPING_SLICES
+    is_plain = scan.is_scalar and len(scan.carried) == 1 and scan.operator.names <= CHEAP
+    is_small = len(scan.leaves) == 1 and best.elements_per_step(scan) <= _OVERLAPPING_SLICES
     is_tested = (
-        is_plain and (WIDE_LOOPS or is_small) and not needs_compensation(job.operator, job.length)
+        is_plain and (WIDE_LOOPS or is_small) and not needs_compensation(scan.operator, scan.length)
     )
     if is_tested and not why_rules_may_differ():
         return best
     loops = [best]
-    if WIDE_LOOPS and len(job.carried) > 1:
+    if WIDE_LOOPS and len(scan.carried) > 1:
         loops.append(best._replace(stacks_carries=True))
-    if not WIDE_LOOPS and best.elements_per_step(job) < _WIDE_STEP:
-        loops += [Loop(n) for n in _NARROW_TILES if Loop(n).tile(job) != best.tile(job)]
-    return next((loop for loop in loops if compiles_natively(loop.run, job)), None)
+    if not WIDE_LOOPS and best.elements_per_step(scan) < _WIDE_STEP:
+        loops += [Loop(n) for n in _NARROW_TILES if Loop(n).tile(scan) != best.tile(scan)]
+    return next((loop for loop in loops if compiles_natively(loop.run, scan)), None)

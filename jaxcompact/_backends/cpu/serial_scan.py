@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up
-from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.cpu.scan_call import CpuScan
 from jaxcompact._core import jax_compat
 from jaxcompact._core.broadcasts import choose, zeroed
 from jaxcompact._core.types import ceil_div
@@ -35,21 +35,21 @@ class Loop(NamedTuple):
     stacks_carries: bool = False
     description: str = "loop"
 
-    def tile(self, job: ScanJob) -> dict[int, int]:
+    def tile(self, scan: CpuScan) -> dict[int, int]:
         """The tile's length on each batch axis. The last axes are contiguous, so get room first."""
         lengths, room = {}, self.width
-        for axis in reversed(job.batch_axes):
-            lengths[axis] = min(job.shape[axis], max(room, 1))
+        for axis in reversed(scan.batch_axes):
+            lengths[axis] = min(scan.shape[axis], max(room, 1))
             room //= lengths[axis]
         return lengths
 
-    def elements_per_step(self, job: ScanJob) -> int:
-        lengths = {**self.tile(job), job.direction.axis: 1}
-        return math.prod(lengths.get(axis, whole) for axis, whole in enumerate(job.shape))
+    def elements_per_step(self, scan: CpuScan) -> int:
+        lengths = {**self.tile(scan), scan.direction.axis: 1}
+        return math.prod(lengths.get(axis, whole) for axis, whole in enumerate(scan.shape))
 
-    def run(self, job: ScanJob) -> list[Array]:
+    def run(self, scan: CpuScan) -> list[Array]:
         with jax.enable_x64(True):
-            return _scan(self, job)
+            return _scan(self, scan)
 
 
 class Transposed(NamedTuple):
@@ -58,9 +58,9 @@ class Transposed(NamedTuple):
     loop: Loop
     description: str = "loop on a transposed copy"
 
-    def run(self, job: ScanJob) -> list[Array]:
-        axis, results = job.direction.axis, self.loop.run(job.as_columns())
-        shape = job.length, *(job.shape[k] for k in job.batch_axes)
+    def run(self, scan: CpuScan) -> list[Array]:
+        axis, results = scan.direction.axis, self.loop.run(scan.as_columns())
+        shape = scan.length, *(scan.shape[k] for k in scan.batch_axes)
         return [jnp.moveaxis(y.reshape(shape), 0, axis) for y in results]
 
 
@@ -72,16 +72,18 @@ class _Carry(NamedTuple):
     results: Callable[[Any], Leaves]
 
 
-def _scan(loop: Loop, job: ScanJob) -> list[Array]:
-    axis, reverse, exclusive = job.direction
-    length, tile = job.length, loop.tile(job)
-    wide = job
-    if job.is_scalar or job.could_stall:  # Matrix products are up to 2x slower in float64.
-        wide = dataclasses.replace(job, operator=in_double_precision(job.operator, job.could_stall))
-    is_compensated = job.kept == (0,) and needs_compensation(job.operator, length)
+def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
+    axis, reverse, exclusive = scan.direction
+    length, tile = scan.length, loop.tile(scan)
+    wide = scan
+    if scan.is_scalar or scan.could_stall:  # Matrix products are up to 2x slower in float64.
+        wide = dataclasses.replace(
+            scan, operator=in_double_precision(scan.operator, scan.could_stall)
+        )
+    is_compensated = scan.kept == (0,) and needs_compensation(scan.operator, length)
     carry = _COMPENSATED_SUM if is_compensated else _carry_for(wide, loop.stacks_carries)
     # Unsigned counters spare each access a sign extension and half of its clamp.
-    counter = np.uint32 if max(job.shape) < 2**31 else np.uint64
+    counter = np.uint32 if max(scan.shape) < 2**31 else np.uint64
     position = lambda number: length - 1 - number if reverse else number
 
     def start_indices(x: Array, starts: dict[int, Any]) -> list[Any]:
@@ -98,41 +100,41 @@ def _scan(loop: Loop, job: ScanJob) -> list[Array]:
     def step(starts: dict[int, Any], number: Array, state: tuple[Any, list[Array]]) -> Any:
         carried, outs = state
         source = {**starts, axis: position(number - 1 if exclusive else number)}
-        carried = carry.extend(carried, widened([read(x, source) for x in job.leaves]))
+        carried = carry.extend(carried, widened([read(x, source) for x in scan.leaves]))
         if jax_compat.NATIVE_STORES_COPY:
             # XLA counts the barrier's bytes, and so interprets a loop that fills a large array.
             outs = lax.optimization_barrier(outs)
         results, target = carry.results(carried), {**starts, axis: position(number)}
         return carried, [
             lax.dynamic_update_slice(out, results[k].astype(out.dtype), start_indices(out, target))
-            for k, out in zip(job.kept, outs, strict=True)
+            for k, out in zip(scan.kept, outs, strict=True)
         ]
 
     def scan_tiles(axes: list[int], starts: dict[int, Any], outs: list[Array]) -> list[Array]:
         if not axes:
-            carried = carry.start({k: read(firsts[k], starts) for k in job.carried})
+            carried = carry.start({k: read(firsts[k], starts) for k in scan.carried})
             along_the_axis = functools.partial(step, starts)
             return count_up(length, counter, along_the_axis, (carried, outs), start=1)[1]
         outer, *inner = axes
         one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
-        return count_up(ceil_div(job.shape[outer], tile[outer]), counter, one_tile, outs)
+        return count_up(ceil_div(scan.shape[outer], tile[outer]), counter, one_tile, outs)
 
     # XLA initialises a loop's outputs in any case. Filling them with the first position's results
     # spares the loop a test for that position.
     at_first = lambda x: lax.index_in_dim(x, min(position(0), x.shape[axis] - 1), axis)
-    firsts = widened(job.inits if exclusive else list(map(at_first, job.leaves)))
-    if job.inits and not exclusive:
-        firsts = wide.combine(widened(job.inits), firsts)
-    firsts = job.flushed(firsts)
+    firsts = widened(scan.inits if exclusive else list(map(at_first, scan.leaves)))
+    if scan.inits and not exclusive:
+        firsts = wide.combine(widened(scan.inits), firsts)
+    firsts = scan.flushed(firsts)
     filled = lambda x, first: jnp.broadcast_to(first.astype(x.dtype), x.shape)
-    outs = [filled(job.leaves[k], firsts[k]) for k in job.kept]
-    return scan_tiles([k for k in sorted(tile) if tile[k] < job.shape[k]], {}, outs)
+    outs = [filled(scan.leaves[k], firsts[k]) for k in scan.kept]
+    return scan_tiles([k for k in sorted(tile) if tile[k] < scan.shape[k]], {}, outs)
 
 
-def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
+def _carry_for(scan: CpuScan, stacked: bool) -> _Carry:
     def extend(carried: Leaves, element: list[Array]) -> Leaves:
         # No kept result reads an uncarried leaf's left operand, so any value may stand in for it.
-        results = job.combine([carried.get(k, x) for k, x in enumerate(element)], element)
+        results = scan.combine([carried.get(k, x) for k, x in enumerate(element)], element)
         return {k: results[k] for k in carried}
 
     if not stacked:
@@ -140,8 +142,8 @@ def _carry_for(job: ScanJob, stacked: bool) -> _Carry:
 
     # XLA computes a stack in one fusion, which keeps a loop over several leaves native (loops.py).
     alike: dict[Any, list[int]] = {}
-    for k in job.carried:
-        alike.setdefault((job.leaves[k].shape, job.operator.dtypes[k]), []).append(k)
+    for k in scan.carried:
+        alike.setdefault((scan.leaves[k].shape, scan.operator.dtypes[k]), []).append(k)
 
     def stack(carried: Leaves) -> list[Array]:
         return lax.optimization_barrier(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._backends.cpu.scan_job import ScanJob
+from jaxcompact._backends.cpu.scan_call import CpuScan
 from jaxcompact._core.broadcasts import at_full_length, where_flagged
 from jaxcompact._core.plans import Refusal
 from jaxcompact._core.types import ceil_div
@@ -26,14 +26,14 @@ class OneFusion:
 
     description = "one fusion"
 
-    def run(self, job: ScanJob) -> list[Array]:
+    def run(self, scan: CpuScan) -> list[Array]:
         """Every result folds its own prefix, in order. That repeats work, in vector registers."""
-        job = job.without_inits()
-        shape, (axis, reverse, _) = job.shape, job.direction
+        scan = scan.without_inits()
+        shape, (axis, reverse, _) = scan.shape, scan.direction
         # Without the barriers, XLA would also repeat whatever computes the leaves, once for each
         # position, and would repeat the whole scan in each fusion that reads it.
-        barrier = lax.optimization_barrier if job.length > _FUSED_LENGTH else list
-        stored = job.flushed(barrier(job.leaves))
+        barrier = lax.optimization_barrier if scan.length > _FUSED_LENGTH else list
+        stored = scan.flushed(barrier(scan.leaves))
         leaves = [jnp.broadcast_to(x, shape) for x in stored]
         position = lax.broadcasted_iota(jnp.int32, shape, axis)
         element = lambda k: [jnp.broadcast_to(lax.index_in_dim(x, k, axis), shape) for x in leaves]
@@ -41,9 +41,9 @@ class OneFusion:
         results = element(first)
         for k in rest:
             reached = position <= k if reverse else position >= k
-            pairs = zip(job.combine(results, element(k)), results, strict=True)
+            pairs = zip(scan.combine(results, element(k)), results, strict=True)
             results = [lax.select(reached, longer, shorter) for longer, shorter in pairs]
-        return barrier([results[k] for k in job.kept])
+        return barrier([results[k] for k in scan.kept])
 
 
 class Chunks(NamedTuple):
@@ -53,20 +53,20 @@ class Chunks(NamedTuple):
     vectorised and fast even when interpreted, and no float accumulates for more than a chunk.
     """
 
-    scan_shorter: Callable[[ScanJob], list[Array]]  # scans the chunks, and then their totals
+    scan_shorter: Callable[[CpuScan], list[Array]]  # scans the chunks, and then their totals
     miss: Refusal | None = None  # why a plain loop can't be used, if it would be faster
     description: str = "chunks"
 
-    def run(self, job: ScanJob) -> list[Array]:
-        job = job.without_inits()
-        (axis, reverse, _), length = job.direction, job.length
+    def run(self, scan: CpuScan) -> list[Array]:
+        scan = scan.without_inits()
+        (axis, reverse, _), length = scan.direction, scan.length
         chunk = _chunk_length(length)
         count = ceil_div(length, chunk)
         spare = count * chunk - length
         # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
-        read = job.operator.leaves_read(job.kept)
+        read = scan.operator.leaves_read(scan.kept)
         is_constant = lambda k: (
-            k in job.operator.pass_through_leaves and job.leaves[k].shape[axis] == 1
+            k in scan.operator.pass_through_leaves and scan.leaves[k].shape[axis] == 1
         )
         varying = tuple(k for k in read if not is_constant(k))
 
@@ -76,23 +76,23 @@ class Chunks(NamedTuple):
             padded = jnp.concatenate([copies, x] if reverse else [x, copies], axis)
             return padded.reshape(*x.shape[:axis], count, chunk, *x.shape[axis + 1 :])
 
-        def scanned(job: ScanJob) -> list[Array]:
-            results = self.scan_shorter(dataclasses.replace(job, kept=varying))
+        def scanned(scan: CpuScan) -> list[Array]:
+            results = self.scan_shorter(dataclasses.replace(scan, kept=varying))
             found = dict(zip(varying, results, strict=True))
-            return [found.get(k, x) for k, x in enumerate(job.leaves)]
+            return [found.get(k, x) for k, x in enumerate(scan.leaves)]
 
         side_by_side = dataclasses.replace(
-            job,
+            scan,
             leaves=[
-                jnp.expand_dims(job.leaves[k], axis) if is_constant(k) else cut(x)
-                for k, x in enumerate(at_full_length(job.leaves, axis))
+                jnp.expand_dims(scan.leaves[k], axis) if is_constant(k) else cut(x)
+                for k, x in enumerate(at_full_length(scan.leaves, axis))
             ],
-            direction=job.direction._replace(axis=axis + 1),
-            batch_axes=tuple(sorted([axis, *(k + (k > axis) for k in job.batch_axes)])),
+            direction=scan.direction._replace(axis=axis + 1),
+            batch_axes=tuple(sorted([axis, *(k + (k > axis) for k in scan.batch_axes)])),
         )
         partials = scanned(side_by_side)
         totals = [lax.index_in_dim(x, 0 if reverse else -1, axis + 1, False) for x in partials]
-        ends = scanned(dataclasses.replace(job, leaves=totals))
+        ends = scanned(dataclasses.replace(scan, leaves=totals))
 
         def spread(per_chunk: list[Array]) -> list[Array]:
             pairs = zip(per_chunk, partials, strict=True)
@@ -100,9 +100,9 @@ class Chunks(NamedTuple):
 
         # The first chunk has no carry. Its own total stands in, and that result is dropped.
         stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
-        carries = lax.optimization_barrier(shifted_in(ends, stand_ins, job.direction))
+        carries = lax.optimization_barrier(shifted_in(ends, stand_ins, scan.direction))
         results = side_by_side.combine(spread(carries), partials)
-        if job.is_float_sum:
+        if scan.is_float_sum:
             results = [_level_with_end(*results, *partials, *spread(totals), *spread(ends))]
         numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, count), axis)
         results = where_flagged(numbers == (count - 1 if reverse else 0), partials, results)
@@ -112,7 +112,7 @@ class Chunks(NamedTuple):
             start = spare if reverse else 0
             return lax.slice_in_dim(padded, start, start + length, axis=axis)
 
-        return [joined(results[k]) for k in job.kept]
+        return [joined(results[k]) for k in scan.kept]
 
 
 def _chunk_length(length: int) -> int:

@@ -12,7 +12,7 @@ from jax.experimental import checkify, jet
 import jaxcompact
 from devtools.device_checks import in_loops, on_slices
 from jaxcompact._backends.gpu.block import launch
-from jaxcompact._core import admit
+from jaxcompact._core import alignment
 from jaxcompact._core.options import ALIGNMENTS
 from jaxcompact._core.plans import TILE
 from tests.support.backends import build_lookback
@@ -117,8 +117,8 @@ def test_an_eager_call_copies_a_misaligned_view(copied, name):
 
 
 def test_under_jit_it_costs_nothing(copied):
-    traced = jax.jit(lambda x: admit.admit(x)).trace(X)
-    assert "admit" in str(traced.jaxpr)
+    traced = jax.jit(lambda x: alignment.align_argument(x)).trace(X)
+    assert "align_argument" in str(traced.jaxpr)
     assert traced.lower().as_text() == jax.jit(lambda x: x).lower(X).as_text()
 
 
@@ -136,6 +136,6 @@ def test_keys_pass(copied):
 def test_an_array_on_another_device_is_not_copied(copied, monkeypatch, default):
     device = types.SimpleNamespace(platform=default)
     monkeypatch.delitem(ALIGNMENTS, "cpu")
-    monkeypatch.setattr(admit, "get_default_device", lambda: device)
+    monkeypatch.setattr(alignment, "get_default_device", lambda: device)
     jaxcompact.cumsum(view_at(64, X))
     assert not copied

@@ -77,12 +77,13 @@ def compress_positions(
     offsets, lanes = Vector.iota(np.uint8, WORD_PAIR), _lanes_of(result)
     packed = lang.compress(offsets, Vector.from_bitmask(bits, WORD_PAIR), offsets)
     hits, firsts = lang.popcount(bits), Vector.full(first, result.dtype, lanes)
+    stored = lang.maximum(hits, usual_hits)
 
     def store_from(lane: int) -> None:
         widened = packed.shuffled(range(lane, lane + lanes)).astype(result.dtype)
         result[to:].store(lane, widened + firsts)
         if lane + lanes < WORD_PAIR:
-            with lang.if_(lang.maximum(hits, usual_hits) > lane + lanes):
+            with lang.if_(stored > lane + lanes):
                 store_from(lane + lanes)
 
     store_from(0)

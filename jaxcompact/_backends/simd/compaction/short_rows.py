@@ -12,7 +12,6 @@ from jaxcompact._backends.simd.compaction.columns import Column
 from jaxcompact._backends.simd.compaction.masks import MaskRecord, words_of_row
 from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Int, IntLike, Variable
-from jaxcompact._compaction.tile_count import WORD
 
 # The longest short row. From about twice this length on, the general loops are faster.
 _MOST_FLAGS = 128
@@ -79,7 +78,7 @@ def _for_each_row(
 def _for_each_vector(
     mask: MaskRecord, column: Column, row: Int, flags: IntLike
 ) -> Iterator[tuple[Int, Int]]:
-    """Yields the position of each vector's first flag, and the word's flags from there on."""
-    words = words_of_row(mask, row)
+    """Yields each vector's first position, and an `Int` whose lowest bits are its flags."""
+    flag_bytes = words_of_row(mask, row).view("uint8")
     with lang.for_(0, flags, column.permutes.flags) as position:
-        yield position, words[position // WORD] >> (position % WORD)
+        yield position, flag_bytes[position // 8] >> (position % 8)

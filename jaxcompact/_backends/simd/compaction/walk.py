@@ -100,9 +100,9 @@ class HitWalker(abc.ABC):
     def write_listed(self, cursor: Cursor, offsets: Buffer, count: Int) -> None:
         """Writes the hits that lie at these offsets from the cursor's word."""
         row, word, to, end = cursor
-        with lang.for_(0, lang.minimum(count, end - to)) as k:
-            self.write_hit(to, row, word * WORD + offsets[k])
-            to += 1
+        with lang.for_(0, written := lang.clamp(end - to, 0, count)) as k:
+            self.write_hit(to + k, row, word * WORD + offsets[k])
+        to += written
 
     def run(self) -> None:
         with self.task.for_each_row(size := self.column.record.result_length) as (row, start, stop):

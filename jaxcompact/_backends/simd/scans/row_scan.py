@@ -233,7 +233,9 @@ class _RowScanner:
     def _scan_by(self, lanes: int, row: Int, position: Variable, stop: Int, carry: _Prefix) -> None:
         """Advances `position` and `carry` by as many whole vectors as there are before `stop`."""
         running = _Prefix(self, _lanes_of(carry.now(), [0] * lanes), carry.has_started != 0)
-        with lang.while_(lambda: position + lanes <= stop):
+        has_vector = lambda: position + lanes <= stop
+
+        def advance() -> None:
             before = running.now()
             results = running.followed_by(self._scan_lanes(self._read(row, position, lanes)))
             running.set(_lanes_of(results, [lanes - 1] * lanes))
@@ -243,8 +245,12 @@ class _RowScanner:
             index, results = self._index(row, position, lanes), self._in_order(results)
             for leaf in self._scan.stored:
                 self._store(leaf, self._buffers[leaf].result, index, results[leaf])
-            position += lanes
-        with lang.if_(running.has_started != 0):
+            position.set(position + lanes)
+
+        with lang.if_(has_vector()):
+            advance()  # After this first one, LLVM drops the test of `has_started` from the loop.
+            with lang.while_(has_vector):
+                advance()
             carry.set(_lanes_of(running.now(), [0]))
 
     def _scan_lanes(self, element: Element) -> Element:

@@ -14,8 +14,8 @@ from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, regis
 from jaxcompact._core.rules import as_first_operand
 
 
-def watched(x: Array, witness: Array) -> Array:
-    return watched_p.bind(x, witness)
+def keep_alive_for_checkify(x: Array, witness: Array) -> Array:
+    return keep_alive_for_checkify_p.bind(x, witness)
 
 
 def jvp_that_shows_nans(
@@ -26,20 +26,24 @@ def jvp_that_shows_nans(
     if params["operator"].named or any(step.rounds for step in params["operator"].steps):
         pairs = zip(results, lax.stop_gradient(results), strict=True)
         results = [
-            watched(x, y + y) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x, y in pairs
+            keep_alive_for_checkify(x, y + y) if jnp.issubdtype(x.dtype, jnp.inexact) else x
+            for x, y in pairs
         ]
     return results, found
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
-    return watched_p.bind(*primals), tangents[0]
+    return keep_alive_for_checkify_p.bind(*primals), tangents[0]
 
 
-watched_p = core.Primitive("jaxcompact_watched")
-watched_p.def_impl(lambda x, _: x)
-watched_p.def_abstract_eval(lambda x, _: x)
-mlir.register_lowering(watched_p, lambda _ctx, x, _: [x])
-ad.primitive_jvps[watched_p] = _jvp
-ad.primitive_transposes[watched_p] = lambda cotangent, *_: [cotangent, None]
-register_batching(watched_p, lambda operands, dims: (watched_p.bind(*operands), dims[0]))
-register_jet(watched_p, as_first_operand(watched_p))
+keep_alive_for_checkify_p = core.Primitive("jaxcompact_keep_alive_for_checkify")
+keep_alive_for_checkify_p.def_impl(lambda x, _: x)
+keep_alive_for_checkify_p.def_abstract_eval(lambda x, _: x)
+mlir.register_lowering(keep_alive_for_checkify_p, lambda _ctx, x, _: [x])
+ad.primitive_jvps[keep_alive_for_checkify_p] = _jvp
+ad.primitive_transposes[keep_alive_for_checkify_p] = lambda cotangent, *_: [cotangent, None]
+register_batching(
+    keep_alive_for_checkify_p,
+    lambda operands, dims: (keep_alive_for_checkify_p.bind(*operands), dims[0]),
+)
+register_jet(keep_alive_for_checkify_p, as_first_operand(keep_alive_for_checkify_p))

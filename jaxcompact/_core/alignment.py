@@ -26,12 +26,12 @@ from jaxcompact._core.producers import Producer
 from jaxcompact._core.rules import as_first_operand
 
 
-def admit(x: Any) -> Any:
+def align_argument(x: Any) -> Any:
     """`x`, or an aligned copy of it. A compiled program can't see addresses, so it never copies."""
     if not isinstance(x, Array) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
         return x  # No kernel reads keys.
     # Through the primitive, an eager vmap or grad reaches the array behind its tracer.
-    return admit_p.bind(x) if isinstance(x, Tracer) else _copy_if_misaligned(x)
+    return align_argument_p.bind(x) if isinstance(x, Tracer) else _copy_if_misaligned(x)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
@@ -62,10 +62,10 @@ def _run_eagerly(x: Any) -> Any:
     return jnp.asarray(x) if isinstance(x, int | float | complex) else _copy_if_misaligned(x)
 
 
-admit_p = core.Primitive("jaxcompact_admit")
-admit_p.def_impl(_run_eagerly)
-admit_p.def_abstract_eval(lambda aval: aval)
-register_uncached_lowering(admit_p, _lower)
-batching.defvectorized(admit_p)
-ad.deflinear2(admit_p, lambda cotangent, _: [ad.instantiate_zeros(cotangent)])
-register_jet(admit_p, as_first_operand(admit_p))
+align_argument_p = core.Primitive("jaxcompact_align_argument")
+align_argument_p.def_impl(_run_eagerly)
+align_argument_p.def_abstract_eval(lambda aval: aval)
+register_uncached_lowering(align_argument_p, _lower)
+batching.defvectorized(align_argument_p)
+ad.deflinear2(align_argument_p, lambda cotangent, _: [ad.instantiate_zeros(cotangent)])
+register_jet(align_argument_p, as_first_operand(align_argument_p))

@@ -23,14 +23,14 @@ _LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
 @dataclasses.dataclass(frozen=True)
-class ScanJob(BlockScan):
+class CpuScan(BlockScan):
     """Its operator may be in wider floats than the call's."""
 
     # The axes whose slices are independent, so that a loop may process them separately.
     batch_axes: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, call: BlockScan) -> "ScanJob":
+    def of(cls, call: BlockScan) -> "CpuScan":
         others = (axis for axis in range(len(call.shape)) if axis != call.direction.axis)
         return cls(**vars(call), batch_axes=tuple(others if call.is_scalar else ()))
 
@@ -68,14 +68,14 @@ class ScanJob(BlockScan):
             combine = jax.vmap(combine, axis, axis)
         return combine(left, right)
 
-    def with_half_floats_widened(self) -> "ScanJob":
+    def with_half_floats_widened(self) -> "CpuScan":
         """Inside a loop, XLA would convert the whole of a half-float array at every step."""
         widen = half_float_widening(self.operator)
         leaves, inits = ([_cast(x, widen(x.dtype)) for x in xs] for xs in (self.leaves, self.inits))
         operator = self.operator.widened(widen)
         return dataclasses.replace(self, operator=operator, leaves=leaves, inits=inits)
 
-    def without_inits(self) -> "ScanJob":
+    def without_inits(self) -> "CpuScan":
         """An inclusive scan that has the same results."""
         leaves = start_from_init(self.combine, self.leaves, self.inits, self.direction)
         inclusive = self.direction._replace(exclusive=False)
@@ -87,7 +87,7 @@ class ScanJob(BlockScan):
         most = math.prod(self.shape) // self.length
         return self.is_scalar and all(slices(x) in (1, most) for x in self.leaves)
 
-    def as_columns(self) -> "ScanJob":
+    def as_columns(self) -> "CpuScan":
         """The same scan with each leaf reshaped to a matrix, in which each slice is a column."""
         axis = self.direction.axis
 
@@ -108,10 +108,10 @@ class ScanJob(BlockScan):
         return [jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x) for x in leaves]
 
 
-# As a pytree of its arrays, a job lets a form's `run` be compiled on its own.
+# As a pytree of its arrays, a scan lets a form's `run` be compiled on its own.
 _ARRAYS = "leaves", "inits", "closed_over"
-_OTHERS = [field.name for field in dataclasses.fields(ScanJob) if field.name not in _ARRAYS]
-jax.tree_util.register_dataclass(ScanJob, _ARRAYS, _OTHERS)
+_OTHERS = [field.name for field in dataclasses.fields(CpuScan) if field.name not in _ARRAYS]
+jax.tree_util.register_dataclass(CpuScan, _ARRAYS, _OTHERS)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:
