@@ -73,7 +73,7 @@ def test_explain_is_a_table_with_no_notes_on_the_fastest_path(fn):
     with jaxcompact.options(backend="xla"):
         fn(MASK)  # A cached compilation must not hide the choices.
         header, *rows = (line.split() for line in jaxcompact.explain(fn, MASK).splitlines())
-    assert header == ["step", "shape", "backend", "form"]
+    assert header == ["primitive", "shape", "backend", "form"]
     steps = "tile_count", "block_scan", "scatter"
     assert [(row[0], row[2]) for row in rows] == [(f"jaxcompact_{step}", "cpu") for step in steps]
     assert [row[1] for row in rows[:2]] == ["bool[20000]", "int32[3]"]

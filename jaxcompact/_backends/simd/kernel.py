@@ -92,7 +92,7 @@ class Kernel(Routine):
         return task.scratch_bytes
 
 
-class RowSpan(NamedTuple):
+class RowShare(NamedTuple):
     """The work items of a task that lie within one row, counted from the row's start."""
 
     row: Int
@@ -129,13 +129,13 @@ class Task:
         return room
 
     @contextlib.contextmanager
-    def for_each_row(self, row_length: Int) -> Iterator[RowSpan]:
+    def for_each_row(self, row_length: Int) -> Iterator[RowShare]:
         """A loop for work items that are the entries of a matrix, in row-major order."""
         row = Variable(self.start // row_length)
         start = Variable(self.start - row * row_length)
         with lang.while_(lambda: row * row_length + start < self.stop):
             stop = lang.minimum(self.stop - row * row_length, row_length)
-            yield RowSpan(row.now(), start.now(), stop)
+            yield RowShare(row.now(), start.now(), stop)
             row += 1
             start.set(0)
 

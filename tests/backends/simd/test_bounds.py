@@ -239,13 +239,13 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
 )
 def test_a_planted_fault_is_caught(fault, outcome):
     code = f"""
-from jaxcompact._backends.simd.compaction.columns import Column
+from jaxcompact._backends.simd.compaction.columns import ColumnBuffers
 from jaxcompact._backends.simd.lang import select
-sound = Column.__init__
+sound = ColumnBuffers.__init__
 def faulty(self, size, record, rows, task):
     sound(self, size, record, rows, task)
     {fault}
-Column.__init__ = faulty
+ColumnBuffers.__init__ = faulty
 import runpy
 runpy.run_path({__file__!r})["test_every_kernel_against_an_inaccessible_page"](None, "end", 60)"""
     command = [sys.executable, "-X", "faulthandler", "-c", code]

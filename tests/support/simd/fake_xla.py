@@ -57,7 +57,7 @@ class FakeXla:
         header = LaunchHeader(items=items, items_per_task=items_per_task, kernels=1)
         records = np.int64([*header.flattened(), *KernelHeader().flattened()])
         attribute = abi.Array(size=claimed_fields or records.size, data=records.ctypes.data)
-        buffer = abi.Buffer()
+        buffer = abi.FfiBuffer()
         attributes = (ctypes.c_void_p * len(ATTRIBUTES))(*[ctypes.addressof(attribute)] * 2)
         buffers = ctypes.pointer(buffer)
         frame = abi.CallFrame(

@@ -34,7 +34,7 @@ class ColumnRecord(lang.Record):
     fill: Buffer
 
 
-class Column:
+class ColumnBuffers:
     """Indices into `source` and `result` count elements, across all rows."""
 
     def __init__(self, size: ElementSize, record: ColumnRecord, rows: Int, task: Task) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.compaction import permutes
-from jaxcompact._backends.simd.compaction.columns import Column, ColumnRecord
+from jaxcompact._backends.simd.compaction.columns import ColumnBuffers, ColumnRecord
 from jaxcompact._backends.simd.compaction.masks import WORD_PAIR
 from jaxcompact._backends.simd.compaction.walk import Cursor, Density, HitWalker, WalkingKernel
 from jaxcompact._backends.simd.kernel import Task, processor
@@ -69,9 +69,9 @@ class _CoordinateWalker(HitWalker):
         self._usual_hits, self._is_sparse = Variable(0), Variable(1)
 
     @contextlib.contextmanager
-    def _for_each_axis(self) -> Iterator[tuple[AxisRecord, Column]]:
+    def _for_each_axis(self) -> Iterator[tuple[AxisRecord, ColumnBuffers]]:
         with self.task.records.for_each(AxisRecord, self._axes) as axis:
-            yield axis, Column(self.column.size, axis, self.mask.rows, self.task)
+            yield axis, ColumnBuffers(self.column.size, axis, self.mask.rows, self.task)
 
     def start_tile(
         self, cursor: Cursor, stop: Int, read: Callable[[int], Int], density: Density

@@ -5,10 +5,10 @@ import dataclasses
 import numpy as np
 
 from jaxcompact._backends.simd import lang
-from jaxcompact._backends.simd.compaction.columns import Column, ColumnRecord, ElementSize
+from jaxcompact._backends.simd.compaction.columns import ColumnBuffers, ColumnRecord, ElementSize
 from jaxcompact._backends.simd.compaction.masks import CountedRow, MaskRecord
 from jaxcompact._backends.simd.compaction.short_rows import expand_short_rows
-from jaxcompact._backends.simd.kernel import Kernel, RowSpan, Task
+from jaxcompact._backends.simd.kernel import Kernel, RowShare, Task
 from jaxcompact._backends.simd.lang import Condition, Variable
 from jaxcompact._compaction.tile_count import WORD
 
@@ -22,7 +22,7 @@ class ExpandKernel(Kernel):
 
     def emit(self, task: Task) -> None:
         mask = task.read(MaskRecord)
-        column = Column(self.size, task.read(ColumnRecord), mask.rows, task)
+        column = ColumnBuffers(self.size, task.read(ColumnRecord), mask.rows, task)
         if self.size.width:
             expand_short_rows(task, mask, column)
         with task.for_each_row(column.record.result_length) as span:
@@ -30,7 +30,7 @@ class ExpandKernel(Kernel):
 
 
 class _RowWriter:
-    def __init__(self, column: Column, mask: CountedRow, span: RowSpan) -> None:
+    def __init__(self, column: ColumnBuffers, mask: CountedRow, span: RowShare) -> None:
         self.column, self.mask, self.span, length = column, mask, span, column.record.source_length
         self.position, self.row_start = Variable(span.start), span.row * column.record.result_length
         # The row's elements that have not been placed. They may run out before its hits do.

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 from jaxcompact._backends.simd import lang
-from jaxcompact._backends.simd.compaction.columns import Column
+from jaxcompact._backends.simd.compaction.columns import ColumnBuffers
 from jaxcompact._backends.simd.compaction.masks import MaskRecord, words_of_row
 from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Int, IntLike, Variable
@@ -19,7 +19,9 @@ _MOST_FLAGS = 128
 AppendVector = Callable[[Variable, Int, Int, Int], None]  # like `_ColumnWalker.append_vector`
 
 
-def scatter_short_rows(task: Task, mask: MaskRecord, column: Column, append: AppendVector) -> None:
+def scatter_short_rows(
+    task: Task, mask: MaskRecord, column: ColumnBuffers, append: AppendVector
+) -> None:
     """Scatters the task's leading rows if they are short, and takes them off the task."""
     permutes, size, start = column.permutes, column.record.result_length, Variable(task.start)
 
@@ -43,7 +45,7 @@ def scatter_short_rows(task: Task, mask: MaskRecord, column: Column, append: App
     task.start = start.now()
 
 
-def expand_short_rows(task: Task, mask: MaskRecord, column: Column) -> None:
+def expand_short_rows(task: Task, mask: MaskRecord, column: ColumnBuffers) -> None:
     """Expands the task's leading rows if they are short, and takes them off the task."""
     start, reach, record = (
         Variable(task.start),
@@ -60,7 +62,12 @@ def expand_short_rows(task: Task, mask: MaskRecord, column: Column) -> None:
 
 @contextlib.contextmanager
 def _for_each_row(
-    task: Task, mask: MaskRecord, column: Column, start: Variable, stores: IntLike, loads: IntLike
+    task: Task,
+    mask: MaskRecord,
+    column: ColumnBuffers,
+    start: Variable,
+    stores: IntLike,
+    loads: IntLike,
 ) -> Iterator[Int]:
     """Loops over the leading rows that can store and load so many elements. Advances `start`."""
     size, source_length = column.record.result_length, column.record.source_length
@@ -76,7 +83,7 @@ def _for_each_row(
 
 @contextlib.contextmanager
 def _for_each_vector(
-    mask: MaskRecord, column: Column, row: Int, flags: IntLike
+    mask: MaskRecord, column: ColumnBuffers, row: Int, flags: IntLike
 ) -> Iterator[tuple[Int, Int]]:
     """Yields each vector's first position, and an `Int` whose lowest bits are its flags."""
     flag_bytes = words_of_row(mask, row).view("uint8")

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.compaction import masks, permutes
-from jaxcompact._backends.simd.compaction.columns import Column, ColumnRecord, ElementSize
+from jaxcompact._backends.simd.compaction.columns import ColumnBuffers, ColumnRecord, ElementSize
 from jaxcompact._backends.simd.compaction.masks import WORD_PAIR, CountedRow, FlagPacker
 from jaxcompact._backends.simd.kernel import Kernel, Task, processor
 from jaxcompact._backends.simd.lang import Buffer, Condition, Int, Variable
@@ -68,7 +68,7 @@ class HitWalker(abc.ABC):
         test = task.read_constants(kernel.test) if kernel.test else None
         self.task, self.mask = task, task.read(masks.MaskRecord)
         self._count_dtype, self._packer = kernel.count_dtype, FlagPacker(task, self.mask, test)
-        self.column = Column(kernel.size, task.read(ColumnRecord), self.mask.rows, task)
+        self.column = ColumnBuffers(kernel.size, task.read(ColumnRecord), self.mask.rows, task)
 
     @abc.abstractmethod
     def write_hit(self, to: Int, row: Int, position: Int) -> None: ...

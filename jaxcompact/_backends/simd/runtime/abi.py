@@ -44,7 +44,7 @@ class Metadata_Extension(ctypes.Structure):
     _fields_ = (("extension_base", Extension), ("metadata", c_void_p))
 
 
-class Buffer(ctypes.Structure):
+class FfiBuffer(ctypes.Structure):
     _fields_ = (*_HEAD, ("dtype", c_int), ("data", c_void_p))
 
 

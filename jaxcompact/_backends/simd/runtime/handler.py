@@ -255,7 +255,7 @@ def _new_shared_launch(frame: Struct) -> SharedLaunch:
 
 
 def _data(buffers: Int, index: Int) -> Int:
-    return Struct(abi.Buffer, Buffer.at(buffers, np.int64)[index])["data"]
+    return Struct(abi.FfiBuffer, Buffer.at(buffers, np.int64)[index])["data"]
 
 
 def _entry_of_kernel(wanted: Int) -> Int:

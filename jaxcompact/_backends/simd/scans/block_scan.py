@@ -13,7 +13,7 @@ import numpy as np
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.kernel import Kernel, Task
 from jaxcompact._backends.simd.lang import Buffer, Int, Value, Vector, VectorVariable
-from jaxcompact._backends.simd.scans.staging import Block, Copying, Lanes, StagedArray
+from jaxcompact._backends.simd.scans.staging import Copying, Lanes, ScanBlock, StagedArray
 from jaxcompact._core.types import log2
 from jaxcompact._operators.program import Program
 
@@ -142,7 +142,7 @@ class _BlockScanner:
                     column = first_column + lang.minimum(first_lane, columns - valid_lanes)
                     is_last = first_lane + lanes >= columns
                     after = lang.select(goes_on, position + positions, 0)
-                    block = Block(
+                    block = ScanBlock(
                         outer=tuple(outer),
                         column=column,
                         position=position,
@@ -153,9 +153,9 @@ class _BlockScanner:
                     )
                     self._scan_block(block, first_lane)
 
-    def _scan_block(self, block: Block, lane: Int) -> None:
+    def _scan_block(self, block: ScanBlock, lane: Int) -> None:
         """The block's vector has the lanes of the saved values from `lane` on."""
-        block.write(stored := Block.on_stack())
+        block.write(stored := ScanBlock.on_stack())
 
         def copy_saved(array: StagedArray, saved: Buffer, inwards: bool) -> None:
             array.stage(stored, saved[lane:], Copying.ALWAYS, inwards)
@@ -179,7 +179,7 @@ class _BlockScanner:
             if self._overflowed:
                 copy_saved(self._overflowed, self._saved_overflowed, inwards=False)
 
-    def _scan_positions(self, block: Block, lane: Int) -> None:
+    def _scan_positions(self, block: ScanBlock, lane: Int) -> None:
         scan, rows = self._scan, {array: array.rows() for array in self._areas}
         load = lambda saved: saved.load_components(lane, scan.lanes)[0]
         state = {leaf: lang.ValueVariable(load(x)) for leaf, x in self._saved_states.items()}

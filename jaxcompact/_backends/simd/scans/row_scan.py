@@ -37,7 +37,7 @@ _HAS_TOTAL, _HAS_PREFIX = 1, 2
 
 
 class RowScanRecord(lang.Record):
-    """Chunks and positions are counted in the scan's direction. A `LeafRecord` for each follows."""
+    """Chunks and positions are counted in the scan's direction. A `RowLeafRecord` for each follows."""
 
     length: Int
     chunk: Int  # the positions in each chunk but the last, a multiple of any vector's lanes
@@ -46,7 +46,7 @@ class RowScanRecord(lang.Record):
     statuses: Buffer  # zeros, in which the chunks of a shared row publish their totals
 
 
-class LeafRecord(lang.Record):
+class RowLeafRecord(lang.Record):
     leaf: Buffer
     init: Buffer  # one element for each row
     result: Buffer
@@ -116,13 +116,13 @@ def _scan_rows(tuning: SimdTuning, call: BlockScan) -> list[Array]:
     one_each = (*call.shape[:axis], 1, *call.shape[axis + 1 :])
     inits = [launch.operand(jnp.broadcast_to(x, one_each)) for x in call.inits] or leaves
     buffers = (
-        LeafRecord(leaf=x, init=inits[k], result=results.get(k, 0)) for k, x in enumerate(leaves)
+        RowLeafRecord(leaf=x, init=inits[k], result=results.get(k, 0)) for k, x in enumerate(leaves)
     )
     launch.add_kernel(kernel, record, *buffers)
     return launch.run_in_tasks(rows * chunks, 1)[:-1] if shares_rows else launch.run(rows)
 
 
-class _Prefix:
+class _RunningTotal:
     """Elements combined from left to right, of which there may be none yet."""
 
     def __init__(self, scanner: "_RowScanner", initial: Element, is_valid: Condition) -> None:
@@ -150,7 +150,7 @@ class _RowScanner:
         self._compares_as_integers = _is_float_extreme(scan.operator)
         self._lanes = processor().register_bytes // max(dtype.itemsize for dtype in self._dtypes)
         self._record = task.read(RowScanRecord)
-        self._buffers = [task.read(LeafRecord) for _ in self._dtypes]
+        self._buffers = [task.read(RowLeafRecord) for _ in self._dtypes]
 
     def run(self, task: Task) -> None:
         record = self._record
@@ -158,7 +158,7 @@ class _RowScanner:
         chunk = Variable(task.start - row * record.chunks)
         with lang.for_(task.start, task.stop):
             inits = self._load([each.init for each in self._buffers], row, lanes=1)
-            carry = _Prefix(self, inits, record.has_inits != 0)
+            carry = _RunningTotal(self, inits, record.has_inits != 0)
             with lang.if_(record.chunks > 1):
                 self._find_carry(row.now(), chunk.now(), carry)
             position = Variable(chunk * record.chunk)
@@ -175,7 +175,7 @@ class _RowScanner:
         results: list[Any] = self._operator.combine(left, right)
         return results if has_left is None else list(map(has_left.where, results, right))
 
-    def _find_carry(self, row: Int, chunk: Int, carry: _Prefix) -> None:
+    def _find_carry(self, row: Int, chunk: Int, carry: _RunningTotal) -> None:
         """Turns `carry` from the row's init into the chunk's carry, and fills in its status."""
         has_successor = chunk + 1 < self._record.chunks  # Only the last chunk may be partial.
         with lang.if_(has_successor):
@@ -230,9 +230,11 @@ class _RowScanner:
                 total.set(value)
         return _lanes_of(self._scan_lanes([total.now() for total in totals]), [lanes - 1])
 
-    def _scan_by(self, lanes: int, row: Int, position: Variable, stop: Int, carry: _Prefix) -> None:
+    def _scan_by(
+        self, lanes: int, row: Int, position: Variable, stop: Int, carry: _RunningTotal
+    ) -> None:
         """Advances `position` and `carry` by as many whole vectors as there are before `stop`."""
-        running = _Prefix(self, _lanes_of(carry.now(), [0] * lanes), carry.has_started != 0)
+        running = _RunningTotal(self, _lanes_of(carry.now(), [0] * lanes), carry.has_started != 0)
         has_vector = lambda: position + lanes <= stop
 
         def advance() -> None:

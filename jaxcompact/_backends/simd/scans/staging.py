@@ -33,7 +33,7 @@ class Strides(lang.Record):
     outer: tuple[Int, Int, Int]
 
 
-class Block(lang.Record):
+class ScanBlock(lang.Record):
     """A range of positions, in the slices that share one vector."""
 
     outer: tuple[Int, Int, Int]
@@ -82,7 +82,7 @@ class StagedArray:
         self._routine = StageBlock(width, lanes, True, has_positions)
 
     def stage(self, block: Buffer, area: Buffer, copying: Copying, inwards: bool) -> None:
-        """Finds the `Block` that is stored at `block`, and copies it into `area` or out of it."""
+        """Finds the `ScanBlock` that is stored at `block`, and copies it into `area` or out of it."""
         assert self._buffers is not None
         arguments = self._strides, self._buffers, block, area, self._rows
         self._routine.replace(inwards=inwards).call(copying, *arguments)
@@ -115,9 +115,9 @@ class StageBlock(Routine):
     def emit(
         self, copying: Int, record: Buffer, buffers: Buffer, at: Buffer, area: Buffer, rows: Buffer
     ) -> None:
-        """It reads `Strides` from `record` and a `Block` from `at`, and writes `BlockRows`."""
+        """It reads `Strides` from `record` and a `ScanBlock` from `at`, and writes `BlockRows`."""
         strides = lang.RecordReader(record, buffers).read(Strides)
-        block, row_bytes = lang.RecordReader(at).read(Block), self.width * self.lanes
+        block, row_bytes = lang.RecordReader(at).read(ScanBlock), self.width * self.lanes
         outer = (k * stride for k, stride in zip(block.outer, strides.outer, strict=True))
         origin = strides.buffer[sum(outer, strides.offset) :]
         start = origin[block.column * strides.column :]
