@@ -6,6 +6,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from jaxcompact._core.producers import Producer
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.tiers import quick_first
 
@@ -17,8 +18,22 @@ CONSUMERS = {
 }
 
 
+def compiled_text(name):
+    program = lambda x: CONSUMERS[name](*lax.top_k(x, 50))
+    return compile_on_cpu(program, np.zeros((8, 4000), np.float32)).as_text()
+
+
 @pytest.mark.parametrize("name", quick_first(CONSUMERS, ["cumsum"]))
 def test_no_sort_is_emitted(name):
-    program = lambda x: CONSUMERS[name](*lax.top_k(x, 50))
-    text = compile_on_cpu(program, np.zeros((8, 4000), np.float32)).as_text()
+    text = compiled_text(name)
     assert "TopK" in text and " sort(" not in text
+
+
+def test_without_the_barrier_xla_would_sort(monkeypatch):
+    """Once this fails on every supported JAX, the barrier in `_core/alignment.py` can go."""
+    monkeypatch.setattr(Producer, "is_top_k", False)
+    jax.clear_caches()
+    try:
+        assert any(" sort(" in compiled_text(name) for name in CONSUMERS)
+    finally:
+        jax.clear_caches()

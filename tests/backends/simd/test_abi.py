@@ -43,7 +43,7 @@ def fields(struct, path="", offset=0):
 
 
 def claims(struct):
-    name = f"XLA_FFI_{struct.__name__}"
+    name = f"XLA_FFI_{struct.__name__.removeprefix('Ffi')}"
     for path, offset, size in fields(struct):
         yield f"offsetof({name}, {path}) == {offset}"
         yield f"sizeof((({name}*)0)->{path}) == {size}"

@@ -91,6 +91,9 @@ class Int(Expression):
     def __mod__(self, divisor: "IntLike") -> "Int":
         return self - self // divisor * divisor
 
+    def __rmod__(self, dividend: int) -> "Int":
+        return as_int(dividend) % self
+
 
 IntLike = Int | int
 

@@ -1,6 +1,6 @@
 """The structs and functions of XLA's foreign function interface that the handler uses.
 
-A struct `Name` mirrors `XLA_FFI_Name` in the header `xla/ffi/api/c_api.h`, which jaxlib ships.
+A struct `Name` or `FfiName` mirrors `XLA_FFI_Name` in jaxlib's header `xla/ffi/api/c_api.h`.
 """
 
 import ctypes

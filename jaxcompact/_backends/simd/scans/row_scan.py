@@ -37,7 +37,7 @@ _HAS_TOTAL, _HAS_PREFIX = 1, 2
 
 
 class RowScanRecord(lang.Record):
-    """Chunks and positions are counted in the scan's direction. A `RowLeafRecord` for each follows."""
+    """Chunks and positions are counted in the scan's direction. `RowLeafRecord`s follow."""
 
     length: Int
     chunk: Int  # the positions in each chunk but the last, a multiple of any vector's lanes

@@ -82,7 +82,7 @@ class StagedArray:
         self._routine = StageBlock(width, lanes, True, has_positions)
 
     def stage(self, block: Buffer, area: Buffer, copying: Copying, inwards: bool) -> None:
-        """Finds the `ScanBlock` that is stored at `block`, and copies it into `area` or out of it."""
+        """Finds the `ScanBlock` stored at `block`, and copies it into `area` or out of it."""
         assert self._buffers is not None
         arguments = self._strides, self._buffers, block, area, self._rows
         self._routine.replace(inwards=inwards).call(copying, *arguments)
