@@ -41,7 +41,7 @@ SUITES = {
 }
 
 
-def parse_arguments():
+def parse_arguments(arguments):
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--suites", nargs="+", choices=SUITES, default=["indices", "values", "scans"])
@@ -57,7 +57,7 @@ def parse_arguments():
     add("--growth", action="store_true", help="in the wide suite, try ten times the longest length")
     add("--rounds", type=positive, default=11)
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")
-    settings = parser.parse_args()
+    settings = parser.parse_args(arguments)
     large = settings.large or (on_gpu() and not settings.lengths)
     settings.lengths = settings.lengths or [10**6, 4 * 10**6, 16 * 10**6]
     if large:
@@ -71,8 +71,8 @@ def positive(text):
     return int(text)
 
 
-def main():
-    settings, peers = parse_arguments(), installed_peers()
+def main(arguments=None):
+    settings, peers = parse_arguments(arguments), installed_peers()
     settings.output.mkdir(parents=True, exist_ok=True)
     results, figures = [], {}
     for suite in (SUITES[name] for name in settings.suites):

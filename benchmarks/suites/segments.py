@@ -11,17 +11,16 @@ import jaxcompact
 from benchmarks.harness.race import OURS, Case, Contender, jitted
 from benchmarks.hunt.reductions import SPREADS, draw_offsets
 
-_ELEMENTS, _COLUMNS = 1 << 20, 48
+_COLUMNS = 48
 
 
 def sum_segments(x, offsets):
     return jaxcompact.segment_reduce(jnp.add, x, offsets, init=0)
 
 
-def cases(_settings, _peers):
-    for shape, kind in itertools.product(
-        [(_ELEMENTS,), (_ELEMENTS // _COLUMNS, _COLUMNS)], SPREADS
-    ):
+def cases(settings, _peers):
+    n = settings.scan_elements // 4
+    for shape, kind in itertools.product([(n,), (n // _COLUMNS, _COLUMNS)], SPREADS):
         rng = np.random.default_rng(0)
         x, offsets = np.float32(rng.integers(-9, 10, shape)), draw_offsets(rng, kind, shape[0])
         lengths = np.diff(offsets)

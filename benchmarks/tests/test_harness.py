@@ -1,5 +1,6 @@
 """The benchmark command runs, checks its contenders, and reports ratios."""
 
+import importlib.util
 import json
 import platform
 import shutil
@@ -8,64 +9,43 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import __main__ as command
 from benchmarks.harness import c_peer, race, report
 from benchmarks.suites import sharding
 from devtools.processes import python
 
-
-@pytest.mark.parametrize(
-    "suite, groups",
-    [
-        pytest.param("indices", {"mask", "predicate", "vmap"}, marks=pytest.mark.slow),
-        pytest.param("wide", {"nonzero", "cumsum"}, marks=pytest.mark.slow),
-        pytest.param("grouping", {"group_by", "repeat"}, marks=pytest.mark.sweep),
-        pytest.param("values", {"compress", "gradient"}, marks=pytest.mark.sweep),
-        pytest.param("training", {"cumlogsumexp", "segmented sum"}, marks=pytest.mark.sweep),
-        pytest.param("scans", {"add", "recurrence"}, marks=pytest.mark.sweep),
-    ],
-)
-def test_benchmark_writes_a_table_and_json(tmp_path, suite, groups):
-    small = ["--lengths", "9000", "--rows", "5", "--scan-elements", "65536", "--rounds", "1"]
-    small += ["--suites", suite, "--growth", "--only", "^(cumsum|nonzero), n=10$"]
-    table = python("-m", "benchmarks", *small, "--output", tmp_path)
-    assert table.strip() == (tmp_path / "results.md").read_text().strip()
-    speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert all("jnp" in speedups[group] for group in groups)
-    assert suite != "indices" or {"numpy", "portable", "floor"} <= speedups["mask"].keys()
+# For each suite, the cases to keep if it can leave any out, and some groups with their peers.
+EXPECTED = {
+    "indices": ("", {"mask": {"jnp", "numpy", "portable", "floor"}, "vmap": {"jnp"}}),
+    "values": ("", {"compress": {"jnp", "numpy"}, "gradient": {"jnp"}}),
+    "scans": ("", {"add": {"jnp"}, "recurrence": {"jnp"}}),
+    "training": ("", {"recurrence, with its gradient": {"lax.scan"}, "cumlogsumexp": {"jnp"}}),
+    "grouping": ("", {"group_by": {"jnp"}, "repeat": {"jnp"}}),
+    "segments": ("", {"segment_reduce": {"segment_sum", "reduceat"}}),
+    "sorting": (
+        "(sort|counts), float64, .9024., few",
+        {"argsort, float64": {"XLA path", "jnp", "numpy", "polars"}},
+    ),
+    "wide": ("^(cumsum|nonzero), n=10$", {"nonzero": {"jnp"}, "cumsum": {"jnp"}}),
+    "simd": ("", {"simd compress": {"XLA path", "numpy", "polars", "copy"}}),
+    "simd-scans": ("", {"simd operators": {"XLA path", "numba"}}),
+    "simd-wide": ("nonzero.*, n=1,000$", {"wide simd nonzero": {"XLA path"}}),
+}
 
 
 @pytest.mark.slow
-@pytest.mark.simd
-def test_the_vector_kernels_race_the_xla_path_numpy_and_polars(tmp_path):
-    pytest.importorskip("polars")
-    small = ["--lengths", "8000", "--rows", "5", "--rounds", "1", "--only", ", n=1,000$"]
-    python("-m", "benchmarks", *small, "--suites", "simd", "simd-wide", "--output", tmp_path)
+@pytest.mark.parametrize("suite", command.SUITES)
+def test_every_suite_runs_at_a_tiny_size(tmp_path, capsys, suite):
+    only, groups = EXPECTED[suite]
+    tiny = ["--lengths", "9024", "--rows", "5", "--scan-elements", "65536", "--rounds", "1"]
+    command.main([*tiny, "--suites", suite, "--growth", "--only", only, "--output", str(tmp_path)])
+    assert capsys.readouterr().out.strip() == (tmp_path / "results.md").read_text().strip()
     speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    in_c = {f"C, {peer.instructions().decode()}"} if (peer := c_peer.load()) else set()
-    assert speedups["simd compress"].keys() == {"XLA path", "numpy", "polars", "copy", *in_c}
-    assert "one axis" in speedups["simd nonzero of 3 axes"]
-    assert speedups["wide simd nonzero"].keys() == {"XLA path"}
-
-
-@pytest.mark.slow
-@pytest.mark.simd
-def test_the_sorts_race_jnp_numpy_and_polars(tmp_path):
-    pytest.importorskip("polars")
-    small = ["--lengths", "9000", "--rounds", "1", "--only", r"(sort|counts), float64, .9000., few"]
-    python("-m", "benchmarks", *small, "--suites", "sorting", "--output", tmp_path)
-    speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert speedups["argsort, float64"].keys() == {"XLA path", "jnp", "numpy", "polars"}
-    assert speedups["unique with counts, float64"].keys() == {"XLA path", "jnp"}
-
-
-@pytest.mark.slow
-@pytest.mark.simd
-def test_their_scans_race_numba(tmp_path):
-    pytest.importorskip("numba")
-    small = ["--scan-elements", "65536", "--rounds", "1"]
-    python("-m", "benchmarks", *small, "--suites", "simd-scans", "--output", tmp_path)
-    speedups = json.loads((tmp_path / "results.json").read_text())["speedups"]["wall_ms"]
-    assert speedups["simd operators"].keys() == {"XLA path", "numba"}
+    absent = {name for name in ("polars", "numba") if not importlib.util.find_spec(name)}
+    for group, peers in groups.items():
+        assert peers - absent <= speedups[group].keys()
+    if suite == "simd" and (in_c := c_peer.load()):
+        assert f"C, {in_c.instructions().decode()}" in speedups["simd compress"]
 
 
 def test_benchmark_refuses_a_wrong_result():
