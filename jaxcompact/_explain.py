@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    with hooks.held():  # They report JAX's own calls, and without `install` change none.
+    with hooks.held():  # The hooks report JAX's own calls, but change none without `install`.
         return format_choices(choices_of(fn, *args, **kwargs))
 
 
@@ -61,7 +61,7 @@ def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Cho
     # A new token each time, so that inner jitted functions are traced anew as well.
     with assuming_sizes(object()), recording_choices() as choices:
         lowered = jax.jit(call).lower(arrays)
-        if has_jobs(lowered):  # XLA must say what the shards are before their plans are chosen.
+        if has_jobs(lowered):  # On an auto mesh, plans are chosen at compile time.
             lowered.compile()
     return list(dict.fromkeys(choices))
 

@@ -1,4 +1,4 @@
-"""Admits an argument of a public function. In a compiled program that mostly does nothing.
+"""Aligns an array argument of a public function in memory. Under jit it does nothing.
 
 An eager call copies an array that starts at an address which a backend's kernels would refuse.
 JAX's own arrays are aligned, but one from DLPack may be a view into the middle of another's.
@@ -29,13 +29,13 @@ from jaxcompact._core.rules import as_first_operand
 def align_argument(x: Any) -> Any:
     """`x`, or an aligned copy of it. A compiled program can't see addresses, so it never copies."""
     if not isinstance(x, Array) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
-        return x  # No kernel reads keys.
-    # Through the primitive, an eager vmap or grad reaches the array behind its tracer.
+        return x  # No kernel reads PRNG keys.
+    # Binding a primitive lets an eager vmap or grad align the array behind its tracer.
     return align_argument_p.bind(x) if isinstance(x, Tracer) else _copy_if_misaligned(x)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
-    """XLA takes a `top_k` for a full sort once a slice of its result has merged with it."""
+    """Puts a barrier after a `top_k`, which XLA runs as a full sort if our slicing merges in."""
     if Producer.of(ctx, x).is_top_k:
         return mlir.lower_fun(jax.lax.optimization_barrier, multiple_results=False)(ctx, x)
     return [x]
@@ -58,7 +58,7 @@ def _is_aligned(shard: Any) -> bool:
 
 
 def _run_eagerly(x: Any) -> Any:
-    """Behind a tracer there may be a Python number, where the caller expects an array."""
+    """An eager vmap or grad may unwrap a tracer to a Python number, which must become an array."""
     return jnp.asarray(x) if isinstance(x, int | float | complex) else _copy_if_misaligned(x)
 
 

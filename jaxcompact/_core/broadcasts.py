@@ -44,7 +44,7 @@ def broadcast_alike(*arrays: Any) -> list[Array]:
 
 
 def via_float32(copy: Callable[[Array], Array], x: Array) -> Array:
-    """`copy(x)`, whose gradient adds up the copies of a half float in float32."""
+    """`copy(x)`, but for a half float `x` the gradient sums the copies' cotangents in float32."""
     return copy(x.astype(jnp.float32)).astype(x.dtype) if is_narrow_float(x) else copy(x)
 
 
@@ -53,7 +53,7 @@ def broadcast_via_float32(x: Array, like: Array) -> Array:
 
 
 def choose(condition: Array, if_true: Any, if_false: Any) -> Array:
-    """jnp.where, also for PRNG keys and for arrays that lack the others' sharding."""
+    """jnp.where that also accepts PRNG keys, and operands whose shardings differ."""
     return lax.select(*broadcast_alike(condition, if_true, if_false))
 
 
@@ -82,7 +82,7 @@ def sharded_like(x: Array, like: Array) -> Array:
 
 
 def also_sharded_like(x: Array, other: Array) -> Array:
-    """`x`, also split over the mesh axes that only `other` uses. Their leading axes correspond."""
+    """`x`, also sharded over the mesh axes that only `other` uses. Leading axes correspond."""
     spec = list(spec_of(jax.typeof(x)))
     used = {name for names in spec for name in mesh_axes(names)}
     for axis, names in enumerate(spec_of(jax.typeof(other))[: x.ndim]):
@@ -129,12 +129,12 @@ def own_index(
 
 
 def where_flagged(flags: Array, own: Sequence[Array], others: Sequence[Array]) -> list[Array]:
-    """For each leaf, `own` where flagged, else `others`. `flags` has the leaves' leading axes."""
+    """Selects `own` where `flags` is set, else `others`. `flags` has the leaves' leading axes."""
     return [choose(with_rank(flags, y.ndim), x, y) for x, y in zip(own, others, strict=True)]
 
 
 def stop_gradient_where(flags: Array, leaves: Sequence[Array]) -> list[Array]:
-    """The same values, with no derivative where flagged.
+    """The leaves, with `stop_gradient` applied where `flags` is set.
 
     Results computed there are discarded, but their zero cotangent times a NaN would still be NaN.
     """
@@ -146,7 +146,7 @@ def zeroed(flags: Array, leaves: Sequence[Array]) -> list[Array]:
 
 
 def over_batch(fn: Callable[..., Returned], batch_axes: int) -> Callable[..., Returned]:
-    """Nests vmaps, which keep the batch axes apart for XLA to partition. A reshape would not."""
+    """Vmaps `fn` once per batch axis. XLA couldn't partition axes that a reshape had merged."""
     for _ in range(batch_axes):
         fn = jax.vmap(fn)
     return fn

@@ -21,7 +21,7 @@ def keep_alive_for_checkify(x: Array, witness: Array) -> Array:
 def jvp_that_shows_nans(
     jvp: Callable[..., Any], primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Any]]:
-    """Wraps the rule of a primitive with an operator. checkify reports the NaN of any addition."""
+    """Runs `jvp`, and adds each float result to itself, as checkify finds NaNs in additions."""
     results, found = jvp(primals, tangents, **params)
     if params["operator"].named or any(step.rounds for step in params["operator"].steps):
         pairs = zip(results, lax.stop_gradient(results), strict=True)

@@ -1,7 +1,7 @@
 """Checks arrays, axes, sizes and shardings. `name` is the public function's, for errors.
 
-Without `jax_enable_x64`, JAX cuts NumPy's arrays of 64 bits to 32 on their way in. The drop-ins let
-it, and the package's own functions check for that too.
+Without `jax_enable_x64`, JAX truncates 64-bit NumPy arguments to 32 bits. Our replacements for
+JAX's functions allow that as JAX does. The other functions check that no value changes.
 """
 
 import operator
@@ -72,7 +72,7 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
             f"{name}: {argument} must be an array, got a function. Pass predicate(x), or use "
             "findall(predicate, x) or compact(predicate, x)."
         )
-    if isinstance(mask, bool | np.bool_):  # Unlike jnp.asarray, NumPy stays concrete under jit.
+    if isinstance(mask, bool | np.bool_):  # A NumPy array stays concrete under jit.
         mask = np.asarray(mask)
     mask = check_numbers(name, argument, mask)
     check_indexable(name, f"{argument} has {mask.size} elements", mask.size)
@@ -116,7 +116,7 @@ def check_indexable(name: str, subject: str, count: int) -> None:
 
 
 def check_shardings(name: str, arrays: Iterable[tuple[str, Array, Sequence[int]]]) -> None:
-    """Each entry is an argument's label, its array, and the axes searched or scanned as one."""
+    """Checks the sharding of each (label, array, axes that are flattened and then scanned)."""
     found: dict[Any, str] = {}
     listed = [(label, jax.typeof(x), axes) for label, x, axes in arrays if len(axes)]
     for label, aval, axes in listed:
@@ -162,12 +162,12 @@ def is_too_wide(x: Any) -> bool:
 
 
 def exact_mask(mask: Any) -> Any:
-    """Cut to 32 bits, 2**32 and 1e-60 would both be zero."""
+    """Tests a 64-bit NumPy mask on the host, since 2**32 and 1e-60 are zero in 32 bits."""
     return mask != 0 if is_too_wide(mask) and mask.ndim else mask
 
 
 def exact_keys(keys: Any, num_groups: int) -> Any:
-    """Keys outside all groups stay outside them."""
+    """Clips 64-bit NumPy keys, so that truncation to 32 bits can't wrap one into a group."""
     return keys.clip(-1 if keys.dtype.kind == "i" else 0, num_groups) if is_too_wide(keys) else keys
 
 
@@ -176,7 +176,7 @@ def has_wide_integers(arrays: Sequence[Any]) -> bool:
 
 
 def computed_at_full_width(name: str, call: Callable[[], Any]) -> Any:
-    """For an eager call, whose sums may wrap around though its arguments don't."""
+    """Runs an eager `call` in 64 bits, and raises if a result doesn't fit the default width."""
 
     def narrowed(x: Array) -> Array:
         if not isinstance(x, Tracer):
@@ -193,7 +193,7 @@ def computed_at_full_width(name: str, call: Callable[[], Any]) -> Any:
 def check_nothing_wraps(
     name: str, labelled: Sequence[tuple[str, Array]], selected: Any = None
 ) -> None:
-    """Of each array's rows it checks those that are `selected`, if that mask is on the host."""
+    """Raises if a 64-bit integer overflows 32 bits. A NumPy mask `selected` limits the rows."""
     for label, x in labelled:
         if has_wide_integers([x]):
             rows = x[selected != 0] if isinstance(selected, np.ndarray) else x

@@ -17,12 +17,12 @@ _PORTABLE = "portable"  # what `explain` prints in place of a backend
 
 
 class Site(NamedTuple):
-    """Where a call will run."""
+    """The platforms, devices and array types for which a call is being lowered."""
 
     platforms: tuple[str, ...]
     devices: Sequence[Any] | None  # None if they are unknown
     types: Sequence[Any]  # the types of the whole operands, and then of the results
-    obstacle: Refusal | None = None  # why XLA must partition the call itself, if it must
+    obstacle: Refusal | None = None  # why no kernel can run on this auto mesh, if none can
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":
@@ -33,7 +33,7 @@ class Site(NamedTuple):
 class Found(NamedTuple):
     plan: Plan[Any]
     backend: str
-    refusals: list[Refusal]  # those of the backends before it
+    refusals: list[Refusal]  # from the backends that were asked earlier
 
 
 def choose_plan(name: str, call: Call, site: Site, options: Options) -> Plan[Any]:
@@ -69,12 +69,12 @@ def ask_backends(call: Call, site: Site, options: Options) -> Found | list[Refus
 
 
 def is_empty(site: Site) -> bool:
-    """An empty array leaves nothing to tune."""
+    """Whether an operand or a result has no elements. Such a call needs no tuned backend."""
     return any(0 in aval.shape for aval in site.types)
 
 
 def ready_backends(site: Site, options: Options) -> list[str]:
-    """Gets the backends ready for a plan that will be chosen later, and names those that are."""
+    """Loads the backends now, for a plan that is chosen later. Returns the usable ones' names."""
     if is_empty(site) or site.devices is None or _check_site(site, options):
         return []
     backends = _backends_for(site, options)
@@ -82,7 +82,7 @@ def ready_backends(site: Site, options: Options) -> list[str]:
 
 
 def note_tree(name: str, x: Array, refusal: Refusal) -> None:
-    """Tells `explain`, while tracing, that lax's tree replaces the primitive `name`."""
+    """Tells `explain`, while tracing, that `lax.associative_scan` runs in place of `name`."""
     record(name, [jax.typeof(x)], _PORTABLE, "tree", [refusal])
 
 
@@ -91,7 +91,7 @@ def _backends_for(site: Site, options: Options) -> list[Backend]:
 
 
 def _why_others_are_off(call: Call, site: Site, options: Options) -> list[Refusal]:
-    """A backend that is off is asked only for `explain`, so that off costs and risks nothing."""
+    """Hints on enabling backends. Only `explain` asks, so normal calls never run disabled code."""
     here = [b for b in options.backends if b.platform in site.platforms and is_recording()]
     answers = (b.why_off(call, options.switches) for b in here if not options.allow(b))
     return list(filter(None, answers))
@@ -153,7 +153,7 @@ def recording_choices() -> Iterator[list[Choice]]:
 
 
 def record_everything() -> list[Choice]:
-    """Returns a list that from now on gets the choices of every thread, but for `explain`'s."""
+    """Returns a list that collects all later choices in any thread, except under `explain`."""
     global _log_of_the_process
     _log_of_the_process = []
     return _log_of_the_process

@@ -1,4 +1,4 @@
-"""Moves narrow floats as their bits, with the derivatives of the plain move.
+"""Moves 8- and 16-bit floats as integers, to keep NaNs' bits, but differentiates them as floats.
 
 A `custom_jvp` would not do: `jet` ignores those, and `linear_transpose` fails on their bit casts.
 """

@@ -21,7 +21,7 @@ def check_leaves(
     leading: tuple[int, ...] | None = (),
     owner: str = "mask's",
 ) -> tuple[list[tuple[str, Array]], Any]:
-    """The (label, leaf) pairs and the tree. Shapes start with `leading`, or any axis if None."""
+    """The (label, leaf) pairs and the treedef. Shapes start with `leading`; None is any axis."""
     with_paths, tree = jax.tree.flatten_with_path(values)
     labelled = []
     for path, leaf in with_paths:
@@ -50,7 +50,7 @@ def check_fills(
 
 
 def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
-    """Broadcasts `parts`, a pytree prefix of `values`, to one entry for each leaf of `values`."""
+    """Broadcasts `given`, a pytree prefix of `values`, to one entry for each leaf of `values`."""
     prefix: Any
     fills, prefix = jax.tree.flatten(parts, is_leaf=lambda x: x is None)
     try:

@@ -1,4 +1,4 @@
-"""Every check of JAX's version, and every import of a part of JAX that may change in any release.
+"""Every check of JAX's version, and every import from JAX that may change in any release.
 
 Only Pallas is imported elsewhere, since a change in it must not break `import jaxcompact`.
 """
@@ -28,17 +28,17 @@ NEWEST_TESTED_JAX = (0, 12, 2)
 NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # JAX's CUDA plugin may lag behind JAX.
 # Before this version, Mosaic GPU aborts the process when it compiles for a GPU below sm_90.
 OLDEST_FOR_AMPERE = (0, 11, 0)
-# Before this version, a launch that fails aborts the process. JAX documents Mosaic GPU only from
-# sm_80 on, so on Turing (sm_75) the kernels' first check must be able to survive one.
+# Before this version of JAX, a failed kernel launch aborts the process. Mosaic GPU is documented
+# only from sm_80 on, so on Turing (sm_75) our trial launch may fail, and must be survivable.
 OLDEST_FOR_TURING = (0, 11, 2)
-# From this version on, XLA:CPU compiles a loop to native code however wide its step is.
+# From this version on, XLA:CPU compiles a loop to native code however large its body's arrays are.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 # In this one version, each store in a native loop of XLA:CPU rewrites its whole array, so that the
 # loop takes quadratic time. An interpreted loop stores in place.
 NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
 # From this version on, `jnp.nonzero` is a primitive until JAX starts to lower it.
 NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
-# The value of jit's `inline` that inlines while JAX traces. True once meant that.
+# The value of jit's `inline` argument that inlines during tracing. On older JAX it is True.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 
@@ -77,7 +77,7 @@ def started_platforms() -> list[str]:
 
 
 def holds_arrays(device: Any) -> bool:
-    """A device on which this process has nothing may be someone else's. A CPU keeps no count."""
+    """Whether this process has memory allocated on `device`. A CPU reports none."""
     return bool((device.memory_stats() or {}).get("bytes_in_use"))
 
 
@@ -130,9 +130,10 @@ def register_dce_rule(primitive: core.Primitive, rule: Callable[[list[bool], Any
 
 
 def register_partial_eval(primitive: core.Primitive, rewrite: Callable[..., Any]) -> None:
-    """If some operands are unknown, `rewrite(operands, which are known, **params)` is called.
+    """Registers a partial-eval rule, `rewrite(operands, which are known, **params)`.
 
-    It returns the results by way of other primitives, or None to leave the call as it is.
+    `rewrite` is called only if some operand is unknown. It computes the results with other
+    primitives, or returns None to leave the call as it is.
     """
 
     def rule(trace: Any, *operands: Any, **params: Any) -> Any:
@@ -160,7 +161,7 @@ def _jet() -> Any:
 
 
 def register_uncached_lowering(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
-    """JAX calls `cacheable` temporary. Without it, the rule sees its operands as arguments."""
+    """Lets `rule` see its operands' producers. JAX may drop `cacheable`, so that is checked."""
     is_known = "cacheable" in inspect.signature(mlir.register_lowering).parameters
     keywords: dict[str, Any] = {"cacheable": False} if is_known else {}
     mlir.register_lowering(primitive, rule, **keywords)
@@ -210,7 +211,7 @@ def wrap_nonzero(wrap: Callable[[Any], Any]) -> Callable[[], None]:
 
 
 def _private(module: str) -> Any:
-    """Only `install` needs these modules, and it copes with their change."""
+    """Imports from `jax._src`. Only `install` calls this, and it copes if a module changes."""
     return importlib.import_module(f"jax._src.{module}")
 
 
@@ -222,7 +223,7 @@ def devices_of_lowering(ctx: mlir.LoweringRuleContext) -> Sequence[Any] | None:
 
 
 def without_dead_code(fn: Callable[..., Any], *args: Any) -> list[Any]:
-    """`fn(*args)` as under jit, which drops unused results. A lowering rule's trace keeps them."""
+    """`fn(*args)` with dead code removed. jit removes it, but `mlir.lower_fun` doesn't."""
     traced = jax.make_jaxpr(fn)(*args)
     jaxpr = without_constants(traced)
     used, _ = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
@@ -240,7 +241,7 @@ def lower_custom_partitioning(
 ) -> Sequence[Any]:
     """Lowers JAX's `custom_partitioning`, with the callbacks registered under `name`.
 
-    JAX has no public way to choose that name, so this alone reaches into a private module.
+    JAX has no public way to choose that name, so this calls JAX's private lowering rule.
     """
     public = importlib.import_module("jax.experimental.custom_partitioning")
     private = importlib.import_module(public.custom_partitioning.__module__)
@@ -251,12 +252,12 @@ def lower_custom_partitioning(
     partitioned.def_partition(partition, infer_shardings, None, False, rule)
     (equation,) = jaxpr_of(jax.make_jaxpr(partitioned)(*ctx.avals_in)).eqns
 
-    # JAX names the devices only for its own primitives, so the caller supplies them.
+    # JAX puts the devices in the context only for its own primitives, so the caller supplies them.
     module, made = ctx.module_context, list[Any]()
     stand_ins = private.sharding_impls.ShardingContext(len(devices), devices)
     inner = ctx.replace(module_context=module.replace(axis_context=stand_ins, keepalives=made))
     values = private._custom_partitioning_lowering_rule(inner, *operands, **equation.params)
-    # One of JAX's settings keeps the first attribute out of the compilation cache's key.
+    # The name is stored twice, since a JAX setting omits `backend_config` from the cache key.
     for attribute in "backend_config", "jaxcompact.callback":
         values[0].owner.attributes[attribute] = mlir.ir.StringAttr.get(name)
     module.add_keepalive(_KeptAlive(private._sharding_callbacks.setdefault(name.encode(), *made)))
@@ -265,7 +266,7 @@ def lower_custom_partitioning(
 
 @dataclasses.dataclass(eq=False)
 class _KeptAlive:
-    """A saved executable pickles what it keeps alive, though it has no more use for callbacks."""
+    """Keeps callbacks alive, but pickles as (), since saving an executable pickles keepalives."""
 
     callbacks: Any
 
@@ -274,7 +275,7 @@ class _KeptAlive:
 
 
 def strip_locations(module: Any) -> None:
-    """Removes the source locations from a module, which need not be complete."""
+    """Removes the source locations from an MLIR module, which may still be under construction."""
     passes = importlib.import_module("jax.extend.mlir.passmanager").PassManager
     stripping = passes.parse("builtin.module(strip-debuginfo)", module.context)
     stripping.enable_verifier(False)
@@ -282,7 +283,7 @@ def strip_locations(module: Any) -> None:
 
 
 def tiles_of_sharding(sharding: Any, rank: int) -> np.ndarray | None:
-    """The devices' numbers, by shard along each axis and then by copy, or None for one shard."""
+    """Device numbers indexed by (shard along each axis, replica), or None if fully replicated."""
     if sharding is None or sharding.is_fully_replicated:
         return None
     in_xla = sharding._to_xla_hlo_sharding(rank)
@@ -302,7 +303,7 @@ def sharding_from_tiles(tiles: np.ndarray, devices: Sequence[Any]) -> Any:
 
 
 def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
-    """JAX's settings are per thread, so a new one is free of the caller's trace, mesh and modes."""
+    """Runs `work` in a new thread, free of the caller's thread-local trace, mesh and settings."""
     outcome: concurrent.futures.Future[Returned] = concurrent.futures.Future()
 
     def run() -> None:
@@ -314,7 +315,7 @@ def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
     # An executor refuses work once the main thread has ended, though other threads may go on.
     try:
         threading.Thread(target=run).start()
-    except RuntimeError:  # Python 3.12.1 then refuses a thread too, as does a system at its limit.
+    except RuntimeError:  # from Python 3.12.1 at shutdown, or a system that is out of threads
         with _settings_of_a_fresh_thread():
             contextvars.Context().run(run)
     return outcome.result()
@@ -333,7 +334,7 @@ def _settings_of_a_fresh_thread() -> Iterator[None]:
 
 
 def _every_setting() -> list[Any]:
-    """JAX has no list of them all, but each is a variable of one of its modules, or of ours."""
+    """Finds all config objects among the globals of JAX's modules and ours. JAX has no list."""
     packages = "jax", __name__.partition(".")[0]
     modules = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] in packages]
     variables = [x for module in modules for x in list(getattr(module, "__dict__", {}).values())]

@@ -10,7 +10,7 @@ from jax import Array
 from jaxcompact._core.jax_compat import Tracer, core, eval_context
 from jaxcompact._core.types import NO_MESH, under_jit
 
-# Set by `explain`, which traces calls whose count can't be known.
+# Set by `explain`, so that a call with a traced mask and no `size` doesn't raise.
 assuming_sizes = jax.make_user_context(None)
 
 

@@ -15,7 +15,7 @@ Algorithm = Literal["auto", "scan_scatter", "lookback"]
 
 # The backends import the operations that they serve, so they are handed in by `install_backends`.
 _installed: list[Backend] = []
-ALIGNMENTS: dict[str, int] = {}  # those of all the backends
+ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by `Device.platform`
 
 
 class Options(NamedTuple):
@@ -55,17 +55,17 @@ def _simd_from_environment() -> bool | None:
     return setting == "1" if setting else None
 
 
-# Read it while tracing and bind it as a parameter: lowering may come after the context's exit.
+# Primitives bind these options as a parameter while tracing: lowering may follow the `with` block.
 current_options = jax.make_user_context(Options(simd=_simd_from_environment()))
 
 
 def install_backends(backends: Sequence[Backend]) -> None:
-    """Among those for one platform, the first that has a plan serves a call."""
+    """Sets the backends, in order of preference: the first that has a plan serves a call."""
     _installed[:] = backends
     for backend in backends:
         ALIGNMENTS.update(backend.alignments)
         if current_options.value.simd:
-            backend.demand(must_load=False)  # A program on a GPU never needs the extra.
+            backend.demand(must_load=False)  # A program on a GPU must run without the "simd" extra.
 
 
 class _Default(str):

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 
-# The best length for a block of GPU threads. Half as many move more bytes, and twice as many leave
-# room for too few blocks.
+# The flags in a tile, which one block of GPU threads handles. Half as many would move more bytes,
+# and twice as many would leave room for too few blocks.
 TILE = 8192
 
-# True while a plan is traced or lowered. Its own calls of `lax.sort` and the like must then get
-# JAX's rule, even after `install`. As a setting of JAX's, it also keeps their cached traces apart.
+# True while a plan is traced or lowered, so that its own calls of `lax.sort` and the like get JAX's
+# lowering even after `install`. JAX keys its trace caches on this value too.
 in_a_plan = jax.make_user_context(False)
 
 
@@ -29,7 +29,7 @@ class Call:
     tile: int = TILE  # the number of flags that each count covers
 
     def portable_plan(self) -> "Plan[Any]":
-        """Plain XLA, which serves on any device and with any shapes where no backend does."""
+        """The plan in plain XLA, for any device and shapes. It runs if no backend has a plan."""
         raise NotImplementedError
 
 
@@ -53,7 +53,7 @@ class Hazard(Refusal):
 
 
 class LeftToXla(NextIsBest, Hazard):
-    """XLA's own operation is what this hardware is meant to run, whatever the options."""
+    """XLA's own operation is the intended path on this hardware, so no option raises for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Plan(Generic[SomeCall]):
 
 
 class Decomposition(Plan[SomeCall]):
-    """A plan that binds other primitives. Those choose their own backends, for `explain` too."""
+    """A plan that binds other primitives, each of which picks a backend and tells `explain`."""
 
 
 # A backend's table: for each kind of call that it serves, the function that plans it.
@@ -97,11 +97,11 @@ class Backend:
         return None
 
     def demand(self, must_load: bool) -> None:
-        """Answers `simd=True`. With `must_load`, it may raise an error that names an extra."""
+        """Called when the user sets `simd=True`. With `must_load`, a missing extra may raise."""
         return None
 
     def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
-        """Loads and checks all that its plans need on `devices`, or says why none would run."""
+        """Loads and checks what the backend needs on `devices`, or says why it can't run there."""
         return None
 
     def plan_on(
@@ -117,5 +117,5 @@ class Backend:
 
 
 def with_tuning(planners: Planners, tuning: Any) -> Planners:
-    """For a table whose planners take a backend's tuning as their second argument."""
+    """Binds `tuning` as a keyword argument of each planner in a backend's table."""
     return {kind: functools.partial(plan, tuning=tuning) for kind, plan in planners.items()}

@@ -55,9 +55,11 @@ def _batch_before_last_axis(*arrays: Sequence[ShapedArray], **_: Any) -> list[La
 
 
 class ShardwisePrimitive(core.Primitive):
-    """It runs on each device's shards. It communicates only where XLA has split its own axis.
+    """A primitive that runs on each device's shards.
 
-    Its results have no derivative, unless a rule is registered for it.
+    Devices communicate only if XLA has sharded the axis that the primitive scans or searches.
+
+    The results have no derivative, unless a JVP rule is registered.
 
     `label_axes(operand types, result types, **params)` gives the `Labels` of each of those arrays,
     which say how an auto mesh may split them. By default it may split all but their last axes.
@@ -101,13 +103,13 @@ class ShardwisePrimitive(core.Primitive):
         return False
 
     def _exchange(self, avals: Sequence[Any], shards: int, **params: Any) -> Run | None:
-        """The function of an `OwnShard` and the operands that serves a split working axis."""
+        """`run(own shard, *operands)` for a sharded scan or search axis; None to gather it."""
         return None
 
     def _on_auto_mesh(
         self, avals: Sequence[Any], site: Site, devices: AutoDevices, **params: Any
     ) -> Run:
-        """Puts the implementation off until XLA knows the shards, if a backend may gain by it."""
+        """Defers planning to XLA's partitioning callback, if a backend may serve the shards."""
         backends = ready_backends(site, params["options"])
         if self._label_axes is None or (site.devices is not None and not backends):
             return self.implementation(avals, site, **params)
@@ -125,7 +127,7 @@ class ShardwisePrimitive(core.Primitive):
                 own = site._replace(types=[*types, *results])
                 return self.implementation(types, own, **params)(*arrays)
 
-        # `explain` must hear the callback, which a hit in the compilation cache would skip.
+        # Under `explain` the callback must run, so a random salt defeats the compilation cache.
         salt = uuid.uuid4() if is_recording() else None
         described = self.name, site.platforms, site.types, devices, sorted(params.items())
         assert not isinstance(labels, Refusal) and site.devices is not None
@@ -147,7 +149,7 @@ class ShardwisePrimitive(core.Primitive):
             return lower_on_shards(run, options, ctx, *operands)
         whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
         run, mesh = self._on_auto_mesh(whole, Site.of(ctx), devices, **params), mesh_of(avals)
-        if mesh.explicit_axes:  # XLA finds those axes' shardings too, from the operands.
+        if mesh.explicit_axes:  # XLA infers the explicit axes' shardings too, from the operands.
             results = [NamedSharding(mesh, spec) for spec in _specs(ctx.avals_out)]
             run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
             run = functools.partial(_under_mesh, mesh, run)
@@ -177,7 +179,7 @@ def _lower_plan(run: Run, options: Options, ctx: mlir.LoweringRuleContext, *oper
 
 
 def _without_varying_axes(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    """The operands' types. JAX has checked those axes by now, and loop carries would need casts."""
+    """The operands' types without shard_map's varying axes, which loop carries can't change."""
     return [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
 
 
@@ -229,8 +231,9 @@ class PlannedPrimitive(ShardwisePrimitive):
     `inspect(producers, **params)` looks at the operands, and returns further parameters for it.
     """
 
-    # `plan_exchange(call, shards)` serves a working axis in so many shards. With None, XLA gathers
-    # that axis. The exchanges bind the primitives again, so a family's `sharded.py` sets this.
+    # `plan_exchange(call, shards)` returns the code that runs a call whose scanned or searched axis
+    # is sharded, or None to make XLA gather that axis. That code binds this primitive again, so the
+    # family's `sharded.py` sets the attribute, which avoids an import cycle.
     plan_exchange: Callable[[Any, int], Exchange | None]
 
     def __init__(
@@ -282,7 +285,7 @@ class PlannedPrimitive(ShardwisePrimitive):
         return lambda *arrays: plan.run(self._call(arrays, **params))
 
     def _is_left_to_xla(self, avals: Sequence[Any], site: Site, **params: Any) -> bool:
-        """This also raises any error about the options, which XLA would wrap in one of its own."""
+        """Planning here also raises errors about options early; in a callback XLA wraps them."""
         plan, _, refusals = find_plan(self._call(avals, **params), site, params["options"])
         return isinstance(plan, Decomposition) or any(isinstance(r, LeftToXla) for r in refusals)
 

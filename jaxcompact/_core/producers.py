@@ -1,8 +1,9 @@
 """Looks at what computes an operand, in the StableHLO that JAX has emitted so far.
 
 XLA fuses a producer into its own operations, but not into a kernel or a loop. So a plan depends on
-whether the operand is in memory anyway, and in which order. The answers affect only speed, so
-each question has a safe answer for the case that JAX's bindings change and the walk fails.
+whether the operand is in memory anyway, and in which axis order. Every plan is correct, but plans
+differ in speed and in how a float scan rounds. If JAX's MLIR bindings change and the walk fails,
+each query returns a safe default.
 """
 
 import collections
@@ -17,7 +18,7 @@ from jaxcompact._core.jax_compat import INLINE_WHILE_TRACING, mlir
 
 Question = TypeVar("Question", bound=Callable[..., Any])
 
-# XLA stores the results of these, and the arguments of the regions of these.
+# XLA writes these operations' results, and their regions' arguments, to memory instead of fusing.
 _STORING = frozenset(
     f"stablehlo.{name}"
     for name in (
@@ -26,7 +27,7 @@ _STORING = frozenset(
     )
 )
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
-# XLA moves no transpose across these.
+# XLA moves no transpose across these operations.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
 _MOST_VISITS = 200  # so that a long program isn't walked once for each of its scans
 
@@ -49,7 +50,7 @@ def _on_any_error(safe_answer: Any) -> Callable[[Question], Question]:
 
 
 class Producer(NamedTuple):
-    """A value, and the calls that were entered to reach it, innermost last."""
+    """An MLIR value, and the `func.call`s that were entered to reach it, innermost last."""
 
     value: Any
     module: Any  # JAX's context for the module, which has its functions
@@ -62,7 +63,7 @@ class Producer(NamedTuple):
     @property
     @_on_any_error(False)
     def is_stored(self) -> bool:
-        """False if it may be computed, as an argument of an inner jit or a shard_map may."""
+        """Whether the value is surely in memory. An inner jit's argument may be fused instead."""
         source, operation = self._resolved()
         if operation is None:
             owner = source.value.owner.owner.operation
@@ -75,7 +76,7 @@ class Producer(NamedTuple):
     @property
     @_on_any_error(0)
     def merged_axes(self) -> int:
-        """How many axes fewer it has than the array that it is a reshape of."""
+        """If the value is a reshape, how many axes fewer it has than its operand. Otherwise 0."""
         source, operation = self._resolved()
         if operation is None or operation.name != "stablehlo.reshape":
             return 0
@@ -90,7 +91,7 @@ class Producer(NamedTuple):
         return operation is not None and operation.name == "chlo.top_k"
 
     def orders(self) -> Iterator[tuple[int, ...]]:
-        """For each array that it is computed from, its own axes in that array's order in memory."""
+        """For each stored array behind the value, the value's axes in that array's memory order."""
         shape = _shape_of(self.value)
         waiting = collections.deque([(self, tuple(range(len(shape))))])
         seen: set[Any] = set()
@@ -111,7 +112,7 @@ class Producer(NamedTuple):
             waiting.extend((source._replace(value=x), axes) for x in alike)
 
     def _resolved(self) -> tuple["Producer", Any]:
-        """Steps into and out of calls. The operation is None for an argument that ends the walk."""
+        """Follows the value through calls to its defining operation, or None for an argument."""
         value = self.value
         if not isinstance(value.owner, mlir.ir.Block):
             operation = value.owner.operation
@@ -131,7 +132,7 @@ class Producer(NamedTuple):
 
 @_on_any_error(None)
 def memory_order(producers: Sequence[Producer]) -> tuple[int, ...] | None:
-    """The order of the axes in most of the arrays behind these, if that is not their own order."""
+    """The commonest axis order in memory of the producers' sources, or None if untransposed."""
     votes = collections.Counter(order for producer in producers for order in producer.orders())
     own = tuple(range(len(_shape_of(producers[0].value))))
     best = max(votes, key=votes.__getitem__, default=own)

@@ -1,4 +1,4 @@
-"""The parts of rules for batching, derivatives and dead code that several primitives share."""
+"""Helpers for the batching, derivative and dead-code rules of several primitives."""
 
 import itertools
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -54,7 +54,7 @@ def drop_unused_results(
 
 
 def narrow_wanted(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    """For a primitive whose parameter `wanted` lists its results."""
+    """The `narrow` of `drop_unused_results`, if the parameter `wanted` lists the results."""
     return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
 
 
@@ -126,7 +126,7 @@ def zero_terms(x: Array, like: Series) -> list[Array]:
 
 
 def constant_jvp(primitive: core.Primitive, primals: Sequence[Array], _: Any, **params: Any) -> Any:
-    """For a primitive with a list of results that have no derivative."""
+    """The JVP rule of a multiple-result primitive whose results have zero tangents."""
     results = primitive.bind(*primals, **params)
     return results, list(map(no_tangent, results))
 
@@ -146,7 +146,7 @@ def as_first_operand(primitive: core.Primitive) -> Callable[..., Any]:
 def linear_jet(
     primitive: core.Primitive, linear: int, primals: Sequence[Array], series: Series, **params: Any
 ) -> tuple[list[Array], Series]:
-    """For a primitive with a list of one result, which is linear in its first `linear` operands."""
+    """The jet rule of a primitive whose one result is linear in the first `linear` operands."""
     orders = zip(*series[:linear], strict=True)
     terms = [primitive.bind(*order, *primals[linear:], **params)[0] for order in orders]
     return primitive.bind(*primals, **params), [terms]

@@ -6,6 +6,7 @@ explicit mesh that batch holds all the shards. In XLA's callback for an auto mes
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,8 +17,15 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
-from jaxcompact._core.jax_compat import Tracer
-from jaxcompact._core.types import broadcast_sharded, mesh_axes, shard_count, spec_of
+from jaxcompact._core.jax_compat import Tracer, ad, core, mlir, register_batching, register_jet, xla
+from jaxcompact._core.types import (
+    broadcast_sharded,
+    mesh_axes,
+    shard_count,
+    spec_of,
+    view,
+    without_axis,
+)
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -90,6 +98,14 @@ class Shards:
         everywhere = broadcast_sharded(chosen, own.shape, self.mesh, spec_of(jax.typeof(own)))
         return jnp.where(everywhere, own, others)
 
+    def merge(self, x: Array) -> Array:
+        """Sums over a first axis of shards, of which at most one is nonzero at each index.
+
+        A float sum would lose the sign of -0.0, NaN payloads and subnormals, and a sum of bits
+        can't be differentiated. The primitive `merge_p` is both exact and linear.
+        """
+        return merge_p.bind(x)
+
     def _reshape(self, x: Array, shape: Sequence[int], spec: Sequence[Any]) -> Array:
         with self.on_mesh():
             return lax.reshape(x, shape, out_sharding=PartitionSpec(*spec))
@@ -97,9 +113,9 @@ class Shards:
 
 @dataclasses.dataclass(frozen=True)
 class OwnShard(Shards):
-    """One device's view. Its arrays are shards already, so its axis of shards has length 1."""
+    """The shards as one device sees them in XLA's callback: the axis of shards has length 1."""
 
-    groups: tuple[tuple[int, ...], ...]  # the devices that share one whole axis, in its order
+    groups: tuple[tuple[int, ...], ...]  # each group's devices hold one whole axis, in shard order
 
     @property
     def count(self) -> int:
@@ -124,9 +140,8 @@ class OwnShard(Shards):
     def copies(self, x: Array) -> Array:
         return x[None]
 
-    def add_up(self, x: Array) -> Array:
-        """The sum of the devices' arrays."""
-        return lax.psum(x, DEVICES, axis_index_groups=self.groups)
+    def merge(self, x: Array) -> Array:
+        return _sum_bits(x[0], lambda bits: lax.psum(bits, DEVICES, axis_index_groups=self.groups))
 
 
 # Runs a call on one device's shards, and communicates along the axis that it works on.
@@ -186,3 +201,37 @@ def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> An
         return move(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
 
     return jax.tree.map(place, results)
+
+
+def _sum_bits(x: Array, add_up: Callable[[Array], Array]) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return lax.complex(_sum_bits(x.real, add_up), _sum_bits(x.imag, add_up))
+    if x.dtype == jnp.bool_:
+        return _sum_bits(x.astype(jnp.uint8), add_up) != 0
+    bits = view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
+    whole_bytes = bits.astype(f"uint{8 * x.dtype.itemsize}")
+    return view(add_up(whole_bytes).astype(bits.dtype), x.dtype)
+
+
+def _lower_merge(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
+    with jax.enable_x64(True):
+        over_shards = functools.partial(_sum_bits, add_up=lambda bits: lax.reduce_sum(bits, (0,)))
+        return mlir.lower_fun(over_shards, multiple_results=False)(ctx, x)
+
+
+def _transpose_merge(cotangent: Array, x: Any) -> list[Array]:
+    aval = x.aval
+    return [broadcast_sharded(cotangent, aval.shape, aval.sharding.mesh, spec_of(aval))]
+
+
+def _batch_merge(operands: Sequence[Array], dims: Sequence[int]) -> tuple[Array, int]:
+    return merge_p.bind(jnp.moveaxis(operands[0], dims[0], 1)), 0
+
+
+merge_p = core.Primitive("jaxcompact_merge")
+merge_p.def_impl(functools.partial(xla.apply_primitive, merge_p))
+merge_p.def_abstract_eval(lambda x: without_axis(x, 0))
+mlir.register_lowering(merge_p, _lower_merge)
+ad.deflinear2(merge_p, _transpose_merge)
+register_batching(merge_p, _batch_merge)
+register_jet(merge_p, lambda xs, series: (merge_p.bind(*xs), list(map(merge_p.bind, *series))))

@@ -7,6 +7,6 @@ import pathlib
 
 @functools.cache
 def source_digest() -> str:
-    """For names that must tell code apart that JAX's compilation cache can't see."""
+    """The hash for cache keys of code that JAX's compilation cache can't see, such as callbacks."""
     files = sorted(pathlib.Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -21,8 +21,8 @@ from jaxcompact._core.jax_compat import (
     without_constants,
 )
 
-_REMEMBERED = 64  # programs; each holds its executables
-# These parameters are new functions in every trace, and play no part in a plain call.
+_REMEMBERED = 64  # jaxprs in each cache; few, since each keeps its executables alive
+# These equation parameters are new functions in every trace, and only derivatives read them.
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 
 
@@ -88,7 +88,7 @@ def _describe(jaxpr: core.Jaxpr, ignored: Container[str]) -> Hashable:
 
 
 def _describe_parameter(value: Any, ignored: Container[str]) -> Hashable:
-    """Functions compare by identity. The cache keeps keyed objects alive, so no id is reused."""
+    """A parameter's cache key. An `id` is safe, since the cache keeps the object alive."""
     if is_jaxpr(value):
         return _describe(jaxpr_of(value), ignored), tuple(map(id, getattr(value, "consts", ())))
     if isinstance(value, tuple | list):

@@ -39,7 +39,7 @@ def shard_count(mesh: Any, names: Any) -> int:
 
 
 def type_of_shard(aval: Any) -> ShapedArray:
-    """The shape and dtype of one device's part of an array."""
+    """The shape and dtype of one device's shard of an array."""
     shape = [
         length // shard_count(aval.sharding.mesh, names) if names else length
         for length, names in zip(aval.shape, spec_of(aval), strict=True)
@@ -108,7 +108,7 @@ def with_positions(aval: Any, positions: int, axis: int) -> Any:
 
 
 def full_position(leaf: Array, value: Any, axis: int) -> Array:
-    """`value` as one position of `leaf` along `axis`, with its dtype and sharding."""
+    """`value` broadcast to the type and sharding of `leaf`, but with length 1 along `axis`."""
     like = with_positions(jax.typeof(leaf), 1, axis)
     value = jnp.asarray(value, leaf.dtype)
     return broadcast_sharded(value, like.shape, like.sharding.mesh, spec_of(like))
@@ -134,7 +134,7 @@ def view(x: Array, dtype: DTypeLike) -> Array:
 
 
 def with_weak_type_of(a: Array, result: Array) -> Array:
-    """Restores a weak type, as jnp would have it, unless that would lose a sharding."""
+    """Gives `result` the weak type of `a`, as jnp would, unless that would lose a sharding."""
     if jax.typeof(a).weak_type and not any(jax.typeof(a).sharding.spec):
         return jnp.zeros_like(a, shape=result.shape).at[:].set(result)
     return result
@@ -151,7 +151,7 @@ def index_dtype() -> np.dtype:
 
 
 def clamp_to_index(x: Array, most: int) -> Array:
-    """Any integers, clamped to `[0, most]`, in the index dtype."""
+    """`x`, of any integer dtype, clamped to `[0, most]` and cast to the index dtype."""
     # This avoids min and max, since jet's rules for those fail on integers.
     x = jnp.where(x > jnp.zeros_like(x), x, jnp.zeros_like(x))
     unsigned = jnp.dtype(f"uint{8 * index_dtype().itemsize}")
@@ -160,7 +160,7 @@ def clamp_to_index(x: Array, most: int) -> Array:
 
 
 def x64_if_needed(*dtypes: Any) -> contextlib.AbstractContextManager[Any]:
-    """A rule may run after the exit from the x64 context that its call was traced in."""
+    """Enables x64 if a dtype needs it, since a rule may run after the user's x64 context ends."""
     is_needed = any(jax.dtypes.canonicalize_dtype(dtype) != dtype for dtype in dtypes)
     return jax.enable_x64(True) if is_needed else contextlib.nullcontext()
 

@@ -23,7 +23,7 @@ class Direction(NamedTuple):
 def start_from_init(
     combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
 ) -> list[Array]:
-    """Arrays whose plain inclusive scan is the scan of `leaves` from `inits`, if there are any.
+    """Folds any `inits` into the leaves, so that an inclusive scan without init gives the result.
 
     A leaf that broadcasts along the axis is returned as it is, so its init must not change it.
     """
@@ -84,7 +84,7 @@ def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPositi
 
 
 def at_position(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
-    """The leaves' slices at index `number`, counted in the scan's direction."""
+    """The leaves at index `number` in the scan's direction, with length 1 along the axis."""
     position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
     return _between(leaves, position, position + 1, direction.axis)
 
@@ -99,7 +99,7 @@ def _with_firsts(
     def joined(leaf: Array, first: Array, rest: Array) -> Array:
         if not is_on_an_auto_mesh(leaf) or is_key(leaf):
             return jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
-        # XLA gathers a sharded axis to concatenate along it, but pads by passing on one position.
+        # To concatenate along a sharded axis XLA gathers it, but a pad sends only one position.
         widths = [(0, 0, 0)] * leaf.ndim
         widths[axis] = (0, 1, 0) if direction.reverse else (1, 0, 0)
         padded = lax.pad(rest, np.zeros((), leaf.dtype), widths)

@@ -23,14 +23,14 @@ DECAY, STATE = 0, 1  # the leaves a and b of the recurrence h[i] = a[i] * h[i - 
 
 
 class NamedScan(enum.Enum):
-    """A built-in scan. These only accumulate, so they may compute in wider floats."""
+    """A built-in scan. Each only accumulates, so a backend may compute it in wider floats."""
 
     CUMSUM = "cumsum"
     CUMPROD = "cumprod"
     CUMMAX = "cummax"
     CUMMIN = "cummin"
     CUMLOGSUMEXP = "cumlogsumexp"
-    # These two have the leaves a and b of h[i] = a[i] * h[i - 1] + b[i].
+    # The two recurrences scan the leaves a and b of h[i] = a[i] * h[i - 1] + b[i].
     RECURRENCE = "linear recurrence"
     CUT_RECURRENCE = "linear recurrence in which a zero lets nothing through, not even NaN"
 
@@ -44,7 +44,8 @@ class NamedScan(enum.Enum):
         if self in (NamedScan.CUMMAX, NamedScan.CUMMIN) and jnp.issubdtype(
             right[0].dtype, jnp.inexact
         ):
-            # JAX splits a tie evenly, which would give an exclusive scan's identity a share.
+            # JAX's max splits a tie's gradient, and would give half to an exclusive scan's
+            # identity.
             (extreme,), (earlier,), (later,) = results, left, right
             return [choose((extreme == later) | (later != later), later, earlier)]
         return results
@@ -79,7 +80,7 @@ def _cutting_product(factor: Array, x: Array) -> Array:
 def _logaddexp(a: Array, b: Array) -> Array:
     if a.dtype.kind != "c":
         return jnp.logaddexp(a, b)
-    # On JAX 0.10.2, a complex -inf would give NaN.
+    # On JAX 0.10.2, jnp.logaddexp of a complex -inf gives NaN.
     return choose(a.real == -np.inf, b, choose(b.real == -np.inf, a, jnp.logaddexp(a, b)))
 
 
@@ -120,7 +121,7 @@ class Operator(Program):
     """A program whose arguments are the left leaves and then the right ones."""
 
     named: NamedScan | None = None  # None for a user's operator
-    has_resets: bool = False  # If so, the last leaf flags the start of each segment.
+    has_resets: bool = False  # whether the last leaf flags the start of each segment
 
     @property
     def dtypes(self) -> tuple[np.dtype, ...]:
@@ -139,7 +140,7 @@ class Operator(Program):
 
     @property
     def is_product(self) -> bool:
-        """Whether it is `cumprod` or a recurrence of floats, whose factors may leave the range."""
+        """Whether this is a float `cumprod` or recurrence, whose partial products may overflow."""
         multiplies = self.named is NamedScan.CUMPROD or self.is_recurrence
         return multiplies and jnp.issubdtype(self.dtypes[0], jnp.inexact)
 

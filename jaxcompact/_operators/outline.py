@@ -21,8 +21,8 @@ from jaxcompact._operators.reader import CALLS
 # These primitives only label steps. The first stands for a closed-over array, the second for a
 # literal array or a value whose dtype is not a NumPy dtype.
 _CLOSED_OVER, _OPAQUE = core.Primitive("closed_over"), core.Primitive("opaque")
-_SMALL_SIDE = 16  # Up to this side, a matrix product is faster as a fusion than as a library call.
-_LIBRARY_SUM = 4096  # From this many terms on, XLA hands a sum to a library too.
+_SMALL_SIDE = 16  # Up to 16 x 16, a matrix product is faster as a fusion than a library call.
+_LIBRARY_SUM = 4096  # From this many terms on, XLA:CPU computes a sum by a library call.
 
 
 def count_closed_over(jaxpr: core.Jaxpr) -> int:
@@ -114,7 +114,7 @@ def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
         lax.expand_dims(a, range(a.ndim, rank)),
         lax.expand_dims(b, range(1 + len(a_batch), a.ndim)),
     )
-    # JAX 0.10.2 crashes in a sum of products that has seven axes, which vmap may give this one.
+    # JAX 0.10.2 crashes on a reduction of products with seven axes, which vmap may produce here.
     if WIDE_LOOPS and math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
         return (a * b).sum(0, a.dtype)
     return functools.reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))

@@ -21,7 +21,7 @@ from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.program import CHEAP, COSTLY, TRANSCENDENTAL, Program, Step, Widen
 
-# Like a comparison, these can turn a change in an operand's last bit into a jump in the result.
+# Like a comparison, these steps can turn a change in an operand's last bit into a large jump.
 _JUMPS = frozenset({"ceil", "floor", "rem", "round", "sign"})
 # The steps of an operator on arrays that mean the same in any float dtype.
 # fmt: off
@@ -31,7 +31,7 @@ _WIDENING = CHEAP | COSTLY | {
     "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
 }
 # fmt: on
-# Along a longer axis, a plain float64 sum could be off by more than a part in 10^12.
+# Along a longer axis, an uncompensated float64 sum's relative error could exceed 1e-12.
 _LONGEST_PLAIN_SUM = 1 << 14
 _DOUBLE = {
     np.dtype(np.float32): np.dtype(np.float64),
@@ -126,7 +126,7 @@ def _rounded_values(operator: Operator) -> set[int]:
             if step.rounds or (_is_inexact(step.dtype) and not rounded.isdisjoint(step.inputs)):
                 rounded.add(number)
         for leaf, result in enumerate(operator.results):
-            if result in rounded:  # A result comes back as an argument, on either side.
+            if result in rounded:  # A scan feeds each result back in as either operand.
                 rounded |= {leaf, leaves + leaf}
         if len(rounded) == known:
             return rounded
@@ -170,7 +170,7 @@ def needs_compensation(operator: Operator, length: int) -> bool:
 
 
 def add_with_error(total: Any, error: Any, x: Any) -> tuple[Any, Any]:
-    """Knuth's two-sum, which finds the addition's exact rounding error, to add to `error`."""
+    """Knuth's two-sum: returns `total + x`, and `error` plus that addition's rounding error."""
     rounded = total + x
     x_in_rounded = rounded - total
     return rounded, error + ((total - (rounded - x_in_rounded)) + (x - x_in_rounded))
@@ -193,7 +193,7 @@ def why_xla_may_differ(
     flags = {k for k, step in steps.items() if _is_flag(program, step)}
     narrowed = {k for k, step in steps.items() if _narrows_a_float(program, step)}
     decisive = program.values_behind(narrowed | {k for k, step in steps.items() if decides(step)})
-    # How many uniform terms, and how many uniform factors, went into each float.
+    # For each float value, how many of its terms and factors are the same for every element.
     terms, factors = Counter[int](), Counter[int]()
     for number, step in steps.items():
         if uniform.issuperset(step.inputs):
@@ -220,7 +220,7 @@ def why_xla_may_differ(
             return "XLA may round a product and a sum only once, as in a * b + c"
         if number in narrowed and number not in uniform:
             return f"XLA may skip the rounding to {step.dtype}"
-        # A scalar may be narrowed, as Python's numbers are, but not widened again.
+        # Narrowing a uniform scalar, such as a Python number, is safe unless it is widened again.
         if step.name == "convert_element_type" and narrowed & program.values_behind(operands):
             return f"XLA may skip a rounding on the way back to {step.dtype}"
         if step.dtype == jnp.bfloat16 and step.name in _SUMS | _PRODUCTS:

@@ -128,7 +128,8 @@ def read_operator(
         return "it combines elements along different axes"
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
-    # The constants already follow the right leaves. Add as many unused arguments after the left.
+    # Each constant becomes a leaf. It is an argument after the right leaves already, so add an
+    # unused argument for it after the left leaves.
     count, extra = len(program.results), len(constants)
     renumber = lambda k: k if k < count else k + extra
     pass_through_leaves = range(2 * count, 2 * count + extra)
@@ -159,7 +160,7 @@ def named_operator(named: NamedScan, dtype: np.dtype) -> Operator:
 
 
 def recognised(operator: Operator) -> Operator:
-    """The named operator that does the same, such as that of `cumprod` for `a * b`, or else it."""
+    """The equivalent named operator, such as `cumprod`'s for `a * b`, or else `operator`."""
     if operator.only_step in _BY_ONLY_STEP and operator.dtypes[0].kind != "b":
         return named_operator(_BY_ONLY_STEP[operator.only_step], operator.dtypes[0])
     return operator
@@ -167,7 +168,7 @@ def recognised(operator: Operator) -> Operator:
 
 @functools.lru_cache(maxsize=256)
 def operator_with_resets(operator: Operator) -> Operator:
-    """`with_resets` as steps. They are used only for values, so `isolate` does nothing."""
+    """`with_resets` as an `Operator`. Its steps are never differentiated, so need no `isolate`."""
     segmented = with_resets(operator.by_steps, isolate=lambda flags, leaves: leaves)
     combine = functools.partial(operator.keeping_broadcasts, segmented)
     steps = operator_from(combine, [*operator.dtypes, np.dtype(bool)], operator.named)
@@ -251,7 +252,7 @@ class _Reader:
             inner = called_jaxpr(eqn)
             outs = self._read(jaxpr_of(inner), inner.consts, inputs)
             if name == "custom_jvp_call" and not all(self._reads_all(out, inputs) for out in outs):
-                # Its derivative may read an argument that the steps don't show.
+                # A custom JVP rule may read an argument that the primal steps ignore.
                 self.own_derivatives.add("surrogate custom_jvp")
             return outs
         if name in _UNCHANGING:

@@ -25,7 +25,7 @@ from jaxcompact._operators.reader import named_operator
 
 MOST_COMPONENTS = 64  # the scalars in one element of a leaf, so up to an 8 x 8 matrix
 _MOST_VALUES = 1 << 13  # A longer program takes a code generator seconds.
-_MOST_LABELS = 1 << 16  # in one position of the batch; a wider one keeps XLA's own loop busy
+_MOST_LABELS = 1 << 16  # elements in one position; for more, XLA's own loop is efficient
 
 _REDUCTIONS = {
     "reduce_sum": lax.add_p,
@@ -38,10 +38,10 @@ _REDUCTIONS = {
 
 
 class Unrolled(NamedTuple):
-    """The operator's leaves are the scalars of each array leaf, then of each closed-over array."""
+    """An operator with a leaf for each scalar in an element, and in each closed-over array."""
 
     operator: Operator
-    batch_rank: int  # The leading axes, the scanned one included, that are no part of an element.
+    batch_rank: int  # the number of leading axes, the scanned one included, outside an element
     components: tuple[int, ...]  # the number of scalars in an element of each of those arrays
 
     def scalars_of(
@@ -70,7 +70,7 @@ class _Obstacle(Exception):
 
 @functools.lru_cache(maxsize=64)
 def unroll(step: core.Jaxpr, axis: int) -> Unrolled | str:
-    """The operator of an array scan on the smallest elements that it keeps apart, or why not."""
+    """Unrolls an array scan's operator, with as many batch axes as it allows, or says why not."""
     avals: list[Any] = [var.aval for var in step.invars]
     count = count_closed_over(step)
     closed_over, leaves = avals[:count], avals[count + len(step.outvars) :]
@@ -85,7 +85,7 @@ def unroll(step: core.Jaxpr, axis: int) -> Unrolled | str:
 
 
 class _Unroller:
-    """A label is `member * _MOST_VALUES + value`. Member 0 is one that the whole batch shares."""
+    """A label is `member * _MOST_VALUES + value`. Member 0 marks a value that the batch shares."""
 
     def __init__(self, leaves: Sequence[Any], closed_over: Sequence[Any], batch_rank: int) -> None:
         self._leaves, self._closed_over, self._batch_rank = leaves, closed_over, batch_rank
@@ -194,7 +194,7 @@ class _Unroller:
         if any(dtypes[x.flat[0] % _MOST_VALUES] != dtype for x in (a, b)):
             raise _Obstacle("it multiplies matrices into another dtype")
         (a_summed, b_summed), (a_batch, b_batch) = dimensions
-        # Each becomes (*summed axes, *batch axes, *own axes), with room for the other's own axes.
+        # Both become (*summed axes, *batch axes, *own axes), with unit axes for the other's own.
         shared = len(a_summed) + len(a_batch)
         a = np.moveaxis(a, (*a_summed, *a_batch), range(shared))
         b = np.moveaxis(b, (*b_summed, *b_batch), range(shared))
@@ -205,7 +205,7 @@ class _Unroller:
 
 
 def _binary_step(dtype: np.dtype, primitive: core.Primitive) -> Step:
-    """A product can be differentiated only with the parameters that this JAX gives it."""
+    """A step for `primitive`. `mul`'s JVP needs version-dependent parameters, so copy JAX's."""
     (product,) = named_operator(NamedScan.CUMPROD, np.dtype(np.float32)).steps
     return Step(dtype, primitive, params=product.params if primitive is lax.mul_p else ())
 

@@ -25,7 +25,7 @@ _LARGEST_EXPONENT = 1 << 26  # The sum of 16 such exponents still fits an int32.
 
 
 class WideRange(NamedTuple):
-    """The operator of `cumprod` or of a recurrence, on lifted elements.
+    """The operator of `cumprod` or a recurrence, on "lifted" elements with a separate exponent.
 
     A plain element is the factor's parts, a recurrence's state's parts, and any reset flag. A
     lifted one has the factor's exponent first, and its mantissa in place of the factor.
@@ -54,8 +54,8 @@ class WideRange(NamedTuple):
     def total(self, run: Sequence[Sequence[Array]]) -> list[Array]:
         """The lifted combination of up to 32 plain elements, for a fraction of `combine`'s cost.
 
-        A state meets one factor at a time, as in a serial loop, and so needs no exponent. So few
-        mantissas can't leave the range either, so their product is renormalised only at the end.
+        The state is multiplied by one factor at a time, as in a serial loop, and so needs no
+        exponent. A product of 32 mantissas can't overflow, so it is renormalised only at the end.
         """
         total = self.lift(run[0])
         for element in run[1:]:
@@ -75,14 +75,14 @@ class WideRange(NamedTuple):
         return functools.reduce(jnp.logical_and, (lax.abs(x) < np.inf for x in state), is_small)
 
     def transposable_combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        """JAX's transpose takes the steps backwards, so a zero or a reset must also come last."""
+        """`combine` that applies zero factors and resets first, so its transpose does so last."""
         exponent, mantissa, _ = self._unpack(right)
         if self.operator.has_resets:
             left = [*zeroed(right[-1], left[:-1]), left[-1]]
         return self.combine(left, [*zeroed(_is_zero(mantissa), [exponent]), *right[1:]])
 
     def split(self, number: Parts) -> list[Array]:
-        """An exponent, and the parts of a mantissa of about 1 to 4. JAX can differentiate those."""
+        """Splits a number into an exponent and a mantissa of about 1 to 4, differentiably."""
         info = jnp.finfo(number[0].dtype)
         integer, bias = np.dtype(f"int{info.bits}").type, info.maxexp - 1
         in_field = lambda biased_exponent: integer(biased_exponent << info.nmant)
@@ -127,26 +127,26 @@ class WideRange(NamedTuple):
         return self._cut(factor, _product(factor, number))
 
     def _apply(self, exponent: Array, mantissa: Parts, state: Parts) -> list[Array]:
-        """The state times the factor."""
+        """`state * mantissa * 2**exponent`, without computing a power of two that overflows."""
         first, *others = self._powers(exponent, mantissa[0].dtype)
         scaled = _product([x * first for x in mantissa], state)
         return self._cut(mantissa, [functools.reduce(jnp.multiply, others, x) for x in scaled])
 
     def _cut(self, mantissa: Parts, product: list[Array]) -> list[Array]:
-        """In the recurrence that derivatives use, a factor of zero lets nothing through."""
+        """For `CUT_RECURRENCE`, zeroes the product where the factor is 0, even if it is NaN."""
         if self.operator.named is not NamedScan.CUT_RECURRENCE:
             return product
         return [self.select(_is_zero(mantissa), np.zeros((), x.dtype), x) for x in product]
 
     def _powers(self, exponent: Array, dtype: np.dtype) -> list[Array]:
-        """Three finite factors that take any finite number as far as `2**exponent` would."""
+        """`2**exponent` as three finite factors, clipped where any product would saturate."""
         exponent = self._clip(exponent, 5 * jnp.finfo(dtype).maxexp // 2)
         third = (exponent * 21) >> 6
         power = _power_of_two(third, dtype)
         return [power, power, _power_of_two(exponent - 2 * third, dtype)]
 
     def _clip(self, x: Array, bound: int) -> Array:
-        """This avoids min and max, since jet's rules for those fail on integers."""
+        """Clips `x` to +-`bound` by selects, since jet's rules for min and max fail on integers."""
         x = self.select(x > bound, np.int32(bound), x)
         return self.select(x < -bound, np.int32(-bound), x)
 

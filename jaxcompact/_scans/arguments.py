@@ -35,10 +35,10 @@ _OPERATORS = {
 
 
 class Combinable(NamedTuple):
-    """A pytree whose leaves have one length along `axis`, and the function that combines two."""
+    """A scan's input: a pytree whose leaves have one length along `axis`, and its operator."""
 
     name: str  # of the public function, for errors
-    argument: str  # the pytree's name there
+    argument: str  # the pytree's name in the public function's signature
     fn: Callable[[Any, Any], Any]
     tree: Any
     labelled: Sequence[tuple[str, Array]]
@@ -50,7 +50,7 @@ class Combinable(NamedTuple):
 
     @property
     def is_logaddexp(self) -> bool:
-        """That function's own derivative is NaN at -inf, and wrong where rounding absorbs terms."""
+        """Whether `fn` is jnp.logaddexp, which needs cumlogsumexp's more accurate derivative."""
         is_one_array = self.tree.node_data() is None
         return (
             self.fn is jnp.logaddexp
@@ -59,7 +59,7 @@ class Combinable(NamedTuple):
         )
 
     def check_init(self, init: Any, segments: int | None = None) -> list[Array]:
-        """One position for each leaf, or one for each segment if its init has all its axes."""
+        """Each leaf's init, of length 1 along the axis, or one per segment if it has full rank."""
         parts, inits = per_leaf(self.name, "init", init, self.tree.unflatten(self.leaves)), []
         for (label, leaf), part in zip(self.labelled, parts, strict=True):
             if part is None:
@@ -135,7 +135,7 @@ def _check_function(name: str, fn: Any) -> None:
 
 
 def _takes_a_whole_array(fn: Any) -> bool:
-    """Whether it is a library's reduction or scan. Names can't tell: `lax.max` takes two arrays."""
+    """Whether `fn` is a library's reduction or scan. Names can't tell: `lax.max` is binary."""
     library = str(getattr(fn, "__module__", "")).partition(".")[0]
     if library not in ("builtins", "jax", "jaxcompact", "numpy") or not hasattr(fn, "__name__"):
         return False
@@ -148,7 +148,7 @@ def _takes_a_whole_array(fn: Any) -> bool:
 
 
 def _counting_booleans(elements: Combinable, init: Any) -> Combinable:
-    """Booleans that `fn` adds take the dtype of a numeric init. JAX would add them by `or`."""
+    """Casts boolean leaves that `fn` adds to a numeric init's dtype. JAX adds booleans by `or`."""
     parts = per_leaf(elements.name, "init", init, elements.tree.unflatten(elements.leaves))
     for k, ((label, leaf), part) in enumerate(zip(elements.labelled, parts, strict=True)):
         is_number = isinstance(part, int | float | np.generic | np.ndarray | Array)
@@ -166,7 +166,7 @@ _as_numbers = jax.jit(lambda x, dtype: is_true(x).astype(dtype), static_argnums=
 def _adds(elements: Combinable, leaf: int) -> bool:
     try:
         read = read_function(elements.combine, elements.leaves, [], elements.axis)
-    except (TypeError, ValueError):  # The function needs booleans there.
+    except (TypeError, ValueError):  # `fn` accepts only booleans for this leaf.
         return False
     if not isinstance(read, ScalarOperator) or read.operator.leaves_read([leaf]) != [leaf]:
         return False
@@ -182,7 +182,7 @@ def _as_tuples(tree: Any) -> Any:
 def check_resets(
     name: str, resets: Any, leaves: Sequence[tuple[str, Array]], axis: int | None
 ) -> Array | None:
-    """The flags, with leading axes that broadcast to each labelled leaf's.
+    """Checks `resets`, and returns it with leading axes that broadcast to each labelled leaf's.
 
     With `axis=None` the one leaf is to be flattened, and the flags may be flat already.
     """

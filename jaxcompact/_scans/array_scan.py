@@ -1,8 +1,8 @@
 """A scan whose operator is no function of scalars, such as a matrix product.
 
-Its parameter `step` is the operator's jaxpr for one position. Its operands are the values that the
-operator closes over, and then the leaves. Its results are the `kept` leaves. A backend may run it
-in loops, whose code doesn't grow with the length.
+The primitive's parameter `body` is the operator's jaxpr for one position along the axis. Its
+operands are the values that the operator closes over, and then the leaves. Its results are the
+`kept` leaves. A backend may run it in loops, whose code doesn't grow with the length.
 
 A jaxpr has fixed shapes, which are not those of a shard. So on a mesh the operator must unroll into
 steps on scalars, from which each device gets a jaxpr for its own shapes.
@@ -65,9 +65,9 @@ from jaxcompact._operators.unrolling import Unrolled, unroll
 from jaxcompact._scans.description import BlockScan, scan_by_tree
 from jaxcompact._scans.tangents import inclusive_tangents
 
-# Up to this length lax's tree is a serial scan, and its derivative is the cheapest.
+# Up to this length lax.associative_scan is serial, so differentiating it is cheapest.
 _SERIAL_TREE = 3
-# Unrolled, these have another derivative. The last two share theirs equally among ties.
+# Unrolling changes these primitives' derivatives. The two reductions split theirs among ties.
 _LOST_BY_UNROLLING = *OWN_DERIVATIVE, "reduce_max", "reduce_min"
 TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
@@ -79,10 +79,10 @@ def array_scan(
     kept: Sequence[int],
     **params: Any,
 ) -> list[Array] | None:
-    """The `kept` leaves of an inclusive scan, or None if the caller must use lax's tree.
+    """The `kept` leaves of an inclusive scan, or None if it needs `lax.associative_scan`.
 
-    The parameter `why` says why it is no block scan, and `tree_derivative` whether its derivative
-    must be that of lax's tree.
+    The parameter `why` says why the operator is not scalar. `tree_derivative` says whether to
+    differentiate `lax.associative_scan` in place of this scan.
     """
 
     one_of = lambda leaves: [with_positions(jax.typeof(x), 1, direction.axis) for x in leaves]
@@ -97,9 +97,9 @@ def array_scan(
     if is_on_a_mesh(*closed_over, *leaves):
         if not (unrolled := _for_any_shard(step, direction.axis)):
             return None
-        # Derivatives evaluate `step` in new ways. JAX can't shard all of those, such as the reshape
-        # in a product's, and in a shard_map it first makes all the closed-over values vary alike.
-        # The unrolled steps allow both, but must have the same derivative.
+        # On a mesh, JAX can't differentiate every `body`: it can't shard the reshape in a product's
+        # JVP, and in a shard_map all closed-over values must vary alike. The unrolled steps avoid
+        # both problems, so use them, unless unrolling would change the derivative.
         is_explicit = mesh_of(list(map(jax.typeof, leaves))).explicit_axes
         if is_explicit or any(varying_axes(x) != everywhere for x in closed_over):
             if not outline_of(step, PLAIN_CALLS).names.isdisjoint(_LOST_BY_UNROLLING):
@@ -112,7 +112,7 @@ def array_scan(
 
 
 def _for_any_shard(step: core.Jaxpr, axis: int) -> Unrolled | None:
-    """The operator on scalars, if each device holds whole elements of the same batch members."""
+    """The unrolled operator, or None unless only batch axes are sharded, alike in all leaves."""
     types: list[Any] = [var.aval for var in step.invars]
     if any(is_symbolic(x.size) for x in types) or isinstance(unrolled := unroll(step, axis), str):
         return None
@@ -128,7 +128,7 @@ def scan_tangent_arrays(
     direction: Direction,
     kept: Sequence[int],
 ) -> list[Array]:
-    """No kernel supports such an operator, so options that insist on kernels are relaxed here."""
+    """Scans a derivative's array operator. No kernel has it, so options that insist are relaxed."""
     lenient = options._replace(backend=options.backend.replace("pallas", "auto"), algorithm="auto")
     why = "it is the derivative of leaves that are arrays or read each other"
     params = {"why": why, "tree_derivative": False, "options": lenient}
@@ -138,7 +138,7 @@ def scan_tangent_arrays(
 
 
 class _ShapelessStep(NamedTuple):
-    """What takes the place of `step` while a scan on a mesh is lowered."""
+    """Replaces the parameter `body` on a mesh, since a jaxpr's shapes don't fit the shards."""
 
     unrolled: Unrolled
     closed_over_count: int
@@ -224,7 +224,7 @@ def _batch(
     shared = {k for k in range(len(leaf_dims)) if not all_vary and batched.isdisjoint(reads(k))}
     # The batch stays on its side of the scanned axis, so a time-major one is not transposed.
     batch_axis = axis + 1 if any(dim is not None and dim > axis for dim in leaf_dims) else 0
-    # An array that is closed over may be the only one that has the batch.
+    # Pass all the operands, since a closed-over array may be the only batched one.
     leaves = batch_at(0, operands, dims, [*range(count), *(count + k for k in shared)])[count:]
     leaves = [jnp.moveaxis(x, 0, batch_axis) for x in leaves]
     batch_axes = [None if k in shared else batch_axis for k in range(len(leaves))]
@@ -272,7 +272,7 @@ def jvp_by_tree(
     params: dict[str, Any],
     why: Refusal,
 ) -> tuple[list[Array], list[Any]]:
-    """Uses the tree only for the tangents, since its values may overflow where the scan's don't."""
+    """Takes tangents from `lax.associative_scan`, but not values, which may overflow there."""
     outs = primitive.bind(*primals, **params)
     note_tree(f"derivative of {primitive.name}", outs[0], why)
     return outs, tangents_of(lambda xs: by_tree(*xs, **params), primals, without_zeros(tangents))
@@ -285,7 +285,7 @@ def _jvp(
     # A custom derivative may read any argument of its call, so only plain calls are inlined.
     outline, count = outline_of(call.step, PLAIN_CALLS), len(call.leaves)
     by_the_tree = functools.partial(jvp_by_tree, array_scan_p, _by_tree, primals, tangents, params)
-    # Slopes taken from results that are rounded to half floats would compound that error.
+    # Derivatives computed from results that are rounded to half floats would compound that error.
     if params["tree_derivative"] or outline.has_half_floats or "custom_vjp_call" in outline.names:
         return by_the_tree(Refusal("an operator on arrays has half floats or a custom derivative"))
     if is_tiny(call):

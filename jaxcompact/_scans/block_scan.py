@@ -1,8 +1,8 @@
-"""Block scan: step two of a compaction (tile counts to offsets), and any scan of scalars.
+"""Block scan: a compaction's second stage (tile counts to offsets), and any scan of scalars.
 
-Its operands are the leaves, and then any inits. Its results are the `kept` leaves, which have one
-shape; the others broadcast to that. Its parameter counts the axis from the end, so that this stays
-the same when a batch axis is put before it.
+The primitive's operands are the leaves, and then any inits. Its results are the `kept` leaves,
+which have one shape; the others broadcast to that. Its `direction` counts the axis from the end, so
+that a new leading batch axis doesn't change it.
 
 A sum, and the recurrence h[i] = a[i] * h[i - 1] + b[i], are each linear in one leaf, with or
 without resets. Their transpose is the same scan in the other direction. `tangents` expresses other
@@ -74,7 +74,7 @@ class SumCounts(Call):
 
 
 def sum_counts(counts: Array) -> Array:
-    """The second step of a compaction."""
+    """The running sums of the tiles' counts, which is the second stage of a compaction."""
     add = Operator((counts.dtype,) * 2, (Step(counts.dtype, lax.add_p, (0, 1)),), results=(2,))
     params = {"operator": add, "direction": Direction(-1), "kept": (0,)}
     return block_scan_p.apply(counts, **params, of_tile_counts=True)[0]
@@ -238,7 +238,7 @@ def _jvp_by_recurrences(
 
         return results_and_tangents(in_wide_floats, primals, without_zeros(tangents))
 
-    results = scan(operator, call.leaves, call.inits)  # Those that go unused are dropped later.
+    results = scan(operator, call.leaves, call.inits)  # DCE drops the unused results.
     leaves, d_leaves = _without_init(call, without_zeros(tangents))
     step = lambda operands: operator.combine(operands[:count], operands[count:])
     inclusive, scans = call.direction._replace(exclusive=False), tangent_scans(options)
@@ -247,7 +247,7 @@ def _jvp_by_recurrences(
 
 
 def tangent_scans(options: Options) -> tuple[KeptScan, KeptScan]:
-    """The scans of arrays and of scalars that `inclusive_tangents` takes."""
+    """The arguments `scan_arrays` and `scan_scalars` for `inclusive_tangents`."""
     lenient = options.for_derivatives()
     of_scalars = lambda operator, xs, *others: block_scan(
         operator, xs, [], *others, options=lenient
@@ -321,7 +321,7 @@ def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Arra
     back = Direction(axis, not reverse)
 
     def of_the_next(x: Array) -> Array:
-        if exclusive or x.shape[axis] == 1:  # An exclusive scan has shifted them already.
+        if exclusive or x.shape[axis] == 1:  # An exclusive scan needs no shift.
             return x
         return shifted_in([x], [full_position(x, 0, axis)], back)[0]
 
@@ -360,12 +360,12 @@ def show_to_checkify(
     Nothing uses the outcome, so it is dropped before the program is compiled.
     """
     operands, results = lax.stop_gradient((vary_alike(*operands), results))
-    if scan := operator.scan_in_jax:  # A scan of length 1 shows checkify the NaNs, and adds none.
+    if scan := operator.scan_in_jax:  # checkify reports the NaNs in this scan of length 1.
         if jnp.issubdtype(results[0].dtype, jnp.inexact):
             scan(results[0][None], axis=0)
     elif operator.names <= CHEAP:
         show_nans_to_checkify(operator, results)
-    elif length_along(results, direction.axis) != 0:  # Results can hide a division by zero.
+    elif length_along(results, direction.axis) != 0:  # The results may not show a division by 0.
         widen, count = half_float_widening(operator), len(results)
         combine = operator.widened(widen).by_steps
         operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))
@@ -374,7 +374,7 @@ def show_to_checkify(
 
 
 def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
-    """Runs an operator that doesn't divide on the results' NaNs, and on 1 elsewhere."""
+    """Applies the operator to the results' NaNs, and to 1 elsewhere, for checkify to report."""
     nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
     operator.by_steps(nans, nans)
 

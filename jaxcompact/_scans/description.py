@@ -25,19 +25,19 @@ from jaxcompact._scans.products import scan_product
 class BlockScan(Call):
     """Returns the scanned `kept` leaves. The axis in `direction` is never negative.
 
-    With an operator on scalars, the kept leaves have one shape, to which the others broadcast. One
-    on arrays has a `step`. Its scan is inclusive, and its leaves share only their length.
+    With an operator on scalars, the kept leaves have one shape, to which the others broadcast. An
+    operator on arrays has a `body`. Its scan is inclusive, and its leaves share only their length.
     """
 
-    operator: Operator  # or else the outline of `step`
+    operator: Operator  # for an operator on arrays, the outline of `body`
     leaves: Sequence[Array]
     inits: Sequence[Array]  # empty, or one array for each leaf, of length 1 along the axis
     direction: Direction
     kept: tuple[int, ...] = (0,)
-    # If the leaves are computed from transposed arrays, their axes in the order of those in memory.
+    # If the leaves are computed from transposed arrays, the leaves' axes in memory order.
     memory_order: tuple[int, ...] | None = None
     step: Any = None  # the jaxpr of an operator on arrays, for leaves of length 1 along the axis
-    closed_over: Sequence[Array] = ()  # the values that `step` closes over: its first arguments
+    closed_over: Sequence[Array] = ()  # the values that `body` closes over: its first arguments
     why_not_scalar: str = ""
 
     @property
@@ -54,7 +54,7 @@ class BlockScan(Call):
     def by_step(
         self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
     ) -> list[Array]:
-        """Applies `step` at each position. `widened` is its outline, in the dtypes to use."""
+        """Applies `body` at each position. `widened` is its outline, in the dtypes to use."""
         axis = self.direction.axis
         run = functools.partial(eval_jaxpr, self.step, [], *self.closed_over)
         if widened is not None:
@@ -69,7 +69,7 @@ class BlockScan(Call):
         return jax.vmap(at_one_position, axis, axis)(*left, *right)
 
     def by_tree(self) -> list[Array]:
-        """It uses only JAX's own primitives, so every transformation of JAX's applies to it."""
+        """The scan by `lax.associative_scan`, which every JAX transformation supports."""
         if not self.is_scalar:
             return self.only_kept(scan_by_tree(self.by_step, self.leaves, [], self.direction))
         scan = lambda wide, xs, inits: scan_by_tree(wide.combine, xs, inits, self.direction)

@@ -27,9 +27,9 @@ from jaxcompact._scans.run_scan import run_scan
 def running_log_sum(
     x: Array, resets: Array | None, direction: Direction, init: Array | None = None
 ) -> Array:
-    """`init` is one position of `x`, and joins every result."""
+    """cumlogsumexp. `init` has length 1 along the axis, and is a term of every result."""
     named, dtype = NamedScan.CUMLOGSUMEXP, x.dtype
-    x = x if init is None else x.astype(at_least_float32(dtype))  # so that it is rounded once
+    x = x if init is None else x.astype(at_least_float32(dtype))  # to round only at the end
     least = (
         [full_position(x, named.identity(x.dtype), direction.axis)] if direction.exclusive else []
     )
@@ -83,7 +83,7 @@ def _weighted_mean(
         NamedScan.CUMMAX, [real], least, direction._replace(exclusive=True), resets
     )
     peak = lax.max(before, real)
-    # At a reset the maximum before is -inf, so the decay is 0.
+    # At a reset `before`, the maximum of the earlier elements, is -inf, so the decay is 0.
     decay, weight = (relative_weight(u, peak).astype(x.dtype) for u in (before, x))
 
     def decayed_sum(terms: Array) -> Array:

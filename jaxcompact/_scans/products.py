@@ -29,10 +29,10 @@ from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_pa
 
 Element = Sequence[Array]  # an array for each leaf
 
-# The elements in a run of plain floats. Their totals have three arrays to a recurrence's two, so
-# with 8 they add under a fifth to its traffic.
+# The elements in a run that is scanned serially in plain floats. A run's total has three arrays to
+# a recurrence's two, so runs of 8 add under a fifth to the memory traffic.
 _PLAIN_RUN = 8
-# The totals are cut into shorter runs, since a step with exponents takes far longer to compile.
+# The runs' totals are scanned in shorter runs, since a combine with exponents is slow to compile.
 # After two such levels 1 element in 128 is left, few enough for a scan that does n log n work.
 _LIFTED_RUN, _LIFTED_LEVELS = 4, 2
 
@@ -72,9 +72,10 @@ def _scan_in_runs(
     direction: Direction,
     run_length: int,
 ) -> list[Array]:
-    """`scan_totals` gets the first element of every run, then the second, and so on.
+    """Scans each run of `run_length` elements serially, from the result before that run.
 
-    It returns the scan's result at the end of each run.
+    `scan_totals` gets the first element of every run, then the second, and so on. It returns the
+    scan's result at the end of each run.
     """
     axis, order = direction.axis, -1 if direction.reverse else 1
     length = length_along(leaves, axis)
@@ -111,7 +112,7 @@ def _pad_the_end(x: Array, count: int, direction: Direction) -> Array:
 
 
 def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -> list[Array]:
-    """Hillis and Steele's scan. It does more work than a tree, but compiles just one step."""
+    """Hillis and Steele's scan. It does more work than a tree, but compiles `combine` just once."""
     axis, reverse, _ = direction
     length = leaves[0].shape[axis]
     positions = lax.broadcasted_iota(index_dtype(), (*[1] * axis, length), axis)

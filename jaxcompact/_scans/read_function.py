@@ -23,7 +23,7 @@ class ArrayOperator(NamedTuple):
 
     combine: Combine
     why_not_scalar: str
-    # A custom derivative may depend on how elements are grouped, so lax's tree is differentiated.
+    # If so, `lax.associative_scan` is differentiated, as a custom rule may depend on the grouping.
     has_own_derivative: bool = False
 
 
@@ -42,7 +42,7 @@ class ScalarOperator(NamedTuple):
         """Whether a scan of the scalar steps can honour the function's custom derivative."""
         if not self.has_own_derivative:
             return True
-        # Slopes taken from results that are rounded to half floats would compound that error.
+        # Derivatives computed from results rounded to half floats would compound that error.
         return not (sharded or self.operator.has_half_floats) and has_scalar_slopes(self.operator)
 
 

@@ -78,7 +78,7 @@ def linear_recurrence(
         raise TypeError(f"{_NAME}: a and b must hold numbers, got booleans. Use b.astype(float).")
     if jnp.issubdtype(dtype, jnp.integer):
         check_nothing_wraps(_NAME, list(zip(("a", "b", "init"), arrays, strict=False)))
-        if isinstance(init, int):  # It takes the dtype of the others, however narrow that is.
+        if isinstance(init, int):  # A Python int takes the dtype of a and b, and must fit.
             check_fill(_NAME, "init", "b", init, np.zeros((), dtype), ())
         if has_wide_integers(arrays) and not under_jit():
             again = lambda: linear_recurrence(a, b, axis, init=init, reverse=reverse, resets=resets)
@@ -137,5 +137,5 @@ def _from_init(a: Array, b: Array, init: Array, resets: Array, direction: Direct
     """The drive, with the decayed init added wherever a segment starts."""
     first = with_rank(first_position([b], direction).flags, b.ndim)
     starts = flags_for(resets, [b], direction.axis) | first
-    # A NaN in any other decay must not reach the init's gradient.
+    # The inner select keeps a NaN decay inside a segment out of the init's gradient.
     return choose(starts, choose(starts, a, np.zeros((), a.dtype)) * init + b, b)

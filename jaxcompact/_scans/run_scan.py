@@ -35,12 +35,12 @@ def run_scan(
     direction: Direction,
     resets: Array | None = None,
 ) -> list[Array]:
-    """Runs any scan. Each init is one position of its leaf. `resets` has their leading axes."""
+    """Runs any scan. Inits have length 1 along the axis. `resets` has the leaves' leading axes."""
     leaves_differ = len({_mesh_axes_used(x) for x in leaves}) > 1
     given = [*leaves] if resets is None else [*leaves, resets]
     if (resets is not None or leaves_differ) and is_on_a_mesh(*given) and not under_jit():
         scan = lambda leaves, inits, resets: run_scan(function, leaves, inits, direction, resets)
-        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard the added arrays.
+        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard new arrays.
     if resets is not None:
         leaves, inits = ([also_sharded_like(x, resets) for x in xs] for xs in (leaves, inits))
     if leaves_differ and not isinstance(function, NamedScan):
@@ -85,7 +85,7 @@ class _ScanSetup(NamedTuple):
 def _scan_segments(
     setup: _ScanSetup, leaves: Sequence[Array], inits: Sequence[Array], resets: Array | None
 ) -> list[Array]:
-    """Starts each segment from the inits."""
+    """Scans, with the inits applied at the start of the axis and again at every reset."""
     flags = None if resets is None else flags_for(resets, leaves, setup.direction.axis)
     if flags is None or not inits:
         return _scan_all_leaves(setup, leaves, inits, flags)

@@ -1,8 +1,8 @@
 """Scans along a sharded axis: scan each shard, scan the shards' totals, and apply the carries.
 
-A shard's own products may leave the range where the whole scan's don't. So for `cumprod` and
-`linear_recurrence` each shard's total is held as in `WideRange`, and each shard is then scanned
-from its carry, as a serial loop would go on.
+A shard's own products may overflow or underflow where the whole scan's don't. So for `cumprod` and
+`linear_recurrence` each shard's total has a separate exponent, as in `WideRange`, and each shard is
+then scanned again, starting from its carry.
 """
 
 import functools
@@ -43,7 +43,7 @@ from jaxcompact._scans.description import BlockScan, scan_by_tree, scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
 from jaxcompact._scans.unsharded import scan_unsharded
 
-_PIECES = 16  # The product of so many mantissas stays in range, even if they are complex.
+_PIECES = 16  # A product of this many mantissas can't overflow, even if they are complex.
 
 
 def scan_across_shards(

@@ -50,7 +50,7 @@ _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 @functools.lru_cache(maxsize=256)
 def _stages(operator: Operator) -> list[tuple[tuple[int, ...], ...]]:
-    """The inexact leaves, in groups that read each other. A stage's groups read earlier stages."""
+    """Groups the float leaves that read each other, in stages that read only earlier stages."""
     inexact = [k for k, dtype in enumerate(operator.dtypes) if jnp.issubdtype(dtype, jnp.inexact)]
     carried = {k: set(operator.leaves_carried([k])).intersection(inexact) for k in inexact}
     group_of = {k: tuple(sorted(j for j in carried[k] if k in carried[j])) for k in inexact}
@@ -94,9 +94,9 @@ def inclusive_tangents(
 ) -> Tangents:
     """The tangents of an inclusive scan without an init. `operator` says which leaf reads which.
 
-    `step` computes the values. `operands` are the leaves, and then any arguments that `step`
-    receives after the left and the right leaves. `tangents` are the operands' tangents. The last
-    two arguments run the recurrences. Only an operator on scalars has `scan_scalars`.
+    `apply` is the operator on arrays. `operands` are the leaves, and then any arguments that
+    `apply` receives after the left and the right leaves. `tangents` are the operands' tangents. The
+    last two arguments run the recurrences. Only an operator on scalars has `scan_scalars`.
     """
     count, is_scalar = len(results), scan_scalars is not None
     leaves, others = operands[:count], operands[count:]
@@ -104,14 +104,14 @@ def inclusive_tangents(
     if length_along(leaves, direction.axis) in (0, 1):
         return d_leaves
     first = first_position(leaves, direction)
-    # Any leaf may depend on the extra arguments of `step`, which `operator` doesn't track.
+    # Any leaf may depend on the extra arguments of `apply`, which `operator` doesn't track.
     is_varied = lambda k: (
         not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
         or (not is_scalar and len(tangents) > len(d_leaves))
     )
 
     def masking_the_first(operands: Sequence[Array]) -> list[Array]:
-        """Stops the derivatives at the first position, whose step is computed and then dropped."""
+        """Stops the derivatives at the first position, where the operator's result is discarded."""
         cut = lambda k, x: (
             x if k in operator.pass_through_leaves else stop_gradient_where(first.flags, [x])[0]
         )
@@ -163,7 +163,7 @@ def _slopes(
     leaves: Sequence[int],
     count: int,
 ) -> dict[int, Array]:
-    """The derivative of each of `leaves` in its own left argument. They don't read each other.
+    """The derivative of each of `leaves`, none of which reads another, in its own left argument.
 
     Each slope has length 1 along the axes that it can't vary along, so no broadcast is stored.
     `count` is the number of all the leaves.
@@ -218,7 +218,7 @@ def _solve_by_slopes(
 
 
 class _Range(NamedTuple):
-    """Neighbouring positions, as one element of the recurrence's scan."""
+    """A range of positions along the axis, as one element in the scan of the tangents."""
 
     before: dict[int, Array]  # the results just before the range, for leaves the Jacobian reads
     elements: list[Array]
@@ -280,7 +280,7 @@ def _solve_coupled(
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
-        first = first_position(leaves, direction)  # In a shard_map it can't be closed over.
+        first = first_position(leaves, direction)  # A shard_map forbids closing over this.
         at = _Range(befores, first.with_stand_ins(leaves), tangents)
         carried = push_forward(at, previous(tangents, direction))
         return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))

@@ -43,7 +43,7 @@ def scan_unsharded(
     leaves = start_from_init(operator.combine, leaves, inits, direction)
     inclusive, why = direction._replace(exclusive=False), operator.why_not_scalar
     length = leaves[0].shape[direction.axis]
-    # An eager call runs the tree one operation at a time, which compiles nothing the second time.
+    # An eager call uses lax.associative_scan op by op, so that a second call compiles nothing.
     suits_a_loop = under_jit() and not is_symbolic(length) and length > 1
     params = {"why": why, "tree_derivative": operator.has_own_derivative}
     scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
@@ -96,14 +96,14 @@ def scan_with_own_derivative(
     inits: Sequence[Array],
     direction: Direction,
 ) -> list[Array]:
-    """For a function with a custom derivative, such as jnp.logaddexp.
+    """Scans with an operator that has a custom derivative, such as jnp.logaddexp.
 
     The operator's steps compute the values. Their derivative may differ, so `combine` supplies it.
     """
     # The results will all vary over the same mesh axes, and come back as the operator's arguments.
     leaves, count = vary_alike(*start_from_init(combine, leaves, inits, direction)), len(leaves)
     inclusive = direction._replace(exclusive=False)
-    # Capture both now: JAX may trace the rule later, when the closure or the options have changed.
+    # Capture the jaxpr and the options now: JAX may trace the JVP rule after either has changed.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
     jaxpr = without_constants(traced)
 

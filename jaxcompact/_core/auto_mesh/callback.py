@@ -39,20 +39,20 @@ Run = Callable[..., list[Array]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SplitCall:
-    """One call. Its types and labels are those of the operands, and then of the results."""
+    """A call for XLA to partition. `types` and `labels` list the operands, then the results."""
 
-    name: str  # a fingerprint of all the rest
+    name: str  # a hash of what the call computes, for the compilation cache
     types: Sequence[ShapedArray]
     labels: Sequence[Labels]
-    # As many as XLA splits the arrays over. JAX doesn't say which, and only their number matters.
+    # Stand-ins for the devices that XLA shards over. JAX doesn't say which; only the count matters.
     devices: tuple[Any, ...]
     # Inside a shard_map over some axes, XLA numbers the devices of each group anew. The callback
     # can then neither tell which shard it has, nor address another device.
     knows_its_devices: bool
-    # `run(shard, operands, result types)` runs on one device. With a whole working axis, the first
-    # is None.
+    # `run(own shard, operands, result types)` is one device's code. The shard is None unless the
+    # axis that the call scans or searches is sharded.
     run: Run
-    can_exchange: Callable[[int], bool]  # whether the working axis may be in so many shards
+    can_exchange: Callable[[int], bool]  # whether `run` allows that many shards of the scanned axis
 
 
 def run_job(job: SplitCall, *operands: Array) -> list[Array]:
@@ -65,11 +65,11 @@ def has_jobs(lowered: jax.stages.Lowered) -> bool:
 
 def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: SplitCall) -> Any:
     count = len(operands)
-    # `explain` listens through a context variable.
+    # `explain` records plans in a context variable, so the callback runs in a copy of this context.
     partition = functools.partial(_partition, job, contextvars.copy_context())
 
     def result_shardings(_: Any, proposed: Sequence[Any], __: Any) -> tuple[Any, ...]:
-        """Only XLA's older partitioner asks for these. Shardy reads the rule."""
+        """The results' shardings, for XLA's older partitioner. Shardy uses `_rule` instead."""
         return _shardings(job, _choose_split(job, proposed), proposed)[count:]
 
     callbacks = partition, result_shardings
@@ -80,7 +80,7 @@ def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: SplitCall) ->
 
 
 def _rule(job: SplitCall) -> list[list[str]]:
-    """Shardy's names for the axes. It passes a sharding on between those that share a name."""
+    """A name for each axis of each array. Shardy propagates shardings between equal names."""
     known = list(dict.fromkeys(label for labels in job.labels for label in labels))
     return [
         [
@@ -111,7 +111,7 @@ def _partition(
 
 
 def _choose_split(job: SplitCall, proposed: Sequence[Any]) -> Split:
-    """Follows the larger arrays, so that those stay where they are."""
+    """Prefers the shardings that XLA proposes for the larger arrays, so that those don't move."""
     size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
     largest_first = sorted(range(len(proposed)), key=size, reverse=True)
     proposals = (_proposals(job, job.labels[k], proposed[k]).items() for k in largest_first)
@@ -119,13 +119,13 @@ def _choose_split(job: SplitCall, proposed: Sequence[Any]) -> Split:
 
 
 def _proposals(job: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
-    """For each label, the shards that one array's sharding suggests, if the job allows those."""
+    """For each label, each device's shard under one array's proposed sharding, if it is allowed."""
     shards = dict(zip(labels, _shard_indices(array, len(job.devices)), strict=True))
     shards.pop(None, None)
     lengths, count = dict(zip(labels, array.shape, strict=True)), lambda k: int(shards[k].max()) + 1
     if WORKING in shards and not (job.knows_its_devices and job.can_exchange(count(WORKING))):
         pieces, piece = count(WORKING), shards.pop(WORKING)
-        # If the result is to be split as well, its devices share the batch out meanwhile.
+        # The scanned axis stays whole. If the result has that axis, split a batch axis instead.
         divisible = [k for k in shards if lengths[k] % (count(k) * pieces) == 0]
         if divisible and WORKING in job.labels[-1]:
             shards[divisible[0]] = shards[divisible[0]] * pieces + piece
@@ -141,7 +141,7 @@ def _shard_indices(array: Any, devices: int) -> np.ndarray:
 
 
 def _shardings(job: SplitCall, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
-    """An array keeps a proposal that fits. Listing its copies in another order would move it."""
+    """Each array's sharding. A proposal that fits is kept, as reordering replicas moves data."""
 
     def sharding(labels: Labels, given: Any) -> Any:
         wanted = np.array([split.indices_of(label) for label in labels])
@@ -159,7 +159,7 @@ def _on_one_device(
     own_index = lambda label: jnp.asarray(split.indices[label], np.int32)[lax.axis_index(DEVICES)]
 
     def with_zero_padding(x: Array, whole: ShapedArray, labels: Labels) -> Array:
-        """XLA pads uneven shards with junk, which a kernel might take for offsets."""
+        """Zeroes the junk that XLA pads uneven shards with, which a kernel might use as offsets."""
         for axis, (label, length) in enumerate(zip(labels, whole.shape, strict=True)):
             if length % split.count(label):
                 positions = lax.broadcasted_iota(np.int32, x.shape, axis)
@@ -175,7 +175,7 @@ def _on_one_device(
 
 @jax.disable_jit(False)
 def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
-    """As a primitive, the code for one device is both traced and lowered under these contexts."""
+    """Traces and lowers one device's code with no mesh. Being a primitive lets it wrap both."""
     given: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     with (
         use_abstract_mesh(NO_MESH),

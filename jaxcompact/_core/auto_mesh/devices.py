@@ -11,7 +11,7 @@ class AutoDevices(NamedTuple):
     """The devices over which XLA, and not JAX, splits a call's arrays."""
 
     number: int
-    are_all: bool  # If not, the call is in a shard_map over the mesh's other axes.
+    are_all: bool  # False inside a shard_map over some of the mesh's axes.
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "AutoDevices":

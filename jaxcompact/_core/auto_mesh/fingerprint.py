@@ -13,12 +13,12 @@ from jaxcompact._core.source import source_digest
 
 
 def fingerprint(*values: Any) -> str:
-    """The values are hashable, as a primitive's parameters are, and are no jaxprs."""
+    """A hash of the package's source and `values`, which must be hashable and hold no jaxpr."""
     return hashlib.sha256(f"{source_digest()}{_in_full(values)!r}".encode()).hexdigest()
 
 
 def _in_full(value: Any) -> Any:
-    """Goes past the short forms in which operators and options print themselves."""
+    """Expands a value into its fields, since the `repr` of operators and options omits some."""
     if isinstance(value, tuple | list):
         return type(value).__name__, list(map(_in_full, value))
     if dataclasses.is_dataclass(value):

@@ -22,12 +22,12 @@ from jaxcompact._core.jax_compat import (
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
-# Any numbers that the compiled program would not otherwise mention.
+# The probe searches its HLO for this row length and these addends, so they are unusual numbers.
 _ROW, _TERMS = 7919, (15_485_863, 32_452_843)
 
 
 def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Refusal | None:
-    """A plugin may lack the means, and a remote compiler can't reach this process.
+    """Why XLA can't run partitioning callbacks here, as with some plugins and remote compilers.
 
     `are_all` is false inside a shard_map over some of the mesh's axes.
     """
@@ -35,7 +35,7 @@ def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Re
         return Refusal("an exported program can't call back for its shards on an auto mesh", ADVICE)
     if under_compile_time_eval():
         return Refusal("an auto mesh has no callbacks under jax.ensure_compile_time_eval", ADVICE)
-    if not are_all and not uses_shardy():  # JAX would abort the process.
+    if not are_all and not uses_shardy():  # GSPMD would abort the process.
         return Refusal("only Shardy can call back inside a shard_map", "Map over every mesh axis.")
     if devices[0].platform == "cpu" and not is_newer_than_tested():
         return None
@@ -56,14 +56,14 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
 
 
 def _is_in_use(device: Any) -> bool:
-    """A first array on an idle GPU would reserve most of its memory."""
+    """Whether the probe may run on `device`. A first array on an idle GPU reserves its memory."""
     return device.platform == "cpu" or holds_arrays(device)
 
 
 def _check_two_jobs(devices: tuple[Any, ...]) -> None:
-    """Runs them on this process's own devices, or only compiles, so it waits for no other process.
+    """Compiles two partitioned calls, and runs them if this process alone uses their devices.
 
-    The jobs differ only in their code, so a mix-up of their callbacks would raise no error.
+    The calls differ only in their code, so a mix-up of their callbacks would raise no error.
     """
     own = tuple(devices[0].client.local_devices())
     in_use = tuple(filter(_is_in_use, own))

@@ -19,7 +19,7 @@ Labels = tuple[Hashable | None, ...]  # one for each axis of an array
 
 
 def along(axis: int, rank: int, label: Hashable | None = None) -> Labels:
-    """Gives `axis` the `label`. The others are a batch, and are labelled by their index."""
+    """Labels for `rank` axes: `label` for `axis`, and each batch axis's own index for the rest."""
     return tuple(label if k == axis % rank else k for k in range(rank))
 
 
@@ -46,7 +46,7 @@ class Split:
                 continue
             beside = {other for labels in arrays if label in labels for other in labels}
             fits = _is_independent(indices, [taken[k] for k in taken if k in beside])
-            # The devices that exchange along the working axis must agree in all other shards.
+            # Devices that communicate along the scanned axis must hold the same batch shards.
             others = taken | {label: indices}
             working = others.pop(WORKING, np.zeros_like(indices))
             if fits and _is_independent(working, list(others.values())):
@@ -60,7 +60,7 @@ class Split:
         return int(self.indices_of(label).max()) + 1
 
     def tiles(self, labels: Labels) -> np.ndarray:
-        """The devices, by their shard along each axis. The last axis has those with copies."""
+        """Device numbers indexed by (shard along each labelled axis, replica)."""
         in_order = np.lexsort([np.arange(self.devices), *map(self.indices_of, reversed(labels))])
         return in_order.reshape(*map(self.count, labels), -1)
 
