@@ -1,6 +1,6 @@
-"""The base of the backends with Pallas kernels, which rest on experimental parts of JAX.
+"""The base of the backends with Pallas kernels, which rest on JAX's experimental APIs.
 
-It checks the kernels on the user's own device, before a process first relies on them. A fixed
+The kernels are checked on the user's own device, before a process first relies on them. A fixed
 program decides, so an error in a user's own call is never mistaken for a fault of the kernels. The
 check can't survive a crash or a hang.
 """
@@ -21,20 +21,12 @@ from jax import Array
 from jaxcompact._compaction.columns import Column
 from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import Counted, Flags, TileCount
-from jaxcompact._core.jax_compat import (
-    NEWEST_TESTED_WITH_PALLAS,
-    dotted,
-    get_default_device,
-    has_untested_pallas,
-    holds_arrays,
-    in_fresh_thread,
-    started_platforms,
-    under_compile_time_eval,
-)
+from jaxcompact._core import jax_compat
+from jaxcompact._core.jax_compat import NEWEST_TESTED_WITH_PALLAS, dotted, has_untested_pallas
 from jaxcompact._core.plans import TILE, Backend, Call, Hazard, Plan, Refusal, Switches
 from jaxcompact._scans.block_scan import SumCounts
 
-# By algorithm: the three separate steps across several tiles, and the kernel that fuses them.
+# The check's mask lengths: several tiles for the three separate kernels, one for the fused kernel.
 _LENGTHS = {"scan_scatter": 3 * TILE + 1, "auto": TILE - 1}
 _INDEX, _PADDING = np.dtype(np.int32), -1
 _OUT_OF_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
@@ -68,10 +60,10 @@ class PallasBackend(Backend, abc.ABC):
             return refusal
         if isinstance(answer := self.plan(call), Refusal):
             return answer
-        return why_kernels_fail(type(self)) or answer  # last, since it imports Pallas
+        return why_kernels_fail(type(self)) or answer  # The check is last: it imports Pallas.
 
     def _check_site(self, devices: Sequence[Any] | None, switches: Switches) -> Refusal | None:
-        if under_compile_time_eval():
+        if jax_compat.under_compile_time_eval():
             return Refusal("kernels can't be traced under jax.ensure_compile_time_eval")
         if devices is None:
             return Refusal("the device that will run an exported program is unknown")
@@ -93,25 +85,25 @@ def advice_on_pallas() -> str:
 
 
 def device_to_check(platform: str) -> Any | None:
-    """None if there is none, or if other processes could come to another verdict than this one."""
-    if platform not in started_platforms() or jax.process_count(platform) > 1:
+    """The device to check the kernels on. None with several processes, which could disagree."""
+    if platform not in jax_compat.started_platforms() or jax.process_count(platform) > 1:
         return None
-    # JAX doesn't tell a lowering rule its devices. The call's arrays are on them, though.
-    devices, default = jax.local_devices(backend=platform), get_default_device()
-    return max(devices, key=lambda device: (holds_arrays(device), device == default))
+    # A lowering rule isn't told its devices, so prefer a device that already holds arrays.
+    devices, default = jax.local_devices(backend=platform), jax_compat.get_default_device()
+    return max(devices, key=lambda device: (jax_compat.holds_arrays(device), device == default))
 
 
 def why_kernels_fail(backend_type: type) -> Refusal | None:
-    """Runs the check, unless it has run. A failure also warns, once."""
+    """Checks a backend's kernels, once per process. Returns why they failed and warns, or None."""
     with _checking:
         return _verdict(backend_type)
 
 
 @functools.cache
 def _verdict(backend_type: Any) -> Refusal | None:
-    device = device_to_check(backend_type.platform)  # The default device is set for each thread.
+    device = device_to_check(backend_type.platform)  # here, as default devices are thread-local
     try:
-        in_fresh_thread(lambda: _check(backend_type(), device))
+        jax_compat.in_fresh_thread(lambda: _check(backend_type(), device))
     except Exception as error:
         if _OUT_OF_MEMORY.search(str(error)):
             raise  # Memory that has run out says nothing of the kernels, so no verdict is kept.
@@ -127,7 +119,7 @@ def _verdict(backend_type: Any) -> Refusal | None:
 @jax.disable_jit(False)
 @jax.check_tracer_leaks(False)  # Pallas keeps tracers of its own alive.
 def _check(backend: Backend, device: Any | None) -> None:
-    """Without a device it only builds the program, which comes out the same in every process."""
+    """Compares the kernels' `findall` with NumPy's. Without a device, only traces or lowers it."""
     program = functools.partial(_find_indices, backend)
     masks = {name: np.random.default_rng(0).random(n) < 0.5 for name, n in _LENGTHS.items()}
     if device is None:
@@ -135,7 +127,8 @@ def _check(backend: Backend, device: Any | None) -> None:
         if has_untested_pallas():
             traced.lower(lowering_platforms=(backend.platform,))
         return
-    with jax.transfer_guard("allow"), jax.default_device(device):  # Mosaic GPU lowers for that.
+    # Mosaic GPU lowers for the default device, wherever the arrays are.
+    with jax.transfer_guard("allow"), jax.default_device(device):
         on_device = jax.device_put(masks, device)
         found = jax.device_get(_compile(program, on_device)(on_device))
     for algorithm, mask in masks.items():

@@ -20,7 +20,7 @@ class Segments(NamedTuple):
 
     leaves: Sequence[Array]  # (batch, rows, columns)
     inits: Sequence[Array]  # (batch, 1 or segments, columns)
-    offsets: Array  # (batch, segments + 1); they are valid
+    offsets: Array  # (batch, segments + 1); already ascending and in bounds
 
     @property
     def per_matrix(self) -> int:
@@ -41,7 +41,7 @@ def check_dtypes_suit_a_loop(call: SegmentReduce) -> Refusal | None:
 
 
 def types_of_segments(call: SegmentReduce) -> Segments:
-    """For planning, when the call holds types in place of arrays."""
+    """The shapes and dtypes of a call's `Segments`, for planning, when it has no arrays yet."""
     with jax.enable_x64(True):
         convert = functools.partial(_as_segments, call)
         return jax.eval_shape(convert, call.leaves, call.inits, call.offsets)

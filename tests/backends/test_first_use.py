@@ -140,7 +140,7 @@ def test_it_avoids_a_device_on_which_the_process_has_nothing(monkeypatch, used, 
     stats = [{"bytes_in_use": 256 * (k in used)} for k in range(3)]
     devices = [types.SimpleNamespace(id=k, memory_stats=stats[k].copy) for k in range(3)]
     monkeypatch.setattr(jax, "local_devices", lambda backend: devices)
-    monkeypatch.setattr(pallas, "get_default_device", lambda: devices[0])
+    monkeypatch.setattr(jax_compat, "get_default_device", lambda: devices[0])
     assert pallas.device_to_check("cpu").id == chosen
 
 

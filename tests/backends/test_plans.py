@@ -79,9 +79,9 @@ def test_the_tile_is_a_value_that_is_passed_in():
     "length, size, form",
     [
         (100, 50, "one fusion"),
-        (9000, 99, "loop, one hit per step"),
-        (9000, 900, "loop, 8 hits per step"),
-        (9000, 9000, "loop, a byte's hits per step"),
+        (9000, 99, "loop, one hit per iteration"),
+        (9000, 900, "loop, 8 hits per iteration"),
+        (9000, 9000, "loop, a byte's hits per iteration"),
     ],
 )
 @pytest.mark.usefixtures("native_loops")

@@ -33,7 +33,7 @@ def _plan_scatter(call: Scatter) -> Plan[Scatter] | Refusal:
     if refusal := why_loops_are_slow():
         return refusal
     passes = compaction.choose_passes(rows, row_words, call.size)
-    form = f"loop, {passes[0].description} per step"
+    form = f"loop, {passes[0].description} per iteration"
     return searching_once(Plan(functools.partial(compaction.in_loops, passes), form), call)
 
 
@@ -47,10 +47,10 @@ def _plan_group(call: Group) -> Plan[Group] | Refusal:
 
 _PLANNERS: Planners = {
     TileCount: lambda call: Plan(compaction.tile_count, "fusions"),
-    SumCounts: SumCounts.portable_plan,  # So few counts don't justify the compile time of a loop.
+    SumCounts: SumCounts.portable_plan,  # Tile counts are too few to be worth compiling a loop.
     Scatter: _plan_scatter,
     OnlyTotal: OnlyTotal.portable_plan,
-    Expand: Expand.portable_plan,  # XLA runs that as fusions on every core, which no loop matches.
+    Expand: Expand.portable_plan,  # Portable expand is fusions on every core, which beat a loop.
     BlockScan: functools.partial(in_memory_order, plan_scan),
     Group: _plan_group,
     SegmentReduce: plan_segment_reduce,

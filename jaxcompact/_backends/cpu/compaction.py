@@ -20,8 +20,8 @@ from jaxcompact._compaction.scatter import Scatter, nth_highest_bit
 from jaxcompact._compaction.tile_count import WORD, TileCount, count_tiles, pack, reduce_groups
 from jaxcompact._core.types import is_true
 
-# (row, limit on hits, next word, hits so far, out) -> (next word, hits so far, out)
-WriteRow = Callable[[Array, Array, Array, Array, Array], tuple[Array, Array, Array]]
+Progress = tuple[Array, Array, Array]  # a row's next word, the hits before that word, the result
+WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # takes words, row, limit on hits
 
 _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 # Row b lists the set bits of the byte b, lowest first.
@@ -29,7 +29,7 @@ _SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
 _GROUP = 8  # The number of hits that one iteration stores on a sparse row.
 _DENSE = 9  # From this many hits per word on, the pass by bytes beats the pass by groups of hits.
 _FEW_WORDS = 64  # Up to this many words, even the pass of one hit per iteration costs microseconds.
-_SHORT_ROW = 4  # Up to this many words, a fusion is about as fast as a loop, or faster.
+_SHORT_ROW = 4  # For rows of up to this many words, a fusion is at least as fast as a loop.
 
 
 def tile_count(call: TileCount) -> list[Array]:
@@ -39,7 +39,7 @@ def tile_count(call: TileCount) -> list[Array]:
     vectorises it even where it would not vectorise a sum of 32, such as after a concatenation.
     """
     flags = call.flags.as_bytes()
-    if call.merged_axes > 1:  # Fused, each flag's index would be divided, in scalar code.
+    if call.merged_axes > 1:  # Fusing the reshape would cost a scalar division per flag.
         flags = lax.optimization_barrier(flags)
     flags = is_true(flags)
     in_bytes = reduce_groups(functools.partial(pack, dtype=jnp.uint8), flags, 8)
@@ -48,10 +48,10 @@ def tile_count(call: TileCount) -> list[Array]:
 
 
 class Pass(NamedTuple):
-    """One loop over the rows."""
+    """One loop over the rows of a mask, which stores the indices of their hits."""
 
     description: str  # what one iteration stores, for `explain`
-    for_words: Callable[[Array], WriteRow]
+    write_row: WriteRow
     least_hits_per_word: int  # The pass skips sparser rows, on which the next pass is faster.
 
 
@@ -97,113 +97,87 @@ def in_loops(passes: Sequence[Pass], call: Scatter) -> list[Array]:
 def find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size: int) -> Array:
     words, totals = words.reshape(fill.size, -1), totals.reshape(-1)
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
-    # Unsigned counters spare each access a sign extension and half of its clamp.
+    # Each row's next word, and its hits before that. Unsigned indices are cheaper (`counter_for`).
     cursors = jnp.zeros((fill.size, 2), f"uint{8 * totals.dtype.itemsize}")
+
+    def visit_row(each: Pass, row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        cursors, out = state
+        (position, found), total = read(cursors, row), read(totals, row).astype(row.dtype)
+        is_dense_enough = total >= each.least_hits_per_word * words.shape[1]
+        limit = jnp.where(is_dense_enough, jnp.minimum(total, size), 0)
+        *cursor, out = each.write_row(words, row, limit, (position, found, out))
+        return write(cursors, jnp.stack(cursor), row, jnp.zeros_like(row)), out
+
     for each in passes:
-        least_total = each.least_hits_per_word * words.shape[1]
-        cursors, out = _over_rows(each.for_words(words), totals, least_total, cursors, out)
+        visit = functools.partial(visit_row, each)
+        cursors, out = for_each_row(fill.size, cursors.dtype, visit, (cursors, out))
     return out.reshape(*fill.shape, size)
 
 
-def _over_rows(
-    write_row: WriteRow, totals: Array, least_total: int, cursors: Array, out: Array
-) -> tuple[Array, Array]:
-    """Runs one pass. `cursors` holds each row's next word, and the number of hits before it."""
-    rows, size = out.shape
-
-    def step(row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        cursors, out = state
-        (position, found), total = read(cursors, row), read(totals, row).astype(row.dtype)
-        limit = jnp.where(total >= least_total, jnp.minimum(total, size), 0)
-        *cursor, out = write_row(row, limit, position, found, out)
-        return write(cursors, jnp.stack(cursor), row, jnp.zeros_like(row)), out
-
-    return for_each_row(rows, cursors.dtype, step, (cursors, out))
-
-
-def _by_byte(words: Array) -> WriteRow:
+def _by_byte(words: Array, row: Array, limit: Array, start: Progress) -> Progress:
     """Stores eight candidates for each byte and keeps those that are set: no branch on the data.
 
-    The loop stops a word short of the limit, so later hits overwrite every spare candidate.
+    The loop stops 32 hits short of the limit, so later hits overwrite every spare candidate.
     """
+    dtype = start[2].dtype
+    table = jnp.asarray(_SET_BITS, dtype)
 
-    def write_row(
-        row: Array, limit: Array, position: Array, found: Array, out: Array
-    ) -> tuple[Array, Array, Array]:
-        dtype = out.dtype
-        table = jnp.asarray(_SET_BITS, dtype)
+    def write_word(state: Progress) -> Progress:
+        position, found, out = state
+        word, first = read(words, row, position), (WORD * position).astype(dtype)
 
-        def write_word(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            position, found, out = state
-            word, first = read(words, row, position), (WORD * position).astype(dtype)
+        def write_byte(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            found, out = state
+            byte = (word >> (8 * k.astype(word.dtype))) & 255
+            out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
+            return found + lax.population_count(byte).astype(found.dtype), out
 
-            def write_byte(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                found, out = state
-                byte = (word >> (8 * k.astype(word.dtype))) & 255
-                out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
-                return found + lax.population_count(byte).astype(found.dtype), out
+        unroll = dtype.itemsize == 4  # Four stores of int64s make a body too large to be native.
+        found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
+        return position + 1, found, out
 
-            unroll = dtype.itemsize == 4  # Four 64-bit stores would make the step too large.
-            found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
-            return position + 1, found, out
-
-        def has_room(state: tuple[Array, Array, Array]) -> Array:
-            _, found, _ = state
-            return found + WORD <= limit
-
-        return lax.while_loop(has_room, write_word, (position, found, out))
-
-    return write_row
+    return lax.while_loop(lambda state: state[1] + WORD <= limit, write_word, start)
 
 
-def _by_hits(words: Array, group: int) -> WriteRow:
+def _by_hits(words: Array, row: Array, limit: Array, start: Progress, group: int) -> Progress:
     """Stores `group` hits of a pair of words per iteration. Later hits overwrite spare slots."""
+    ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
 
-    def write_row(
-        row: Array, limit: Array, position: Array, found: Array, out: Array
-    ) -> tuple[Array, Array, Array]:
-        ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
+    def pair_at(position: Array) -> Array:
+        # A read past the row's end repeats its last word, but the loop reaches `limit` first.
+        low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
+        return low | (high << WORD)
 
-        def pair_at(position: Array) -> Array:
-            # A read past the row's end repeats its last word, but the loop reaches `limit` first.
-            low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
-            return low | (high << WORD)
+    def write_group(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        bits, position, found, out = state
+        left = ones(bits)
 
-        def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            bits, position, found, out = state
-            left = ones(bits)
+        def write_hit(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            bits, out = state
+            # Subtracting 1 clears the lowest set bit, and sets the bits below it.
+            hit = (WORD * position + ones(~bits & (bits - 1))).astype(out.dtype)
+            return bits & (bits - 1), write(out, hit, row, found + k.astype(found.dtype))
 
-            def write_hit(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-                bits, out = state
-                # Subtracting 1 clears the lowest set bit, and sets the bits below it.
-                hit = (WORD * position + ones(~bits & (bits - 1))).astype(out.dtype)
-                return bits & (bits - 1), write(out, hit, row, found + k.astype(found.dtype))
+        bits, out = lax.fori_loop(0, group, write_hit, (bits, out), unroll=True)
+        position = jnp.where(left <= group, position + 2, position)
+        bits = jnp.where(left <= group, pair_at(position), bits)
+        return bits, position, found + jnp.minimum(left, group), out
 
-            bits, out = lax.fori_loop(0, group, write_hit, (bits, out), unroll=True)
-            position = jnp.where(left <= group, position + 2, position)
-            bits = jnp.where(left <= group, pair_at(position), bits)
-            return bits, position, found + jnp.minimum(left, group), out
-
-        def has_room(state: tuple[Array, ...]) -> Array:
-            _, _, found, _ = state
-            return found + group <= limit
-
-        start: tuple[Array, ...] = pair_at(position), position, found, out
-        bits, position, found, out = lax.while_loop(has_room, step, start)
-        # The next pass starts this pair of words again, so its hits so far don't count.
-        return position, found - ones(pair_at(position) ^ bits), out
-
-    return write_row
+    has_room = lambda state: state[2] + group <= limit
+    first: tuple[Array, ...] = pair_at(start[0]), *start
+    bits, position, found, out = lax.while_loop(has_room, write_group, first)
+    # The next pass restarts the current pair of words, so `found` excludes that pair's hits.
+    return position, found - ones(pair_at(position) ^ bits), out
 
 
 def find_each_slot(words: Array, fill: Array, size: int) -> Array:
-    """Every output slot searches its own row. That repeats work, but in vector registers."""
+    """Each slot searches its row's words for its hit. That repeats work, but in SIMD registers."""
     *batch, length = words.shape
     shape = (*batch, size)
     slot = lax.broadcasted_iota(jnp.uint32, shape, len(batch))
     word_at = lambda k: jnp.broadcast_to(words[..., k : k + 1], shape)
 
-    # Each slot moves on to the next word for as long as the words so far end before it.
+    # A slot moves on to the next word while the words so far have too few hits to reach the slot.
     word, first_bit = word_at(0), jnp.zeros_like(slot)
     end = lax.population_count(word)
     for k in range(1, length):

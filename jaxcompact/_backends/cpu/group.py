@@ -32,7 +32,7 @@ def counting_sort(call: Group) -> list[Array]:
         first, by_row = row * call.keys.shape[-1], (*row.shape[:-1], call.num_groups + 1)
 
         def place_keys(record: RecordMove) -> Array:
-            """Flat indices may overflow the result's dtype, but their differences are right."""
+            """A flat index may wrap in the result's dtype. Subtracting `first` undoes that."""
             flat = _place_keys(buckets, starts, record, jnp.zeros(buckets.shape, call.dtype))
             return flat.reshape(call.keys.shape) - first.astype(call.dtype)
 
@@ -46,7 +46,7 @@ def counting_sort(call: Group) -> list[Array]:
 
 
 def move_by_keys(keys: Array, num_groups: int, values: Array) -> Array:
-    """The values, which have the keys' shape, in the keys' order. Call it with x64 on."""
+    """Sorts `values` stably by `keys`, which have the same shape. Needs x64 to be on."""
     _, buckets, _, starts = _count_and_sum(keys, num_groups)
     flat = values.ravel()
     move = lambda out, source, place: _put(out, place, read(flat, source))
@@ -57,7 +57,7 @@ def _count_and_sum(keys: Array, num_groups: int) -> tuple[Array, Array, Array, A
     """Each row's number, each key's bucket, and each bucket's count and first slot."""
     *batch, length = keys.shape
     rows, row_buckets = math.prod(batch), num_groups + 1
-    # Unsigned counters spare each access a sign extension and half of its clamp.
+    # An unsigned index needs no sign extension, and only half of dynamic_slice's clamp.
     counter = np.dtype(np.uint32 if rows * max(length, row_buckets) < 2**32 else np.uint64)
     row = lax.iota(counter, rows).reshape(*batch, 1)
     buckets = row * row_buckets + buckets_of(keys, num_groups, counter)
@@ -75,27 +75,27 @@ def _increment(counters: Array, index: Array) -> Array:
 
 
 def _count(buckets: Array, length: int, counter: np.dtype) -> Array:
-    step = lambda source, counts: _increment(counts, read(buckets, source).astype(counter))
-    return count_up(buckets.size, counter, step, jnp.zeros(length, counter))
+    count_key = lambda source, counts: _increment(counts, read(buckets, source).astype(counter))
+    return count_up(buckets.size, counter, count_key, jnp.zeros(length, counter))
 
 
 def _sums_before(counts: Array) -> Array:
-    def step(bucket: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def add_count(bucket: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         total, sums = state
         return total + read(counts, bucket), _put(sums, bucket, total)
 
     start = jnp.zeros((), counts.dtype), jnp.zeros_like(counts)
-    return count_up(counts.size, counts.dtype, step, start)[1]
+    return count_up(counts.size, counts.dtype, add_count, start)[1]
 
 
 def _place_keys(buckets: Array, starts: Array, record: RecordMove, out: Array) -> Array:
     """Assigns each key the next free slot of its bucket, and records that in `out` by `record`."""
 
-    def step(source: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def place_key(source: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         cursors, out = state
         bucket = read(buckets, source).astype(source.dtype)
         cursors = _increment(cursors, bucket)
         # Reading the cursor before its update would make XLA copy `cursors` in every iteration.
         return cursors, record(out, source, read(cursors, bucket) - 1)
 
-    return count_up(buckets.size, starts.dtype, step, (starts, out))[1]
+    return count_up(buckets.size, starts.dtype, place_key, (starts, out))[1]

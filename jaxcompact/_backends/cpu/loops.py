@@ -16,13 +16,19 @@ XLA aborts the process if such a call ends up with an unused parameter.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
 State = TypeVar("State")
+
+
+def counter_for(*lengths: int) -> Any:
+    """A loop counter's dtype. An unsigned index needs no sign extension, and only half a clamp."""
+    return np.uint32 if max(lengths) < 2**31 else np.uint64
 
 
 def read(x: Array, *index: Array) -> Array:
@@ -45,13 +51,13 @@ def count_up(
     start: int = 0,
 ) -> State:
     """Like lax.fori_loop, but the counter may be unsigned even when the bounds are static."""
-    step = lambda loop: (loop[0] + 1, body(*loop))
+    advance = lambda loop: (loop[0] + 1, body(*loop))
     first = jnp.full((), start, counter)
-    return lax.while_loop(lambda loop: loop[0] < stop, step, (first, state))[1]
+    return lax.while_loop(lambda loop: loop[0] < stop, advance, (first, state))[1]
 
 
 def for_each_row(
     rows: int, counter: DTypeLike, body: Callable[[Array, State], State], state: State
 ) -> State:
-    """Hides the row count, or XLA would inline a one-row loop and make each scalar op a kernel."""
+    """Hides `rows` from XLA, which would inline a one-row loop and run each op as a kernel."""
     return count_up(lax.optimization_barrier(jnp.asarray(rows, counter)), counter, body, state)

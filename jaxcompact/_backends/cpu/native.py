@@ -30,9 +30,9 @@ _WHILE_THUNK = re.compile(rb"\n\x05while\x12.\n.(while[\w.]*)", re.S)
 # Matches the flags that set the size limit for native loops, or that can turn that XLA pass off.
 _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
 
-_LENGTH = 1 << 20  # XLA's rules are stricter for large arrays.
+_LENGTH = 1 << 20  # The probe's arrays are large, as XLA's rules on native loops are stricter then.
 _INDEX = np.dtype(np.int32)
-# Colab has this JAX, and the vector kernels serve most calls there, so it gets no warning.
+# This refusal doesn't warn: Colab ships JAX 0.11.1, and the vector kernels serve most calls there.
 _STORES_COPY = Refusal(
     "JAX 0.11.1 copies an array at each store of a native loop", "Take any other JAX."
 )
@@ -80,7 +80,7 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(True):
             flat = [jax.ShapeDtypeStruct(*each) for each in types]
             lowered = jax.jit(lambda *flat: fn(*jax.tree.unflatten(tree, flat))).lower(*flat)
-            # XLA decides before LLVM runs, and skipping LLVM's optimisations halves the time.
+            # XLA picks the native loops before LLVM runs, and level 0 halves the compile time.
             return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
     return in_fresh_thread(work)
@@ -112,7 +112,7 @@ def _probe() -> Refusal | None:
 
 
 def _sample_loops(words: Array, numbers: Array) -> list[Array]:
-    """Runs the backend's largest loop bodies. A toy loop would stay native under a tighter rule."""
+    """The probe: the backend's largest loop bodies. A toy loop would miss a tighter size limit."""
     passes = compaction.every_pass()
     results = [compaction.find(passes, words, numbers[0], numbers[1], _LENGTH)]
     return results + counting_sort(Group(numbers, 64, _INDEX, ("indices",)))

@@ -9,11 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.cpu.native import (
-    compiles_natively,
-    why_loops_are_slow,
-    why_rules_may_differ,
-)
+from jaxcompact._backends.cpu import native
 from jaxcompact._backends.cpu.scan_call import CpuScan
 from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
 from jaxcompact._backends.cpu.wide_scans import LONGEST_CHUNK, Chunks, OneFusion
@@ -32,8 +28,8 @@ _TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first f
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
-_LONGEST_TRANSCENDENTAL_LOOP = 512  # Beyond this length, chunks are faster.
-_WIDE_STEP = 256  # From this many elements per iteration on, interpreting a loop costs little.
+_LONGEST_TRANSCENDENTAL_LOOP = 512  # On a longer axis, chunks beat a loop of exp, log and the like.
+_WIDE_ITERATION = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
 _FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
 
@@ -44,9 +40,9 @@ def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
     scan = CpuScan.of(call)
     if refusal := _check_a_tree_is_no_better(scan):
         return refusal
-    forms = list(map(_choose_form, _independent_parts(scan.with_half_floats_widened())))
+    forms = list(map(_choose_form, _independent_scans(scan.with_half_floats_widened())))
     in_chunks = [form for form in forms if isinstance(form, Chunks)]
-    if in_chunks and scan.operator.is_product:  # A chunk's product could leave the range.
+    if in_chunks and scan.operator.is_product:  # A chunk's product could over- or underflow.
         return in_chunks[0].miss or NextIsBest("a tree keeps the products in range")
 
     def run(call: BlockScan) -> list[Array]:
@@ -74,34 +70,33 @@ def _is_large(scan: CpuScan) -> bool:
     return math.prod(scan.shape) > _FEW_ELEMENTS
 
 
-def _independent_parts(scan: CpuScan) -> list[CpuScan]:
+def _independent_scans(scan: CpuScan) -> list[CpuScan]:
     """Results that share no carried leaf get loops of their own, which XLA may run at once."""
     if not _is_large(scan):
         return [scan]
-    parts = independent_groups(scan.kept, scan.operator.leaves_carried)
-    return [dataclasses.replace(scan, kept=tuple(part)) for part in parts]
+    groups = independent_groups(scan.kept, scan.operator.leaves_carried)
+    return [dataclasses.replace(scan, kept=tuple(group)) for group in groups]
 
 
 def _run(scan: CpuScan, forms: Sequence[ScanForm]) -> list[Array]:
     results: dict[int, Array] = {}
-    for part, form in zip(_independent_parts(scan), forms, strict=True):
-        results.update(zip(part.kept, form.run(part), strict=True))
+    for each, form in zip(_independent_scans(scan), forms, strict=True):
+        results.update(zip(each.kept, form.run(each), strict=True))
     return [results[k] for k in scan.kept]
 
 
 def _scan_within_chunks(scan: CpuScan) -> list[Array]:
-    """Runs a scan for `Chunks`. Cutting it again for vectors isn't worth the compile time."""
-    return _run(
-        scan, [_choose_form(part, needs_vectors=False) for part in _independent_parts(scan)]
-    )
+    """An inner scan of `Chunks`. Chunking it again just for SIMD isn't worth the compile time."""
+    forms = [_choose_form(each, needs_vectors=False) for each in _independent_scans(scan)]
+    return _run(scan, forms)
 
 
 def _suits_one_fusion(scan: CpuScan) -> bool:
     is_cheap = scan.operator.names <= CHEAP and all(d.kind != "c" for d in scan.operator.dtypes)
     is_last = scan.direction.axis == len(scan.shape) - 1
-    # Before JAX 0.12.2, no barrier keeps XLA from repeating the work around the fusion too.
+    # Before JAX 0.12.2, XLA ignores OneFusion's barriers and also repeats its producer's work.
     longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
-    if scan.is_scalar and scan.length <= 2:  # Then no work is repeated.
+    if scan.is_scalar and scan.length <= 2:  # With two positions, the fusion repeats no work.
         return True
     return scan.is_scalar and len(scan.carried) == 1 and scan.length <= longest and _is_large(scan)
 
@@ -111,46 +106,44 @@ def _choose_form(scan: CpuScan, needs_vectors: bool = True) -> ScanForm:
         return OneFusion()
     if scan.could_stall and (why := why_it_may_stall(scan.operator)):
         return Chunks(_scan_within_chunks, Refusal(f"a float32 loop could stall, and {why}"))
-    wide_loop = Loop(_WIDE_STEP * len(scan.carried))
-    most_elements = wide_loop.elements_per_step(scan)
+    wide_loop = Loop(_WIDE_ITERATION * len(scan.carried))
+    most_elements = wide_loop.elements_per_iteration(scan)
     contiguous = math.prod(scan.shape[k] for k in scan.batch_axes if k > scan.direction.axis)
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
     if scan.operator.names & TRANSCENDENTAL:
-        if (
-            most_elements < _VECTOR_SLICES
-            and needs_vectors
-            and scan.length > _LONGEST_TRANSCENDENTAL_LOOP
-        ):
-            return Chunks(_scan_within_chunks)  # A loop would wait for each result in turn.
+        is_long = scan.length > _LONGEST_TRANSCENDENTAL_LOOP
+        if most_elements < _VECTOR_SLICES and needs_vectors and is_long:
+            return Chunks(_scan_within_chunks)  # A narrow loop would be latency-bound.
         # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
         wanted_adjacent = most_elements if scan.length <= _SHORT_AXIS else _VECTOR_SLICES
         adjacent = scan.shape[-1] if contiguous > 1 else 1
         if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and scan.has_columns():
             form = _choose_form(scan.as_columns())
             return Transposed(form) if isinstance(form, Loop) else form
-    if best.elements_per_step(scan) >= wide_loop.width:
+    if best.elements_per_iteration(scan) >= wide_loop.width:
         return best
-    if not why_loops_are_slow() and (native := _first_native_loop(scan, best)):
-        return native
-    if most_elements >= _WIDE_STEP or scan.length <= LONGEST_CHUNK:
+    if not native.why_loops_are_slow() and (loop := _first_native_loop(scan, best)):
+        return loop
+    if most_elements >= _WIDE_ITERATION or scan.length <= LONGEST_CHUNK:
         return wide_loop
-    return Chunks(
-        _scan_within_chunks, why_loops_are_slow() or Refusal("XLA would interpret a loop")
-    )
+    miss = native.why_loops_are_slow() or Refusal("XLA would interpret a loop")
+    return Chunks(_scan_within_chunks, miss)
 
 
 def _first_native_loop(scan: CpuScan, best: Loop) -> Loop | None:
-    """The first variant of `best` that is native. Asking XLA is slow, so tested loops skip it."""
+    """The first variant of `best` that is native. Asking XLA takes a compilation.
+
+    XLA is therefore not asked about the simple loops that the tests show to be native.
+    """
     is_plain = scan.is_scalar and len(scan.carried) == 1 and scan.operator.names <= CHEAP
-    is_small = len(scan.leaves) == 1 and best.elements_per_step(scan) <= _OVERLAPPING_SLICES
-    is_tested = (
-        is_plain and (WIDE_LOOPS or is_small) and not needs_compensation(scan.operator, scan.length)
-    )
-    if is_tested and not why_rules_may_differ():
+    is_small = len(scan.leaves) == 1 and best.elements_per_iteration(scan) <= _OVERLAPPING_SLICES
+    is_tested = is_plain and (WIDE_LOOPS or is_small)
+    is_tested &= not needs_compensation(scan.operator, scan.length)
+    if is_tested and not native.why_rules_may_differ():
         return best
     loops = [best]
     if WIDE_LOOPS and len(scan.carried) > 1:
         loops.append(best._replace(stacks_carries=True))
-    if not WIDE_LOOPS and best.elements_per_step(scan) < _WIDE_STEP:
+    if not WIDE_LOOPS and best.elements_per_iteration(scan) < _WIDE_ITERATION:
         loops += [Loop(n) for n in _NARROW_TILES if Loop(n).tile(scan) != best.tile(scan)]
-    return next((loop for loop in loops if compiles_natively(loop.run, scan)), None)
+    return next((loop for loop in loops if native.compiles_natively(loop.run, scan)), None)

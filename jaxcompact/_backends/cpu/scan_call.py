@@ -18,13 +18,13 @@ from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.precision import half_float_widening, why_not_widened
 from jaxcompact._scans.description import BlockScan
 
-# A float32 sum of this many terms is still right to about a part in 10^5.
+# A float32 sum of this many terms still has a relative error of about 1e-5.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuScan(BlockScan):
-    """Its operator may be in wider floats than the call's."""
+    """A `BlockScan` with its batch axes. Its floats may be wider than those of the user's call."""
 
     # The axes whose slices are independent, so that a loop may process them separately.
     batch_axes: tuple[int, ...] = ()
@@ -69,14 +69,14 @@ class CpuScan(BlockScan):
         return combine(left, right)
 
     def with_half_floats_widened(self) -> "CpuScan":
-        """Inside a loop, XLA would convert the whole of a half-float array at every step."""
+        """Widens up front: in a loop, XLA would convert a whole half-float array per iteration."""
         widen = half_float_widening(self.operator)
         leaves, inits = ([_cast(x, widen(x.dtype)) for x in xs] for xs in (self.leaves, self.inits))
         operator = self.operator.widened(widen)
         return dataclasses.replace(self, operator=operator, leaves=leaves, inits=inits)
 
     def without_inits(self) -> "CpuScan":
-        """An inclusive scan that has the same results."""
+        """An equivalent inclusive scan, with the inits folded into the leaves."""
         leaves = start_from_init(self.combine, self.leaves, self.inits, self.direction)
         inclusive = self.direction._replace(exclusive=False)
         return dataclasses.replace(self, leaves=leaves, inits=[], direction=inclusive)
@@ -115,5 +115,5 @@ jax.tree_util.register_dataclass(CpuScan, _ARRAYS, _OTHERS)
 
 
 def _cast(x: Any, dtype: np.dtype) -> Any:
-    """While a scan is planned, `x` is only an array's type."""
+    """`astype` for an array, or for the ShapedArray that stands for one during planning."""
     return x.update(dtype=dtype) if isinstance(x, ShapedArray) else x.astype(dtype)

@@ -11,15 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.cpu.loops import count_up, for_each_row, read
-from jaxcompact._backends.cpu.native import (
-    compiles_natively,
-    why_loops_are_slow,
-    why_rules_may_differ,
-)
+from jaxcompact._backends.cpu import native
+from jaxcompact._backends.cpu.loops import count_up, counter_for, for_each_row, read
 from jaxcompact._backends.segments import (
     Segments,
     check_dtypes_suit_a_loop,
@@ -32,33 +27,28 @@ from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import ceil_div
 from jaxcompact._grouping.segments import SegmentReduce
+from jaxcompact._operators import precision
 from jaxcompact._operators.operator import Operator
-from jaxcompact._operators.precision import (
-    add_with_error,
-    corrected,
-    in_double_precision,
-    needs_compensation,
-)
 
 _NARROW_TILES = 16, 8, 4  # the numbers of columns to try where XLA compiles only small loop bodies
 # Of segments with random ends, 19 in 20 are no longer than this many times their mean length.
 _COVERING_FACTOR = 3
-_LONGEST_FUSED = 12
-_LONGEST_FUSED_MEAN = 8  # With longer segments the fusion costs more than it spares the loop.
+_LONGEST_FUSED = 12  # the most rows of a segment that the fusion reduces
+_LONGEST_FUSED_MEAN = 8  # Above this mean segment length, the loop alone is faster.
 
 
 def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
-    if refusal := check_dtypes_suit_a_loop(call) or why_loops_are_slow():
+    if refusal := check_dtypes_suit_a_loop(call) or native.why_loops_are_slow():
         return refusal
     types = types_of_segments(call)
     columns = types.leaves[0].shape[2]
     fused = _choose_fused_length(call.length, types.per_matrix)
     tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
-    is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not why_rules_may_differ()
-    is_tested &= not needs_compensation(call.operator, call.length)
+    is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not native.why_rules_may_differ()
+    is_tested &= not precision.needs_compensation(call.operator, call.length)
     for tile in tiles:
         reduction = Reduction(widened_operator(call), fused, tile)
-        if is_tested or compiles_natively(reduction.run, types):
+        if is_tested or native.compiles_natively(reduction.run, types):
             form = f"one fusion for up to {fused} rows, and a loop" if fused else "loop"
             return Plan(functools.partial(run_on_segments, reduction.run), form)
     return NextIsBest("XLA would interpret the loop")
@@ -84,7 +74,7 @@ class Reduction(NamedTuple):
         return self._reduce_long_segments(segments, results)
 
     def _reduce_short_segments(self, matrix: Segments) -> list[Array]:
-        """For one matrix of the batch. The results of longer segments are incomplete."""
+        """Reduces the first `fused_length` rows of each segment, in one matrix of the batch."""
         starts, stops = matrix.offsets[:-1], matrix.offsets[1:]
         results = [jnp.broadcast_to(x, (len(starts), x.shape[1])) for x in matrix.inits]
         # With unsigned indices, XLA's gathers take two thirds of the time.
@@ -101,36 +91,32 @@ class Reduction(NamedTuple):
 
     def _reduce_long_segments(self, segments: Segments, outs: list[Array]) -> list[Array]:
         batch, length, columns = segments.leaves[0].shape
-        wide = in_double_precision(self.operator, is_long=True)
-        is_compensated = needs_compensation(self.operator, length)
-        # Unsigned counters spare each access a sign extension and half of its clamp.
-        counter = (
-            np.uint32 if max(batch, length, columns, segments.per_matrix) < 2**31 else np.uint64
-        )
+        wide = precision.in_double_precision(self.operator, is_long=True)
+        is_compensated = precision.needs_compensation(self.operator, length)
+        counter = counter_for(batch, length, columns, segments.per_matrix)
 
         def read_tile(arrays: Sequence[Array], *corner: Any) -> list[Array]:
-            """XLA clamps a tile that passes the end, so two tiles may store the same results."""
+            """One row of a tile. dynamic_slice clamps, so the last two tiles may overlap."""
             tiles = (lax.dynamic_slice(x, corner, (1, 1, self.tile)) for x in arrays)
             return [x.astype(dtype) for x, dtype in zip(tiles, wide.dtypes, strict=True)]
 
         def visit_segment(matrix: Array, column: Any, number: Array, outs: list[Array]) -> Any:
-            start, stop = (
-                read(segments.offsets, matrix, number + k).astype(counter) for k in (0, 1)
-            )
+            offset = lambda k: read(segments.offsets, matrix, number + k).astype(counter)
+            start, stop = offset(0), offset(1)
 
             def add_row(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
                 row, totals = state
                 element = read_tile(segments.leaves, matrix, row, column)
                 if is_compensated:
-                    return row + 1, list(add_with_error(totals[0], totals[1], element[0]))
+                    return row + 1, list(precision.add_with_error(totals[0], totals[1], element[0]))
                 return row + 1, wide.by_steps(totals, element)
 
             def reduce_and_store(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
-                # XLA clamps the segment's number where all segments share their init.
+                # If all segments share one init, dynamic_slice clamps `number` to 0.
                 totals = read_tile(segments.inits, matrix, number, column)
                 totals += [jnp.zeros_like(totals[0])] if is_compensated else []
                 end, totals = lax.while_loop(lambda at: at[0] < stop, add_row, (state[0], totals))
-                totals = [corrected(*totals)] if is_compensated else totals
+                totals = [precision.corrected(*totals)] if is_compensated else totals
                 return end, [
                     lax.dynamic_update_slice(out, total.astype(out.dtype), (matrix, number, column))
                     for out, total in zip(state[1], totals, strict=True)

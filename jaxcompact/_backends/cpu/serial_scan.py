@@ -12,20 +12,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.cpu.loops import count_up
+from jaxcompact._backends.cpu.loops import count_up, counter_for
 from jaxcompact._backends.cpu.scan_call import CpuScan
 from jaxcompact._core import jax_compat
 from jaxcompact._core.broadcasts import choose, zeroed
 from jaxcompact._core.types import ceil_div
-from jaxcompact._operators.precision import (
-    add_with_error,
-    corrected,
-    in_double_precision,
-    needs_compensation,
-)
+from jaxcompact._operators import precision
 
 Leaves = dict[int, Array]  # keyed by the leaf's index
 
@@ -43,7 +37,7 @@ class Loop(NamedTuple):
             room //= lengths[axis]
         return lengths
 
-    def elements_per_step(self, scan: CpuScan) -> int:
+    def elements_per_iteration(self, scan: CpuScan) -> int:
         lengths = {**self.tile(scan), scan.direction.axis: 1}
         return math.prod(lengths.get(axis, whole) for axis, whole in enumerate(scan.shape))
 
@@ -77,32 +71,31 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
     length, tile = scan.length, loop.tile(scan)
     wide = scan
     if scan.is_scalar or scan.could_stall:  # Matrix products are up to 2x slower in float64.
-        wide = dataclasses.replace(
-            scan, operator=in_double_precision(scan.operator, scan.could_stall)
-        )
-    is_compensated = scan.kept == (0,) and needs_compensation(scan.operator, length)
+        operator = precision.in_double_precision(scan.operator, scan.could_stall)
+        wide = dataclasses.replace(scan, operator=operator)
+    is_compensated = scan.kept == (0,) and precision.needs_compensation(scan.operator, length)
     carry = _COMPENSATED_SUM if is_compensated else _carry_for(wide, loop.stacks_carries)
-    # Unsigned counters spare each access a sign extension and half of its clamp.
-    counter = np.uint32 if max(scan.shape) < 2**31 else np.uint64
+    counter = counter_for(*scan.shape)
     position = lambda number: length - 1 - number if reverse else number
 
     def start_indices(x: Array, starts: dict[int, Any]) -> list[Any]:
         return [counter(0) if n == 1 else starts.get(k, counter(0)) for k, n in enumerate(x.shape)]
 
     def read(x: Array, starts: dict[int, Any]) -> Array:
-        """XLA clamps a tile that passes the end, so the last two may store the same results."""
+        """One position of a tile. dynamic_slice clamps, so the last two tiles may overlap."""
         sizes = [1 if k == axis else min(n, tile.get(k, n)) for k, n in enumerate(x.shape)]
         return lax.dynamic_slice(x, start_indices(x, starts), sizes)
 
     def widened(arrays: Sequence[Array]) -> list[Array]:
         return [x.astype(dtype) for x, dtype in zip(arrays, wide.operator.dtypes, strict=True)]
 
-    def step(starts: dict[int, Any], number: Array, state: tuple[Any, list[Array]]) -> Any:
+    def advance(starts: dict[int, Any], number: Array, state: tuple[Any, list[Array]]) -> Any:
         carried, outs = state
         source = {**starts, axis: position(number - 1 if exclusive else number)}
         carried = carry.extend(carried, widened([read(x, source) for x in scan.leaves]))
         if jax_compat.NATIVE_STORES_COPY:
-            # XLA counts the barrier's bytes, and so interprets a loop that fills a large array.
+            # On JAX 0.11.1 a native store copies its array. The barrier's bytes count towards
+            # XLA's size limit, so a loop that fills a large array is interpreted instead.
             outs = lax.optimization_barrier(outs)
         results, target = carry.results(carried), {**starts, axis: position(number)}
         return carried, [
@@ -113,7 +106,7 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
     def scan_tiles(axes: list[int], starts: dict[int, Any], outs: list[Array]) -> list[Array]:
         if not axes:
             carried = carry.start({k: read(firsts[k], starts) for k in scan.carried})
-            along_the_axis = functools.partial(step, starts)
+            along_the_axis = functools.partial(advance, starts)
             return count_up(length, counter, along_the_axis, (carried, outs), start=1)[1]
         outer, *inner = axes
         one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
@@ -146,9 +139,8 @@ def _carry_for(scan: CpuScan, stacked: bool) -> _Carry:
         alike.setdefault((scan.leaves[k].shape, scan.operator.dtypes[k]), []).append(k)
 
     def stack(carried: Leaves) -> list[Array]:
-        return lax.optimization_barrier(
-            [jnp.stack([carried[k] for k in ks]) for ks in alike.values()]
-        )
+        stacks = [jnp.stack([carried[k] for k in ks]) for ks in alike.values()]
+        return lax.optimization_barrier(stacks)
 
     def unstack(stacks: list[Array]) -> Leaves:
         pairs = zip(alike.values(), stacks, strict=True)
@@ -159,7 +151,7 @@ def _carry_for(scan: CpuScan, stacked: bool) -> _Carry:
 
 def _add_with_error(carried: tuple[Array, Array], element: list[Array]) -> tuple[Array, Array]:
     x, *resets = element
-    total, error = add_with_error(*carried, x)
+    total, error = precision.add_with_error(*carried, x)
     if resets:
         total, error = choose(resets[0], x, total), zeroed(resets[0], [error])[0]
     return total, error
@@ -168,5 +160,5 @@ def _add_with_error(carried: tuple[Array, Array], element: list[Array]) -> tuple
 _COMPENSATED_SUM = _Carry(
     lambda firsts: (firsts[0], jnp.zeros_like(firsts[0])),
     _add_with_error,
-    lambda carried: {0: corrected(*carried)},
+    lambda carried: {0: precision.corrected(*carried)},
 )

@@ -1,7 +1,7 @@
 """Sorts integers in place of the keys, since XLA compares those far faster than floats.
 
-XLA is also far faster on one array than on two, so a key of 32 bits shares a word with its index.
-Long rows of such words take a radix sort, whose passes are the loops of `group`.
+XLA is also far faster on one array than on two, so a 32-bit key and its index share a uint64.
+Long rows of such pairs take a radix sort, whose passes are the loops of `group`.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jaxcompact._sorting.single_keys import by_single_keys
 _LEAST_MAPPED_ROW = 4
 # From this length on, a radix sort keeps up with jnp even where comparisons are predictable.
 _LEAST_RADIX_ROW = 1 << 15
-_DIGIT_BITS = 11  # Three passes then cover 32 bits, and the counts fit the L1 cache.
+_DIGIT_BITS = 11  # With this radix, three passes cover 32 bits, and the counts fit the L1 cache.
 _HALF = np.uint64(32)
 
 
@@ -32,9 +32,9 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
         return Refusal("an index must fit 32 bits")
     by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
     has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in call.keys)
-    shares_words = any(x.dtype.itemsize <= 4 for x in call.keys)
+    packs_with_index = any(x.dtype.itemsize <= 4 for x in call.keys)
     is_ordered_by_index = bool(others or call.payloads) or call.wants_indices
-    if not (has_floats or (is_ordered_by_index and (by_digits or shares_words))):
+    if not (has_floats or (is_ordered_by_index and (by_digits or packs_with_index))):
         return NextIsBest("XLA's sort of these integers is as fast")
     if call.length < _LEAST_MAPPED_ROW:
         return NextIsBest("XLA's sort of a few keys is as fast")
@@ -53,7 +53,7 @@ def _sort_rows(
 ) -> tuple[Any, Any]:
     bits = ordered_bits(keys, flushes_subnormals)
     if index_dtype is None:
-        # Only the indices tell apart the zeros, or the NaNs, that the integers have made equal.
+        # `ordered_bits` merges -0.0 with 0.0, and all NaNs. Keys that it alters must be gathered.
         is_exact = (view(_as_floats(bits, keys.dtype), bits.dtype) == view(keys, bits.dtype)).all()
         directly = lambda: _as_floats(lax.sort(bits), keys.dtype)
         by_order = lambda: take_along(keys, _order(by_digits, bits).astype(np.uint32), 1)
@@ -71,12 +71,11 @@ def _as_floats(bits: Array, dtype: np.dtype) -> Array:
 
 def _order(by_digits: bool, bits: Array) -> Array:
     order = lax.broadcasted_iota(np.uint32, bits.shape, 1)
-    sort_words = _by_digits if by_digits else functools.partial(lax.sort, is_stable=False)
+    sort_pairs = _by_digits if by_digits else functools.partial(lax.sort, is_stable=False)
 
     def refined(order: Array, half: Array) -> Array:
-        return sort_words(half.astype(np.uint64) << _HALF | order.astype(np.uint64)).astype(
-            np.uint32
-        )
+        pairs = half.astype(np.uint64) << _HALF | order.astype(np.uint64)
+        return sort_pairs(pairs).astype(np.uint32)
 
     def find() -> Array:
         if bits.dtype == np.uint32:
@@ -89,14 +88,14 @@ def _order(by_digits: bool, bits: Array) -> Array:
     return lax.cond(_ascend(bits), lambda: order, find)
 
 
-def _by_digits(words: Array) -> Array:
-    """A stable sort by the upper halves. It skips a digit that is in order already."""
+def _by_digits(pairs: Array) -> Array:
+    """A stable radix sort of uint64s by their upper 32 bits, which skips digits already sorted."""
     values = 1 << _DIGIT_BITS
     for shift in range(32, 64, _DIGIT_BITS):
-        digits = (words >> np.uint64(shift)).astype(np.uint16) & np.uint16(values - 1)
+        digits = (pairs >> np.uint64(shift)).astype(np.uint16) & np.uint16(values - 1)
         move = functools.partial(move_by_keys, digits, values)
-        words = lax.cond(_ascend(digits), lambda words: words, move, words)
-    return words
+        pairs = lax.cond(_ascend(digits), lambda pairs: pairs, move, pairs)
+    return pairs
 
 
 def _ascend(x: Array) -> Array:

@@ -14,10 +14,10 @@ from jaxcompact._core.plans import Refusal
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import shifted_in
 
-# Up to this length, so little work is repeated that fusing with the surrounding operations pays.
+# On an axis up to this long, OneFusion repeats so little work that it may fuse with its neighbours.
 _FUSED_LENGTH = 3
 
-# Longer chunks were no faster: an iteration's elements then lie in more cache lines.
+# The most positions in a chunk. Longer ones were no faster: an iteration touches more cache lines.
 LONGEST_CHUNK = 64
 
 
@@ -71,7 +71,7 @@ class Chunks(NamedTuple):
         varying = tuple(k for k in read if not is_constant(k))
 
         def cut(x: Array) -> Array:
-            """Copies of the last position fill the last chunk, and their results are dropped."""
+            """Splits the axis into (count, chunk), padded with copies of the last position."""
             copies = jnp.repeat(lax.index_in_dim(x, 0 if reverse else -1, axis), spare, axis)
             padded = jnp.concatenate([copies, x] if reverse else [x, copies], axis)
             return padded.reshape(*x.shape[:axis], count, chunk, *x.shape[axis + 1 :])

@@ -6,7 +6,7 @@ change in Pallas can't break `import jaxcompact`. The kernels are built in layer
 """
 
 import dataclasses
-import functools
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,22 +14,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.gpu import support
-from jaxcompact._backends.gpu.compaction_plans import (
-    CompactionPlan,
-    Counting,
-    folds_the_count,
-    plan_count,
-    plan_move,
-)
-from jaxcompact._backends.gpu.grouping_plans import GroupPlan, check_keys, plan_group
-from jaxcompact._backends.gpu.scan_plans import (
-    ScanPlan,
-    as_arrays,
-    as_block_scan,
-    block_scan_types,
-    plan_scan,
-)
+from jaxcompact._backends.gpu import compaction_plans, scan_plans, support
+from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting, folds_the_count
+from jaxcompact._backends.gpu.grouping_plans import check_keys, plan_group
 from jaxcompact._backends.gpu.tuning import ALIGNMENT, GpuTuning
 from jaxcompact._backends.pallas import PallasBackend
 from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
@@ -45,15 +32,22 @@ from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import NOTHING_TO_SCAN, BlockScan, not_scalar
 from jaxcompact._sorting.primitive import Sort
 
-# A folded step builds no kernel. Its portable code has no readers, so XLA drops it as dead code.
+# The form of a tile count or a sum of counts whose work a later kernel does itself. Its plan is the
+# portable code, whose results nothing reads, so XLA drops it.
 _FOLDED = "folded into the scatter or expand"
+
+
+def _kernel(path: str, *first: Any) -> Callable[..., list[Array]]:
+    """Like `functools.partial` of the function at "module:name", which is imported when called."""
+    return lambda *rest: pkgutil.resolve_name(f"{__name__}.{path}")(*first, *rest)
 
 
 def _plan_tile_count(call: TileCount, tuning: GpuTuning) -> Plan[TileCount]:
     if folds_the_count(call, ceil_div(call.flags.x.shape[-1], call.tile), tuning):
         return Plan(call.portable_plan().run, _FOLDED)
-    plan = plan_count(call, tuning)
-    return Plan(functools.partial(_tile_count, plan), plan.counting.value, plan.misses)
+    plan = CompactionPlan(tuning, call.tile, why_mask_first=support.predicate_obstacle(call.flags))
+    count = _kernel("compaction.tile_count:tile_count", plan)
+    return Plan(lambda call: count(call.flags, call.dtype), plan.counting.value, plan.misses)
 
 
 def _plan_sum_counts(call: SumCounts, tuning: GpuTuning) -> Plan[SumCounts] | Refusal:
@@ -68,7 +62,7 @@ def _plan_sum_counts(call: SumCounts, tuning: GpuTuning) -> Plan[SumCounts] | Re
 def _plan_cumsum(
     call: Call, shape: tuple[int, ...], dtype: Any, tuning: GpuTuning
 ) -> Plan[Any] | Refusal:
-    """For counts within `call`, along their last axis. The plan runs on the counts themselves."""
+    """Plans the cumsum of the counts that `call` makes. Its `run` takes counts, not a call."""
     counts: Any = jax.ShapeDtypeStruct(shape, dtype)
     cumsum, along = named_operator(NamedScan.CUMSUM, counts.dtype), Direction(len(shape) - 1)
     of_counts = BlockScan(cumsum, [counts], [], along, algorithm=call.algorithm)
@@ -85,28 +79,29 @@ def _plan_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
         return refusal
     if call.shape[axis] == 1 and not call.inits:
         return NOTHING_TO_SCAN
-    plan = plan_scan(call, tuning)
-    return Plan(functools.partial(_block_scan, plan), plan.description)
+    plan = scan_plans.plan_scan(call, tuning)
+    return Plan(_kernel("scan:block_scan", plan), plan.description)
 
 
 def _plan_array_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
     unrolled = unroll(call.step, call.direction.axis)
     if isinstance(unrolled, str):
         return not_scalar(f"{call.why_not_scalar}, and it can't be unrolled, as {unrolled}")
-    if isinstance(scan := _plan_scan(block_scan_types(unrolled, call), tuning), Refusal):
+    if isinstance(scan := _plan_scan(scan_plans.block_scan_types(unrolled, call), tuning), Refusal):
         return scan
-    run = lambda call: as_arrays(unrolled, call, scan.run(as_block_scan(unrolled, call)))
-    return Plan(run, scan.form)
+    scalars = lambda call: scan.run(scan_plans.as_block_scan(unrolled, call))
+    return Plan(lambda call: scan_plans.as_arrays(unrolled, call, scalars(call)), scan.form)
 
 
 def _plan_move(call: Scatter | Expand, tuning: GpuTuning) -> Plan[Any]:
-    plan, move = plan_move(call, tuning), _scatter if isinstance(call, Scatter) else _expand
-    return Plan(functools.partial(move, plan), plan.counting.value, plan.misses)
+    plan = compaction_plans.plan_move(call, tuning)
+    path = "compaction.scatter:scatter" if isinstance(call, Scatter) else "compaction.expand:expand"
+    return Plan(_kernel(path, plan), plan.counting.value, plan.misses)
 
 
 def _plan_total(call: OnlyTotal, tuning: GpuTuning) -> Plan[OnlyTotal]:
-    plan, is_counted = call.portable_plan(), plan_move(call, tuning).counting is Counting.SEPARATE
-    return plan if is_counted else Plan(plan.run, f"{plan.form}, counted by XLA")
+    plan, counting = call.portable_plan(), compaction_plans.plan_move(call, tuning).counting
+    return plan if counting is Counting.SEPARATE else Plan(plan.run, f"{plan.form}, counted by XLA")
 
 
 def _plan_group(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
@@ -116,7 +111,8 @@ def _plan_group(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
         return plan
     if isinstance(scan := _plan_cumsum(call, plan.counts_shape, np.int32, tuning), Refusal):
         return scan
-    return Plan(functools.partial(_group, plan, lambda x: scan.run(x)[0]), "counting sort")
+    run = _kernel("counting_sort:counting_sort", plan, lambda counts: scan.run(counts)[0])
+    return Plan(run, "counting sort")
 
 
 def _plan_partition(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
@@ -124,10 +120,12 @@ def _plan_partition(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
     plan, shape = CompactionPlan(tuning, call.tile), (*batch, ceil_div(length, call.tile))
     if isinstance(scan := _plan_cumsum(call, shape, call.dtype, tuning), Refusal):
         return scan
+    count = _kernel("compaction.tile_count:tile_count", plan)
+    place = _kernel("compaction.partition:partition", plan)
 
     def run(call: Group) -> list[Array]:
-        words, counts = _tile_count(plan, TileCount(Flags(call.keys), call.dtype))
-        return _partition(plan, Counted(words, scan.run(counts)[0]), call)
+        words, counts = count(Flags(call.keys), call.dtype)
+        return place(Counted(words, scan.run(counts)[0]), call)
 
     return Plan(run, "tile count, block scan and a partition")
 
@@ -157,39 +155,3 @@ class GpuBackend(PallasBackend):
 
     def check_devices(self, devices: Sequence[Any], insisted: bool) -> Refusal | None:
         return support.check_devices(devices, insisted)
-
-
-def _tile_count(plan: CompactionPlan, call: TileCount) -> list[Array]:
-    from jaxcompact._backends.gpu.compaction.tile_count import tile_count
-
-    return tile_count(plan, call.flags, call.dtype)
-
-
-def _block_scan(plan: ScanPlan, call: BlockScan) -> list[Array]:
-    from jaxcompact._backends.gpu.scan import block_scan
-
-    return block_scan(plan, call)
-
-
-def _scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:
-    from jaxcompact._backends.gpu.compaction.scatter import scatter
-
-    return scatter(plan, call)
-
-
-def _expand(plan: CompactionPlan, call: Expand) -> list[Array]:
-    from jaxcompact._backends.gpu.compaction.expand import expand
-
-    return expand(plan, call)
-
-
-def _group(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list[Array]:
-    from jaxcompact._backends.gpu.counting_sort import counting_sort
-
-    return counting_sort(plan, scan, call)
-
-
-def _partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array]:
-    from jaxcompact._backends.gpu.compaction.partition import partition
-
-    return partition(plan, counted, call)

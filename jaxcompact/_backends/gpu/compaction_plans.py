@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxcompact._backends.gpu.support import predicate_obstacle
 from jaxcompact._backends.gpu.tuning import GpuTuning
 from jaxcompact._compaction.columns import ColumnCall
-from jaxcompact._compaction.tile_count import Flags, TileCount
+from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._core.plans import Call, Refusal
 
 
@@ -35,10 +35,6 @@ class CompactionPlan(NamedTuple):
 
     def flags_to_read(self, flags: Flags) -> Flags:
         return Flags(flags.as_bytes()) if self.why_mask_first else flags
-
-
-def plan_count(call: TileCount, tuning: GpuTuning) -> CompactionPlan:
-    return CompactionPlan(tuning, call.tile, why_mask_first=predicate_obstacle(call.flags))
 
 
 def folds_the_count(call: Call, tiles: int, tuning: GpuTuning) -> bool:

@@ -18,19 +18,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.launch import launch
-from jaxcompact._backends.gpu.block.steps import Block
+from jaxcompact._backends.gpu.block.warp import add
 from jaxcompact._backends.gpu.grouping_plans import GroupPlan
+from jaxcompact._backends.gpu.thread import intrinsics
 from jaxcompact._backends.gpu.thread.integers import divide, to_int64
-from jaxcompact._backends.gpu.thread.intrinsics import (
-    as_scalar,
-    ballot,
-    barrier,
-    popcount,
-    rolled_loop,
-    select,
-    shuffle,
-)
+from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, popcount, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP
@@ -40,7 +34,7 @@ from jaxcompact._grouping.group_by import Group, last_key, offsets_from
 # Receives a key's position in the tile, its bucket, and its rank in that bucket within its warp.
 OnKey = Callable[[Array, Array, Array], None]
 
-_PLACE_BITS = 16  # A shared word holds a bucket in its high bits, and a rank or position below.
+_PLACE_BITS = 16  # A packed int32 has a bucket in its high bits, and a rank or position in these.
 
 
 class Tile:
@@ -49,17 +43,12 @@ class Tile:
     def __init__(
         self, plan: GroupPlan, block: Block, keys: Pointer, warp_counts: Pointer, ranked: Pointer
     ) -> None:
-        """`ranked` holds each key's bucket, until an `OnKey` replaces that."""
+        """`ranked` is shared memory for each key's bucket, which an `OnKey` may overwrite."""
         self.plan, self.block, self._warp_counts, self._ranked = plan, block, warp_counts, ranked
         self.row, self.number = divide(block.index, plan.tiles)
         self.first = self.number * plan.tile
         self.length = jnp.minimum(plan.length - self.first, plan.tile)
         self._keys = self.in_row(keys) + self.first
-
-    @staticmethod
-    def shared(plan: GroupPlan) -> dict[str, Any]:
-        warp_counts = plan.threads // WARP * plan.buckets
-        return {"warp_counts": (warp_counts, jnp.int32), "ranked": (plan.tile, jnp.int32)}
 
     def in_row(self, buffer: Pointer) -> Pointer:
         """Points at this tile's row, in a buffer with an entry for each key."""
@@ -83,23 +72,18 @@ class Tile:
             bucket = block.lane + k * WARP
             self._warp_counts.store(self.warp_cell(block.warp, bucket), count, bucket < buckets)
         barrier()
-        return [
-            [
-                self._warp_counts.load(self.warp_cell(warp, bucket), bucket < buckets)
-                for warp in range(block.warps)
-            ]
-            for bucket in self.own_buckets()
-        ]
+        load = lambda warp, k: self._warp_counts.load(self.warp_cell(warp, k), k < buckets)
+        return [[load(warp, k) for warp in range(block.warps)] for k in self.own_buckets()]
 
     def _count_in_warp(self, on_key: OnKey | None) -> list[Array]:
         plan, lane = self.plan, self.block.lane
         first = self.block.positions(plan.items)[0]
         self._stage_buckets(first)
 
-        def step(number: Array, carried: list[Array]) -> list[Array]:
+        def count_keys(number: Array, carried: list[Array]) -> list[Array]:
             counts = list(map(spread, carried))
-            start = first + number * (plan.items_per_step * WARP)
-            positions = [start + k * WARP for k in range(plan.items_per_step)]
+            start = first + number * (plan.items_at_once * WARP)
+            positions = [start + k * WARP for k in range(plan.items_at_once)]
             buckets = list(map(self._ranked.load, positions))
             for position, bucket in zip(positions, buckets, strict=True):
                 votes = _Votes(bucket, position < self.length, plan.num_groups.bit_length())
@@ -109,12 +93,13 @@ class Tile:
             return list(map(as_scalar, counts))
 
         zeros = [as_scalar(lane * 0)] * ceil_div(plan.buckets, WARP)
-        return list(map(spread, rolled_loop(plan.items // plan.items_per_step, step, zeros)))
+        counts = intrinsics.rolled_loop(plan.items // plan.items_at_once, count_keys, zeros)
+        return list(map(spread, counts))
 
     def _stage_buckets(self, first: Array) -> None:
         """Each thread loads all of its keys at once, and keeps their buckets in shared memory.
 
-        In the loop that counts them, ptxas would put each load after the use of the one before.
+        Inside the counting loop, ptxas would serialise the loads, each after the previous use.
         """
         offsets, left = range(0, self.plan.items * WARP, WARP), self.length - first
         own_keys, own_buckets = self._keys + first, self._ranked + first
@@ -161,7 +146,7 @@ class _Votes:
 
 def _count_of(bucket: Array, counts: Sequence[Array]) -> Array:
     """Fetches a bucket's count from the lane that holds it."""
-    count, *others = (shuffle("idx", each, bucket & (WARP - 1)) for each in counts)
+    count, *others = (intrinsics.shuffle("idx", each, bucket & (WARP - 1)) for each in counts)
     for register, other in enumerate(others, 1):
         count = select(bucket >> log2(WARP) == register, other, count)
     return count
@@ -174,7 +159,7 @@ def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) 
     ends = scan(_count(plan, keys))
     group_ends = ends.reshape(*keys.shape[:-1], plan.buckets, plan.tiles)[..., :-1, -1]
     like_keys = jax.ShapeDtypeStruct(keys.shape, call.dtype)
-    types: dict[str, jax.ShapeDtypeStruct]
+    types: dict[str, Any]
     types = {name: like_keys for name in call.wanted if name in ("indices", "positions")}
     placed = _scatter(plan, keys, ends, types) if types else {}
     offsets = offsets_from(group_ends).astype(call.dtype)
@@ -188,41 +173,26 @@ def _count(plan: GroupPlan, keys: Array) -> Array:
             total = sum(by_warp[1:], by_warp[0])
             tile.in_counts(counts).store(bucket * plan.tiles, total, bucket < plan.buckets)
 
-    return launch(
-        body,
-        keys,
-        jax.ShapeDtypeStruct(plan.counts_shape, jnp.int32),
-        name="group_count",
-        blocks=plan.rows * plan.tiles,
-        threads=plan.threads,
-        shared=Tile.shared(plan),
-    )
+    counts = jax.ShapeDtypeStruct(plan.counts_shape, jnp.int32)
+    return _launch(plan, "group_count", body, keys, counts)
 
 
-def _scatter(
-    plan: GroupPlan, keys: Array, ends: Array, types: dict[str, jax.ShapeDtypeStruct]
-) -> dict[str, Array]:
-    def body(
-        block: Block, inputs: Sequence[Pointer], outputs: dict[str, Pointer], **shared: Pointer
-    ) -> None:
+def _scatter(plan: GroupPlan, keys: Array, ends: Array, types: dict[str, Any]) -> dict[str, Array]:
+    def body(block: Block, inputs: Any, outputs: dict[str, Pointer], **shared: Pointer) -> None:
         keys, ends = inputs
         tile = Tile(plan, block, keys, shared["warp_counts"], shared["ranked"])
         _TileSorter(tile, outputs, **shared).run(ends)
 
-    shared = {
-        "totals": (plan.threads // WARP, jnp.int32),
-        "shifts": (plan.buckets, jnp.int32),
-        "in_order": (plan.tile, jnp.int32),
-    }
-    return launch(
-        body,
-        [keys, ends],
-        types,
-        name="group_scatter",
-        blocks=plan.rows * plan.tiles,
-        threads=plan.threads,
-        shared=Tile.shared(plan) | shared,
-    )
+    lengths = {"totals": plan.threads // WARP, "shifts": plan.buckets, "in_order": plan.tile}
+    return _launch(plan, "group_scatter", body, [keys, ends], types, **lengths)
+
+
+def _launch(plan: GroupPlan, name: str, *body_and_buffers: Any, **lengths: int) -> Any:
+    """Launches a block per tile, with `Tile`'s shared int32 arrays and others of `lengths`."""
+    lengths = {"warp_counts": plan.threads // WARP * plan.buckets, "ranked": plan.tile, **lengths}
+    shared = {key: (length, jnp.int32) for key, length in lengths.items()}
+    blocks = plan.rows * plan.tiles
+    return launch(*body_and_buffers, name=name, blocks=blocks, threads=plan.threads, shared=shared)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,22 +220,20 @@ class _TileSorter:
     def _place_buckets(self, histogram: Sequence[Sequence[Array]], ends: Pointer) -> None:
         tile, plan = self.tile, self.tile.plan
         warp_ends = [list(itertools.accumulate(by_warp)) for by_warp in histogram]
-        add = lambda left, right: [left[0] + right[0]]
         slot_ends, _ = tile.block.scan(add, [[each[-1]] for each in warp_ends], [self.totals])
-        for bucket, by_warp, (slot_end,) in zip(
-            tile.own_buckets(), warp_ends, slot_ends, strict=True
-        ):
+        buckets = tile.own_buckets()
+        for bucket, by_warp, (slot_end,) in zip(buckets, warp_ends, slot_ends, strict=True):
             is_real, start = bucket < plan.buckets, slot_end - by_warp[-1]
             self.shifts.store(bucket, ends.load(bucket * plan.tiles, is_real) - slot_end, is_real)
             for warp, first in enumerate([start, *(start + end for end in by_warp[:-1])]):
                 self.warp_counts.store(tile.warp_cell(warp, bucket), first, is_real)
 
     def _for_each_key(self, visit: Callable[[Array, Array], None]) -> None:
-        def step(places: list[Array]) -> None:
+        def visit_all(places: list[Array]) -> None:
             for place in places:
                 visit(place, place < self.tile.length)
 
-        self.tile.block.sweep(0, self.tile.length, self.tile.plan.items_per_step, step)
+        self.tile.block.sweep(0, self.tile.length, self.tile.plan.items_at_once, visit_all)
 
     def _place_key(self, position: Array, is_real: Array) -> None:
         tile = self.tile
@@ -292,5 +260,5 @@ def _pack(bucket: Array, place: Array) -> Array:
     return (bucket << _PLACE_BITS) | place
 
 
-def _unpack(word: Array) -> tuple[Array, Array]:
-    return word >> _PLACE_BITS, word & ((1 << _PLACE_BITS) - 1)
+def _unpack(packed: Array) -> tuple[Array, Array]:
+    return packed >> _PLACE_BITS, packed & ((1 << _PLACE_BITS) - 1)

@@ -22,7 +22,7 @@ class GroupPlan:
     num_groups: int
     threads: int
     items: int
-    items_per_step: int
+    items_at_once: int
 
     @property
     def buckets(self) -> int:
@@ -61,6 +61,6 @@ def plan_group(call: Group, tuning: GpuTuning) -> GroupPlan | Refusal:
     if refusal := check_keys(call, tuning):
         return refusal
     threads = tuning.group_threads
-    step = next(keys for most, keys in tuning.group_keys_per_step if call.num_groups <= most)
-    items = min(tuning.group_keys_per_thread, round_up(ceil_div(length, threads), step))
-    return GroupPlan(math.prod(batch), length, call.num_groups, threads, items, step)
+    at_once = next(keys for most, keys in tuning.group_keys_at_once if call.num_groups <= most)
+    items = min(tuning.group_keys_per_thread, round_up(ceil_div(length, threads), at_once))
+    return GroupPlan(math.prod(batch), length, call.num_groups, threads, items, at_once)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcompact._backends.gpu.tuning import VECTOR_WORDS, WARP, WARPGROUP, GpuTuning, registers_for
+from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH, WARP, WARPGROUP, GpuTuning, registers_for
 from jaxcompact._core.types import ceil_div, round_up
 from jaxcompact._operators.unrolling import Unrolled
 from jaxcompact._scans.description import BlockScan
@@ -105,7 +105,7 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
     if call.operator.is_product and call.operator.is_recurrence and not plan.has_whole_rows:
         plan = _choose_kernel(shape, registers, tuning.for_recurrences())
     if plan.tiles == 1 or call.algorithm != "lookback":
-        exponents = int(call.operator.is_product)  # The total of a product has one.
+        exponents = int(call.operator.is_product)  # A product's total has a separate exponent.
         return _with_totals(plan, registers + exponents, tuning)
     if plan.kernel is ScanKernel.BLOCK_PER_TILE:
         return dataclasses.replace(plan, looks_back=LookBack(tuning.longest_pause_ns, WARP))
@@ -113,12 +113,11 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
 
 
 def _registers_per_item(call: BlockScan) -> int:
-    """An element's registers, doubled where the steps on it need about as many temporaries."""
+    """An element's registers, doubled if the operator needs about as many temporaries."""
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
     widens_and_looks_back = call.algorithm == "lookback" and any(d.itemsize == 2 for d in dtypes)
-    words = sum(map(registers_for, dtypes))
-    return words * (2 if is_costly or widens_and_looks_back else 1)
+    return sum(map(registers_for, dtypes)) * (2 if is_costly or widens_and_looks_back else 1)
 
 
 def _with_totals(plan: ScanPlan, registers: int, tuning: GpuTuning) -> ScanPlan:
@@ -150,13 +149,15 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
 
 
 def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
-    length, items = shape[1], _run_length(registers, tuning)
+    # A thread's run of items is a power of two that fills whole vectors, or else one item.
+    length, items = shape[1], tuning.scan_registers_per_run >> (registers - 1).bit_length()
+    items = items if items >= VECTOR_LENGTH else 1
     # With one item per thread, a block gets twice the threads, so that its tile is not too small.
     threads = tuning.scan_tile_threads * (2 if items == 1 else 1)
     if length > tuning.scan_tiles_in_one_block * threads * items:
         return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, threads * items, items, 1, threads)
     threads = round_up(ceil_div(length, items), WARPGROUP)
-    while items > VECTOR_WORDS and threads * items >= 2 * length:
+    while items > VECTOR_LENGTH and threads * items >= 2 * length:
         items //= 2
     return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, length, items, 1, threads)
 
@@ -171,12 +172,6 @@ def _in_panels(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -
     return ScanPlan(shape, ScanKernel.BLOCK_PER_PANEL, tile, items, width, threads, looks_back)
 
 
-def _run_length(registers: int, tuning: GpuTuning) -> int:
-    """The items per thread: a power of two that fills whole vectors, or else 1."""
-    items = tuning.scan_registers_per_run >> (registers - 1).bit_length()
-    return items if items >= VECTOR_WORDS else 1
-
-
 def as_block_scan(unrolled: Unrolled, call: BlockScan) -> BlockScan:
     """Turns a scan of small arrays into one with a leaf for each of their numbers.
 
@@ -186,7 +181,7 @@ def as_block_scan(unrolled: Unrolled, call: BlockScan) -> BlockScan:
 
 
 def block_scan_types(unrolled: Unrolled, call: BlockScan) -> BlockScan:
-    """`as_block_scan` for planning, when the call holds types in place of arrays."""
+    """`as_block_scan` for planning, when the call holds only shapes and dtypes."""
 
     def split(leaves: Sequence[Array], closed_over: Sequence[Array]) -> list[Array]:
         return _split(unrolled, dataclasses.replace(call, leaves=leaves, closed_over=closed_over))
@@ -196,7 +191,7 @@ def block_scan_types(unrolled: Unrolled, call: BlockScan) -> BlockScan:
 
 
 def _split(unrolled: Unrolled, call: BlockScan) -> list[Array]:
-    """A block scan's kept leaves have one shape, so theirs are broadcast."""
+    """One array per scalar. The kept ones are broadcast, as a BlockScan needs them alike."""
     batch = np.broadcast_shapes(*(x.shape[: unrolled.batch_rank] for x in call.leaves))
     return [
         jnp.broadcast_to(scalar, batch) if k in call.kept else scalar
@@ -206,7 +201,7 @@ def _split(unrolled: Unrolled, call: BlockScan) -> list[Array]:
 
 
 def _of_scalars(unrolled: Unrolled, call: BlockScan, scalars: Sequence[Array]) -> BlockScan:
-    """The block scan has only the leaves that the kept arrays read."""
+    """The scan of `scalars`, without those that no kept array depends on."""
     starts = list(itertools.accumulate(unrolled.components, initial=0))
     kept = [leaf for k in call.kept for leaf in range(starts[k], starts[k + 1])]
     read = unrolled.operator.leaves_read(kept)
@@ -221,7 +216,7 @@ def _of_scalars(unrolled: Unrolled, call: BlockScan, scalars: Sequence[Array]) -
 
 
 def as_arrays(unrolled: Unrolled, call: BlockScan, scalars: Sequence[Array]) -> list[Array]:
-    """Joins the block scan's results. An array that the batch shares comes back as one."""
+    """Stacks the scanned scalars into arrays again, and undoes `_split`'s broadcast."""
     remaining, arrays = iter(scalars), []
     for k in call.kept:
         shape = call.leaves[k].shape

@@ -23,7 +23,7 @@ _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
 # A thread has 255 registers, and holds several elements and an operator's values at once.
 _MOST_ELEMENT_REGISTERS = 12  # a 3 x 3 matrix and a vector
 _MOST_STEPS = 64
-_MOST_SLICES = 1 << 27  # Pieces, which are the tiles of all slices, are indexed with int32.
+_MOST_SLICES = 1 << 27  # The kernels number the tiles of all slices with an int32.
 _LEAST_ROW_WITH_SCALARS = 512  # A row with its own predicate scalars needs a block to itself.
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
@@ -74,7 +74,7 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
         if not device_to_check("cuda"):
             reason = f"{undocumented}, and the kernels' first check can't run"
             return Refusal(reason, "Use a single process on the GPU, or ask for backend='pallas'.")
-    # Lowering is shared between devices, so any of them may come to run the program.
+    # JAX shares a lowering between devices, so every device must be one that Mosaic GPU can use.
     last = max(getattr(device, "local_hardware_id", None) or 0 for device in devices)
     if last >= _DEVICE_SLOTS:
         advice = f"Name at most {_DEVICE_SLOTS} GPUs in CUDA_VISIBLE_DEVICES."
@@ -103,7 +103,7 @@ def _advice_on_jax() -> str:
 def check_scan(operator: Operator, shape: tuple[int, ...], axis: int) -> Refusal | None:
     """Why the kernels can't run this scan, or None."""
     if sum(map(registers_for, operator.dtypes)) > _MOST_ELEMENT_REGISTERS:
-        advice = f"The kernels hold {_MOST_ELEMENT_REGISTERS} words of 32 bits, over all leaves."
+        advice = f"The kernels hold {_MOST_ELEMENT_REGISTERS} 32-bit values, over all leaves."
         return Refusal("an element is too large for a thread's registers", advice)
     if shape[axis] > 1 and math.prod(shape) // shape[axis] > _MOST_SLICES:
         return Refusal(f"the kernels number at most {_MOST_SLICES} slices")

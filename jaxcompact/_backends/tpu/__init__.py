@@ -45,10 +45,10 @@ def _plan_scatter(call: Scatter) -> Plan[Scatter] | Refusal:
     words, ends, flags = call.counted
     length = flags.x.shape[-1] if flags else words.shape[-1] * WORD
     long_rows = length > tuning.LONGEST_SHORT_ROW
-    steps_per_row = ceil_div(length, tuning.step_length(length)) + 1
-    if long_rows and math.prod(call.counted.batch) * steps_per_row > tuning.MOST_STEPS:
-        most = tuning.MOST_STEPS
-        return Refusal(f"the offsets of over {most} steps wouldn't fit a TPU's SMEM")
+    offsets_per_row = ceil_div(length, tuning.block_length(length)) + 1
+    if long_rows and math.prod(call.counted.batch) * offsets_per_row > tuning.MOST_BLOCKS:
+        most = tuning.MOST_BLOCKS
+        return Refusal(f"the offsets of over {most} blocks wouldn't fit a TPU's SMEM")
     if ends.dtype == np.int64:
         return _NO_INT64
     form = "kernel, tile after tile" if long_rows else "kernel, rows side by side"
@@ -66,7 +66,7 @@ _PLANNERS: Planners = {
     SumCounts: _plan_sum_counts,
     Scatter: _plan_scatter,
     OnlyTotal: OnlyTotal.portable_plan,
-    # By the compiler's estimates a kernel would gain at most 1.4x, and only for integers.
+    # By the TPU compiler's estimates, a scan kernel would gain at most 1.4x, and only for integers.
     BlockScan: lambda call: NextIsBest("on a TPU a kernel would gain little over XLA's own scan"),
     Sort: lambda call: LeftToXla("there is no TPU kernel for a sort"),
 }

@@ -4,8 +4,8 @@ A TPU scatters slowly. So each element has an int32 tag, which is 0 if it is not
 lowest bits are the distance that it has to move.
 
 Rows of up to half a tile lie side by side, and shift together. A long row is compacted tile after
-tile into a staging buffer in VMEM, the stage. Each grid step's offset selects its output block, so
-Pallas's own pipeline makes every copy.
+tile into a staging buffer in VMEM, the stage. Each input block's offset selects its output block,
+so Pallas's own pipeline makes every copy.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxcompact._backends.tpu.tuning import LANES, SUBLANES, TILE, step_length
+from jaxcompact._backends.tpu.tuning import LANES, SUBLANES, TILE, block_length
 from jaxcompact._core.types import ceil_div, log2, round_up
 
 KEPT = 1 << 30  # the highest bit below the sign
@@ -27,9 +27,9 @@ KEPT = 1 << 30  # the highest bit below the sign
 _POSITION_SHIFT = log2(LANES)
 _POSITION_MASK = TILE - 1
 _DISTANCE_MASK = LANES - 1
-# A row's steps share the stage, so they run in order.
-_ROWS_THEN_STEPS: Any = ("parallel", "arbitrary")
-_BLOCKS_IN_STAGE = 2  # The output block being filled, and the next.
+# A row's input blocks share one staging buffer, so that grid axis must run in order.
+_ROWS_THEN_BLOCKS: Any = ("parallel", "arbitrary")
+_BLOCKS_IN_STAGE = 2  # The staging buffer holds the output block being filled, and the next.
 
 
 def close_gaps(tags: Array, columns: Sequence[Array], axis: int) -> tuple[Array, list[Array]]:
@@ -57,7 +57,7 @@ def load(ref: Any, rows: Any = slice(None)) -> Array:
 
 
 def result_type(*shape: int) -> jax.ShapeDtypeStruct:
-    """Inside shard_map Pallas asks how a result varies, which the primitive has settled already."""
+    """An int32 result. Under shard_map, our primitive declares the varying axes, not Pallas."""
     return jax.ShapeDtypeStruct(shape, jnp.int32, manual_axis_type=jax.sharding.ManualAxisType())
 
 
@@ -86,7 +86,7 @@ def pack_short_rows(
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
     out = result_type(*oriented(blocks * together, kept))
     results, arrays = len(columns) + int(positions), [mask, *columns]
-    if oriented(together, width)[0] % (4 * SUBLANES):  # Narrow dtypes pack up to 32 lines as one.
+    if oriented(together, width)[0] % (4 * SUBLANES):  # A narrow dtype needs up to 32 sublanes.
         arrays = [x.astype(jnp.int32) for x in arrays]
     packed = pl.pallas_call(
         functools.partial(_short_rows_kernel, columns=len(columns), axis=axis),
@@ -121,48 +121,51 @@ def pack_long_rows(
     positions: bool,
     size: int,
 ) -> list[Array]:
-    """Like `pack_short_rows`. `ends` has an entry for every `counted_tile` flags."""
-    (rows, length), block = mask.shape, step_length(mask.shape[1])
-    steps, lines, out_blocks = ceil_div(length, block), block // LANES, ceil_div(size, block)
+    """Like `pack_short_rows`. `ends` is the running count of hits, every `counted_tile` flags."""
+    (rows, length), block = mask.shape, block_length(mask.shape[1])
+    blocks, lines, out_blocks = ceil_div(length, block), block // LANES, ceil_div(size, block)
     out_lines = min(lines, round_up(ceil_div(size, LANES), SUBLANES))
-    per_step = block // counted_tile
-    step_ends = [ends[:, per_step - 1 :: per_step][:, : steps - 1], ends[:, -1:]]
-    offsets = jnp.concatenate([jnp.zeros_like(ends[:, :1]), *step_ends], axis=1).reshape(-1)
+    per_block = block // counted_tile
+    block_ends = [ends[:, per_block - 1 :: per_block][:, : blocks - 1], ends[:, -1:]]
+    offsets = jnp.concatenate([jnp.zeros_like(ends[:, :1]), *block_ends], axis=1).reshape(-1)
 
-    def in_block(row: Array, step: Array, _: Any) -> tuple[Any, ...]:
-        return row, jnp.minimum(step, steps - 1), 0
+    def in_block(row: Array, number: Array, _: Any) -> tuple[Any, ...]:
+        return row, jnp.minimum(number, blocks - 1), 0
 
-    def out_block(row: Array, step: Array, offsets: Any) -> tuple[Any, ...]:
-        number = offsets[row * (steps + 1) + step] >> log2(block)
-        return row, jnp.minimum(number, out_blocks - 1), 0
+    def out_block(row: Array, number: Array, offsets: Any) -> tuple[Any, ...]:
+        target = offsets[row * (blocks + 1) + number] >> log2(block)
+        return row, jnp.minimum(target, out_blocks - 1), 0
 
     results = len(columns) + int(positions)
     packed = pl.pallas_call(
         functools.partial(
-            _long_rows_kernel, columns=len(columns), results=results, steps=steps, size=size
+            _long_rows_kernel, columns=len(columns), results=results, blocks=blocks, size=size
         ),
         out_shape=[result_type(rows, out_blocks * out_lines, LANES)] * results,
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=1,
-            grid=(rows, steps + 1),  # The extra step writes what is left on the stage.
+            grid=(rows, blocks + 1),  # The extra iteration flushes the staging buffer.
             in_specs=[pl.BlockSpec((None, lines, LANES), in_block)] * (1 + len(columns)),
             out_specs=[pl.BlockSpec((None, out_lines, LANES), out_block)] * results,
             scratch_shapes=[pltpu.VMEM((_BLOCKS_IN_STAGE * lines, LANES), jnp.int32)] * results,
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=_ROWS_THEN_STEPS),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=_ROWS_THEN_BLOCKS),
         name="jaxcompact_scatter_long_rows",
-    )(offsets, *(pad_to(x, rows, steps * block).reshape(rows, -1, LANES) for x in (mask, *columns)))
+    )(
+        offsets,
+        *(pad_to(x, rows, blocks * block).reshape(rows, -1, LANES) for x in (mask, *columns)),
+    )
     return [x.reshape(rows, -1) for x in packed]
 
 
 def _long_rows_kernel(
-    offsets: Any, mask: Any, *refs: Any, columns: int, results: int, steps: int, size: int
+    offsets: Any, mask: Any, *refs: Any, columns: int, results: int, blocks: int, size: int
 ) -> None:
     values, written = refs[:columns], refs[columns:]
     outs, stages = written[:results], written[results:]
-    lines, step = mask.shape[0], pl.program_id(1)
-    block, entry = lines * LANES, pl.program_id(0) * (steps + 1) + step
-    start, stop = offsets[entry], offsets[entry + jnp.where(step < steps, 1, 0)]
+    lines, number = mask.shape[0], pl.program_id(1)
+    block, entry = lines * LANES, pl.program_id(0) * (blocks + 1) + number
+    start, stop = offsets[entry], offsets[entry + jnp.where(number < blocks, 1, 0)]
     origin = start & ~(block - 1)  # the stage's first slot: `start`, rounded down to a block
 
     def append(tile: Array, staged: Array) -> Array:
@@ -173,7 +176,7 @@ def _long_rows_kernel(
         @pl.when(count > 0)
         def _() -> None:
             sources, moved = _pack_tile(keep, [load(x, here) for x in values], _lane_of(staged))
-            positions = step * block + tile * TILE + sources
+            positions = number * block + tile * TILE + sources
             for stage, packed in zip(stages, [*moved, positions], strict=False):
                 _put_on_stage(stage, packed, staged)
 
@@ -183,7 +186,7 @@ def _long_rows_kernel(
     def _() -> None:
         lax.fori_loop(0, block // TILE, append, start - origin)
 
-    @pl.when(((stop - origin >= block) | (step == steps)) & (origin < size))
+    @pl.when(((stop - origin >= block) | (number == blocks)) & (origin < size))
     def _() -> None:
         for out, stage in zip(outs, stages, strict=True):
             out[...] = stage[: out.shape[0], :]
@@ -191,7 +194,10 @@ def _long_rows_kernel(
 
 
 def _put_on_stage(stage: Any, packed: Array, first: Array) -> None:
-    """Lanes before the first slot's lane wrap to the next line. Later tiles overwrite the junk."""
+    """Appends a packed tile to the staging buffer, from slot `first` on.
+
+    Lanes before that slot's lane wrap to the next line. Later tiles overwrite the tile's padding.
+    """
     wrapped = lax.broadcasted_iota(jnp.int32, packed.shape, 1) < _lane_of(first)
     upper, lower = (pl.ds(_line_of(first) + k, LANES) for k in (0, 1))
     stage[upper, :] = jnp.where(wrapped, stage[upper, :], packed)
@@ -229,7 +235,7 @@ def _lane_of(slot: Array) -> Array:
 
 
 def _small_product(a: Array, b: Array) -> Array:
-    """The matrix unit has no int32, but integers up to 128 are exact in bfloat16."""
+    """An integer matmul in bfloat16, which is exact up to 128. The matrix unit has no int32."""
     a, b = (x.astype(jnp.float32).astype(jnp.bfloat16) for x in (a, b))
     exact = jnp.dot(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     return exact.astype(jnp.int32)

@@ -54,7 +54,8 @@ def _pack(
     pack: Pack, counted: Counted, columns: Sequence[Array], positions: bool, size: int
 ) -> list[Array]:
     """Returns the columns, then any positions, as int32 rows of `size` with junk as padding."""
-    mask = _as_int8(counted.flags.as_bytes()) if counted.flags else _unpack(counted.words)
+    # The mask is int8, since Pallas would widen booleans to int32 in HBM.
+    mask = counted.flags.as_bytes().astype(jnp.int8) if counted.flags else _unpack(counted.words)
     rows, length = math.prod(mask.shape[:-1]), mask.shape[-1]
     arrays, kept = [_as_integers(x).reshape(rows, -1) for x in columns], min(size, length)
     packed: list[Array] = []
@@ -66,7 +67,7 @@ def _pack(
 
 
 def _fits(column: Column, batch: tuple[int, ...]) -> bool:
-    """Whether each row is a scalar that an int32 can hold."""
+    """Whether the kernels can move the column: its elements are scalars of up to 32 bits."""
     return column.fill.ndim == len(batch) and column.fill.dtype.itemsize <= 4
 
 
@@ -75,15 +76,10 @@ def _unpack(words: Array) -> Array:
     return ((words[..., None] >> shifts) & 1).astype(jnp.int8).reshape(*words.shape[:-1], -1)
 
 
-def _as_int8(flags: Array) -> Array:
-    """Pallas would widen booleans to int32 in HBM."""
-    return flags.astype(jnp.int8)
-
-
 def _as_integers(x: Array) -> Array:
     """The bits of `x`, in signed integers of at least a byte."""
     if x.dtype == jnp.bool_:
-        return _as_int8(x)
+        return x.astype(jnp.int8)
     return view(x, f"int{jax.dtypes.itemsize_bits(x.dtype)}").astype(f"int{8 * x.dtype.itemsize}")
 
 

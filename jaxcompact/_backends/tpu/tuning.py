@@ -6,14 +6,14 @@ LANES, SUBLANES = 128, 8  # the shape of a vector register
 TILE = LANES * LANES  # the shape of the matrix unit
 # Longer rows are cut into tiles. Shorter ones share a block, without padding to a tile.
 LONGEST_SHORT_ROW = TILE // 2
-MOST_TILES_PER_STEP = 4
-# A column uses up to 1.5 MiB of VMEM, of which a v4 has 16.
+MOST_TILES_PER_BLOCK = 4
+# The columns that one kernel moves. Each uses up to 1.5 MiB of VMEM, of which a v4 has 16.
 COLUMNS_PER_LAUNCH = 4
-# Each step's offset is held in SMEM, of which every supported chip has 1 MiB.
-MOST_STEPS = 1 << 17
+# Each input block's offset is held in SMEM, of which every supported chip has 1 MiB.
+MOST_BLOCKS = 1 << 17
 
 
-def step_length(length: int) -> int:
-    """The elements of a long row that one grid step processes: a power-of-two number of tiles."""
+def block_length(length: int) -> int:
+    """The elements in one input block of a long row: a power-of-two number of tiles."""
     tiles = ceil_div(length, TILE)
-    return TILE * min(1 << (tiles - 1).bit_length(), MOST_TILES_PER_STEP)
+    return TILE * min(1 << (tiles - 1).bit_length(), MOST_TILES_PER_BLOCK)

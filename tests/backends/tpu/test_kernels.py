@@ -11,7 +11,7 @@ import pytest
 import jaxcompact
 from jaxcompact._backends import pallas
 from jaxcompact._backends.tpu import TpuBackend, kernels
-from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_STEP, TILE
+from jaxcompact._backends.tpu.tuning import MOST_TILES_PER_BLOCK, TILE
 from jaxcompact._compaction.columns import Column
 from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import Counted
@@ -32,7 +32,7 @@ from tests.support.tpu import interpreter
 from tests.support.tpu.interpreter import InterpretedProgram
 
 pytestmark = pytest.mark.tpu
-STEP = MOST_TILES_PER_STEP * TILE
+BLOCK = MOST_TILES_PER_BLOCK * TILE
 
 
 def test_a_few_short_rows():
@@ -43,21 +43,21 @@ def test_a_few_short_rows():
 @pytest.mark.parametrize(
     "shape, size",
     [
-        ((2, 2 * STEP + 77), STEP + 5),
+        ((2, 2 * BLOCK + 77), BLOCK + 5),
         ((300, 20), 9),
-        ((2, 3 * STEP), 3 * STEP),
-        ((3, STEP + 1), 1000),
+        ((2, 3 * BLOCK), 3 * BLOCK),
+        ((3, BLOCK + 1), 1000),
         ((9, TILE // 2), 5000),
     ],
     ids=str,
 )
-def test_across_steps_and_blocks(shape, size):
+def test_across_input_and_output_blocks(shape, size):
     check_rows(InterpretedProgram, shape, size, varied_masks(shape))
 
 
 @pytest.mark.slow
-def test_values_across_steps_without_a_size():
-    mask, x = random_mask(2 * STEP + 77, 0.7), random_bits((2 * STEP + 77,), "float32")
+def test_values_across_blocks_without_a_size():
+    mask, x = random_mask(2 * BLOCK + 77, 0.7), random_bits((2 * BLOCK + 77,), "float32")
     run = InterpretedProgram(jaxcompact.compress)
     assert_same_bits(run(mask, x), compacted(mask, x, int(mask.sum()), 0))
     assert ("jaxcompact_scatter", "tpu") in [(c.primitive, c.backend) for c in run.choices]
@@ -97,7 +97,7 @@ def test_what_takes_the_portable_path(fn, x64):
             run(mask)
 
 
-@pytest.mark.parametrize("length", [100, STEP])
+@pytest.mark.parametrize("length", [100, BLOCK])
 def test_the_kernels_lower_inside_shard_map(monkeypatch, length):
     monkeypatch.setattr(TpuBackend, "check_devices", lambda *_: None)  # There is no chip.
     pallas._verdict.cache_clear()
@@ -113,7 +113,7 @@ def test_the_kernel_lowers_for_a_shard_of_an_auto_mesh(monkeypatch):
     pallas._verdict.cache_clear()
     monkeypatch.setattr(callback, "_rule", rule := mock.Mock(wraps=callback._rule))
     find = jax.vmap(lambda mask: jaxcompact.findall(mask, size=8))
-    masks = shard(auto_mesh(4), np.ones((8, STEP), bool), "i")
+    masks = shard(auto_mesh(4), np.ones((8, BLOCK), bool), "i")
     jax.jit(find).trace(masks).lower(lowering_platforms=("tpu",))
     (scatter,), _ = rule.call_args
     *operands, result = (
@@ -124,10 +124,10 @@ def test_the_kernel_lowers_for_a_shard_of_an_auto_mesh(monkeypatch):
     shard_of = lambda sharding, x: jax.ShapeDtypeStruct(sharding.shard_shape(x.shape), x.dtype)
     shards = map(shard_of, shardings, operands)
     text = jax.jit(run).trace(*shards).lower(lowering_platforms=("tpu",)).as_text()
-    assert "tpu_custom_call" in text and f"2x{STEP}x" in text and f"8x{STEP}x" not in text
+    assert "tpu_custom_call" in text and f"2x{BLOCK}x" in text and f"8x{BLOCK}x" not in text
 
 
-def test_older_chips_and_too_many_steps(monkeypatch):
+def test_older_chips_and_too_many_blocks(monkeypatch):
     monkeypatch.setattr(interpreter, "CHIP", types.SimpleNamespace(device_kind="TPU v2"))
     run = InterpretedProgram(jaxcompact.findall)
     assert_same(run(np.array([False, True])), np.int32([1]))
@@ -146,7 +146,7 @@ def dropping_the_wrapped_lanes(stage, packed, first):
 
 
 def past_the_stage(put):
-    return lambda stage, packed, first: put(stage, packed, first + STEP)
+    return lambda stage, packed, first: put(stage, packed, first + BLOCK)
 
 
 @pytest.mark.slow
@@ -156,12 +156,12 @@ def past_the_stage(put):
         ("_put_on_stage", lambda _: dropping_the_wrapped_lanes, AssertionError, "Mismatched"),
         ("_put_on_stage", lambda _: lambda *_: None, AssertionError, "2147483647"),
         ("_put_on_stage", past_the_stage, Exception, "Out-of-bounds"),
-        ("_ROWS_THEN_STEPS", lambda _: ("parallel", "parallel"), Exception, "RACE DETECTED"),
+        ("_ROWS_THEN_BLOCKS", lambda _: ("parallel", "parallel"), Exception, "RACE DETECTED"),
     ],
     ids=["lost lanes", "poisoned memory", "out of bounds", "race"],
 )
 def test_a_planted_fault_is_caught(monkeypatch, name, fault, error, message):
     monkeypatch.setattr(kernels, name, fault(getattr(kernels, name)))
-    shape = (1, 2 * STEP + 77)
+    shape = (1, 2 * BLOCK + 77)
     with pytest.raises(error, match=message):
-        check_rows(InterpretedProgram, shape, STEP, [random_mask(shape, 0.6)])
+        check_rows(InterpretedProgram, shape, BLOCK, [random_mask(shape, 0.6)])

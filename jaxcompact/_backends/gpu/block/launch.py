@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.lookback import Chain, Trees
-from jaxcompact._backends.gpu.block.steps import Block
 from jaxcompact._backends.gpu.thread.intrinsics import thread_index
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP
@@ -53,9 +53,8 @@ def launch(
                 chain = Chain(pointers.pop(0), trees)
                 ticket = chain.take_ticket(block.thread, named.pop("ticket"))
                 block = dataclasses.replace(block, index=ticket, chain=chain)
-            body(
-                block, *jax.tree.unflatten(jax.tree.structure((inputs, outputs)), pointers), **named
-            )
+            tree = jax.tree.structure((inputs, outputs))
+            body(block, *jax.tree.unflatten(tree, pointers), **named)
 
     if trees:
         shared = {**shared, "ticket": (1, jnp.int32)}
@@ -75,7 +74,7 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
     )
-    # Inside shard_map Pallas asks how the results vary, which the primitive has settled already.
+    # Under shard_map, Pallas wants the results' varying axes. Our primitive declares those itself.
     out_types = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in out_types]
     kernel = pl.kernel(entry, out_types, mesh=mesh, compiler_params=_PARAMS, name=name)
     arrays = _in_own_buffers(arrays)
@@ -89,7 +88,7 @@ def launch(
 def _with_state(
     kernel: Callable[..., Any], state: Array, arrays: Sequence[Array], out_types: Sequence[Any]
 ) -> list[Array]:
-    """Runs `kernel` with a mutable state. XLA zeroes that anew for each call, also in a loop."""
+    """Passes `kernel` look-back's mutable state, which XLA zeroes for each call, even in a loop."""
 
     def run(refs: Any) -> None:
         state, outs = refs

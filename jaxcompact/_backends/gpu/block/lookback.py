@@ -16,25 +16,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcompact._backends.gpu.block.warp import prepend, select_element, shuffle_element, warp_scan
-from jaxcompact._backends.gpu.thread.integers import to_int64
-from jaxcompact._backends.gpu.thread.intrinsics import (
-    as_scalar,
-    ballot,
-    barrier,
-    join_words,
-    sleep,
-    to_words,
-)
+from jaxcompact._backends.gpu.thread.integers import join_limbs, to_int64, to_limbs
+from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, sleep
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP
 from jaxcompact._core.types import log2
 
-_WRITTEN = 1 << 32  # This flag shares a 64-bit cell with 32 bits of a total, so no fence is needed.
-_FIRST_PAUSE_NS = 32  # Each further poll waits twice as long.
+_WRITTEN = 1 << 32  # A cell's ready bit. It is stored with its 32-bit limb, so needs no fence.
+_FIRST_PAUSE_NS = 32  # the pause after a first failed poll, which doubles after each further one
 Total = Callable[[], Element]  # Loads the tile's total on demand, which frees its registers.
-_Poll = tuple[Array, Array, list[Array]]  # the lanes that still wait, the next pause, and the words
+_Sum = Callable[[Array, Array, Element], Element]  # (first node, count, zeros) -> their total
+_Poll = tuple[Array, Array, list[Array]]  # the lanes that still wait, the next pause, and the limbs
 
 
 class Trees(NamedTuple):
@@ -43,7 +37,7 @@ class Trees(NamedTuple):
     rows: int
     tiles: int
     columns: int
-    words: int  # the number of 32-bit words in one total
+    limbs: int  # the number of 32-bit limbs in one total
     longest_pause_ns: int
     radix: int = WARP
 
@@ -53,23 +47,26 @@ class Trees(NamedTuple):
         return self.tiles * self.radix // (self.radix - 1)
 
     @property
-    def cells_per_word(self) -> int:
+    def cells_per_limb(self) -> int:
         return self.rows * self.nodes * self.columns
 
     def new_state(self) -> Array:
         """The ticket counter and the cells, as uint32 pairs, since x64 may be disabled."""
-        return jnp.zeros(2 * (1 + self.words * self.cells_per_word), jnp.uint32)
+        return jnp.zeros(2 * (1 + self.limbs * self.cells_per_limb), jnp.uint32)
 
 
 class TileOfSlice(NamedTuple):
     row: Array
-    tile: Array  # a scalar
+    tile: Array  # a scalar, not a per-thread value, since it bounds a loop
     column: Array | int = 0
 
 
 @dataclasses.dataclass(frozen=True)
 class Chain:
-    """Look-back's global state. A whole warp must call either look-back, and tile 0 gets junk."""
+    """Look-back's state in global memory.
+
+    All lanes of a warp must call `look_back` or `look_back_by_lane`. Tile 0's result is undefined.
+    """
 
     state: Pointer
     trees: Trees
@@ -105,12 +102,7 @@ class Chain:
         return self._climb(combine, total, at, sum_nodes, publishes=has_slice)
 
     def _climb(
-        self,
-        combine: Combine,
-        total: Total,
-        at: TileOfSlice,
-        sum_nodes: Callable[[Array, Array, Element], Element],
-        publishes: Array,
+        self, combine: Combine, total: Total, at: TileOfSlice, sum_nodes: _Sum, publishes: Array
     ) -> Element:
         """Publishes each node before waiting on the next level, so no wait spans many tiles."""
         tile, radix = at.tile, self.trees.radix
@@ -131,27 +123,24 @@ class Chain:
             shift += log2(radix)
             parent = tile >> shift
             is_last_leaf = spread((tile + 1) >> shift != parent)
-            self._publish(
-                at, level_start + parent, combine(before, total()), publishes & is_last_leaf
-            )
+            place = level_start + parent
+            self._publish(at, place, combine(before, total()), publishes & is_last_leaf)
             return shift, level_start, before
 
         start = jnp.int32(0), jnp.int32(0), zeros
         return lax.while_loop(lambda state: tile >> state[0] > 0, next_level, start)[2]
 
     def _cells(self, at: TileOfSlice, node: Array) -> list[Pointer]:
-        """Pointers to the node's cells, one for each 32-bit word of its total."""
+        """Pointers to the node's cells, one for each 32-bit limb of its total."""
         trees = self.trees
-        place = (to_int64(at.row) * trees.nodes + to_int64(node)) * trees.columns + to_int64(
-            at.column
-        )
-        first = self.state + 2 * (1 + place)
-        return [first + 2 * word * trees.cells_per_word for word in range(trees.words)]
+        line = to_int64(at.row) * trees.nodes + to_int64(node)
+        first = self.state + 2 * (1 + (line * trees.columns + to_int64(at.column)))
+        return [first + 2 * limb * trees.cells_per_limb for limb in range(trees.limbs)]
 
     def _publish(self, at: TileOfSlice, node: Array, total: Element, where: Array) -> None:
-        words = [word for leaf in total for word in to_words(leaf)]
-        for cell, word in zip(self._cells(at, node), words, strict=True):
-            cell.store_relaxed(0, word.astype(jnp.uint64) | _WRITTEN, where)
+        limbs = [limb for leaf in total for limb in to_limbs(leaf)]
+        for cell, limb in zip(self._cells(at, node), limbs, strict=True):
+            cell.store_relaxed(0, limb.astype(jnp.uint64) | _WRITTEN, where)
 
     def _wait(self, at: TileOfSlice, node: Array, needed: Array, like: Element) -> Element:
         """Each lane polls its node until all of that node's cells are written."""
@@ -167,7 +156,7 @@ class Chain:
             return waiting_lanes, pause, [cell.astype(jnp.uint32) for cell in seen]
 
         start = jnp.uint32(1), jnp.int32(_FIRST_PAUSE_NS), [spread(jnp.uint32(0))] * len(cells)
-        return join_words(lax.while_loop(lambda state: state[0] != 0, poll, start)[2], like)
+        return join_limbs(lax.while_loop(lambda state: state[0] != 0, poll, start)[2], like)
 
 
 def _all_written(cells: list[Array]) -> Array:

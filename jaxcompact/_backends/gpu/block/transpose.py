@@ -10,30 +10,31 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.thread.intrinsics import from_words, to_words, warp_barrier
+from jaxcompact._backends.gpu.block.collectives import Block
+from jaxcompact._backends.gpu.thread.integers import from_limbs, to_limbs
+from jaxcompact._backends.gpu.thread.intrinsics import warp_barrier
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import VECTOR_WORDS, WARP
+from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH, WARP
 from jaxcompact._core.types import ceil_div, log2
 
-# A block with more words transposes in two rounds of half the lanes, so it needs at most 18 KiB.
-_MOST_WORDS = 4096
-# With a gap after every 32 words, no access has a bank conflict.
-_PADDED_LINE = WARP + VECTOR_WORDS
+# A block with more items than this transposes half its lanes at a time, to fit in 18 KiB.
+_MOST_LIMBS = 4096
+# Shared memory has 16 bytes of padding after every 128, so that no access has a bank conflict.
+_PADDED_LINE = WARP + VECTOR_LENGTH
 
 
-def shared_words(threads: int, items: int) -> int:
+def shared_limbs(threads: int, items: int) -> int:
     if items == 1:  # Nothing is transposed, but a shared array can't be empty.
         return 1
     return threads // WARP * _stripes_per_round(threads, items) * _PADDED_LINE
 
 
 def _stripes_per_round(threads: int, items: int) -> int:
-    return items // ceil_div(threads * items, _MOST_WORDS)
+    return items // ceil_div(threads * items, _MOST_LIMBS)
 
 
 def _cell(position: Array) -> Array:
-    return position + (position >> log2(WARP)) * VECTOR_WORDS
+    return position + (position >> log2(WARP)) * VECTOR_LENGTH
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,34 +51,34 @@ class Transposer:
         return first, range(0, self.items * WARP, width * WARP)
 
     def to_runs(self, striped: Sequence[Array], width: int) -> list[Array]:
-        return self._by_word(lambda words: self._words_to_runs(words, width), striped)
+        return self._by_limb(lambda limbs: self._limbs_to_runs(limbs, width), striped)
 
     def to_stripes(self, run: Sequence[Array], width: int) -> list[Array]:
-        return self._by_word(lambda words: self._words_to_stripes(words, width), run)
+        return self._by_limb(lambda limbs: self._limbs_to_stripes(limbs, width), run)
 
-    def _by_word(
+    def _by_limb(
         self, deal: Callable[[Sequence[Array]], list[Array]], values: Sequence[Array]
     ) -> list[Array]:
         if self.items == 1:
             return list(values)
-        dealt = map(deal, zip(*map(to_words, values), strict=True))
-        return list(map(from_words, zip(*dealt, strict=True)))
+        dealt = map(deal, zip(*map(to_limbs, values), strict=True))
+        return list(map(from_limbs, zip(*dealt, strict=True)))
 
-    def _words_to_runs(self, striped: Sequence[Array], width: int) -> list[Array]:
+    def _limbs_to_runs(self, striped: Sequence[Array], width: int) -> list[Array]:
         run = [jnp.uint32(0)] * self.items
         for number, has_turn in enumerate(self._turns()):
-            part = striped[number * self._per_round :][: self._per_round]
-            _store(self._striped_cells(width), part, width, True)
+            stripes = striped[number * self._per_round :][: self._per_round]
+            _store(self._striped_cells(width), stripes, width, True)
             warp_barrier()
-            loaded = _load(self._run_cells(), VECTOR_WORDS, has_turn)  # zeros in other turns
-            run = [word | more for word, more in zip(run, loaded, strict=True)]
+            loaded = _load(self._run_cells(), VECTOR_LENGTH, has_turn)  # 0 unless `has_turn`
+            run = [limb | more for limb, more in zip(run, loaded, strict=True)]
             warp_barrier()
         return run
 
-    def _words_to_stripes(self, run: Sequence[Array], width: int) -> list[Array]:
+    def _limbs_to_stripes(self, run: Sequence[Array], width: int) -> list[Array]:
         striped = []
         for has_turn in self._turns():
-            _store(self._run_cells(), run, VECTOR_WORDS, has_turn)
+            _store(self._run_cells(), run, VECTOR_LENGTH, has_turn)
             warp_barrier()
             striped += _load(self._striped_cells(width), width, True)
             warp_barrier()
@@ -104,20 +105,18 @@ class Transposer:
 
     def _run_cells(self) -> list[Pointer]:
         first = self._from((self.block.lane & (self._lanes_per_round - 1)) * self.items)
-        return [first + k for k in range(0, self.items, VECTOR_WORDS)]
+        return [first + k for k in range(0, self.items, VECTOR_LENGTH)]
 
 
 def _load(cells: Sequence[Pointer], width: int, where: Array | bool) -> list[Array]:
     if width == 1:
         return [cell.load(0, where) for cell in cells]
-    return [word for cell in cells for word in cell.load_vector(0, where)]
+    return [limb for cell in cells for limb in cell.load_vector(0, where)]
 
 
-def _store(
-    cells: Sequence[Pointer], words: Sequence[Array], width: int, where: Array | bool
-) -> None:
+def _store(cells: list[Pointer], limbs: Sequence[Array], width: int, where: Array | bool) -> None:
     for k, cell in enumerate(cells):
         if width == 1:
-            cell.store(0, words[k], where)
+            cell.store(0, limbs[k], where)
         else:
-            cell.store_vector(0, words[k * width : (k + 1) * width], where)
+            cell.store_vector(0, limbs[k * width : (k + 1) * width], where)

@@ -11,8 +11,13 @@ from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.tuning import WARP
 
 
+def add(left: Element, right: Element) -> Element:
+    """The `Combine` that sums counts."""
+    return [left[0] + right[0]]
+
+
 def any_in_warp(flag: Array) -> Array:
-    """A scalar that is the same in every lane, so a branch on it may hold shuffles."""
+    """Whether any lane's flag is set. All lanes agree, so a branch on it may hold shuffles."""
     return as_scalar(ballot(flag)) != 0
 
 
@@ -25,7 +30,7 @@ def select_element(condition: Array, if_true: Element, if_false: Element) -> Ele
 
 
 def prepend(combine: Combine, prefix: Element, element: Element, where: Array) -> Element:
-    """`combine(prefix, element)` if `where`, else `element`. So no identity element is needed."""
+    """`combine(prefix, element)` if `where`, else `element`, which needs no identity element."""
     return select_element(where, combine(prefix, element), element)
 
 

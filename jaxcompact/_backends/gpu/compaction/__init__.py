@@ -1,1 +1,1 @@
-"""The kernels for tile count, scatter and expand, and the steps on a tile that they share."""
+"""The kernels for tile count, scatter and expand, and the code for a tile that they share."""

@@ -2,20 +2,20 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice, Trees
-from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.block.warp import warp_scan
+from jaxcompact._backends.gpu.block.warp import add, warp_scan
 from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock
 from jaxcompact._backends.gpu.compaction.tile_count import FlagReader, per_row, tile_count
-from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, add, rank_words
+from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP, registers_for
@@ -27,10 +27,10 @@ from jaxcompact._core.types import ceil_div, view
 
 @dataclasses.dataclass(frozen=True)
 class MoveKernel:
-    """The parts of a kernel that differ between scatter and expand."""
+    """What differs between the kernels that move columns: scatter, expand and partition."""
 
     name: str
-    # Receives a RankedBlock and the shared arrays. It must publish the ranks if rows are grouped.
+    # Takes a RankedBlock and `shared`. With several rows per block, it must call `ranks.publish`.
     body: Callable[..., None]
     shared: Mapping[str, tuple[int, DTypeLike]]
     size: int  # the length of an output row
@@ -45,11 +45,11 @@ def move_columns(
     columns: Sequence[Column],
     with_total: bool = False,
 ) -> list[Array]:
-    """Returns the columns, then any total. The kernel moves scalars, and XLA gathers the rest."""
+    """Returns the moved columns, then any total. XLA gathers those that don't fit a register."""
     batch_axes, reader, mask = len(counted.batch), None, [counted.words, counted.ends]
     if plan.counting is Counting.SUMS_COUNTS:
         assert counted.flags is not None
-        mask = tile_count(plan, counted.flags, jnp.uint16)  # Each block reads many counts.
+        mask = tile_count(plan, counted.flags, jnp.uint16)  # narrow, as each block reads many
     elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
         reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning, plan.stages_values)
@@ -83,15 +83,6 @@ def _fits_a_register(column: Column, batch_axes: int) -> bool:
     return column.fill.ndim == batch_axes and dtype.kind != "c" and whole_bytes
 
 
-Buffer = TypeVar("Buffer", Array, Pointer)
-
-
-class _Inputs(NamedTuple, Generic[Buffer]):
-    mask: list[Buffer]  # the FlagReader's buffers, or else the words and any tile ends or counts
-    fills: list[Buffer]
-    values: list[Buffer | None]
-
-
 def _launch(
     kernel: MoveKernel,
     plan: CompactionPlan,
@@ -104,8 +95,8 @@ def _launch(
     batch, dtype = counted.batch, counted.ends.dtype
     most_rows = min(kernel.most_rows, reader.most_rows) if reader else kernel.most_rows
     tiling = Tiling.of(counted.words.shape, plan.tile, most_rows, kernel.least_blocks)
-    offset_parts = WARPGROUP // WARP if plan.counting is Counting.SUMS_COUNTS else 1
-    shared = {**kernel.shared, **tiling.shared, "offset": (offset_parts, dtype)}
+    offset_terms = WARPGROUP // WARP if plan.counting is Counting.SUMS_COUNTS else 1
+    shared = {**kernel.shared, **tiling.shared, "offset": (offset_terms, dtype)}
     if reader:
         shared |= reader.shared(tiling)
     elif tiling.tiles == 1:  # A row's only tile starts at offset 0.
@@ -113,39 +104,33 @@ def _launch(
     fills = [per_row(_to_buffer(column.fill), batch) for column in columns]
     values = [None if c.values is None else _to_buffer(c.values) for c in columns]
 
-    def body(
-        block: Block,
-        inputs: _Inputs[Pointer],
-        outputs: tuple[list[Pointer], Pointer | None],
-        *,
-        totals: Pointer,
-        ranks: Pointer,
-        offset: Pointer,
-        **scratch: Pointer,
-    ) -> None:
-        extent, (outs, total_out) = tiling.extent(block), outputs
+    def body(block: Block, inputs: Any, outputs: Any, **scratch: Pointer) -> None:
+        # `mask_in` has the FlagReader's buffers, or else the words and any tile ends or counts.
+        (mask_in, fills_in, values_in), (outs, total_out) = inputs, outputs
+        totals, ranks, offset = map(scratch.pop, ("totals", "ranks", "offset"))
         bits, staged = scratch.pop("bits", None), scratch.pop("staged", None)
+        extent = tiling.extent(block)
         if reader and bits:
-            words = reader.load_words(block, tiling, extent, inputs.mask, bits, staged)
+            words = reader.load_words(block, tiling, extent, mask_in, bits, staged)
         else:
-            mine = inputs.mask[0] + extent.first_word
+            mine = mask_in[0] + extent.first_word
             words = [mine.load(place, place < extent.words) for place in tiling.positions(block)]
             if tiling.tiles > 1:
                 find = _sum_counts if plan.counting is Counting.SUMS_COUNTS else _load_offset
-                find(block, tiling, extent, inputs.mask[1] + extent.row * tiling.tiles, offset)
+                find(block, tiling, extent, mask_in[1] + extent.row * tiling.tiles, offset)
         word_ends, count = rank_words(block, words, totals)
         if plan.counting is Counting.LOOK_BACK:
             at = TileOfSlice(extent.row, extent.tile)
             block.in_first_warp(lambda: block.look_back(add, [count.astype(dtype)], at, [offset]))
 
         def from_first_row(k: int) -> ColumnBuffers:
-            source, length = inputs.values[k], 0
+            source, length = values_in[k], 0
             if source is not None:
                 length = columns[k].rows(len(batch))
                 source += extent.row * length
                 source = reader.staged_row(tiling, extent, staged) if reader and staged else source
             out = outs[k] + extent.row * kernel.size
-            return ColumnBuffers(source, length, inputs.fills[k].at_row(extent.row), out)
+            return ColumnBuffers(source, length, fills_in[k].at_row(extent.row), out)
 
         ranked = RankedBlock(
             block=block,
@@ -157,7 +142,7 @@ def _launch(
             count=count,
             ranks=RowRanks(ranks, tiling.row_words),
             size=kernel.size,
-            offset_parts=[offset + k for k in range(offset_parts)],
+            offset_terms=[offset + k for k in range(offset_terms)],
             columns=[from_first_row(k) for k in range(len(columns))],
         )
         kernel.body(ranked, **scratch)
@@ -170,7 +155,7 @@ def _launch(
     trees = Trees(tiling.rows, tiling.blocks_per_row, 1, registers_for(dtype), pause)
     outs, total = launch(
         body,
-        _Inputs(mask, fills, values),
+        (mask, fills, values),
         (out_types, total_type),
         name=f"count_and_{kernel.name}" if reader else kernel.name,
         blocks=tiling.blocks,
@@ -194,14 +179,14 @@ def _load_offset(
 
 
 def _sum_counts(
-    block: Block, tiling: Tiling, extent: BlockExtent, counts: Pointer, parts: Pointer
+    block: Block, tiling: Tiling, extent: BlockExtent, counts: Pointer, terms: Pointer
 ) -> None:
-    """Each warp stores its partial sum of the earlier tiles' counts in `parts`."""
+    """Each warp stores its partial sum of the earlier tiles' counts in `terms`."""
     earlier = jnp.minimum(extent.tile, tiling.tiles)
     tiles = block.positions(ceil_div(tiling.tiles, block.threads))
     first, *others = (counts.load(tile, tile < earlier) for tile in tiles)
-    (part,) = warp_scan(add, [sum(others, first)], block.lane)
-    parts.store(block.warp, part.astype(parts.dtype), block.lane == WARP - 1)
+    (term,) = warp_scan(add, [sum(others, first)], block.lane)
+    terms.store(block.warp, term.astype(terms.dtype), block.lane == WARP - 1)
 
 
 def _store_total(ranked: RankedBlock, totals: Pointer) -> None:
@@ -210,6 +195,5 @@ def _store_total(ranked: RankedBlock, totals: Pointer) -> None:
         ranked.ranks.store_counts(tiling.positions(block), extent, totals)
     else:
         total = ranked.offset().astype(totals.dtype) + ranked.count.astype(totals.dtype)
-        (totals + extent.row).store(
-            0, total, (block.thread == 0) & (extent.tile == tiling.tiles - 1)
-        )
+        out = totals + extent.row
+        out.store(0, total, (block.thread == 0) & (extent.tile == tiling.tiles - 1))

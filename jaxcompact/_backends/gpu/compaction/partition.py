@@ -31,7 +31,7 @@ def partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array
     for name, (body, shared) in kernels.items():
         if name in call.wanted:
             kernel = MoveKernel(f"partition_{name}", body, shared, length, most_rows=1)
-            # Nothing is padded, so the column's fill can bring the number of false keys instead.
+            # A partition has no padding, so the fill's buffer passes in the number of false keys.
             (results[name],) = move_columns(kernel, plan, counted, [Column(None, falses)])
     return call.only_wanted(**results)
 
@@ -64,8 +64,7 @@ def _write_positions(ranked: RankedBlock, shared_words: Pointer) -> None:
 
     def locate(k: Array, where: Array) -> Source:
         trues_before, is_true = rank(k, where)
-        return Source(
-            select(is_true, first_true + trues_before, first_false + k - trues_before), True
-        )
+        place = select(is_true, first_true + trues_before, first_false + k - trues_before)
+        return Source(place, True)
 
     ranked.write(first, keys, locate)

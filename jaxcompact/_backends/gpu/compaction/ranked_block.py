@@ -1,4 +1,4 @@
-"""A block whose words are ranked: its hits, and its part of each output column."""
+"""Lists a block's hits and writes its slots. A hit's rank is the number of hits before it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.block.steps import Block
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, highest_bit, select
@@ -50,16 +50,16 @@ class RankedBlock:
     words: Sequence[Array]
     word_ends: Sequence[Array]
     count: Array  # the number of hits in the block
-    ranks: RowRanks  # not yet stored in shared memory
+    ranks: RowRanks  # valid only after `ranks.publish` and a barrier
     size: int  # the length of an output row
-    offset_parts: Sequence[Pointer]  # These sum to the offset. Read them only after a barrier.
+    offset_terms: Sequence[Pointer]  # in shared memory; after a barrier they sum to `offset()`
     columns: Sequence[ColumnBuffers]
 
     def offset(self) -> Array:
         """The number of hits in the row's earlier tiles."""
         if self.tiling.tiles == 1:
             return to_int64(0)
-        first, *others = (part.load(0) for part in self.offset_parts)
+        first, *others = (term.load(0) for term in self.offset_terms)
         return to_int64(as_scalar(sum(others, first)))
 
     def write(
@@ -80,7 +80,7 @@ class RankedBlock:
         def sweep(columns: Sequence[ColumnBuffers]) -> None:
             movers = [_mover(column, to_int64(origin), count, may_run_out) for column in columns]
 
-            def step(slots: list[Array]) -> None:
+            def write_slots(slots: list[Array]) -> None:
                 wanted = [(slot >= 0) & (slot < count) for slot in slots]
                 sources = list(map(locate, slots, wanted))
                 # All loads go first, so that they are in flight together.
@@ -89,18 +89,18 @@ class RankedBlock:
                     for slot, value, where in zip(slots, values, wanted, strict=True):
                         (column.out + first).store(slot, value, where)
 
-            self.block.sweep(-skew, count, self._slots_per_step(columns), step)
+            self.block.sweep(-skew, count, self._slots_in_flight(columns), write_slots)
 
         together = self.tuning.columns_per_sweep
         for start in range(0, len(self.columns), together):
             sweep(self.columns[start : start + together])
 
-    def _slots_per_step(self, columns: Sequence[ColumnBuffers]) -> int:
+    def _slots_in_flight(self, columns: Sequence[ColumnBuffers]) -> int:
         """Fewer slots for more or wider columns, since each slot needs registers per column."""
         if all(column.values is None for column in columns):
-            return self.tuning.index_slots_per_step
+            return self.tuning.index_slots_in_flight
         registers = sum(registers_for(column.out.dtype) for column in columns)
-        return max(2, self.tuning.value_slots_per_step // registers)
+        return max(2, self.tuning.value_slots_in_flight // registers)
 
 
 def _mover(
@@ -148,13 +148,13 @@ class Hits:
     def list_word(self, word: Array, first: Array, end: Array) -> None:
         """Lists the word's set bits, counted from `first`, at the ranks just before `end`."""
 
-        def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        def list_hit(state: tuple[Array, Array]) -> tuple[Array, Array]:
             word, rank = spread(state[0]), state[1] - 1
             bit = highest_bit(word)
             self.shared.store(_cell(rank), first + bit)
             return as_scalar(word ^ (jnp.uint32(1) << bit.astype(jnp.uint32))), rank
 
-        lax.while_loop(lambda state: state[0] != 0, step, (as_scalar(word), end))
+        lax.while_loop(lambda state: state[0] != 0, list_hit, (as_scalar(word), end))
 
 
 def _cell(rank: Array) -> Array:
@@ -162,6 +162,6 @@ def _cell(rank: Array) -> Array:
 
     Under a full mask the lanes store 32 ranks apart, which would put 16 of them on one bank.
     """
-    # This is `(line % _BANKS) * _HITS_PER_BANK`, in one shift fewer.
+    # The permutation is `(line % _BANKS) * _HITS_PER_BANK`, in one shift fewer.
     permutation = (rank >> log2(_BANKS)) & ((_BANKS - 1) * _HITS_PER_BANK)
     return rank ^ permutation

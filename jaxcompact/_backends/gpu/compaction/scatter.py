@@ -12,36 +12,24 @@ from jax import Array
 
 from jaxcompact._backends.gpu.block.warp import select_element
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
-from jaxcompact._backends.gpu.compaction.ranked_block import (
-    ColumnBuffers,
-    Hits,
-    RankedBlock,
-    Source,
-)
+from jaxcompact._backends.gpu.compaction.ranked_block import Hits, RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, barrier, select
 from jaxcompact._backends.gpu.thread.operators import Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import VECTOR_WORDS
+from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH
 from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._core.types import ceil_div, log2
 
-_SECTOR_WORDS = 8  # Memory moves in sectors of 32 bytes.
+_SECTOR_SLOTS = 8  # Memory moves in sectors of 32 bytes, which hold this many int32 slots.
 
 
 def scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:
-    slots, size = plan.tuning.slots_per_block, call.size
-    shared = {"hits": (plan.tile, jnp.uint16)}
-    kernel = MoveKernel(
-        "scatter",
-        _scatter,
-        shared,
-        size,
-        most_rows=slots // size,
-        least_blocks=ceil_div(size, slots),
-    )
+    slots, shared = plan.tuning.slots_per_block, {"hits": (plan.tile, jnp.uint16)}
+    most_rows, least_blocks = slots // call.size, ceil_div(call.size, slots)
+    kernel = MoveKernel("scatter", _scatter, shared, call.size, most_rows, least_blocks)
     return move_columns(kernel, plan, call.counted, call.columns, call.with_total)
 
 
@@ -50,10 +38,10 @@ def _scatter(ranked: RankedBlock, hits: Pointer) -> None:
     listed.fill(ranked)
     if ranked.tiling.groups_rows:
         ranked.ranks.publish(ranked.block, ranked.word_ends)
-    barrier()
-    if ranked.tiling.groups_rows:
-        write_rows(ranked, listed)
+        barrier()
+        _write_rows(ranked, listed)
     else:
+        barrier()
         _write_tile(ranked, listed)
 
 
@@ -78,18 +66,18 @@ def _pad(ranked: RankedBlock, first: Array, slots: Array) -> None:
 
 
 class _RowSpan(NamedTuple):
-    first_rank: Array  # of the vector's first slot
+    first_rank: Array  # the rank of the hit for the vector's first slot
     end: Array  # the rank after the row's last hit
     fill: Array
 
 
-def write_rows(ranked: RankedBlock, hits: Hits) -> None:
-    """Values are written slot by slot, since with a vector per thread loads would not coalesce."""
+def _write_rows(ranked: RankedBlock, hits: Hits) -> None:
+    """Writes short rows. Only indices go in vectors: loads of values would not coalesce."""
     column, *others = ranked.columns
     only_indices = column.values is None and not others
-    fills_vectors = column.out.dtype.itemsize == 4 and ranked.size >= VECTOR_WORDS
+    fills_vectors = column.out.dtype.itemsize == 4 and ranked.size >= VECTOR_LENGTH
     if only_indices and fills_vectors and ranked.tuning.short_rows_in_vectors:
-        _write_vectors(ranked, hits, column)
+        _write_vectors(ranked, hits)
     else:
         locate = lambda slot, where: Source(*_locate(ranked, hits, slot, where))
         ranked.write(to_int64(0), ranked.extent.rows * ranked.size, locate)
@@ -105,25 +93,25 @@ def _locate(
     return hits.at(start + k, where & is_real), is_real, row
 
 
-def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> None:
-    size, ranks = ranked.size, ranked.ranks
-    slots, is_ragged = ranked.extent.rows * size, size % VECTOR_WORDS != 0
+def _write_vectors(ranked: RankedBlock, hits: Hits) -> None:
+    size, ranks, (column,) = ranked.size, ranked.ranks, ranked.columns
+    slots, is_ragged = ranked.extent.rows * size, size % VECTOR_LENGTH != 0
     # Vectors start at a sector boundary of the whole result. The slots before it are the head.
     before = (ranked.extent.row * size).astype(jnp.int32)
-    head = jnp.minimum(-before & (_SECTOR_WORDS - 1), slots)
-    vectors = (slots - head) >> log2(VECTOR_WORDS)
+    head = jnp.minimum(-before & (_SECTOR_SLOTS - 1), slots)
+    vectors = (slots - head) >> log2(VECTOR_LENGTH)
     common_fill = column.fill.load(0)
 
     def fill_of(row: Array, where: Array | bool) -> Array:
         return column.fill.load(row, where) if column.fill.varies else common_fill
 
     def write_vector(numbers: list[Array]) -> None:
-        slot = head + numbers[0] * VECTOR_WORDS
+        slot = head + numbers[0] * VECTOR_LENGTH
         row, k = divide(slot, size)
         own = _RowSpan(ranks.start(row, True) + k, ranks.end(row, True), fill_of(row, True))
-        spans: list[Element] = [own] * VECTOR_WORDS
+        spans: list[Element] = [own] * VECTOR_LENGTH
         if is_ragged:  # The vector may cross into the next row, whose hits follow this row's.
-            in_next = [k >= size - place for place in range(1, VECTOR_WORDS)]
+            in_next = [k >= size - place for place in range(1, VECTOR_LENGTH)]
             passes = in_next[-1]
             later = _RowSpan(
                 own.end + k - size, ranks.end(row + 1, passes), fill_of(row + 1, passes)
@@ -133,11 +121,11 @@ def _write_vectors(ranked: RankedBlock, hits: Hits, column: ColumnBuffers) -> No
         for place, (rank, end, fill) in enumerate(spans):
             is_real = rank + place < end
             values.append(select(is_real, hits.at(rank + place, is_real), fill))
-        column.out.store_vector(slot, values)
+        column.out.store_vector(slot, values, True)
 
     ranked.block.sweep(0, vectors, 1, write_vector)
-    if size % _SECTOR_WORDS:  # A few threads write the head, and the tail after the vectors.
+    if size % _SECTOR_SLOTS:  # A few threads write the head, and the tail after the vectors.
         thread = ranked.block.thread
-        slot = select(thread < head, thread, thread + vectors * VECTOR_WORDS)
+        slot = select(thread < head, thread, thread + vectors * VECTOR_LENGTH)
         hit, is_real, row = _locate(ranked, hits, slot, slot < slots)
         column.out.store(slot, select(is_real, hit, fill_of(row, slot < slots)), slot < slots)

@@ -1,4 +1,4 @@
-"""Which part of a batch of masks each block owns, and the steps on that part."""
+"""Which words of a batch of masks each block owns, and how it ranks their hits."""
 
 import dataclasses
 import math
@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcompact._backends.gpu.block.steps import Block
+from jaxcompact._backends.gpu.block.collectives import Block
+from jaxcompact._backends.gpu.block.warp import add
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
@@ -19,12 +20,12 @@ from jaxcompact._core.types import ceil_div
 
 @dataclasses.dataclass(frozen=True)
 class BlockExtent:
-    """One block's part: a tile of a long row, or several short rows."""
+    """One block's share of the masks: a tile of a long row, or several short rows."""
 
     row: Array  # the index of the first row, as int64
     rows: Array
     tile: Array  # the tile's index in its row
-    first_word: Array  # its index in the whole batch, as int64
+    first_word: Array  # the index of the block's first word in the whole batch, as int64
     words: Array
 
 
@@ -83,10 +84,6 @@ class Tiling:
         skipped = to_int64(tile) * self.tile_words
         words = clamp_to_int32(to_int64(rows) * self.row_words - skipped, self.tile_words)
         return BlockExtent(row, rows, tile, row * self.row_words + skipped, words)
-
-
-def add(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-    return [left[0] + right[0]]
 
 
 def rank_words(block: Block, words: Sequence[Array], totals: Pointer) -> tuple[list[Array], Array]:

@@ -1,4 +1,4 @@
-"""Launches a scan's passes. `kernels.py` has the kernels, and `block/steps.py` their steps."""
+"""Launches a scan's passes. `kernels.py` has the kernels, built on `block/collectives.py`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import jax
 from jax import Array
 
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import Trees
-from jaxcompact._backends.gpu.block.steps import Block
-from jaxcompact._backends.gpu.scan.kernels import Shared, run_kernel, shared_arrays
+from jaxcompact._backends.gpu.scan.kernels import KERNELS, shared_arrays
 from jaxcompact._backends.gpu.scan.runs import scanner_for
 from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
@@ -48,30 +48,19 @@ def _run_pass(
     carries: Sequence[Array],
     kept: Sequence[bool] | None,
 ) -> list[Array]:
-    """Returns the `kept` leaves' results, or without those the tiles' totals."""
+    """Launches one kernel. Returns the `kept` leaves' results, or the tiles' totals if None."""
     plan = scan.plan
 
-    def body(
-        block: Block, inputs: Sequence[list[Pointer]], outputs: list[Any], **shared: Pointer
-    ) -> None:
-        leaves, inits, carries = inputs
+    def body(block: Block, inputs: Any, outputs: list[Any], **shared: Pointer) -> None:
         outs, totals = ([], outputs) if kept is None else (outputs, [])
-        buffers = ScanBuffers(leaves, inits, carries, outs, totals)
-        scratch = shared.pop("scratch", None)
-        run_kernel(
-            block, scan, buffers, Shared(list(shared.values()), scratch) if scratch else None
-        )
+        KERNELS[plan.kernel](block, scan, ScanBuffers._make([*inputs, outs, totals]), **shared)
 
     dtypes = [*scan.scanner.added_dtypes, *(x.dtype for x in leaves)]
-    types: list[Any] = [
-        jax.ShapeDtypeStruct(plan.totals_shape, at_least_float32(d)) for d in dtypes
-    ]
+    typed = jax.ShapeDtypeStruct
+    types: list[Any] = [typed(plan.totals_shape, at_least_float32(d)) for d in dtypes]
     if kept is not None:
-        pairs = zip(leaves, kept, strict=True)
-        types = [
-            jax.ShapeDtypeStruct(x.shape, x.dtype) if is_kept else None for x, is_kept in pairs
-        ]
-    words = sum(map(registers_for, dtypes))
+        types = [typed(x.shape, x.dtype) if k else None for x, k in zip(leaves, kept, strict=True)]
+    limbs = sum(map(registers_for, dtypes))
     results = launch(
         body,
         (list(leaves), list(inits), list(carries)),
@@ -80,6 +69,6 @@ def _run_pass(
         blocks=plan.blocks,
         threads=plan.threads,
         shared=shared_arrays(plan, dtypes),
-        trees=Trees(*plan.totals_shape, words, *plan.looks_back) if plan.looks_back else None,
+        trees=Trees(*plan.totals_shape, limbs, *plan.looks_back) if plan.looks_back else None,
     )
     return jax.tree.leaves(results)

@@ -10,39 +10,34 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.gpu.block.warp import prepend
+from jaxcompact._backends.gpu.thread import operators
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import (
-    Combine,
-    Element,
-    Lifting,
-    in_registers,
-    with_wide_range,
-)
+from jaxcompact._backends.gpu.thread.operators import Combine, Element, Lifting
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import EXPONENT
 
 # Scans the elements that a warp or a block holds.
 ScanHeld = Callable[["RunScanner", Sequence[Element]], list[Element]]
-# Whether a flag is true in any thread of that warp or block.
+# Whether a flag is true in any thread of a warp or a block.
 Vote = Callable[[Array], Array]
 
 
 class Prefix(NamedTuple):
-    total: Element  # of what comes before
-    exists: Array  # false where nothing does
+    total: Element  # the total of all earlier elements
+    exists: Array  # false if there are no earlier elements
 
 
 class RunScanner:
-    """The total of a run is an element like any other."""
+    """Scans a thread's run of consecutive elements, whose total is an ordinary element."""
 
-    added_dtypes: tuple[np.dtype, ...] = ()  # of the leaves that a total has before an element's
+    added_dtypes: tuple[np.dtype, ...] = ()  # of the extra leaves at the front of a total
 
     def __init__(self, combine: Combine) -> None:
         self.combine = self.combine_totals = combine
 
     @property
     def of_totals(self) -> "RunScanner":
-        """For a scan whose elements are this one's totals."""
+        """The scanner for the pass that scans the tiles' totals."""
         return RunScanner(self.combine_totals)
 
     def start(self, elements: Sequence[Element]) -> tuple[list[Element], Element]:
@@ -51,17 +46,17 @@ class RunScanner:
         return scanned, scanned[-1]
 
     def finish(self, prefix: Prefix, held: Sequence[Element]) -> list[Element]:
-        """The results. Applying the prefix last shortens the dependency and rounding chains."""
+        """The run's results. Applying the prefix last shortens dependency and rounding chains."""
         return [prepend(self.combine, prefix.total, x, prefix.exists) for x in held]
 
     def lower(self, total: Element) -> Element:
-        """A total as an element."""
+        """Converts a total to an ordinary element, without the extra leaves."""
         return total
 
     def scan_whole_rows(
         self, scan: ScanHeld, elements: Sequence[Element], vote: Vote
     ) -> list[Element]:
-        """`scan`, for rows that lie within one warp or block."""
+        """Calls `scan` on rows that fit one warp or block, whose threads can therefore `vote`."""
         return scan(self, elements)
 
 
@@ -89,7 +84,7 @@ class ProductScanner(RunScanner):
     def scan_whole_rows(
         self, scan: ScanHeld, elements: Sequence[Element], vote: Vote
     ) -> list[Element]:
-        """The threads vote, and take plain floats if those suit all of their elements."""
+        """Skips the separate exponents if the threads vote that no element needs one."""
 
         def branch(scanner: RunScanner) -> Callable[[Sequence[Element]], list[list[Array]]]:
             return lambda elements: list(map(list, scan(scanner, elements)))
@@ -101,9 +96,7 @@ class ProductScanner(RunScanner):
 
 
 def scanner_for(operator: Operator) -> RunScanner:
-    combine = in_registers(operator)
-    return (
-        ProductScanner(combine, with_wide_range(operator))
-        if operator.is_product
-        else RunScanner(combine)
-    )
+    combine = operators.in_registers(operator)
+    if operator.is_product:
+        return ProductScanner(combine, operators.with_wide_range(operator))
+    return RunScanner(combine)

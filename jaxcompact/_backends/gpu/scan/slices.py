@@ -17,13 +17,9 @@ from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import (
-    Element,
-    load_leaf,
-    store_leaf,
-)
+from jaxcompact._backends.gpu.thread.operators import Element, load_leaf, store_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import VECTOR_WORDS
+from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH
 from jaxcompact._core.broadcasts import own_index
 
 
@@ -61,18 +57,18 @@ class Positions(NamedTuple):
         """Loads the 16-byte vector that starts at each position."""
         values = []
         for pointer, is_whole, is_ragged in self._vectors(line):
-            words = pointer.load_vector(0, is_whole)
+            vector = pointer.load_vector(0, is_whole)
             for k in range(line.ragged or 0):
-                words[k] |= pointer.load(k, is_ragged).astype(jnp.uint32)
-            values += words[:: line.stride]
+                vector[k] |= pointer.load(k, is_ragged).astype(jnp.uint32)
+            values += vector[:: line.stride]
         return values
 
     def store_vectors(self, line: StridedView, values: Sequence[Array]) -> None:
         for number, (pointer, is_whole, is_ragged) in enumerate(self._vectors(line)):
-            words = values[number * VECTOR_WORDS :][:VECTOR_WORDS][:: line.stride]
-            pointer.store_vector(0, words, is_whole)
+            vector = values[number * VECTOR_LENGTH :][:VECTOR_LENGTH][:: line.stride]
+            pointer.store_vector(0, vector, is_whole)
             for k in range(line.ragged or 0):
-                pointer.store(k, words[k], is_ragged)
+                pointer.store(k, vector[k], is_ragged)
 
     def _places(self, line: StridedView, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
         """A pointer and index per position. Short rows save registers by sharing an index."""
@@ -86,9 +82,9 @@ class Positions(NamedTuple):
 
     def _vectors(self, line: StridedView) -> Iterator[tuple[Pointer, Array, Array]]:
         """Yields each vector's lowest address, whether it is whole, and whether it is partial."""
-        lowest = self._pointers(line, VECTOR_WORDS - 1 if line.stride < 0 else 0)
+        lowest = self._pointers(line, VECTOR_LENGTH - 1 if line.stride < 0 else 0)
         for offset, pointer in zip(self.offsets, lowest, strict=True):
-            is_whole = offset + VECTOR_WORDS <= self.left
+            is_whole = offset + VECTOR_LENGTH <= self.left
             yield pointer, is_whole, (offset < self.left) & ~is_whole
 
 
@@ -120,13 +116,11 @@ class _Place(NamedTuple):
     slice: Array  # the slice's index in this array
     origin: Array  # the offset of the piece's first position
     stride: int  # from one position to the next
-    is_aligned: bool  # Positions come in contiguous fours, aligned to four elements.
+    is_aligned: bool  # whether each four positions form one aligned, contiguous vector
 
     def line(self, buffer: Pointer, length: int) -> StridedView:
-        in_vectors = self.is_aligned and buffer.dtype.itemsize == 4
-        return StridedView(
-            buffer + self.origin, self.stride, length % VECTOR_WORDS if in_vectors else None
-        )
+        ragged = length % VECTOR_LENGTH if self.is_aligned and buffer.dtype.itemsize == 4 else None
+        return StridedView(buffer + self.origin, self.stride, ragged)
 
 
 class Piece:
@@ -153,19 +147,14 @@ class Piece:
             origin = (to_int64(own_row) * length + (position if varies else 0)) * inner
             stride = (-inner if scan.reverse else inner) if varies else 0
             from_the_start = math.prod(shape) == length and not scan.reverse
-            is_aligned = abs(stride) == 1 and (from_the_start or length % VECTOR_WORDS == 0)
-            return _Place(
-                own_row * inner + own_column, origin + to_int64(own_column), stride, is_aligned
-            )
+            is_aligned = abs(stride) == 1 and (from_the_start or length % VECTOR_LENGTH == 0)
+            number = own_row * inner + own_column
+            return _Place(number, origin + to_int64(own_column), stride, is_aligned)
 
-        places = [place_in(leaf.ref.shape) for leaf in buffers.leaves]
-        self._slices = [at.slice for at in places]
-        self._leaves = [
-            at.line(x, plan.length) for x, at in zip(buffers.leaves, places, strict=True)
-        ]
-        self._outs = [
-            place_in(scan.shape).line(x, plan.length) if x else None for x in buffers.outs
-        ]
+        self._slices = [place_in(x.ref.shape).slice for x in buffers.leaves]
+        self._leaves = [place_in(x.ref.shape).line(x, plan.length) for x in buffers.leaves]
+        in_result = lambda out: place_in(scan.shape).line(out, plan.length)
+        self._outs = [in_result(out) if out else None for out in buffers.outs]
 
     def load(self, first: Array, offsets: range) -> list[Element]:
         """The elements at `first + offset`."""
@@ -178,9 +167,8 @@ class Piece:
         for line in self._leaves:
             width = 1 if self.scan.exclusive else _stripe_width(line, transposer)
             at = self._positions(*transposer.stripes(width))
-            loaded.append(
-                (self._load_leaf(line, at) if width == 1 else at.load_vectors(line), width)
-            )
+            striped = self._load_leaf(line, at) if width == 1 else at.load_vectors(line)
+            loaded.append((striped, width))
         leaves = [transposer.to_runs(*each) for each in loaded]
         return self._elements(leaves, transposer.block.thread * transposer.items)
 
@@ -220,7 +208,7 @@ class Piece:
             (at.store if width == 1 else at.store_vectors)(line, transposer.to_stripes(run, width))
 
     def store_total(self, total: Element, where: Array | bool = True) -> None:
-        """The total of a slice's last tile includes padding, but nothing uses it."""
+        """Stores the tile's total. A slice's last total includes padding, but is never used."""
         for out, value in zip(self.buffers.totals, total, strict=False):
             store_leaf(out, self.number, value, self.exists & where)
 
@@ -236,4 +224,4 @@ class Piece:
 
 
 def _stripe_width(line: StridedView, transposer: Transposer) -> int:
-    return 1 if line.ragged is None or transposer.items == 1 else VECTOR_WORDS
+    return 1 if line.ragged is None or transposer.items == 1 else VECTOR_LENGTH

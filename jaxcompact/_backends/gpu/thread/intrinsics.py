@@ -1,6 +1,6 @@
 """Thread-level intrinsics that Mosaic GPU doesn't offer."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 import jax.numpy as jnp
@@ -21,25 +21,6 @@ def select(condition: Array, if_true: ArrayLike, if_false: ArrayLike) -> Array:
     dtype = jnp.result_type(if_true, if_false)
     yes, no = (spread(jnp.asarray(x, dtype)) for x in (if_true, if_false))
     return jnp.where(condition, yes, no)
-
-
-def from_words(words: Sequence[Array]) -> Array:
-    """An int32 or an int64 from its uint32 words, the lowest first."""
-    if len(words) == 1:
-        return words[0].astype(jnp.int32)
-    low, high = (word.astype(jnp.uint64) for word in words)
-    return (low | (high << 32)).astype(jnp.int64)
-
-
-def to_words(x: Array) -> list[Array]:
-    parts = [x, x >> 32] if x.dtype.itemsize == 8 else [x]
-    return [part.astype(jnp.uint32) for part in parts]
-
-
-def join_words(words: Iterable[Array], like: Sequence[Array]) -> list[Array]:
-    """Joins a flat sequence of uint32 words into values as wide as those of `like`."""
-    remaining = iter(words)
-    return [from_words([next(remaining) for _ in range(x.dtype.itemsize // 4)]) for x in like]
 
 
 def as_scalar(x: Array) -> Array:
@@ -75,18 +56,19 @@ def sleep(nanoseconds: Array, where: Array) -> None:
     per_thread(emit, [nanoseconds, where])
 
 
-def rolled_loop(count: int, step: Callable[[Array, State], State], state: State) -> State:
+def rolled_loop(count: int, body: Callable[[Array, State], State], state: State) -> State:
     """Like `lax.fori_loop` from 0, but no compiler unrolls it, which would use more registers."""
 
-    def body(number: Array, state: State) -> State:
-        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # stops ptxas
-        return step(number, state)
+    def iteration(number: Array, state: State) -> State:
+        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # ptxas obeys this.
+        return body(number, state)
 
     if count == 1:
-        return step(jnp.int32(0), state)
+        return body(jnp.int32(0), state)
+    # LLVM can't unroll a loop whose bound comes out of inline assembly.
     hide = lambda value: assembly("mov.b32 $0, $1;", "=r,r", [value], [32], pure=True)
-    (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)  # opaque to LLVM
-    return lax.fori_loop(jnp.int32(0), bound, body, state)
+    (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)
+    return lax.fori_loop(jnp.int32(0), bound, iteration, state)
 
 
 def popcount(x: Array) -> Array:
@@ -105,14 +87,13 @@ def shuffle(mode: Literal["up", "idx"], x: Array, lane: ArrayLike) -> Array:
     def emit(value: Any, lane: Any) -> list[Any]:
         everyone = mgpu.c(-1, integer(32))
         clamp = mgpu.c(0 if mode == "up" else WARP - 1, integer(32))  # the furthest lane to read
-        move = lambda word: nvvm.shfl_sync(
-            everyone, word, lane, clamp, getattr(nvvm.ShflKind, mode)
-        )
+        kind = getattr(nvvm.ShflKind, mode)
+        move = lambda limb: nvvm.shfl_sync(everyone, limb, lane, clamp, kind)
         if x.dtype.itemsize == 4:
             return [move(value)]
         half = mgpu.c(32, integer(64))
-        words = (arith.trunci(integer(32), part) for part in (value, arith.shrui(value, half)))
-        low, high = (arith.extui(integer(64), move(word)) for word in words)
+        limbs = (arith.trunci(integer(32), bits) for bits in (value, arith.shrui(value, half)))
+        low, high = (arith.extui(integer(64), move(limb)) for limb in limbs)
         return [arith.ori(low, arith.shli(high, half))]
 
     return per_thread(emit, [x, jnp.asarray(lane, jnp.int32)], [x.dtype])[0]
@@ -139,25 +120,16 @@ def narrow_float(bits: Array, dtype: DTypeLike) -> Array:
     return per_thread(emit, [bits], [jnp.int32])[0]
 
 
-def rounded(operation: Literal["add", "sub", "mul"], a: Array, b: Array) -> Array:
-    """Float arithmetic that rounds its result. LLVM and ptxas would fuse `a * b + c` instead."""
-    return _float_instruction(operation, [a, b])
-
-
-def square_root(x: Array) -> Array:
-    return _float_instruction("sqrt", [x])
-
-
-def _float_instruction(operation: str, operands: Sequence[Array]) -> Array:
-    """One PTX instruction, which rounds to the nearest."""
+def rounded(operation: Literal["add", "sub", "mul", "sqrt"], *operands: Array) -> Array:
+    """One PTX float instruction, rounded to nearest. LLVM and ptxas can't fuse it into an FMA."""
     dtype, registers = operands[0].dtype, range(len(operands) + 1)
     bits = 8 * dtype.itemsize
     text = f"{operation}.rn.f{bits} {', '.join(f'${k}' for k in registers)};"
     constraints = "=" + ",".join({32: "r", 64: "l"}[bits] for _ in registers)
 
     def emit(*floats: Any) -> list[Any]:
-        words = [arith.bitcast(integer(bits), x) for x in floats]
-        (result,) = assembly(text, constraints, words, [bits], pure=True)
+        integers = [arith.bitcast(integer(bits), x) for x in floats]
+        (result,) = assembly(text, constraints, integers, [bits], pure=True)
         return [arith.bitcast(floats[0].type, result)]
 
     return per_thread(emit, operands, [dtype])[0]

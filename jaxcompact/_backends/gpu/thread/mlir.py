@@ -73,7 +73,7 @@ def assembly(
     constraints = constraints if pure else f"{constraints},~{{memory}}".lstrip(",")
     out = llvm.inline_asm(kind, operands, text, constraints, has_side_effects=not pure)
     if len(kinds) > 1:
-        return [llvm.extractvalue(part, out, [k]) for k, part in enumerate(kinds)]
+        return [llvm.extractvalue(field, out, [k]) for k, field in enumerate(kinds)]
     return [out] if kinds else []
 
 

@@ -15,13 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.thread.intrinsics import (
-    narrow_float,
-    rounded,
-    select,
-    square_root,
-    widen_float,
-)
+from jaxcompact._backends.gpu.thread.intrinsics import narrow_float, rounded, select, widen_float
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import registers_for
@@ -55,9 +49,8 @@ def widen_leaf(stored: Array, dtype: np.dtype) -> Array:
 
 
 def store_leaf(pointer: Pointer, index: ArrayLike, leaf: Array, where: Array) -> None:
-    pointer.store(
-        index, narrow_float(leaf, pointer.dtype) if pointer.dtype in _HALVES else leaf, where
-    )
+    stored = narrow_float(leaf, pointer.dtype) if pointer.dtype in _HALVES else leaf
+    pointer.store(index, stored, where)
 
 
 def holds(test: Program, arguments: Element) -> Array:
@@ -79,10 +72,8 @@ def in_registers(operator: Operator) -> Combine:
     def decode(element: Element) -> list[Any]:
         bits = iter(element)
         real = lambda dtype: _from_bits(next(bits), dtype)
-        part = lambda dtype: np.finfo(dtype).dtype
-        return [
-            (real(part(d)), real(part(d))) if d.kind == "c" else real(d) for d in operator.dtypes
-        ]
+        part = lambda dtype: real(np.finfo(dtype).dtype)
+        return [(part(d), part(d)) if d.kind == "c" else real(d) for d in operator.dtypes]
 
     def combine(left: Element, right: Element) -> Element:
         results = operator.evaluate([*decode(left), *decode(right)], run)
@@ -92,12 +83,12 @@ def in_registers(operator: Operator) -> Combine:
 
 
 class Lifting(NamedTuple):
-    """For a product: converts between plain elements and totals, which have an exponent first."""
+    """A product's arithmetic on totals: elements with a separate exponent as their first leaf."""
 
-    total: Callable[[Sequence[Element]], Element]  # of a run of plain elements
-    combine: Combine  # of two totals
-    lower: Callable[[Element], Element]
-    suits_plain_floats: Callable[[Element], Array]  # of a plain element
+    total: Callable[[Sequence[Element]], Element]  # multiplies a run of ordinary elements
+    combine: Combine  # multiplies two totals
+    lower: Callable[[Element], Element]  # applies a total's exponent, giving an ordinary element
+    suits_plain_floats: Callable[[Element], Array]  # whether an element needs no exponent
 
 
 def with_wide_range(operator: Operator) -> Lifting:
@@ -127,11 +118,9 @@ def _register_dtype(dtype: np.dtype) -> np.dtype:
 
 def _from_bits(bits: Array, dtype: np.dtype) -> Array:
     kind = _register_dtype(dtype)
-    return (
-        lax.bitcast_convert_type(bits, kind)
-        if kind.kind == "f"
-        else _wrap(bits.astype(kind), dtype)
-    )
+    if kind.kind == "f":
+        return lax.bitcast_convert_type(bits, kind)
+    return _wrap(bits.astype(kind), dtype)
 
 
 def _to_bits(x: Array) -> Array:
@@ -162,14 +151,12 @@ def _constant(value: np.ndarray) -> Array:
 def _run(
     program: Program, exact: Mapping[str, Callable[..., Array]], step: Step, inputs: list[Any]
 ) -> Any:
-    """`exact` has the float operations that must round as they are written."""
+    """Runs one step. `exact` overrides the float operations that must not fuse into an FMA."""
     name, dtype = step.name, step.dtype
+    if name == "constant" and dtype.kind == "c":
+        return _constant(step.value.real), _constant(step.value.imag)
     if name == "constant":
-        return (
-            (_constant(step.value.real), _constant(step.value.imag))
-            if dtype.kind == "c"
-            else _constant(step.value)
-        )
+        return _constant(step.value)
     if name == "convert_element_type" and dtype.kind == "c":  # `support` admits only a real source.
         part = np.finfo(dtype).dtype
         return inputs[0].astype(part), _constant(np.zeros((), part))
@@ -210,7 +197,7 @@ def _log1p(x: Array) -> Array:
 
 
 def _shift(move: Callable[[Array, Array], Array], arithmetic: bool) -> Callable[..., Array]:
-    """XLA defines shifts by the word's width or more, and LLVM doesn't."""
+    """XLA defines shifts by the integer's width or more, and LLVM doesn't."""
 
     def shift(x: Array, distance: Array) -> Array:
         bits = 8 * x.dtype.itemsize
@@ -236,7 +223,7 @@ def _each_part(fn: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
     return lambda *values: tuple(map(fn, *values))
 
 
-# Mosaic GPU's != is false for NaN.
+# "ne" negates "eq", since Mosaic GPU's != is false for NaN.
 _COMPARISONS = {name: getattr(python, name) for name in ("eq", "lt", "le", "gt", "ge")} | {
     "ne": lambda a, b: ~(a == b)
 }
@@ -256,7 +243,7 @@ _REAL: dict[str, Callable[..., Array]] = {
     "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, 0 - x, x),
     "max": _extreme(python.gt),
     "min": _extreme(python.lt),
-    "sqrt": square_root,
+    "sqrt": functools.partial(rounded, "sqrt"),
     "exp": lax.exp,
     "log": lax.log,
     "log1p": _log1p,

@@ -26,8 +26,8 @@ class Pointer:
     start: ArrayLike = 0
 
     def __add__(self, elements: ArrayLike) -> "Pointer":
-        start, step = (jnp.asarray(x, jnp.int64) for x in (self.start, elements))
-        return Pointer(self.ref, start + step)
+        start, more = (jnp.asarray(x, jnp.int64) for x in (self.start, elements))
+        return Pointer(self.ref, start + more)
 
     def at_row(self, row: ArrayLike) -> "Pointer":
         """Points at a row's value, in a buffer with one value per row or one for all rows."""
@@ -54,34 +54,31 @@ class Pointer:
         A `pure` load, of memory that nothing writes, is dropped if it is unused.
         """
         opcode = f"ld.{{}}.u{8 * self.dtype.itemsize}"
-        return self._load(index, where, opcode, 1, self.register_dtype, pure)[0]
+        return self._load(index, where, opcode, self.register_dtype, pure)[0]
 
     def load_vector(self, index: ArrayLike, where: ArrayLike) -> list[Array]:
-        """The 16 aligned bytes at `index` as four words, or zeros if `where` is false."""
-        return self._load(index, where, "ld.{}.v4.b32", 4, jnp.uint32, pure=False)
+        """The 16 aligned bytes at `index` as four uint32s, or zeros if `where` is false."""
+        return self._load(index, where, "ld.{}.v4.b32", jnp.uint32)
 
     def store(self, index: ArrayLike, value: Array, where: ArrayLike = True) -> None:
         """Stores `value`, in the form that `load` returns, at `index` if `where` is true."""
         self._store(index, [value], where, f"st.{{}}.b{8 * self.dtype.itemsize}")
 
-    def store_vector(
-        self, index: ArrayLike, words: Sequence[Array], where: ArrayLike = True
-    ) -> None:
-        """Stores four words in the 16 aligned bytes at `index`, if `where` is true."""
-        self._store(index, words, where, "st.{}.v4.b32")
+    def store_vector(self, index: ArrayLike, four: Sequence[Array], where: ArrayLike) -> None:
+        """Stores four 32-bit values in the 16 aligned bytes at `index`, if `where` is true."""
+        self._store(index, four, where, "st.{}.v4.b32")
 
     # Concurrent blocks communicate through the next three methods. Each is one atomic access to
     # the 64 aligned bits at `index`, and orders no other access.
 
     def load_relaxed(self, index: ArrayLike, where: ArrayLike) -> Array:
-        return self._load(index, where, "ld.relaxed.gpu.{}.b64", 1, jnp.uint64, pure=False)[0]
+        return self._load(index, where, "ld.relaxed.gpu.{}.b64", jnp.uint64)[0]
 
     def store_relaxed(self, index: ArrayLike, value: Array, where: ArrayLike) -> None:
         self._store(index, [value], where, "st.relaxed.gpu.{}.b64")
 
     def fetch_and_increment(self, index: ArrayLike, where: ArrayLike) -> Array:
-        add = "atom.relaxed.gpu.{}.add.u64"
-        return self._load(index, where, add, 1, jnp.uint64, pure=False, addend=", 1")[0]
+        return self._load(index, where, "atom.relaxed.gpu.{}.add.u64", jnp.uint64)[0]
 
     def _store(
         self, index: ArrayLike, values: Sequence[Array], where: ArrayLike, opcode: str
@@ -97,15 +94,9 @@ class Pointer:
         self._access(emit, index, [where, *values], [], writes=True)
 
     def _load(
-        self,
-        index: ArrayLike,
-        where: ArrayLike,
-        opcode: str,
-        count: int,
-        dtype: DTypeLike,
-        pure: bool,
-        addend: str = "",
+        self, index: ArrayLike, where: ArrayLike, opcode: str, dtype: DTypeLike, pure: bool = False
     ) -> list[Array]:
+        count, addend = 4 if ".v4." in opcode else 1, ", 1" if opcode.startswith("atom") else ""
         bits = 8 * jnp.dtype(dtype).itemsize
         registers = [f"${k}" for k in range(count)]
         target = _operand(registers)

@@ -1,4 +1,4 @@
-"""Scans and loops that the threads of a block run together."""
+"""Block-wide collectives: scans, votes and loops that the threads of a block run together."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,23 +9,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.typing import ArrayLike
 
+from jaxcompact._backends.gpu.block import warp
 from jaxcompact._backends.gpu.block.lookback import Chain, TileOfSlice
-from jaxcompact._backends.gpu.block.warp import (
-    any_in_warp,
-    prepend,
-    select_element,
-    shuffle_element,
-    striped_scan,
-    warp_scan,
-)
-from jaxcompact._backends.gpu.thread.intrinsics import (
-    as_scalar,
-    ballot,
-    barrier,
-    join_words,
-    select,
-    to_words,
-)
+from jaxcompact._backends.gpu.thread.integers import join_limbs, to_limbs
+from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
@@ -67,20 +54,19 @@ class Block:
 
         `totals` is shared memory for one element per warp. Costs one barrier.
         """
-        scanned, warp_total = striped_scan(combine, elements, self.lane)
+        scanned, warp_total = warp.striped_scan(combine, elements, self.lane)
         before, total = self._scan_warps(combine, warp_total, totals)
-        return [prepend(combine, before, element, self.warp > 0) for element in scanned], total
+        return [warp.prepend(combine, before, x, self.warp > 0) for x in scanned], total
 
     def exclusive_scan(
         self, combine: Combine, element: Element, totals: Sequence[Pointer]
     ) -> tuple[Element, Element]:
         """Like `scan` with one element per thread, but exclusive. Thread 0's prefix is junk."""
-        in_warp = warp_scan(combine, element, self.lane)
+        in_warp = warp.warp_scan(combine, element, self.lane)
         before_warp, total = self._scan_warps(combine, in_warp, totals)
-        before_lane = prepend(
-            combine, before_warp, shuffle_element("up", in_warp, 1), self.warp > 0
-        )
-        return select_element(self.lane > 0, before_lane, before_warp), total
+        earlier_lanes = warp.shuffle_element("up", in_warp, 1)
+        before_lane = warp.prepend(combine, before_warp, earlier_lanes, self.warp > 0)
+        return warp.select_element(self.lane > 0, before_lane, before_warp), total
 
     def _scan_warps(
         self, combine: Combine, warp_total: Element, totals: Sequence[Pointer]
@@ -91,15 +77,15 @@ class Block:
             shared.store(self.warp, leaf, lane == WARP - 1)
         barrier()
         warp_totals = [shared.load(lane, lane < self.warps) for shared in totals]
-        ends = warp_scan(combine, warp_totals, lane, self.warps)
-        before = shuffle_element("idx", ends, self.warp - 1)
-        return before, shuffle_element("idx", ends, self.warps - 1)
+        ends = warp.warp_scan(combine, warp_totals, lane, self.warps)
+        before = warp.shuffle_element("idx", ends, self.warp - 1)
+        return before, warp.shuffle_element("idx", ends, self.warps - 1)
 
     def any(self, flag: Array, votes: Pointer) -> Array:
-        """Like `any_in_warp`. `votes` is shared memory for a word per warp. Costs one barrier."""
+        """Whether any thread's flag is set. `votes` holds a ballot per warp. Costs one barrier."""
         votes.store(self.warp, ballot(flag), self.lane == 0)
         barrier()
-        return any_in_warp(votes.load(self.lane, self.lane < self.warps) != 0)
+        return warp.any_in_warp(votes.load(self.lane, self.lane < self.warps) != 0)
 
     def in_first_warp(self, run: Callable[[], None]) -> None:
         pl.when(as_scalar(self.warp) == 0)(run)
@@ -107,21 +93,20 @@ class Block:
     def in_first_warp_with_spill(
         self, run: Callable[[], None], held: Sequence[Element], scratch: Pointer
     ) -> list[Element]:
-        """Calls `run` in warp 0, which spills `held` to `scratch` meanwhile. Returns `held`."""
+        """Calls `run` in warp 0, with `held` spilled to shared memory to free its registers."""
         leaves, tree = jax.tree.flatten(list(held))
 
         def park_and_run(*leaves: Array) -> list[Array]:
-            words = [word for leaf in leaves for word in to_words(leaf)]
-            cells = [scratch + k * WARP for k in range(len(words))]
-            for cell, word in zip(cells, words, strict=True):
-                cell.store(self.lane, word)
+            limbs = [limb for leaf in leaves for limb in to_limbs(leaf)]
+            cells = [scratch + k * WARP for k in range(len(limbs))]
+            for cell, limb in zip(cells, limbs, strict=True):
+                cell.store(self.lane, limb)
             run()
-            return join_words([cell.load(self.lane) for cell in cells], like=leaves)
+            return join_limbs([cell.load(self.lane) for cell in cells], like=leaves)
 
         is_first, keep = as_scalar(self.warp) == 0, lambda *leaves: list(leaves)
-        return jax.tree.unflatten(
-            tree, lax.cond(is_first, park_and_run, keep, *map(spread, leaves))
-        )
+        restored = lax.cond(is_first, park_and_run, keep, *map(spread, leaves))
+        return jax.tree.unflatten(tree, restored)
 
     def look_back(
         self, combine: Combine, total: Element, at: TileOfSlice, shared: Sequence[Pointer]
@@ -139,16 +124,16 @@ class Block:
             pointer.store(0, select(spread(at.tile) > 0, leaf, 0), self.lane == 0)
 
     def sweep(
-        self, start: ArrayLike, stop: ArrayLike, items: int, step: Callable[[list[Array]], None]
+        self, start: ArrayLike, stop: ArrayLike, items: int, body: Callable[[list[Array]], None]
     ) -> None:
-        """Calls `step` with `items` positions per thread until they cover start..stop.
+        """Calls `body` with `items` positions per thread until they cover start..stop.
 
-        Positions may exceed `stop`. Threads diverge, so `step` must use no shuffle or barrier.
+        Positions may exceed `stop`. Threads diverge, so `body` must use no shuffle or barrier.
         """
         stride, stop = items * self.threads, as_scalar(spread(jnp.asarray(stop, jnp.int32)))
 
         def advance(position: Array) -> Array:
-            step([spread(position) + item * self.threads for item in range(items)])
+            body([spread(position) + item * self.threads for item in range(items)])
             return position + stride
 
         lax.while_loop(lambda position: position < stop, advance, as_scalar(self.thread + start))
