@@ -51,12 +51,12 @@ def main(arguments: Sequence[str]) -> int:
 
 def _split_at_program(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     """Our own options, and the program with its arguments, which argparse must not interpret."""
-    for index, word in enumerate(arguments):
+    for index, argument in enumerate(arguments):
         own, rest = list(arguments[:index]), arguments[index + 1 :]
-        if word == "-m" or not word.startswith("-"):
-            return own, [word, *rest]
-        if word.startswith("-m"):
-            return own, ["-m", word.removeprefix("-m"), *rest]
+        if argument == "-m" or not argument.startswith("-"):
+            return own, [argument, *rest]
+        if argument.startswith("-m"):
+            return own, ["-m", argument.removeprefix("-m"), *rest]
     return list(arguments), []
 
 

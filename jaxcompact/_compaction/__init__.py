@@ -1,6 +1,6 @@
-"""The functions that select elements, which are in `indices`, `compress` and `values`.
+"""Stream compaction. The public functions are in `indices`, `compress` and `values`.
 
-Each checks its arguments, and calls `count_selected` in `selection`, which binds `tile_count` and
-block scan. The selection that this returns then binds `scatter`. `exact_size` serves the calls that
-have no `size`, and `sharded` those with a sharded mask.
+Each checks its arguments and calls `selection.count_selected`, which binds the tile count and block
+scan primitives. The `Selection` that it returns binds the third primitive, scatter. `exact_size`
+handles calls without `size=`, and `sharded` handles sharded masks.
 """

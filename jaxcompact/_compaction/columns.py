@@ -1,8 +1,8 @@
-"""What scatter and expand share: each moves several columns by one mask.
+"""The operands and JAX rules shared by scatter and expand, which move several arrays by one mask.
 
-The results don't depend on each other, so each rule binds the primitive for just the results that
-the rule affects. The parameter `copied_axes` lists the batch axes along which vmap has copied one
-mask.
+Each array that moves is a column. The columns don't depend on each other, so a rule (JVP, vmap,
+partial evaluation) binds the primitive for just the results that it affects. The parameter
+`copied_axes` lists the batch axes along which vmap has broadcast one mask.
 
 JAX hands each rule a flat list: of operands, or of their types, tangents or batch axes. `Operands`
 names the entries of such a list, and `OperandLayout` is the parameter that tells them apart.
@@ -20,6 +20,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._compaction.tile_count import Counted, Flags, count_separately
+from jaxcompact._core import rules
 from jaxcompact._core.auto_mesh.splits import WORKING, Labels
 from jaxcompact._core.broadcasts import also_sharded_like
 from jaxcompact._core.jax_compat import ShapedArray, ad, pe, register_batching, register_jet
@@ -27,15 +28,7 @@ from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Call
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import Producer, memory_order
-from jaxcompact._core.rules import (
-    Narrowed,
-    Series,
-    batch_at,
-    drop_unused_results,
-    has_tangent,
-    no_tangent,
-    zero_terms,
-)
+from jaxcompact._core.rules import Narrowed, Series
 from jaxcompact._core.types import result_type, varying_axes, without_axis, x64_if_needed
 from jaxcompact._operators.program import Program
 
@@ -60,6 +53,13 @@ class Column(NamedTuple):
         return jnp.broadcast_to(self.fill, batch + self.fill.shape[len(batch) :])
 
 
+class MaskAxis(NamedTuple):
+    """An axis of the mask before it was flattened. A coordinate is `index // stride % length`."""
+
+    stride: int
+    length: int | None  # None for the first axis, whose coordinate needs no modulo
+
+
 @dataclasses.dataclass(frozen=True)
 class ColumnCall(Call):
     """A call that moves columns by a mask, and returns `size` rows for each column."""
@@ -68,37 +68,33 @@ class ColumnCall(Call):
     columns: Sequence[Column]
     size: int
     copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
-    # The caller transposes the values and the results. XLA fuses that into a gather, not a kernel.
+    # Whether the caller transposes the values before this call and the results after it. XLA can
+    # fuse those transposes into a gather, but not into a custom kernel.
     is_transposed: bool = False
-    # The values that move are the array that the predicate tests, so one read can serve both.
+    # Whether the moved values are the array that the predicate tests, so a kernel can load it once.
     moves_tested: bool = False
-    # If not, XLA may compute the values within a gather, and then only those that are gathered.
+    # Whether the values are in memory already. If not, XLA can fuse their producer into a gather,
+    # and compute only the elements that are gathered.
     values_are_stored: bool = True
-    flags_are_stored: bool = True  # the same for the mask or the tested array, if the call has it
-    # The values' source has its axes in another order, as under vmap along a later axis.
+    flags_are_stored: bool = True  # whether the mask or tested array is in memory already
+    # Whether the values are a transpose of an array in memory, as under vmap along a later axis.
     values_are_reordered: bool = False
     with_total: bool = False  # whether a scatter returns the number of set flags after the columns
+    mask_axes: tuple[MaskAxis, ...] = ()  # for `Coordinates`, the mask's axis for each column
 
 
 class ResultKind(enum.IntEnum):
-    """Each value is the number of operands that such a result has to itself."""
+    """A kind of result of scatter or expand, numbered by how many operands only it reads."""
 
     TOTAL = 0
-    INDICES = 1  # a fill
-    VALUES = 2  # the values, and their fill
-
-
-class MaskAxis(NamedTuple):
-    """An axis of the mask before it was flattened. A coordinate is `index // stride % length`."""
-
-    stride: int
-    length: int | None  # None for the first axis, where the remainder changes nothing
+    INDICES = 1  # The operand is the fill.
+    VALUES = 2  # The operands are the values and their fill.
 
 
 class OperandLayout(NamedTuple):
     kinds: tuple[ResultKind, ...]
     test: Program | None  # the predicate that computes the flags, if there is one
-    # If there are any, each column holds the hits' coordinates along one of these.
+    # If not empty, result k holds the hits' coordinates along the mask's axis `mask_axes[k]`.
     mask_axes: tuple[MaskAxis, ...] = ()
 
 
@@ -107,7 +103,7 @@ class Operands:
     words: Any
     ends: Any
     flags: Sequence[Any]  # the tested array and its scalars, or nothing
-    by_result: Sequence[Sequence[Any]]  # each result's own operands; see `ResultKind`
+    by_result: Sequence[Sequence[Any]]  # per result, the operands that only it reads (`ResultKind`)
     test: Program | None
     mask_axes: tuple[MaskAxis, ...] = ()
 
@@ -152,7 +148,10 @@ class Operands:
         return dataclasses.replace(self, by_result=by_result, mask_axes=mask_axes)
 
     def counted_separately(self, options: Options, axes: "Operands | None" = None) -> "Operands":
-        """Replaces the flags by a separate count of them. Under vmap, `axes` has the batch axes."""
+        """Replaces the flag operands by the words and ends of a tile count that is not fused.
+
+        Under vmap, `axes` holds the batch axis of each operand.
+        """
         if not self.flags:
             return self
         count = functools.partial(count_separately, options=options)
@@ -165,20 +164,23 @@ class Operands:
         )
 
     def reached_by(self, is_marked: Callable[[Any], bool]) -> list[bool]:
-        """For each result, whether it depends on a marked entry. The words stand for the flags."""
+        """For each result, whether it depends on an operand for which `is_marked` is true.
+
+        The flags need no test of their own, since the words are computed from them.
+        """
         by_the_mask = is_marked(self.words) or is_marked(self.ends)
         return [by_the_mask or any(map(is_marked, own)) for own in self.by_result]
 
 
 def define_column_primitive(
-    step: str, make_call: Callable[..., Call], expands: bool
+    name: str, make_call: Callable[..., Call], expands: bool
 ) -> PlannedPrimitive:
     label_axes = functools.partial(_label_axes, expands)
-    primitive = PlannedPrimitive(step, _abstract_eval, make_call, label_axes, inspect=_inspect)
+    primitive = PlannedPrimitive(name, _abstract_eval, make_call, label_axes, inspect=_inspect)
     ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
     register_batching(primitive, functools.partial(_batch, primitive))
     pe.custom_partial_eval_rules[primitive] = functools.partial(_partial_eval, primitive)
-    drop_unused_results(primitive, _narrow)
+    rules.drop_unused_results(primitive, _narrow)
     register_jet(primitive, functools.partial(_jet, primitive))
     return primitive
 
@@ -191,13 +193,13 @@ def bind_columns(
     mask_axes: tuple[MaskAxis, ...] = (),
     **params: Any,
 ) -> list[Array]:
-    """One result per column, and then the total if it is asked for.
+    """Binds scatter or expand. Returns one result per column, then the hit count if `with_total`.
 
     Columns that vary over different mesh axes are bound separately, or every result would vary over
     all of those axes. Empty columns are bound separately too, since they use the portable backend.
     """
     words, ends, flags = counted
-    # JAX's zeros may come without the sharding of the batch.
+    # A zero tangent from JAX may lack the batch axes' sharding, so copy that from the words.
     by_result = [[also_sharded_like(x, words) for x in own if x is not None] for own in columns]
     if with_total:
         by_result.append([])
@@ -215,12 +217,15 @@ def bind_columns(
     return [results[k] for k in range(len(by_result))]
 
 
-def _in_two_parts(
+def _in_two_groups(
     marked: Sequence[bool],
     for_marked: Callable[[Sequence[bool]], Sequence[Any]],
     for_others: Callable[[Sequence[bool]], Sequence[Any]],
 ) -> list[Any]:
-    """Computes marked and other results separately, in order. Each function receives a mask."""
+    """Computes the marked results by one function and the rest by another, keeping their order.
+
+    Each function receives one boolean per result, true for the results that it must return.
+    """
     others = [not mark for mark in marked]
     first = iter(for_marked(marked) if any(marked) else ())
     second = iter(for_others(others) if any(others) else ())
@@ -248,7 +253,10 @@ def _label_axes(
     layout: OperandLayout,
     **_: Any,
 ) -> list[Labels]:
-    """The mask's axis is that of a scatter's values, and of an expand's results."""
+    """Labels each axis of the operands and results, to tell XLA how an auto mesh may shard them.
+
+    The mask runs along the rows of a scatter's values, but along the rows of an expand's results.
+    """
     types = Operands.from_list(layout, operands)
     batch = tuple(range(types.words.ndim - 1))
     of_values, of_results = (None, WORKING) if expands else (WORKING, None)
@@ -280,7 +288,7 @@ def _jvp(
     layout: OperandLayout,
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
-    # Count separately, so that a backward pass saves only the packed words and not the flags.
+    # Count the flags in their own call, so the backward pass saves only the packed words.
     of_primals = Operands.from_list(layout, primals).counted_separately(params["options"])
     of_tangents = Operands.from_list(layout, tangents)
     outs = primitive.apply(*of_primals.as_list(), layout=of_primals.layout, **params)
@@ -291,9 +299,9 @@ def _jvp(
         return primitive.apply(*operands.as_list(), layout=operands.layout, **params)
 
     def zeros(kept: Sequence[bool]) -> list[ad.Zero]:
-        return list(map(no_tangent, itertools.compress(outs, kept)))
+        return list(map(rules.no_tangent, itertools.compress(outs, kept)))
 
-    return outs, _in_two_parts(of_tangents.reached_by(has_tangent), move, zeros)
+    return outs, _in_two_groups(of_tangents.reached_by(rules.has_tangent), move, zeros)
 
 
 def _jet(
@@ -304,7 +312,7 @@ def _jet(
     layout: OperandLayout,
     **params: Any,
 ) -> tuple[Any, Series]:
-    """Each term moves as the values do. Row numbers and the total are constants."""
+    """Moves each Taylor coefficient as the values are moved. Indices and counts are constant."""
     outs = primitive.bind(*primals, layout=layout, **params)
     counted = Operands.from_list(layout, primals).counted_separately(params["options"]).counted
     orders = (Operands.from_list(layout, terms) for terms in zip(*series, strict=True))
@@ -313,7 +321,7 @@ def _jet(
         for terms in orders
     ]
     return outs, [
-        terms if jnp.issubdtype(out.dtype, jnp.inexact) else zero_terms(out, series)
+        terms if jnp.issubdtype(out.dtype, jnp.inexact) else rules.zero_terms(out, series)
         for out, *terms in zip(outs, *moved, strict=True)
     ]
 
@@ -331,7 +339,8 @@ def _batch(
     copied_with_batch = tuple(axis + 1 for axis in copied_axes)
     if axes.words is None and axes.ends is None:
         copied_with_batch = (0, *copied_with_batch)
-    if axes.flags and axes.flags[0] is None:  # Packed words are cheaper to copy than flags.
+    # An unbatched mask must be broadcast, which is cheaper once it is packed into words.
+    if axes.flags and axes.flags[0] is None:
         operands = operands.counted_separately(params["options"], axes)
         mask_axis = 0 if any(axis is not None for axis in axes.flags) else None
         axes = Operands(mask_axis, mask_axis, (), axes.by_result, None)
@@ -341,7 +350,7 @@ def _batch(
         indices = Operands.from_list(some.layout, range(len(some.as_list())))
         fills = [own[-1] for own in indices.by_result if own]
         scalars_and_fills = {*indices.flags[1:], *fills}
-        together = batch_at(0, some.as_list(), their_axes.as_list(), scalars_and_fills)
+        together = rules.batch_at(0, some.as_list(), their_axes.as_list(), scalars_and_fills)
         return primitive.bind(
             *together, layout=some.layout, copied_axes=copied_with_batch, **params
         )
@@ -353,13 +362,13 @@ def _batch(
         )
 
     in_batch = axes.reached_by(lambda axis: axis is not None)
-    return _in_two_parts(in_batch, batched, unbatched), [0 if mark else None for mark in in_batch]
+    return _in_two_groups(in_batch, batched, unbatched), [0 if mark else None for mark in in_batch]
 
 
 def _partial_eval(
     primitive: PlannedPrimitive, trace: Any, *tracers: Any, layout: OperandLayout, **params: Any
 ) -> list[Any]:
-    """Keeps known results known, so that jax.linear_transpose can treat them as constants."""
+    """Splits off the results with known operands, which linear_transpose needs as constants."""
     operands = Operands.from_list(layout, tracers)
 
     def process(kept: Sequence[bool]) -> list[Any]:
@@ -369,7 +378,7 @@ def _partial_eval(
         )
 
     unknown = operands.reached_by(lambda x: not trace.to_jaxpr_tracer(x).pval.is_known())
-    return _in_two_parts(unknown, process, process)
+    return _in_two_groups(unknown, process, process)
 
 
 def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:

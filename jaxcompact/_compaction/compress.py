@@ -152,7 +152,7 @@ def _compress_along(
     _check_condition_can_be_resized(name, flags, argument, length)
     searched_length = _length_to_search(flags, a, axis or 0, length)
     select = functools.partial(_select_slices, axis=axis, length=searched_length)
-    if size is None:  # As in jnp, the fill is ignored, since the result has no padding.
+    if size is None:  # As in jnp, fill_value is ignored, since the result has no padding.
         run = lambda selection, size: select(selection, a, None, size, False)[0]
         row_bytes = math.prod(row) * a.dtype.itemsize
         result, count = at_exact_size(name, run, flags, row_bytes, [a], axis or 0, searched_length)
@@ -168,7 +168,7 @@ def _length_to_search(flags: Array, a: Array, axis: int, length: int) -> int:
     """The length to which the condition is padded or cut, for an `a` of `length` slices."""
     if find_shards(flags, [a], axis) or is_symbolic(flags.size):
         return length
-    if is_symbolic(length):  # A known mask must keep a static length.
+    if is_symbolic(length):  # A concrete mask must keep a static length, to be counted eagerly.
         return flags.size if min_dim(flags.size, length) == flags.size else length
     return flags.size if _MUCH_SHORTER * flags.size <= length else length
 
@@ -196,7 +196,7 @@ def _check_fill(
     name: str, argument: str, fill_value: Any, a: Array, row: tuple[int, ...]
 ) -> Array | None:
     if getattr(fill_value, "shape", ())[:1] == (1,) and fill_value.ndim == len(row) + 1:
-        fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp broadcasts it over rows.
+        fill_value = fill_value.reshape(fill_value.shape[1:])  # jnp allows a leading axis of 1.
     return check_fill(name, "fill_value", argument, fill_value, a, row, cast=True)
 
 

@@ -14,21 +14,16 @@ from jax import Array, lax
 
 from jaxcompact._compaction.selection import Selection, count_selected, find_shards
 from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core import known
 from jaxcompact._core.jax_compat import Tracer
-from jaxcompact._core.known import (
-    assuming_sizes,
-    computing_known,
-    inside_shard_map,
-    is_known,
-    read_count,
-)
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import is_key, under_jit
 
 Tree = TypeVar("Tree")
 
-_FREE_PADDING_BYTES = 1 << 20  # This much padding costs only microseconds.
-_HOST_TRIM_BYTES = 4 << 20  # Up to here, a trip to the host costs far less than compiling a slice.
+_FREE_PADDING_BYTES = 1 << 20  # Padding a result to this size costs only microseconds.
+# Up to this size, trimming a result on the host costs far less than compiling a slice for it.
+_HOST_TRIM_BYTES = 4 << 20
 
 
 def at_exact_size(
@@ -40,19 +35,22 @@ def at_exact_size(
     axis: int = 0,
     length: int | None = None,
 ) -> tuple[Tree, Array]:
-    """Counts the mask now, and returns `scatter_at(selection, that count)` and the count.
+    """Counts the mask's hits eagerly, and returns `scatter_at(selection, count)` and the count.
 
-    `row_bytes` is the results' size for each selected element, and the rows lie along `axis`. The
-    other arguments are those of `count_selected`.
+    `row_bytes` is the size of the results per hit, and their rows lie along `axis`. `mask`,
+    `values` and `length` are passed to `count_selected`.
     """
     is_sharded = find_shards(mask, values, axis) is not None
-    placed = values if is_sharded else ()  # They tell jit which devices to run on.
-    with computing_known((mask, placed)):
+    placed = values if is_sharded else ()  # Sharded values tell jit which devices to run on.
+    with known.computing_known((mask, placed)):
         selection, total = _count(mask, placed, axis, length)
-    if is_known(mask) and not is_known(total):  # Only the values were traced.
-        with computing_known(mask):
+    # The values are tracers, so count the concrete mask without them.
+    if known.is_known(mask) and not known.is_known(total):
+        with known.computing_known(mask):
             _, total = _count(mask, (), axis, length)
-    if inside_shard_map() and is_known(selection):  # shard_map can't close over arrays on a mesh.
+    if known.inside_shard_map() and known.is_known(
+        selection
+    ):  # shard_map can't close over arrays on a mesh.
         selection, total = jax.device_get((selection, total))
     run = functools.partial(scatter_at, selection)
     return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total
@@ -69,10 +67,10 @@ def _count(
 def _run_and_trim(
     name: str, run: Callable[[int], Tree], total: Array, length: int, row_bytes: int, axis: int
 ) -> Tree:
-    if assuming_sizes.value and not is_known(total):
+    if known.assuming_sizes.value and not known.is_known(total):
         return run(length)
-    count = read_count(name, total)
-    if under_jit():  # Padding would spare no compilation.
+    count = known.read_count(name, total)
+    if under_jit():  # The caller's jit compiles anyway, so a padded size would save nothing.
         return run(count)
     free = _FREE_PADDING_BYTES // max(row_bytes, 1)
     next_power_of_two = 1 << (count - 1).bit_length()

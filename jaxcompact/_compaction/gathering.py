@@ -29,7 +29,7 @@ def scatter_by_index(find: Callable[[Array], Array], call: ColumnCall) -> list[A
     return [*moved, counted.total] if call.with_total else moved
 
 
-@jax.jit  # Under jit, leaves of the same type share one trace.
+@jax.jit  # jit lets columns of the same shape and dtype share one trace.
 def take_rows(column: Column, sources: Array, is_valid: Array) -> Array:
     """The column's rows at `sources` where `is_valid`, and its fill elsewhere."""
 
@@ -48,15 +48,16 @@ def take_rows(column: Column, sources: Array, is_valid: Array) -> Array:
 
 
 def distinct_masks(call: ColumnCall) -> int:
-    """The number of masks that a plan has to search when wrapped in `searching_once`."""
+    """The number of masks in the batch, not counting the copies that vmap made of one mask."""
     batch = enumerate(call.counted.batch)
     return math.prod(length for axis, length in batch if axis not in call.copied_axes)
 
 
 def searching_once(plan: Plan[SomeColumnCall], call: SomeColumnCall) -> Plan[SomeColumnCall]:
-    """Wraps `plan` so that it searches only one copy of a mask that the batch shares.
+    """Wraps `plan` so that it finds the hits only once if the whole batch shares one mask.
 
-    A kernel that moves values itself would gain nothing: it ranks flags while it waits for memory.
+    This helps plans that find indices and then gather. A kernel that moves the values itself is
+    bound by memory, so it would gain nothing.
     """
     if not call.copied_axes or 0 in call.counted.words.shape:
         return plan
@@ -78,7 +79,7 @@ def _move_by_one_copy(
         *others, last = columns
         if last.values is not None:
             return move_by_mask(columns)
-        # A batched fill for the indices would batch the search too, so it is applied afterwards.
+        # A batched fill would make vmap repeat the search, so pad with -1 and fill afterwards.
         moved = move_by_mask([*others, Column(None, jnp.full_like(mask.total, -1))])
         rows = moved[len(others)]
         moved[len(others)] = jnp.where(rows < 0, last.fill[..., None], rows)

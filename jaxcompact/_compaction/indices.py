@@ -14,11 +14,7 @@ from jax.typing import ArrayLike
 from jaxcompact._compaction.columns import Column, MaskAxis
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.predicates import apply_predicate
-from jaxcompact._compaction.selection import (
-    Selection,
-    count_selected,
-    tested_array,
-)
+from jaxcompact._compaction.selection import Selection, count_selected, tested_array
 from jaxcompact._compaction.tile_count import Flags
 from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.checks import check_array, check_mask, check_size, exact_mask
@@ -277,18 +273,17 @@ def find_indices(
     selection, dtype = count_selected(mask), index_dtype()
     fills = fills or [jnp.zeros((), dtype)] * max(len(shape), 1)
     columns = [Column(None, jnp.asarray(fill, dtype)) for fill in fills]
-    if len(shape) > 1:
-        axes = selection.coordinates(columns, size, with_count, _mask_axes(shape))
-    else:
-        axes = selection.scatter(columns, size, with_count, is_transposed=False)
+    mask_axes = _mask_axes(shape) if len(shape) > 1 else ()
+    axes = selection.scatter(columns, size, with_count, mask_axes=mask_axes)
     count = axes.pop() if with_count else None
-    if layout == "rows":  # A scalar mask has no coordinates.
+    if layout == "rows":  # The slice leaves no coordinates for a scalar mask.
         return jnp.stack(axes, axis=1)[:, : len(shape)], count
     return (tuple(axes) if layout == "axes" else axes[0]), count
 
 
 def _mask_axes(shape: tuple[int, ...]) -> tuple[MaskAxis, ...]:
-    lengths = [1 if length == 0 else length for length in shape]  # An empty mask has no hits.
+    # An axis of length 0 would cause a division by zero. Any length will do, since it has no hits.
+    lengths = [1 if length == 0 else length for length in shape]
     return tuple(
         MaskAxis(math.prod(lengths[k + 1 :]), lengths[k] if k else None) for k in range(len(shape))
     )
@@ -325,5 +320,5 @@ def _check_index_fill(name: str, fill: Any) -> Array:
     limits = np.iinfo(index_dtype())
     if not limits.min <= int(fill) <= limits.max:
         raise ValueError(f"{name}: fill_value must fit the {limits.dtype} indices, got {fill}")
-    # An explicit transfer, which jax.transfer_guard allows.
+    # device_put is an explicit transfer, which jax.transfer_guard allows.
     return jax.device_put(np.asarray(fill, limits.dtype))

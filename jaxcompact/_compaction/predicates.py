@@ -1,4 +1,4 @@
-"""Applies a user's predicate."""
+"""Turns a user's predicate into a mask, or into a `Program` that a kernel can evaluate."""
 
 import contextlib
 from collections.abc import Callable
@@ -40,12 +40,13 @@ def apply_predicate(
         tests_each_element = [x.shape for x in leaves] == [result.shape]
         if tests_each_element and result.dtype == jnp.bool_ and (read := read_predicate(traced)):
             test, scalars = read
-            # An explicit transfer, which jax.transfer_guard allows.
+            # device_put is an explicit transfer, which jax.transfer_guard allows.
             arrays = (
                 align_argument(s) if isinstance(s, Array) else jax.device_put(s) for s in scalars
             )
             return Flags(check_mask(name, "the tested array", leaves[0]), tuple(arrays), test)
-        with jax.transfer_guard_host_to_device("allow"):  # for the predicate's Python constants
+        # The predicate's Python constants are transferred implicitly, so lift any transfer guard.
+        with jax.transfer_guard_host_to_device("allow"):
             (mask,) = core.jaxpr_as_fun(traced)(*leaves)
         return check_mask(name, "the predicate's result", mask)
 
@@ -57,11 +58,11 @@ def _trace(predicate: Callable[[Any], Any], values: Any) -> tuple[Any, Any, list
         return *jax.make_jaxpr(predicate, return_shape=True)(values), leaves
 
     def as_called() -> Any:
-        """NumPy may compute in 64 bits where JAX has 32, so the predicate gets NumPy's arrays."""
+        """Calls the predicate on the NumPy arrays, since JAX might narrow them to 32 bits."""
         copies = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, values)
         with contextlib.suppress(AttributeError, TypeError, ValueError):
             return exact_mask(predicate(copies))
-        # It needs JAX's arrays, as for `v.at[...]`, or else it is faulty.
+        # The predicate failed on NumPy arrays, as `v.at[...]` does, so retry with JAX arrays.
         with x64_if_needed(*(x.dtype for x in leaves if is_too_wide(x))):
             return predicate(jax.tree.map(jnp.asarray, values))
 

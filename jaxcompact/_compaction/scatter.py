@@ -1,6 +1,6 @@
-"""Scatter, step three of a compaction, and its inverse, expand. Each is the other's transpose.
+"""Scatter, a compaction's third primitive, and expand, which is its inverse and its transpose.
 
-`columns` has the rules that the two share.
+The JAX rules that the two share are in `columns.py`.
 """
 
 import dataclasses
@@ -43,10 +43,8 @@ class Scatter(ColumnCall):
 class Coordinates(ColumnCall):
     """A scatter in which each result holds the hits' coordinates along one axis of the mask."""
 
-    mask_axes: tuple[MaskAxis, ...] = ()
-
     def portable_plan(self) -> Plan["Coordinates"]:
-        return Decomposition(_scatter_and_unravel, "flat indices, and a division")
+        return Decomposition(_scatter_and_unravel, "flat indices, unravelled by division")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +52,7 @@ class OnlyTotal(ColumnCall):
     """A scatter whose only used result is the number of set flags."""
 
     def portable_plan(self) -> Plan["OnlyTotal"]:
-        return Plan(lambda call: [call.counted.total], "only the total")
+        return Plan(lambda call: [call.counted.total], "only the count of hits")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,10 +71,10 @@ def scatter(
     is_transposed: bool = False,
     mask_axes: tuple[MaskAxis, ...] = (),
 ) -> list[Array]:
-    """Each column's rows at the first `size` set flags, padded with its fill, and any total last.
+    """Each column's rows at the first `size` hits, padded with its fill, then any hit count.
 
-    Only the last column may be a column of row indices, which has no values. With `mask_axes`,
-    every column is like that, and holds coordinates.
+    Only the last column may have `values=None`, which asks for the hits' indices. With `mask_axes`,
+    no column has values, and each result holds the hits' coordinates along one axis of the mask.
     """
     params = {"size": size, "copied_axes": (), "is_transposed": is_transposed}
     params["moves_tested"] = counted.flags is not None and counted.flags.is_moved
@@ -84,7 +82,7 @@ def scatter(
 
 
 def expand(counted: Counted, columns: Sequence[Column], size: int) -> list[Array]:
-    """Each column's k-th row at the k-th set flag of `size`, and its fill elsewhere."""
+    """Arrays of `size` rows, with a column's k-th row at the k-th hit and its fill elsewhere."""
     return bind_columns(expand_p, counted, columns, size=size, copied_axes=(), is_transposed=False)
 
 
@@ -93,7 +91,7 @@ def via_flat_indices(
     columns: Sequence[Column],
     mask_axes: Sequence[MaskAxis],
 ) -> list[Array]:
-    """Coordinates, and any total, given a function that scatters a column of flat indices."""
+    """Unravels the flat indices that `find` scatters into coordinates. Passes on any hit count."""
     dtype, unsigned = columns[0].fill.dtype, f"uint{8 * columns[0].fill.dtype.itemsize}"
     flat, *total = find([Column(None, jnp.full((1,) * columns[0].fill.ndim, -1, dtype))])
 
@@ -121,9 +119,9 @@ def _scatter_portably(call: Scatter) -> list[Array]:
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     dtype = ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
-    # A slot belongs to the first word that ends after it.
-    # The spare slot keeps a symbolic size above 0, and stops XLA from sharing these zeros with a
-    # zero fill, which would need a second copy of them.
+    # A slot's hit lies in the first word whose running count exceeds the slot. So a histogram of
+    # the running counts, summed, gives each slot's word. Its one extra bin keeps a symbolic length
+    # above 0, and stops XLA from sharing these zeros with a zero fill, which would cost a copy.
     closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
     owner = prefix_sum(closings)[:size]
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
@@ -142,7 +140,7 @@ def nth_highest_bit(word: Array, n: Array) -> Array:
 
 
 def _expand_portably(call: Expand) -> list[Array]:
-    """Each position computes its rank from its word, and gathers."""
+    """Each output position computes its rank among the hits, and gathers the row of that rank."""
     words, ends, _ = call.counted
     axis, dtype = words.ndim - 1, ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
@@ -156,10 +154,9 @@ def _expand_portably(call: Expand) -> list[Array]:
 
 def _scatter_call(*arrays: Array, layout: OperandLayout, **params: Any) -> ColumnCall:
     operands = Operands.from_list(layout, arrays)
-    kind: Callable[..., ColumnCall] = Scatter if operands.columns else OnlyTotal
-    if operands.mask_axes:
-        kind = functools.partial(Coordinates, mask_axes=operands.mask_axes)
-    return kind(operands.counted, operands.columns, with_total=operands.with_total, **params)
+    params |= {"with_total": operands.with_total, "mask_axes": operands.mask_axes}
+    kind = Coordinates if operands.mask_axes else Scatter if operands.columns else OnlyTotal
+    return kind(operands.counted, operands.columns, **params)
 
 
 def _expand_call(*arrays: Array, layout: OperandLayout, **params: Any) -> Expand:

@@ -1,4 +1,4 @@
-"""The steps that every compaction shares: counting a mask, and moving arrays by it."""
+"""What every compaction function does: count a mask into a `Selection`, and move arrays by it."""
 
 import dataclasses
 import functools
@@ -34,21 +34,21 @@ class WholeSelection:
         return self.counted.total
 
     def scatter(
-        self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
+        self,
+        columns: Sequence[Column],
+        size: int,
+        with_total: bool,
+        is_transposed: bool = False,
+        mask_axes: tuple[MaskAxis, ...] = (),
     ) -> list[Array]:
-        return scatter(self.counted, columns, size, with_total, is_transposed)
-
-    def coordinates(
-        self, columns: Sequence[Column], size: int, with_total: bool, axes: tuple[MaskAxis, ...]
-    ) -> list[Array]:
-        return scatter(self.counted, columns, size, with_total, mask_axes=axes)
+        return scatter(self.counted, columns, size, with_total, is_transposed, mask_axes)
 
     def expand(self, columns: Sequence[Column]) -> list[Array]:
         return expand(self.counted, columns, self.length)
 
 
 Selection = WholeSelection | ShardedSelection
-Fills = Sequence[Array | None] | None  # None stands for zeros.
+Fills = Sequence[Array | None] | None  # a fill for each column, where None means zeros
 
 
 def row_bytes_of(leaves: Sequence[Array], leading_axes: int) -> int:
@@ -60,7 +60,7 @@ def tested_array(mask: Array | Flags) -> Array:
 
 
 def find_shards(mask: Array | Flags, values: Sequence[Array] = (), axis: int = 0) -> Shards | None:
-    """How the searched elements are sharded: along the mask's first axis, and `axis` of `values`.
+    """The shards of the mask's first axis, or else of `axis` of `values`. None if unsharded.
 
     The argument checks have made sure that all the sharded arrays agree.
     """
@@ -74,7 +74,7 @@ def count_selected(
     length: int | None = None,
     separately: bool = False,
 ) -> Selection:
-    """Runs tile count and block scan on the flattened mask, unless it is counted. Call under jit.
+    """Counts the flattened mask, unless it is a `Selection` already. Call this under jit.
 
     The mask is cut or padded to `length`, if given, and sharded as `values` are along `axis`.
     """

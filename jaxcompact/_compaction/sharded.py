@@ -1,24 +1,23 @@
-"""Moves columns by a sharded mask. Only totals and the selected rows pass between devices.
+"""Moves columns by a sharded mask. Only hit counts and the selected rows pass between devices.
 
-On an auto mesh each step learns for itself that the mask is sharded. Tile count then replicates its
-words. A scatter or an expand counts its own shard again, and if nothing reads those words, XLA
-drops them.
+On an auto mesh, each primitive learns separately from XLA's partitioner that the mask is sharded.
+Tile count then all-gathers its words. Scatter and expand count their own shard again if they have
+the flags, and XLA drops the all-gather if nothing else reads the words.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._compaction import tile_count
 from jaxcompact._compaction.columns import Column, ColumnCall, MaskAxis
 from jaxcompact._compaction.scatter import (
-    Coordinates,
     Expand,
     expand,
     expand_p,
@@ -26,35 +25,10 @@ from jaxcompact._compaction.scatter import (
     scatter_p,
     via_flat_indices,
 )
-from jaxcompact._compaction.tile_count import (
-    WORD,
-    Counted,
-    Flags,
-    TileCount,
-    count_flags,
-    count_separately,
-    count_tiles,
-    tile_count_p,
-)
+from jaxcompact._compaction.tile_count import WORD, Counted, Flags, TileCount
 from jaxcompact._core.broadcasts import over_batch
-from jaxcompact._core.jax_compat import (
-    ShapedArray,
-    ad,
-    core,
-    mlir,
-    register_batching,
-    register_jet,
-    xla,
-)
 from jaxcompact._core.shards import Exchange, OwnShard, Shards
-from jaxcompact._core.types import (
-    broadcast_sharded,
-    ceil_div,
-    index_dtype,
-    spec_of,
-    view,
-    without_axis,
-)
+from jaxcompact._core.types import ceil_div, index_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +36,7 @@ from jaxcompact._core.types import (
 class ShardedSelection:
     """A sharded mask, with each shard counted on its own device."""
 
-    of_each_shard: Counted  # a batch of shards
+    of_each_shard: Counted  # Its one batch axis runs over the shards.
     counts: Array  # each shard's total, replicated
     shards: Shards = dataclasses.field(metadata={"static": True})
     shard_length: int = dataclasses.field(metadata={"static": True})
@@ -71,8 +45,9 @@ class ShardedSelection:
     def of(cls, flags: Flags, shards: Shards) -> "ShardedSelection":
         with shards.on_mesh():
             x = shards.cut(flags.x)
-            # Count separately, since all the counts are needed before any shard's offset is known.
-            of_each_shard = count_separately(
+            # The count can't be fused into the scatter, since a shard's output offset depends on
+            # the counts of the other shards.
+            of_each_shard = tile_count.count_separately(
                 Flags(x, tuple(s[None] for s in flags.scalars), flags.test)
             )
             return cls(of_each_shard, shards.gather(of_each_shard.total), shards, x.shape[1])
@@ -86,33 +61,31 @@ class ShardedSelection:
         return self.counts.sum(dtype=self.counts.dtype)
 
     def scatter(
-        self, columns: Sequence[Column], size: int, with_total: bool, is_transposed: bool
+        self,
+        columns: Sequence[Column],
+        size: int,
+        with_total: bool,
+        is_transposed: bool = False,
+        mask_axes: tuple[MaskAxis, ...] = (),
     ) -> list[Array]:
         """Shifts each shard's rows to its output offset, among zeros, and merges the shards."""
+        if mask_axes:
+            find = lambda flat: self.scatter(flat, size, with_total)
+            return via_flat_indices(find, columns, mask_axes)
         with self.shards.on_mesh():
             own = self._scatter_each_shard(columns, size, is_transposed)
             among_zeros = [
                 Column(rows, jnp.zeros_like(column.fill)[None])
                 for rows, column in zip(own, columns, strict=True)
             ]
-            merged = list(map(self._merge, expand(self._from_offset(size), among_zeros, size)))
+            shifted = expand(self._from_offset(size), among_zeros, size)
+            merged = list(map(self.shards.merge, shifted))
             return [*merged, self.total] if with_total else merged
-
-    def coordinates(
-        self, columns: Sequence[Column], size: int, with_total: bool, axes: tuple[MaskAxis, ...]
-    ) -> list[Array]:
-        find = lambda flat: self.scatter(flat, size, with_total, is_transposed=False)
-        return via_flat_indices(find, columns, axes)
-
-    def _merge(self, rows: Array) -> Array:
-        if isinstance(self.shards, OwnShard):
-            return _sum_bits(rows[0], self.shards.add_up)
-        return merge(rows)
 
     def _scatter_each_shard(
         self, columns: Sequence[Column], size: int, is_transposed: bool
     ) -> list[Array]:
-        """Only the last shard pads with the fill, as the shards are to be added up."""
+        """Compacts each shard. The results get summed, so all but the last are padded with 0."""
 
         def fill_or_zeros(fill: Array) -> Array:
             fills, zeros = map(self.shards.copies, (fill, jnp.zeros_like(fill)))
@@ -125,14 +98,15 @@ class ShardedSelection:
 
         of_shards = [of_shard(*column) for column in columns]
         own = scatter(self.of_each_shard, of_shards, size, is_transposed=is_transposed)
-        if columns and columns[-1].values is None:  # A shard numbers its rows from 0.
+        # Turn indices within a shard into indices of the whole mask.
+        if columns and columns[-1].values is None:
             rows, numbers = own[-1], self.shards.numbers(self.counts.dtype)
             indices = rows + self.shard_length * numbers[:, None]
             own[-1] = jnp.where(rows < 0, fill_or_zeros(columns[-1].fill)[:, None], indices)
         return own
 
     def expand(self, columns: Sequence[Column]) -> list[Array]:
-        """Each shard cuts its own rows out of the replicated ones, and expands those."""
+        """Each shard takes its own hits' rows from the replicated values, and expands them."""
 
         def own_rows(column: Column) -> Column:
             assert column.values is not None
@@ -149,50 +123,7 @@ class ShardedSelection:
         """For each shard, a mask of the output slots from the shard's offset on."""
         earlier = lax.iota(jnp.int32, self.shards.count)[None] < self.shards.numbers()[:, None]
         offsets = jnp.where(earlier, self.counts[None], 0).sum(1, self.counts.dtype, keepdims=True)
-        return count_flags(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))
-
-
-def merge(shards: Array) -> Array:
-    """Sums over a first axis of shards, of which at most one is nonzero at each index.
-
-    A float sum would lose the sign of -0.0, NaN payloads and subnormals, and a sum of bits can't be
-    differentiated. As a primitive it is both exact and linear.
-    """
-    return merge_p.bind(shards)
-
-
-def _sum_bits(x: Array, add_up: Callable[[Array], Array]) -> Array:
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        return lax.complex(_sum_bits(x.real, add_up), _sum_bits(x.imag, add_up))
-    if x.dtype == jnp.bool_:
-        return _sum_bits(x.astype(jnp.uint8), add_up) != 0
-    bits = view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
-    whole_bytes = bits.astype(f"uint{8 * x.dtype.itemsize}")
-    return view(add_up(whole_bytes).astype(bits.dtype), x.dtype)
-
-
-def _lower(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
-    with jax.enable_x64(True):
-        over_shards = functools.partial(_sum_bits, add_up=lambda bits: lax.reduce_sum(bits, (0,)))
-        return mlir.lower_fun(over_shards, multiple_results=False)(ctx, x)
-
-
-def _transpose(cotangent: Array, x: Any) -> list[Array]:
-    aval: ShapedArray = x.aval
-    return [broadcast_sharded(cotangent, aval.shape, aval.sharding.mesh, spec_of(aval))]
-
-
-def _batch(operands: Sequence[Array], dims: Sequence[int]) -> tuple[Array, int]:
-    return merge(jnp.moveaxis(operands[0], dims[0], 1)), 0
-
-
-merge_p = core.Primitive("jaxcompact_merge")
-merge_p.def_impl(functools.partial(xla.apply_primitive, merge_p))
-merge_p.def_abstract_eval(lambda x: without_axis(x, 0))
-mlir.register_lowering(merge_p, _lower)
-ad.deflinear2(merge_p, _transpose)
-register_batching(merge_p, _batch)
-register_jet(merge_p, lambda primals, series: (merge(*primals), list(map(merge, *series))))
+        return tile_count.count_flags(Flags(lax.iota(offsets.dtype, slots)[None] >= offsets))
 
 
 def _plan_tile_count(call: TileCount, shards: int) -> Exchange:
@@ -200,14 +131,16 @@ def _plan_tile_count(call: TileCount, shards: int) -> Exchange:
 
 
 def _count_own_shard(length: int, shard: OwnShard, call: TileCount) -> list[Array]:
-    """Gathers the packed words, or the flags if a word would span two shards."""
+    """Tile count on one device. All-gathers the words, or the flags if a word spans two shards."""
     flags, axis = call.flags, call.flags.x.ndim - 1
     if length % (shard.count * WORD):
         whole = shard.gather(flags.as_bytes(), axis)[..., :length]
-        return tile_count_p.apply(whole, test=None, dtype=call.dtype)
-    own, _ = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=call.dtype)
+        return tile_count.tile_count_p.apply(whole, test=None, dtype=call.dtype)
+    own, _ = tile_count.tile_count_p.apply(
+        flags.x, *flags.scalars, test=flags.test, dtype=call.dtype
+    )
     words = shard.gather(own, axis)
-    return [words, count_tiles(words, call)]
+    return [words, tile_count.count_tiles(words, call)]
 
 
 def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
@@ -217,7 +150,8 @@ def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
     exchange = functools.partial(_move_own_shard, length := min(lengths))
     if isinstance(call, Expand):
         return exchange
-    # An all-reduce moves each byte of the results twice, and a gather each of the inputs' once.
+    # Choose the cheaper collective. Compacting each shard needs an all-reduce, which sends each
+    # byte of the results twice. The alternative all-gathers the values and packed flags once.
     row_bytes = lambda fill: math.prod(fill.shape[len(call.counted.batch) :]) * fill.dtype.itemsize
     of_results = call.size * sum(row_bytes(fill) for _, fill in call.columns)
     of_values = length * sum(row_bytes(fill) for x, fill in call.columns if x is not None)
@@ -225,7 +159,7 @@ def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
 
 
 def _lengths_of_mask(call: ColumnCall) -> set[int]:
-    """What the arrays along the mask's axis say of its length. The words don't tell it exactly."""
+    """The mask's length according to each array along it. Words only give it rounded up to 32."""
     flags, axis = call.counted.flags, len(call.counted.batch)
     values = (column.rows(axis) for column in call.columns if column.values is not None)
     lengths = {call.size} if isinstance(call, Expand) else set(values)
@@ -233,19 +167,20 @@ def _lengths_of_mask(call: ColumnCall) -> set[int]:
 
 
 def _move_own_shard(length: int, shard: OwnShard, call: ColumnCall) -> list[Array]:
-    """`length` is that of the whole mask."""
+    """Runs a scatter or an expand on one device's shard. `length` is the whole mask's length."""
     (words, ends, flags), batch = call.counted, call.counted.batch
 
     def of_member(flags: Flags, columns: Sequence[Column]) -> list[Array]:
         selection = ShardedSelection.of(flags, shard)
         if isinstance(call, Expand):
             return selection.expand(columns)
-        if isinstance(call, Coordinates):
-            return selection.coordinates(columns, call.size, call.with_total, call.mask_axes)
-        return selection.scatter(columns, call.size, call.with_total, call.is_transposed)
+        return selection.scatter(
+            columns, call.size, call.with_total, call.is_transposed, call.mask_axes
+        )
 
-    with jax.enable_x64(ends.dtype == np.int64):  # The counts' dtype follows this setting.
-        # A predicate might select the zeros that pad uneven shards.
+    with jax.enable_x64(ends.dtype == np.int64):  # index_dtype() must match `ends`.
+        # Unpack the flags from the words if the call has none, or if the shards are uneven, since a
+        # predicate might be true for the zeros that pad them.
         if flags is None or (flags.test and length % shard.count):
             flags = _own_flags(shard, words, ceil_div(length, shard.count))
         scalars = tuple(jnp.broadcast_to(scalar, batch) for scalar in flags.scalars)
@@ -258,9 +193,10 @@ def _own_flags(shard: OwnShard, words: Array, length: int) -> Flags:
     places = lax.broadcasted_iota(np.uint32, (*words.shape, WORD), words.ndim)
     start = shard.numbers(index_dtype())[0] * length
     bits = ((words[..., None] >> places) & 1).astype(bool).reshape(*words.shape[:-1], -1)
-    bits = jnp.pad(bits, [(0, 0)] * (words.ndim - 1) + [(0, shard.count)])  # for uneven shards
+    # Pad, since with uneven shards the last slice would reach past the end.
+    bits = jnp.pad(bits, [(0, 0)] * (words.ndim - 1) + [(0, shard.count)])
     return Flags(lax.dynamic_slice_in_dim(bits, start, length, words.ndim - 1))
 
 
-tile_count_p.plan_exchange = _plan_tile_count
+tile_count.tile_count_p.plan_exchange = _plan_tile_count
 scatter_p.plan_exchange = expand_p.plan_exchange = _plan_move

@@ -1,6 +1,6 @@
-"""Tile count, step one of a compaction: tests elements, packs the flags, counts them per tile.
+"""Tile count, a compaction's first primitive: tests elements, packs flags, counts them per tile.
 
-The arrays between the steps are the same on every backend, so backends can be mixed.
+The arrays between the primitives are the same on every backend, so backends can be mixed.
 
 words:  uint32; bit b of word w is element 32 w + b. Bits past the mask's end are 0.
 counts: the number of set bits in each tile, which has TILE elements by default.
@@ -43,7 +43,7 @@ class Flags:
     x: Array
     scalars: tuple[Array, ...] = ()
     test: Program | None = dataclasses.field(default=None, metadata={"static": True})
-    # Whether `x` is also the only array of values that is moved by these flags.
+    # Whether `x` is also the only column that the compaction moves, so a kernel can load it once.
     is_moved: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def as_bytes(self) -> Array:
@@ -55,7 +55,10 @@ class Flags:
 
 
 class Counted(NamedTuple):
-    """A packed and counted mask. If `flags` is given too, a backend may count those instead."""
+    """A mask packed into `words`, with the running count of hits at the end of each tile.
+
+    If `flags` is given too, a single-pass kernel may count those itself and ignore the other two.
+    """
 
     words: Array
     ends: Array
@@ -63,7 +66,7 @@ class Counted(NamedTuple):
 
     @property
     def total(self) -> Array:
-        return jax.lax.index_in_dim(self.ends, self.ends.shape[-1] - 1, -1, keepdims=False)
+        return lax.index_in_dim(self.ends, self.ends.shape[-1] - 1, -1, keepdims=False)
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -80,16 +83,18 @@ class TileCount(Call):
 
     flags: Flags
     dtype: np.dtype
-    is_stored: bool = True  # If not, XLA may compute the tested array within its own fusions.
-    merged_axes: int = 0  # Flattening the mask took so many axes away.
+    # Whether the tested array is in memory already. If not, XLA can fuse its producer into the
+    # count.
+    is_stored: bool = True
+    merged_axes: int = 0  # how many axes were lost in flattening the mask
 
     def portable_plan(self) -> Plan["TileCount"]:
         return Plan(_count_portably, "fusions")
 
 
 def count_flags(flags: Flags) -> Counted:
-    """Binds tile count and block scan. A scatter or expand kernel may then do both steps itself."""
-    if flags.x.shape[-1] == 0:  # One false flag spares every backend the empty case.
+    """Binds tile count and block scan. XLA drops both if a later kernel counts the flags itself."""
+    if flags.x.shape[-1] == 0:  # Pad to one false flag, so no backend sees an empty mask.
         none = jnp.zeros_like(flags.x, bool)
         flags = Flags(jnp.pad(none, [(0, 0)] * (none.ndim - 1) + [(0, 1)]))
     dtype = index_dtype()
@@ -98,7 +103,7 @@ def count_flags(flags: Flags) -> Counted:
 
 
 def count_separately(flags: Flags, options: Options | None = None) -> Counted:
-    """`count_flags`, never folded into a later kernel, for a count that is read more than once."""
+    """Like `count_flags`, but never fused into a later kernel. For a count with several readers."""
     with current_options((options or current_options.value)._replace(algorithm="scan_scatter")):
         return count_flags(flags)._replace(flags=None)
 
@@ -128,7 +133,9 @@ def _label_axes(
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, test: Program | None, **params: Any
 ) -> Any:
-    if dims[0] is None:  # Only scalars are batched, and a batch of masks is smaller than one of x.
+    # Only the predicate's scalars are batched. Evaluate it here, since a batch of boolean masks is
+    # smaller than a broadcast of the tested array.
+    if dims[0] is None:
         x, *scalars = batch_at(0, operands, dims)
         operands, test = [Flags(x, tuple(scalars), test).as_bytes()], None
     else:
@@ -156,11 +163,11 @@ def count_tiles(words: Array, call: TileCount) -> Array:
     return reduce_groups(count, words, call.tile // WORD)
 
 
-def pack(parts: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
-    """Packs the parts along the last axis into one integer, the first part in its lowest bits."""
-    places = bits_each * lax.broadcasted_iota(dtype, parts.shape, parts.ndim - 1)
-    # This shifts, since a select would become a branch on the data where XLA can't vectorise.
-    return (parts.astype(dtype) << places).sum(-1, dtype=dtype)
+def pack(fields: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
+    """Packs the bit fields along the last axis into one integer, the first in its lowest bits."""
+    places = bits_each * lax.broadcasted_iota(dtype, fields.shape, fields.ndim - 1)
+    # Use a shift, since a select becomes a data-dependent branch wherever XLA can't vectorise.
+    return (fields.astype(dtype) << places).sum(-1, dtype=dtype)
 
 
 def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Array:
@@ -170,10 +177,12 @@ def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Arr
         groups = ceil_div(length, width)
         padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, groups * width - length)])
         return reduce(padded.reshape(*batch, groups, width))
-    # Padding puts a bounds check in the inner loop, which doubles the time on a CPU.
+    # The last, short group is reduced separately. Padding it would put a bounds check in the inner
+    # loop, which doubles the time on a CPU.
     whole = length // width
-    parts = [x[..., : whole * width].reshape(*batch, whole, width), x[..., None, whole * width :]]
-    return jnp.concatenate([reduce(part) for part in parts if 0 not in part.shape[-2:]], axis=-1)
+    cut = whole * width
+    full, rest = x[..., :cut].reshape(*batch, whole, width), x[..., None, cut:]
+    return jnp.concatenate([reduce(g) for g in (full, rest) if 0 not in g.shape[-2:]], axis=-1)
 
 
 tile_count_p = PlannedPrimitive(

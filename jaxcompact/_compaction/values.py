@@ -25,14 +25,8 @@ from jaxcompact._compaction.selection import (
     tested_array,
 )
 from jaxcompact._compaction.tile_count import Flags
+from jaxcompact._core import checks
 from jaxcompact._core.broadcasts import where_flagged
-from jaxcompact._core.checks import (
-    check_mask,
-    check_nothing_wraps,
-    check_shardings,
-    check_size,
-    exact_mask,
-)
 from jaxcompact._core.exact import in_place_of, move_exactly
 from jaxcompact._core.fills import check_fills, check_leaves
 from jaxcompact._core.producers import inlined_jit
@@ -40,7 +34,8 @@ from jaxcompact._core.results import Result, Values, overflows, real_rows, resul
 from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import index_dtype, is_on_a_mesh, is_symbolic
 
-# From this many mask positions per row on, storing the rows beats a pass over all the positions.
+# `expand(into=)` scatters the new rows, in place of a select over the whole array, if the mask has
+# at least this many elements per new row.
 _SPARSE_UPDATE = 8
 
 
@@ -116,7 +111,7 @@ def compact(
         >>> print(kept.values["id"], kept.values["mass"], kept.indices, kept.count)
         [ 7  9 -1] [0.5 2.5 0. ] [0 2 3] 2
     """
-    size = check_size("compact", size)
+    size = checks.check_size("compact", size)
     flags = _flags_of(mask, values, counted_now=size is None)
     tested = tested_array(flags)
     leaves, fills, tree = _check_values("compact", values, fill_value, tested, tested.shape)
@@ -135,7 +130,7 @@ def compact(
 
 def _flags_of(mask: Any, values: Any, counted_now: bool) -> Array | Flags:
     if not callable(mask):
-        return check_mask("compact", "mask", exact_mask(mask))
+        return checks.check_mask("compact", "mask", checks.exact_mask(mask))
     if values is None:
         raise TypeError("compact: a predicate needs values. Call compact(predicate, values).")
     labelled, tree = check_leaves("compact", "values", values)
@@ -150,7 +145,8 @@ def _compact(
 ) -> Scattered:
     selection = count_selected(mask, leaves if mask_axes else ())
     rows = [x.reshape(selection.length, *x.shape[mask_axes:]) for x in leaves]
-    with_total = not isinstance(mask, Selection)  # `at_exact_size` has a Selection's total already.
+    # A `Selection` comes from `at_exact_size`, which has the hit count already.
+    with_total = not isinstance(mask, Selection)
     return scatter_selected(selection, rows, fills, size, selection.length, with_total)
 
 
@@ -184,7 +180,7 @@ def expand(
         >>> print(jaxcompact.expand(mask, jnp.array([5]), into=jnp.array([1, 2, 3])))
         [1 5 3]
     """
-    flags = check_mask("expand", "mask", exact_mask(mask))
+    flags = checks.check_mask("expand", "mask", checks.exact_mask(mask))
     if into is not None and not (type(fill_value) is int and fill_value == 0):
         raise ValueError(
             "expand: into gives the other positions their values, so leave out fill_value"
@@ -206,7 +202,7 @@ def _expand(flags: Array, leaves: list[Array], fills: list[Array | None]) -> lis
 
 @inlined_jit
 def _expand_into(flags: Array, leaves: list[Array], olds: list[Array]) -> list[Array]:
-    """Rows of True, expanded with the leaves, mark the positions that get a row."""
+    """Updates the selected rows of `olds`. An extra column of True shows which positions change."""
     pairs = zip(leaves, olds, strict=True)
     leaves = [x if x.dtype == old.dtype else x.astype(old.dtype) for x, old in pairs]
     lengths = list(dict.fromkeys(x.shape[0] for x in leaves))
@@ -243,18 +239,21 @@ def _choose(is_new: Array, new: Array, old: Array) -> Array:
 def _check_values(
     name: str, values: Any, fill_value: Any, mask: Array, leading: tuple[int, ...] | None
 ) -> tuple[list[Array], list[Array | None], Any]:
-    """The leaves, their fills and their tree. Shapes start with `leading`, or any axis if None."""
+    """Checks `values` and `fill_value`, and returns the leaves, a fill for each, and the treedef.
+
+    Each leaf's shape must start with `leading`. With None, it needs only a first axis.
+    """
     labelled, tree = check_leaves(name, "values", values, leading)
-    check_nothing_wraps(name, labelled, None if leading is None else mask)
+    checks.check_nothing_wraps(name, labelled, None if leading is None else mask)
     axes = 1 if leading is None else len(leading)
     fills = check_fills(name, fill_value, values, labelled, axes)
     searched = [(label, leaf, range(axes)) for label, leaf in labelled]
-    check_shardings(name, [("mask", mask, range(mask.ndim)), *searched])
+    checks.check_shardings(name, [("mask", mask, range(mask.ndim)), *searched])
     return [leaf for _, leaf in labelled], fills, tree
 
 
 def _check_into(into: Any, values: Any, mask: Array) -> list[Array]:
-    """The leaves of `expand`'s `into`, which must be like those of its result."""
+    """Checks that `expand`'s `into` has the type of the result, and returns its leaves."""
     labelled, tree = check_leaves("expand", "into", into, mask.shape)
     if tree != (wanted := jax.tree.structure(values)):
         raise ValueError(f"expand: into must have the structure of values, {wanted}, got {tree}")
@@ -270,9 +269,9 @@ def _check_into(into: Any, values: Any, mask: Array) -> list[Array]:
                 f"expand: {label} is {dtypes[0]}, but its values are {dtypes[1]}, which JAX "
                 "doesn't promote to that. Cast one of them with astype."
             )
-    check_nothing_wraps("expand", labelled)
+    checks.check_nothing_wraps("expand", labelled)
     searched = [(label, leaf, range(mask.ndim)) for label, leaf in labelled]
-    check_shardings("expand", [("mask", mask, range(mask.ndim)), *searched])
+    checks.check_shardings("expand", [("mask", mask, range(mask.ndim)), *searched])
     return [leaf for _, leaf in labelled]
 
 

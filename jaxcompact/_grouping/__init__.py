@@ -1,4 +1,4 @@
 """`group_by`, `run_lengths`, `repeat` and `segment_reduce`, built from compactions and scans.
 
-The last two are each other's transpose, so their primitives share the file `segments`.
+A repeat and a sum of segments are each other's transpose, so `segments.py` has both primitives.
 """

@@ -14,14 +14,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcompact._compaction.columns import Column
 from jaxcompact._compaction.scatter import scatter
 from jaxcompact._compaction.tile_count import Flags, count_flags
+from jaxcompact._core import checks
 from jaxcompact._core.broadcasts import over_batch
-from jaxcompact._core.checks import (
-    check_integers,
-    check_not_sharded,
-    check_nothing_wraps,
-    check_static_count,
-    exact_keys,
-)
 from jaxcompact._core.exact import take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.jax_compat import ShapedArray
@@ -99,12 +93,12 @@ def group_by(keys: ArrayLike, values: Any = None, *, num_groups: int) -> Grouped
             f"group_by: keys must hold integers or booleans, got {dtype}. Convert small whole "
             "numbers with astype(int). For any other keys, use sort_by and then run_lengths."
         )
-    groups = check_static_count("group_by", "num_groups", num_groups)
-    keys = exact_keys(check_integers("group_by", "keys", keys), groups)
+    groups = checks.check_static_count("group_by", "num_groups", num_groups)
+    keys = checks.exact_keys(checks.check_integers("group_by", "keys", keys), groups)
     labelled, tree = check_leaves("group_by", "values", values, keys.shape, owner="keys'")
-    check_nothing_wraps("group_by", labelled)
+    checks.check_nothing_wraps("group_by", labelled)
     for label, x in [("keys", keys), *labelled]:
-        check_not_sharded("group_by", label, x, range(keys.ndim))
+        checks.check_not_sharded("group_by", label, x, range(keys.ndim))
     grouped = _group_by(keys, [leaf for _, leaf in labelled], groups)
     return dataclasses.replace(grouped, values=jax.tree.unflatten(tree, grouped.values))
 
@@ -137,7 +131,7 @@ class Group(Call):
 
     @property
     def is_partition(self) -> bool:
-        """Whether the keys are booleans. There is then at least one group."""
+        """Whether the keys are booleans, which implies that `num_groups` is at least 1."""
         return self.keys.dtype == jnp.bool_
 
     def only_wanted(self, **results: Array) -> list[Array]:
@@ -156,7 +150,7 @@ def _by_a_stable_sort(call: Group) -> list[Array]:
 
 
 def from_order(call: Group, buckets: Array, indices: Array) -> list[Array]:
-    """The call's results, given the indices that sort it. The buckets may be in any order."""
+    """The wanted results, given the argsort `indices`. `buckets` is only counted, in any order."""
 
     def of_row(buckets: Array, indices: Array) -> list[Array]:
         numbers = lax.iota(call.dtype, indices.shape[0])
@@ -174,7 +168,7 @@ def _by_a_compaction(call: Group) -> list[Array]:
     length, dtype = call.keys.shape[-1], call.dtype
 
     def find_indices(mask: Array) -> Array:
-        """One compaction of both masks, end to end, fills one result. Joining two was slower."""
+        """Compacts `~mask` and `mask` end to end. Two compactions and a join measured slower."""
         counted = count_flags(Flags(jnp.concatenate([~mask, mask])))
         (found,) = scatter(counted, [Column(None, jnp.zeros((), counted.ends.dtype))], length)
         return jnp.where(found < length, found, found - length).astype(dtype)
@@ -199,7 +193,7 @@ def _by_a_compaction(call: Group) -> list[Array]:
 
 
 def last_key(dtype: DTypeLike, num_groups: int) -> int:
-    """The largest key of this dtype that has a group. With no groups it is 0, which is harmless."""
+    """The largest key of `dtype` that is below `num_groups`, or 0 if there are no groups."""
     return min(max(num_groups - 1, 0), jnp.iinfo(dtype).max)
 
 

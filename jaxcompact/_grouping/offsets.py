@@ -18,20 +18,21 @@ from jaxcompact._scans.block_scan import block_scan
 
 
 def limited_counts(counts: Array, total: int) -> Array:
-    """Any integers, as counts within `[0, total]`. The last one is `total`, so its slice pads."""
+    """Clamps repeat counts to `[0, total]`. The last becomes `total`, to pad a short result."""
     counts = clamp_to_index(counts, total)
     is_last = lax.iota(counts.dtype, counts.shape[0]) == counts.shape[0] - 1
     return jnp.where(is_last, jnp.asarray(total, counts.dtype), counts)
 
 
 def repeat_indices(counts: Array, total: int) -> Array:
-    """For each of `total` positions, the index of the slice it copies. See `limited_counts`."""
+    """The source index of each of a repeat's `total` outputs. `counts` is from `limited_counts`."""
     return repeat_p.apply(counts, total=total)[0]
 
 
 def ends_of_slices(counts: Array) -> Array:
-    """The running sums of the counts along the last axis. They saturate in place of wrapping."""
-    unsigned = counts.astype(f"uint{8 * counts.dtype.itemsize}")  # Two of these can't overflow.
+    """The cumulative sum of repeat counts along the last axis, saturating in place of wrapping."""
+    # The sum of two non-negative signed integers fits the unsigned dtype.
+    unsigned = counts.astype(f"uint{8 * counts.dtype.itemsize}")
     most = unsigned.dtype.type(jnp.iinfo(counts.dtype).max)
     add_up_to = lambda left, right: [lax.min(left[0] + right[0], most)]
     operator = operator_from(add_up_to, [unsigned.dtype])
@@ -40,7 +41,7 @@ def ends_of_slices(counts: Array) -> Array:
 
 
 def _number_the_copies(counts: Array, *, total: int) -> list[Array]:
-    """A position's slice is the number of slices that end at that position or before it."""
+    """Output i's source index is the number of cumulative counts that are at most i."""
     dtype, axis = counts.dtype, counts.ndim - 1
 
     def count_endings(ends: Array) -> Array:
@@ -60,7 +61,10 @@ batch_on_leading_axes(repeat_p)
 
 
 def rows_between(offsets: Array, length: int) -> Array:
-    """The counts of the rows before all segments, of each segment, and of the others, limited."""
+    """Repeat counts for the rows before the first segment, for each segment, and for the rest.
+
+    The last count is `length`, as in `limited_counts`, so that it covers all the remaining rows.
+    """
     padding = full_position(offsets, length, -1)
     return jnp.concatenate([offsets[..., :1], jnp.diff(offsets), padding], -1)
 
@@ -72,10 +76,10 @@ def is_outside(offsets: Array, length: int) -> Array:
 
 
 def _flag_starts(offsets: Array, *, length: int) -> list[Array]:
-    """A row outside all segments is a segment of its own, so that nothing is combined with it."""
+    """Flags each segment's first row, and each row outside all segments, for a scan to reset at."""
 
     def flag(offsets: Array) -> Array:
-        # The empty segments get distinct indices past the end, so a GPU needs no atomics.
+        # Empty segments get distinct out-of-bounds indices, so a GPU's scatter needs no atomics.
         starts = offsets[:-1].astype(f"uint{8 * offsets.dtype.itemsize}")
         unused = jnp.asarray(length, starts.dtype) + lax.iota(starts.dtype, starts.shape[0])
         starts = jnp.where(offsets[:-1] < offsets[1:], starts, unused)

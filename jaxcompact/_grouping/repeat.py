@@ -9,13 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._core.checks import (
-    check_array,
-    check_axis,
-    check_indexable,
-    check_integers,
-    check_size,
-)
+from jaxcompact._core import checks
 from jaxcompact._core.exact import copy_exactly
 from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import assuming_sizes, computing_known, is_known, read_count
@@ -49,9 +43,9 @@ def repeat(
         >>> print(jaxcompact.repeat(jnp.array([7, 8, 9]), counts, total_repeat_length=4))
         [7 7 9 9]
     """
-    a = check_array("repeat", "a", a)
-    total = check_size("repeat", total_repeat_length, "total_repeat_length")
-    axis = None if axis is None or a.ndim == 0 else check_axis("repeat", "a", axis, a.ndim)
+    a = checks.check_array("repeat", "a", a)
+    total = checks.check_size("repeat", total_repeat_length, "total_repeat_length")
+    axis = None if axis is None or a.ndim == 0 else checks.check_axis("repeat", "a", axis, a.ndim)
     if is_symbolic(repeats):
         return jnp.repeat(a, repeats, axis, total_repeat_length=total, out_sharding=out_sharding)
     length = a.size if axis is None else a.shape[axis]
@@ -60,17 +54,17 @@ def repeat(
     if total is None and counts.ndim == 0 and is_known(counts):
         result = _repeat_evenly(a, _check_one_count(counts, a), axis)
     else:
-        check_indexable("repeat", f"a has {length} slices", length)
+        checks.check_indexable("repeat", f"a has {length} slices", length)
         result = _repeat(a, counts, axis, _total_of(counts, length) if total is None else total)
     return shard_results("repeat", result, sharding)
 
 
 def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
     if isinstance(repeats, int) and repeats > 0:
-        check_indexable("repeat", f"repeats is {repeats}", repeats)
+        checks.check_indexable("repeat", f"repeats is {repeats}", repeats)
     if isinstance(repeats, int | np.generic):  # Unlike jnp.asarray, NumPy stays concrete in jit.
         repeats = np.asarray(repeats)
-    counts = check_integers("repeat", "repeats", repeats)
+    counts = checks.check_integers("repeat", "repeats", repeats)
     if counts.size not in (1, length):
         raise ValueError(
             f"repeat: repeats must have one count, or one for each of the {length} slices of a, "
@@ -78,18 +72,17 @@ def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
         )
     if is_known(counts):
         with computing_known(counts):
-            least = read_count(
-                "repeat", _least(counts) if isinstance(counts, Array) else counts.min(initial=0)
-            )
-        if least < 0:
+            smallest = _least(counts) if isinstance(counts, Array) else counts.min(initial=0)
+        if (least := read_count("repeat", smallest)) < 0:
             raise ValueError(f"repeat: repeats must be 0 or more, got {least}")
     if total is not None and isinstance(counts, np.ndarray) and counts.itemsize == 8:
-        return counts.clip(max=np.iinfo(index_dtype()).max)  # Without x64, JAX would wrap them.
+        # Clip the counts, since without x64 JAX would wrap them around to 32 bits.
+        return counts.clip(max=np.iinfo(index_dtype()).max)
     return counts
 
 
 def _check_one_count(counts: Array, a: Array) -> int:
-    """Reads a scalar count. An even repeat needs no indices, but its size must fit 64 bits."""
+    """Reads a scalar `repeats`. A broadcast needs no indices, so only its bytes must fit int64."""
     count = read_count("repeat", counts)
     if not is_symbolic(a.size) and count * a.size * a.dtype.itemsize > np.iinfo(np.int64).max:
         raise ValueError(f"repeat: repeats is {count}, and no array is that large. Repeat less.")
@@ -112,7 +105,7 @@ def _total_of(counts: Array, length: int) -> int:
     may_wrap = int(known.max(initial=0)) * known.size > np.iinfo(np.int64).max
     total = int(known.sum(dtype=object if may_wrap else np.int64))
     total *= length if counts.size == 1 else 1
-    check_indexable("repeat", f"repeats add up to {total}", total)
+    checks.check_indexable("repeat", f"repeats add up to {total}", total)
     return total
 
 
@@ -132,7 +125,7 @@ def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
     """Repeats each slice `count` times by a broadcast, so a sharded axis stays sharded."""
     if axis is None:  # Flattening keeps a sharding of the first axis only.
         a, axis = jnp.ravel(_replicated_from(1, a)), 0
-    if count == 0:  # JAX can't tell the sharding of an empty reshape.
+    if count == 0:  # JAX can't infer the sharding of a reshape of an empty array.
         return lax.slice_in_dim(_replicated_from(0, a), 0, 0, axis=axis)
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
 
@@ -147,7 +140,7 @@ def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
 @functools.partial(jax.jit, static_argnames=("axis", "total"))
 def _repeat(a: Array, counts: Array, axis: int | None, total: int) -> Array:
     a, along = _whole_axis(a, axis)
-    if a.shape[along] == 0:  # There is nothing to pad with, so jnp ignores the total.
+    if a.shape[along] == 0:  # jnp ignores total_repeat_length if `a` has nothing to pad with.
         return a
     counts = jnp.broadcast_to(_whole_axis(counts, None)[0], (a.shape[along],))
     return repeat_slices(a, limited_counts(counts, total), total, along)

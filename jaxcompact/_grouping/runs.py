@@ -1,4 +1,4 @@
-"""Runs of equal neighbours."""
+"""`run_lengths`: run-length encoding, by compacting the first row of each run of equal rows."""
 
 import contextlib
 import dataclasses
@@ -18,14 +18,7 @@ from jaxcompact._compaction.selection import (
     row_bytes_of,
     scatter_selected,
 )
-from jaxcompact._core.checks import (
-    check_indexable,
-    check_not_sharded,
-    check_nothing_wraps,
-    check_numbers,
-    check_size,
-    is_too_wide,
-)
+from jaxcompact._core import checks
 from jaxcompact._core.exact import move_exactly
 from jaxcompact._core.fills import check_fills, check_leaves
 from jaxcompact._core.known import computing_known
@@ -103,33 +96,34 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
         >>> print(jaxcompact.run_lengths(jnp.array([[1, 2], [1, 2], [1, 3], [1, 2]])).lengths)
         [2 1 1]
     """
-    size, (labelled, tree) = check_size(_NAME, size), _check_keys(keys)
+    size, (labelled, tree) = checks.check_size(_NAME, size), _check_keys(keys)
     leaves, fills = [x for _, x in labelled], check_fills(_NAME, fill_value, keys, labelled, 1)
     if size is not None:
-        check_indexable(
-            _NAME, f"size is {size}, and finding where its last run ends takes one more", size + 1
-        )
+        subject = f"size is {size}, and finding where its last run ends takes one more"
+        checks.check_indexable(_NAME, subject, size + 1)
     with computing_known(leaves) if size is None else contextlib.nullcontext():
         is_start = _starts_a_run(list(map(_at_full_width, leaves)))
     if size is None:
-        run = lambda selection, size: _find_runs(selection, leaves, None, size)[0]
+        run = lambda selection, size: find_runs(selection, leaves, None, size)[0]
         row_bytes = row_bytes_of(leaves, 1) + 2 * index_dtype().itemsize
         (values, starts, lengths), count = at_exact_size(_NAME, run, is_start, row_bytes)
     else:
-        (values, starts, lengths), count = _find_runs(is_start, leaves, fills, size)
+        (values, starts, lengths), count = find_runs(is_start, leaves, fills, size)
     return Runs(tree.unflatten(values), starts, lengths, _run_numbers(is_start), count)
 
 
 def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     """Checks the keys, and returns their (label, leaf) pairs and their tree."""
     if not any(hasattr(x, "shape") for x in jax.tree.leaves(keys)):
-        check_numbers(_NAME, "keys", keys)  # A list of numbers is meant as an array, not a pytree.
+        checks.check_numbers(
+            _NAME, "keys", keys
+        )  # Refuse a list of numbers, which would otherwise pass as a pytree of scalars.
     labelled, tree = check_leaves(_NAME, "keys", keys, None)
     length = labelled[0][1].shape[0]
-    check_nothing_wraps(_NAME, labelled)
-    check_indexable(_NAME, f"keys has {length} rows", length)
+    checks.check_nothing_wraps(_NAME, labelled)
+    checks.check_indexable(_NAME, f"keys has {length} rows", length)
     for label, x in labelled:
-        check_not_sharded(_NAME, label, check_numbers(_NAME, label, x), [0])
+        checks.check_not_sharded(_NAME, label, checks.check_numbers(_NAME, label, x), [0])
         if x.shape[0] != length:
             raise ValueError(
                 f"{_NAME}: {label} must have {length} rows, as {labelled[0][0]} has, got shape "
@@ -139,8 +133,11 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
 
 
 def _at_full_width(keys: Array) -> Array:
-    """Rows of 32-bit words that are equal just where the 64-bit floats of `keys` are."""
-    if not is_too_wide(keys) or keys.dtype.kind in "iu":
+    """Views NumPy's 64-bit floats as pairs of uint32, since JAX without x64 would round them.
+
+    The pairs are equal exactly where the floats are, with all NaNs equal. Other keys are unchanged.
+    """
+    if not checks.is_too_wide(keys) or keys.dtype.kind in "iu":
         return keys
     with np.errstate(invalid="ignore"):  # Adding 0 turns -0.0 into 0.0.
         alike = np.where(np.isnan(np.asarray(keys)), np.nan, keys + 0)
@@ -150,7 +147,7 @@ def _at_full_width(keys: Array) -> Array:
 @jax.jit
 def _starts_a_run(leaves: list[Array]) -> Array:
     differ = (_rows_differ(keys[:-1], keys[1:]) for keys in leaves)
-    # True, but made from the keys, so that it has their sharding under vmap.
+    # Row 0 always starts a run. Computing that True from the keys keeps their sharding under vmap.
     first = ~_rows_differ(leaves[0][:1], leaves[0][:1])
     return jnp.concatenate([first, functools.reduce(jnp.logical_or, differ)])
 
@@ -184,8 +181,8 @@ def _run_numbers(is_start: Array) -> Array:
 
 
 @functools.partial(inlined_jit, static_argnames="size")
-def _find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
-    """The runs' values, starts and lengths, and then their count."""
+def find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
+    """Returns `((values, starts, lengths), count)` for the first `size` runs of `keys`."""
     selection = count_selected(is_start)
     # Find one extra start, since the last run that is kept ends there.
     firsts, starts, count = scatter_selected(

@@ -10,36 +10,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._core.broadcasts import (
-    broadcast_alike,
-    broadcast_via_float32,
-    choose,
-    where_flagged,
-    with_rank,
-)
+from jaxcompact._core import broadcasts, checks, types
+from jaxcompact._core.broadcasts import choose, where_flagged, with_rank
 from jaxcompact._core.checkify import keep_alive_for_checkify
-from jaxcompact._core.checks import (
-    check_array,
-    check_indexable,
-    check_not_sharded,
-    check_nothing_wraps,
-    computed_at_full_width,
-    has_wide_integers,
-)
 from jaxcompact._core.exact import take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.known import computing_known, is_known, read_count
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.trace_cache import call_jitted
-from jaxcompact._core.types import (
-    at_least_float32,
-    clamp_to_index,
-    index_dtype,
-    is_narrow_float,
-    is_on_a_mesh,
-    is_symbolic,
-    under_jit,
-)
 from jaxcompact._grouping.offsets import is_outside
 from jaxcompact._grouping.segments import reduce_by_scan, reduce_segments, spread_over_rows
 from jaxcompact._operators.directions import Combine, Direction
@@ -73,14 +51,15 @@ def segment_reduce(
             are an error if they can be read. If they are traced, they are clamped, and raised to
             their running maximum.
         init: the result of an empty segment, which is also combined once, on the left, with every
-            other. It is a scalar or a pytree prefix of `values`, each part broadcasting to a row.
-            A part with as many axes as its leaf has one row for each segment.
+            other. It is a scalar or a pytree prefix of `values`, each entry broadcasting to a row.
+            An entry with as many axes as its leaf has one row for each segment.
 
     Example:
         >>> sales, offsets = jnp.array([3, 1, 4, 1, 5]), jnp.array([0, 2, 2, 5])
         >>> print(jaxcompact.segment_reduce(jnp.add, sales, offsets, init=0))
         [ 4  0 10]
     """
+    # `check_elements` would report a scalar leaf as a bad axis, an argument that this call lacks.
     check_leaves(_NAME, "values", values, leading=None)
     elements = check_elements(_NAME, "values", fn, values, axis=0, init=init)
     if init is None:
@@ -88,37 +67,39 @@ def segment_reduce(
             f"{_NAME}: init must be the result of an empty segment, such as 0 for a sum"
         )
     leaves, length = elements.leaves, elements.leaves[0].shape[0]
-    check_nothing_wraps(_NAME, elements.labelled)
-    if has_wide_integers(leaves) and not under_jit():
-        return computed_at_full_width(_NAME, lambda: segment_reduce(fn, values, offsets, init=init))
-    check_indexable(_NAME, f"values has {length} rows", length)
+    checks.check_nothing_wraps(_NAME, elements.labelled)
+    if checks.has_wide_integers(leaves) and not types.under_jit():
+        return checks.computed_at_full_width(
+            _NAME, lambda: segment_reduce(fn, values, offsets, init=init)
+        )
+    checks.check_indexable(_NAME, f"values has {length} rows", length)
     for label, x in elements.labelled:
-        check_not_sharded(_NAME, label, x, [0], subject=_AXIS)
+        checks.check_not_sharded(_NAME, label, x, [0], subject=_AXIS)
     offsets = _check_offsets(offsets, length)
     inits = elements.check_init(init, segments=offsets.shape[0] - 1)
 
     read = read_function(combine := elements.combine, leaves, inits, axis=0)
+    operator = read.operator if isinstance(read, ScalarOperator) and read.is_plain else None
     if length == 0 or offsets.shape[0] == 1:
         results = _only_inits(inits, offsets)
     elif elements.is_logaddexp:
         results = [_log_of_sums(leaves[0], inits[0], offsets)]
-    elif (
-        isinstance(read, ScalarOperator) and read.is_plain and _shapes_agree(read.operator, leaves)
-    ):
+    elif operator is not None and _shapes_agree(operator, leaves):
         are_ones = all(isinstance(x, int | float) and x == 1 for x in jax.tree.leaves(init))
-        results = _by_the_primitive(read.operator, leaves, inits, offsets, are_ones)
-    elif is_on_a_mesh(*leaves, offsets) and not under_jit():
-        # Only under jit can the arrays that this adds, such as the resets, follow the mesh.
+        results = _by_the_primitive(operator, leaves, inits, offsets, are_ones)
+    elif types.is_on_a_mesh(*leaves, offsets) and not types.under_jit():
+        # Helper arrays, such as the reset flags, are only placed on the operands' mesh under jit.
         results = call_jitted(functools.partial(_by_a_scan, combine), leaves, inits, offsets)
     else:
-        with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
+        # An eager call transfers the function's Python constants implicitly, so lift any guard.
+        with jax.transfer_guard_host_to_device("allow"):
             results = _by_a_scan(combine, leaves, inits, offsets)
     return elements.tree.unflatten(results)
 
 
 def _check_offsets(offsets: Any, length: int) -> Array:
-    """Bad offsets are an error if they can be read. Otherwise they are made valid."""
-    offsets = check_array(_NAME, "offsets", offsets)
+    """Raises if concrete offsets are out of range or decrease. Traced ones are made valid."""
+    offsets = checks.check_array(_NAME, "offsets", offsets)
     if not jnp.issubdtype(offsets.dtype, jnp.integer):
         raise TypeError(
             f"{_NAME}: offsets must hold integers, got {offsets.dtype}. Convert it with "
@@ -129,8 +110,8 @@ def _check_offsets(offsets: Any, length: int) -> Array:
             f"{_NAME}: offsets must have one axis, and one entry more than there are segments, got "
             f"shape {offsets.shape}. Use jax.vmap for a batch."
         )
-    check_not_sharded(_NAME, "offsets", offsets, [0], subject=_AXIS)
-    if is_known(offsets) and not is_symbolic(length):
+    checks.check_not_sharded(_NAME, "offsets", offsets, [0], subject=_AXIS)
+    if is_known(offsets) and not types.is_symbolic(length):
         with computing_known(offsets):
             # NumPy checks its own arrays, since JAX would wrap their 64-bit integers.
             are_valid = _are_valid if isinstance(offsets, np.ndarray) else _are_valid_on_device
@@ -142,12 +123,15 @@ def _check_offsets(offsets: Any, length: int) -> Array:
 
 @functools.partial(inlined_jit, static_argnames="length")
 def _shown_to_checkify(offsets: Array, length: int) -> Array:
-    """checkify's index checks then report an offset that is out of range, or -1 if it decreases."""
-    if is_symbolic(length) or length >= np.iinfo(index_dtype()).max:
+    """Returns `offsets`, after a dummy gather that lets checkify's index checks report bad ones.
+
+    An offset that decreases is reported as the index -1.
+    """
+    if types.is_symbolic(length) or length >= np.iinfo(types.index_dtype()).max:
         return offsets
     indices = _as_indices(offsets, length + 1)
     decreases = jnp.concatenate([offsets[:1] < 0, offsets[1:] < offsets[:-1]])
-    # Made from the offsets, the indexed array shares their batch, and its sharding, under vmap.
+    # Build the indexed array from the offsets, so that under vmap it has their batch and sharding.
     places = jnp.broadcast_to(offsets[0], length + 1).at[jnp.where(decreases, -1, indices)]
     return keep_alive_for_checkify(offsets, places.get(wrap_negative_indices=False))
 
@@ -174,34 +158,32 @@ def _describe_bad_offset(offsets: np.ndarray, length: int) -> str:
 
 @jax.jit
 def _only_inits(inits: Sequence[Array], offsets: Array) -> list[Array]:
-    return [broadcast_via_float32(init, with_rank(offsets[1:], init.ndim)) for init in inits]
+    return [
+        broadcasts.broadcast_via_float32(init, with_rank(offsets[1:], init.ndim)) for init in inits
+    ]
 
 
 def _as_indices(offsets: Array, length: int) -> Array:
-    """Another dtype is clamped first, so that no offset wraps around."""
-    return offsets if offsets.dtype == index_dtype() else clamp_to_index(offsets, length)
+    """Casts offsets to the index dtype. A cast clamps them to `[0, length]`, so that none wraps."""
+    return (
+        offsets if offsets.dtype == types.index_dtype() else types.clamp_to_index(offsets, length)
+    )
 
 
 @functools.partial(inlined_jit, static_argnames="length")
 def _made_valid(offsets: Array, length: int) -> Array:
     """Clamps the offsets to `[0, length]`, and raises them to their running maximum."""
-    offsets = _as_indices(offsets, length)
-    bound = functools.partial(lax.full_like, offsets)
-    # This avoids min and max, since jet's rules for those fail on integers.
-    offsets = lax.select(offsets < bound(0), bound(0), offsets)
-    offsets = lax.select(offsets > bound(length), bound(length), offsets)
-    return block_scan(named_operator(NamedScan.CUMMAX, offsets.dtype), [offsets], [], Direction(0))[
-        0
-    ]
+    cummax = named_operator(NamedScan.CUMMAX, types.index_dtype())
+    return block_scan(cummax, [types.clamp_to_index(offsets, length)], [], Direction(0))[0]
 
 
 def _independent_groups(operator: Operator) -> list[list[int]]:
-    """The leaves, in groups that don't read each other."""
+    """Partitions the leaves' indices into groups that the operator combines independently."""
     return independent_groups(range(len(operator.dtypes)), operator.leaves_read)
 
 
 def _shapes_agree(operator: Operator, leaves: Sequence[Array]) -> bool:
-    """Whether the leaves that read each other have one shape, as the primitive needs."""
+    """Whether the leaves that the operator mixes have one shape, as `reduce_segments` requires."""
     groups = _independent_groups(operator)
     return all(len({leaves[k].shape for k in group}) == 1 for group in groups)
 
@@ -226,7 +208,9 @@ def _by_the_primitive(
         )
         if own.names <= CHEAP:
             show_nans_to_checkify(own, lax.stop_gradient(reduced))
-        else:  # A scan shows checkify a division by zero too. It is dead code, and is dropped.
+        # Checkify can't see inside the primitive, so trace the same reduction as a scan, where it
+        # can find a division by zero too. Without checkify that scan is dead code, and is dropped.
+        else:
             _by_a_scan(own.by_steps, *lax.stop_gradient((own_leaves, own_inits)), offsets)
         results.update(zip(group, reduced, strict=True))
     return [results[k] for k in range(len(leaves))]
@@ -239,8 +223,9 @@ def _by_a_scan(
         return run_scan(combine, leaves, [], Direction(0), resets)
 
     leaves, offsets = _without_outside_rows(leaves, offsets)
-    # A total that is rounded to a half float could overflow, or lose what the init would cancel.
-    starts_from_inits = any(map(is_narrow_float, leaves))
+    # For half floats, combine the init with a segment's first row. The total is rounded before it
+    # could meet the init, so it might overflow, or lose digits that the init would cancel.
+    starts_from_inits = any(map(types.is_narrow_float, leaves))
     return reduce_by_scan(scan, combine, leaves, inits, offsets, starts_from_inits)
 
 
@@ -248,7 +233,7 @@ def _by_a_scan(
 def _without_outside_rows(leaves: Sequence[Array], offsets: Array) -> tuple[list[Array], Array]:
     """Returns the leaves with a stand-in for each row outside all segments, and the offsets.
 
-    A NaN in such a row would reach checkify, and the gradient of what the function closes over.
+    A NaN in such a row would trip checkify, and poison the gradients of the operator's closure.
     The stand-in is the first row that lies in a segment, or else a row of ones.
     """
     length = leaves[0].shape[0]
@@ -263,7 +248,7 @@ def _without_outside_rows(leaves: Sequence[Array], offsets: Array) -> tuple[list
 @jax.jit
 def _log_of_sums(values: Array, init: Array, offsets: Array) -> Array:
     """Reduces by logaddexp, relative to each segment's maximum, as `cumlogsumexp` does."""
-    length, wide = values.shape[0], at_least_float32(values.dtype)
+    length, wide = values.shape[0], types.at_least_float32(values.dtype)
     offsets = _as_indices(offsets, length)
     nothing = lax.full_like(values, -np.inf, wide)
     (x,) = where_flagged(is_outside(offsets, length), [nothing], [values.astype(wide)])
@@ -272,7 +257,7 @@ def _log_of_sums(values: Array, init: Array, offsets: Array) -> Array:
         return reduce_segments(named_operator(named, rows.dtype), [rows], [inits], offsets)[0]
 
     peak = reduce(NamedScan.CUMMAX, *lax.stop_gradient((x.real, init.astype(wide).real)))
-    start = broadcast_alike(init.astype(wide), peak)[0]
+    start = broadcasts.broadcast_alike(init.astype(wide), peak)[0]
     terms, peaks = (x, start), (spread_over_rows(peak, offsets, length), peak)
     # Terms that equal the maximum are counted apart, so that log1p keeps the others' last digits.
     ties = [(y == p.astype(wide)).astype(wide) for y, p in zip(terms, peaks, strict=True)]

@@ -1,8 +1,9 @@
 """The primitives that reduce segments, repeat slices, and add up a slice's copies.
 
 A sum of segments and a repeat are linear, and each is the other's transpose. The last operand of
-each primitive is integers, the offsets or the counts. Its leading axes are a batch, and are the
-first axes of the other operands. Any further axes before `axis` share it.
+each primitive is an integer array, the offsets or the counts. Its leading axes are batch axes,
+which the other operands have too. If those have further axes before `axis`, the same integers apply
+all along them.
 """
 
 import dataclasses
@@ -15,41 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._core import broadcasts, rules, types
 from jaxcompact._core.auto_mesh.splits import Labels, along
-from jaxcompact._core.broadcasts import (
-    broadcast_alike,
-    broadcast_via_float32,
-    choose,
-    over_batch,
-    stop_gradient_where,
-    where_flagged,
-    with_rank,
-)
+from jaxcompact._core.broadcasts import choose, over_batch, where_flagged, with_rank
 from jaxcompact._core.checkify import jvp_that_shows_nans
 from jaxcompact._core.exact import take
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, Decomposition, Plan
 from jaxcompact._core.primitive import ComposedPrimitive, PlannedPrimitive, ShardwisePrimitive
-from jaxcompact._core.rules import (
-    Series,
-    batch_at,
-    constant_jet,
-    has_tangent,
-    linear_jet,
-    no_tangent,
-    tangents_of,
-    without_zeros,
-)
-from jaxcompact._core.types import (
-    at_least_float32,
-    clamp_to_index,
-    full_position,
-    is_key,
-    is_symbolic,
-    result_type,
-    x64_if_needed,
-)
+from jaxcompact._core.rules import Series
+from jaxcompact._core.types import at_least_float32, full_position, result_type
 from jaxcompact._grouping.offsets import (
     ends_of_slices,
     is_outside,
@@ -63,23 +40,24 @@ from jaxcompact._operators.reader import named_operator, operator_with_resets
 from jaxcompact._scans.block_scan import block_scan
 from jaxcompact._scans.description import scan_widened
 
-# Up to this many copies of the average slice, a CPU adds them fastest by XLA's serial scatter.
+# On a CPU, a repeat's gradient is fastest by XLA's scatter-add up to this mean repeat count.
 _FEW_COPIES = 6
 
 
 @dataclasses.dataclass(frozen=True)
 class SegmentReduce(Call):
-    """Returns each leaf with one position for each segment of `axis`. The leaves have one shape.
+    """Reduces each segment along `axis` of the leaves, which all have one shape.
 
-    The offsets' batch is the first axes of the leaves, and any others before `axis` share them.
+    The leading axes of `offsets` are batch axes, which the leaves have too. Any further axes of the
+    leaves before `axis` use the same offsets.
     """
 
     operator: Operator
     leaves: Sequence[Array]
-    inits: Sequence[Array]  # one position of each leaf, or one for each segment
+    inits: Sequence[Array]  # per leaf; along `axis`, of length 1 or one per segment
     offsets: Array
     axis: int
-    inits_are_ones: bool = False  # whether that is known while the call is traced
+    inits_are_ones: bool = False  # whether every init is known at trace time to be 1
 
     @property
     def length(self) -> int:
@@ -97,7 +75,10 @@ def reduce_segments(
     axis: int = 0,
     **params: Any,
 ) -> list[Array]:
-    """The leaves have one shape, with a row or more, and so have the inits. Offsets are valid."""
+    """Binds segment_reduce. Needs valid offsets, a row or more, and one shape for all leaves.
+
+    The inits must all have one shape too.
+    """
     return segment_reduce_p.apply(*leaves, *inits, offsets, operator=operator, axis=axis, **params)
 
 
@@ -106,14 +87,15 @@ def spread_over_rows(
 ) -> Array:
     """Each segment's value at each of its rows, and zeros at the rows outside all segments."""
     zeros = full_position(x, 0, axis)
-    with current_options(options or current_options.value), x64_if_needed(offsets.dtype):
+    with current_options(options or current_options.value), types.x64_if_needed(offsets.dtype):
         counts = rows_between(offsets, length)
         return repeat_slices(jnp.concatenate([zeros, x, zeros], axis), counts, length, axis)
 
 
 def repeat_slices(x: Array, counts: Array, total: int, axis: int) -> Array:
-    """The counts come from `limited_counts`."""
-    if is_key(x):  # A primitive's lowering would need rules for their dtype.
+    """Repeats `x` along `axis` to length `total`. `counts` must come from `limited_counts`."""
+    # PRNG keys skip the primitive, whose lowering has no rules for their dtype.
+    if types.is_key(x):
         return _gather_slices(x, counts, total=total, axis=axis)[0]
     return repeat_slices_p.apply(x, counts, total=total, axis=axis)[0]
 
@@ -133,12 +115,13 @@ def _by_block_scans(call: SegmentReduce) -> list[Array]:
             flagged, kept = [*leaves, with_rank(resets, leaves[0].ndim)], range(len(leaves))
             return block_scan(operator_with_resets(wide), flagged, [], Direction(0), kept)
 
-        # A segment's own product may leave the range where that with the init doesn't.
+        # A product starts from its init, since the rows' product alone might overflow or underflow
+        # where the product with the init doesn't.
         starts_from_inits = wide.is_product and not call.inits_are_ones
         return reduce_by_scan(scan, wide.combine, leaves, inits, offsets, starts_from_inits)
 
     def of_one_member(leaves: Sequence[Array], inits: Sequence[Array], offsets: Array) -> Any:
-        """A total of half floats must meet the init before it is rounded."""
+        """Reduces one batch member. Half floats stay widened until the init is combined too."""
         reduce = functools.partial(reduce_widened, offsets)
         return scan_widened(reduce, call.operator, leaves, inits)
 
@@ -165,7 +148,7 @@ def _take_slices(x: Array, indices: Array, axis: int) -> Array:
 
 
 def _sum_slices(copies: Array, counts: Array, *, total: int, axis: int) -> list[Array]:
-    """The transpose of a repeat of `total` slices."""
+    """The transpose of a repeat: adds up the copies of each of its `total` source slices."""
 
     def by_segments(copies: Array, counts: Array) -> Array:
         ends = jnp.minimum(ends_of_slices(counts), copies.shape[axis])
@@ -174,7 +157,8 @@ def _sum_slices(copies: Array, counts: Array, *, total: int, axis: int) -> list[
         return reduce_segments(add, [copies], [zeros], offsets, axis)[0]
 
     def by_scatter(copies: Array, counts: Array) -> Array:
-        with jax.enable_x64(True):  # A float32 sum would stall if one slice had most copies.
+        # Sum in float64, since a long serial sum stops growing in float32.
+        with jax.enable_x64(True):
             wide = np.result_type(at_least_float32(copies.dtype), np.float64)
             shape = result_type(jax.typeof(copies), total, wide, axis).shape
             indices = repeat_indices(counts, copies.shape[axis])
@@ -183,7 +167,7 @@ def _sum_slices(copies: Array, counts: Array, *, total: int, axis: int) -> list[
             return scatter(copies.astype(wide))[0].astype(copies.dtype)
 
     lengths = copies.shape[axis], total
-    if any(map(is_symbolic, lengths)) or copies.shape[axis] > _FEW_COPIES * total:
+    if any(map(types.is_symbolic, lengths)) or copies.shape[axis] > _FEW_COPIES * total:
         return [by_segments(copies, counts)]
     return [lax.platform_dependent(copies, counts, cpu=by_scatter, default=by_segments)]
 
@@ -213,13 +197,13 @@ def _batch(
     axis: int,
     **params: Any,
 ) -> tuple[list[Array], list[int]]:
-    """If the batch shares the integers, it stays where it is, so that nothing is transposed."""
+    """The vmap rule. With unbatched offsets or counts, it avoids moving the batch axis to 0."""
     *arrays, integers = operands
     if dims[-1] is None:
         batch_axis = max(integers.ndim - 1, *(dim for dim in dims if dim is not None))
-        operands = [*batch_at(batch_axis, arrays, dims[:-1]), integers]
+        operands = [*rules.batch_at(batch_axis, arrays, dims[:-1]), integers]
     else:
-        batch_axis, operands = 0, batch_at(0, operands, dims)
+        batch_axis, operands = 0, rules.batch_at(0, operands, dims)
     results = primitive.bind(*operands, axis=axis + (batch_axis <= axis), **params)
     return results, [batch_axis] * len(results)
 
@@ -232,59 +216,62 @@ def reduce_by_scan(
     offsets: Array,
     starts_from_inits: bool,
 ) -> list[Array]:
-    """Scans along the first axis with resets, and gathers each segment's last result.
+    """Reduces segments by a scan with resets along axis 0, and a gather of each one's last row.
 
-    That is right for any operator on any backend, and JAX can differentiate it. The offsets are
-    valid, and `scan(leaves, resets)` is inclusive.
+    This works for any operator on any backend, and JAX can differentiate it. The offsets must be
+    valid, and `scan(leaves, resets)` must be inclusive.
 
-    If it `starts_from_inits`, each init meets its segment's first row, as in a serial loop. That
-    takes a pass over the leaves, so otherwise it meets the segment's total.
+    With `starts_from_inits`, each init is combined with its segment's first row, as in a serial
+    loop. That costs a pass over the leaves, so otherwise the init is combined with the total.
     """
     length = leaves[0].shape[0]
     (resets,) = segment_starts_p.apply(offsets, length=length)
     stops, is_empty = offsets[1:], offsets[1:] == offsets[:-1]
     if starts_from_inits:
         segment_of_row = lambda: repeat_indices(rows_between(offsets, length), length) - 1
-        spread = lambda x: take(x, clamp_to_index(segment_of_row(), x.shape[0] - 1))
+        spread = lambda x: take(x, types.clamp_to_index(segment_of_row(), x.shape[0] - 1))
         by_row = [x if x.shape[0] == 1 else spread(x) for x in inits]
         goes_on = ~resets | is_outside(offsets, length)
-        leaves = where_flagged(goes_on, leaves, _after(combine, by_row, leaves, goes_on)[1])
-    # For an empty segment this is the row before it, or row 0. Its total is discarded below.
+        _, combined = _combine_with_inits(combine, by_row, leaves, goes_on)
+        leaves = where_flagged(goes_on, leaves, combined)
+    # Each segment's last row. An empty segment gets some other valid row, and its init below.
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
     combine = (lambda _, totals: list(totals)) if starts_from_inits else combine
-    return where_flagged(is_empty, *_after(combine, inits, totals, is_empty))
+    return where_flagged(is_empty, *_combine_with_inits(combine, inits, totals, is_empty))
 
 
-def _after(
+def _combine_with_inits(
     combine: Combine, inits: Sequence[Array], rows: Sequence[Array], is_discarded: Array
 ) -> tuple[list[Array], list[Array]]:
-    """The inits, broadcast to the rows, and each combined with its row."""
-    starts = list(map(broadcast_via_float32, inits, rows))
-    # This select changes no value. Under vmap it gives the inits the rows' sharded batch,
-    # which a function such as jnp.stack needs alike in all its operands.
+    """Returns the inits broadcast to the rows, and `combine(init, row)` for each row."""
+    starts = list(map(broadcasts.broadcast_via_float32, inits, rows))
+    # This select always picks the inits. Under vmap it gives them the rows' batch sharding, since
+    # an operator that uses jnp.stack, for example, needs all its operands sharded alike.
     starts = where_flagged(lax.full_like(is_discarded, True), starts, rows)
-    return starts, combine(*(stop_gradient_where(is_discarded, side) for side in (starts, rows)))
+    return starts, combine(
+        *(broadcasts.stop_gradient_where(is_discarded, side) for side in (starts, rows))
+    )
 
 
 def _jvp_of_linear(
     primitive: ShardwisePrimitive, primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Any]]:
     results = primitive.bind(*primals, **params)
-    if not any(map(has_tangent, tangents)):
-        return results, list(map(no_tangent, results))
+    if not any(map(rules.has_tangent, tangents)):
+        return results, list(map(rules.no_tangent, results))
     moved = primitive.apply(*map(ad.instantiate_zeros, tangents[:-1]), primals[-1], **params)
     return results, moved
 
 
 def _jvp_of_reduction(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    if params["operator"].is_sum or not any(map(has_tangent, tangents)):
+    if params["operator"].is_sum or not any(map(rules.has_tangent, tangents)):
         return _jvp_of_linear(segment_reduce_p, primals, tangents, **params)
     results = segment_reduce_p.bind(*primals, **params)
     if params["operator"].named in (NamedScan.CUMMAX, NamedScan.CUMMIN):
         return results, [_mean_over_ties(results[0], primals, tangents, **params)]
     reduce = lambda operands: _differentiable_reduction(*operands, **params)
-    return results, tangents_of(reduce, primals, without_zeros(tangents))
+    return results, rules.tangents_of(reduce, primals, rules.without_zeros(tangents))
 
 
 def _mean_over_ties(
@@ -296,12 +283,12 @@ def _mean_over_ties(
     options: Options,
     **_: Any,
 ) -> Array:
-    """The tangent of a maximum or a minimum. The rows and the init that equal it share equally."""
+    """The tangent of a segment's maximum or minimum: the mean over the rows and init that tie."""
     leaf, init, offsets = primals
     wide = at_least_float32(extreme.dtype)
     ties = lambda x, wanted: (x == wanted) | (x != x)
     spread = spread_over_rows(extreme, offsets, leaf.shape[axis], axis, options)
-    tied = ties(leaf, spread), ties(*broadcast_alike(init, extreme))
+    tied = ties(leaf, spread), ties(*broadcasts.broadcast_alike(init, extreme))
 
     def add_up(terms: Sequence[Any]) -> Array:
         rows, inits = (choose(*pair, np.zeros((), wide)) for pair in zip(tied, terms, strict=True))
@@ -349,9 +336,9 @@ def _transpose_slices(
 
 def _jet_of_reduction(primals: Sequence[Array], series: Series, **params: Any) -> Any:
     if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
-        return constant_jet(segment_reduce_p, primals, series, **params)
+        return rules.constant_jet(segment_reduce_p, primals, series, **params)
     if params["operator"].is_sum:
-        return linear_jet(segment_reduce_p, len(primals) - 1, primals, series, **params)
+        return rules.linear_jet(segment_reduce_p, len(primals) - 1, primals, series, **params)
     reduce = lambda *arrays: _differentiable_reduction(*arrays, primals[-1], **params)
     return jet_of(reduce, primals[:-1], series[:-1])
 
@@ -362,11 +349,12 @@ ad.primitive_jvps[segment_reduce_p] = functools.partial(jvp_that_shows_nans, _jv
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum
 register_jet(segment_reduce_p, _jet_of_reduction)
 
-# XLA may partition a gather, but before JAX 0.12 its scatter counts the padding of uneven shards.
+# With label_axes=None, XLA partitions the repeat's gather itself. The transpose can't allow that:
+# before JAX 0.12, XLA's partitioned scatter also adds the padding of uneven shards.
 repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices, None)
 sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices, _label_axes)
 for _own, _inverse in (repeat_slices_p, sum_slices_p), (sum_slices_p, repeat_slices_p):
     register_batching(_own, functools.partial(_batch, _own))
     ad.primitive_jvps[_own] = functools.partial(_jvp_of_linear, _own)
     ad.primitive_transposes[_own] = functools.partial(_transpose_slices, _inverse)
-    register_jet(_own, functools.partial(linear_jet, _own, 1))
+    register_jet(_own, functools.partial(rules.linear_jet, _own, 1))

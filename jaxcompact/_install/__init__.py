@@ -1,8 +1,8 @@
-"""Takes over JAX's own sorts, scans and searches while JAX lowers them.
+"""`install()`: replaces the lowering of JAX's own sorts, scans and searches by jaxcompact's.
 
-`hooks` puts our rules in the place of JAX's, and `takeover` is what each rule does: it decides by
-`limits` and by the backends' plans, and leaves any other call to JAX's own rule. `sorts`, `scans`
-and `searches` say what is particular to each primitive. `launcher` runs a script after `install`.
+`hooks` swaps the lowering rules. `takeover` is the new rule: it decides from `limits` and the
+backends' plans whether to take a call over, and otherwise calls JAX's own rule. `sorts`, `scans`
+and `searches` describe each JAX primitive to it. `launcher` runs a script after `install`.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Puts our rules in the place of JAX's, for as long as `install` or `explain` needs them."""
+"""Replaces JAX's lowering rules by ours, for as long as `install` or `explain` needs them."""
 
 import contextlib
 import functools

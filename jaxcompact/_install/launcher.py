@@ -32,7 +32,8 @@ class InstallAfterImport:
         self._choices: list[Any] | None = None
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name == "jaxcompact":  # The program's own path may lack this copy, or have another.
+        # Import the launcher's own copy, whatever is on the program's sys.path.
+        if name == "jaxcompact":
             spec = PathFinder.find_spec(name, [_FOLDER_WITH_THE_PACKAGE])
         elif name == "jax":
             others = (finder for finder in sys.meta_path if finder is not self)
@@ -52,7 +53,8 @@ class InstallAfterImport:
                 execute(module)
             finally:
                 self._unfinished_imports -= 1
-            # If jaxcompact is what imports JAX, it has no `install` yet when JAX is done.
+            # Wait for the outermost import: if jaxcompact is importing JAX, `install` isn't defined
+            # yet.
             if not self._unfinished_imports:
                 self.install()
 
@@ -108,13 +110,14 @@ def _put_first_on_path(folder: str) -> None:
 
 def launch(arguments: Sequence[str]) -> None:
     if not sys.flags.safe_path:
-        del sys.path[0]  # this file's folder
+        del sys.path[0]  # Python put this file's folder there, but the program must not see it.
     explains = arguments[0] == "--explain"
     hook = InstallAfterImport(explains)
     sys.meta_path.insert(0, hook)
     if explains:
-        atexit.register(hook.print_choices)  # The first to be registered runs last.
-    if "jax" in sys.modules:  # A sitecustomize module has imported it.
+        # Atexit runs handlers in reverse, so this prints after the program's own.
+        atexit.register(hook.print_choices)
+    if "jax" in sys.modules:  # A sitecustomize module may have imported JAX already.
         hook.install()
     run_as_main(arguments[1:] if explains else arguments)
 

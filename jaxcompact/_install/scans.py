@@ -29,8 +29,9 @@ class JaxScan(JaxCall):
         (x,) = self.types
         length = x.shape[self._direction.axis]
         if length < limits.LIMITS.least_scanned_axis:
-            return "its axis is so short"
-        # Narrower floats accumulate in float64. It has no wider dtype, but a long sum is corrected.
+            return "its scanned axis is short"
+        # Our serial scans keep narrower floats accurate by accumulating in float64. float64 itself
+        # has no wider dtype, so it is only as accurate as JAX's tree if the sum is compensated.
         operator = named_operator(self._scan, x.dtype)
         rounds = any(step.rounds for step in operator.steps)
         if x.dtype == np.float64 and rounds and not needs_compensation(operator, length):
@@ -42,7 +43,9 @@ class JaxScan(JaxCall):
         return BlockScan(operator, self.types, [], self._direction)
 
     def run(self, *operands: Array) -> list[Array]:
-        # XLA takes a top_k for a full sort once a slice of its result has merged with it. The
-        # producer is out of sight here, since jnp's scans are jitted functions of their own.
+        # If the operand comes from top_k and our scan slices it, XLA merges the slices, no longer
+        # recognises the top_k, and runs a full sort. The barrier prevents that. It is
+        # unconditional, since jnp's scans are jitted functions of their own, which hides the
+        # operand's producer.
         (x,) = lax.optimization_barrier(operands)
         return block_scan(named_operator(self._scan, x.dtype), [x], [], self._direction)

@@ -1,7 +1,7 @@
 """Takes over `jnp.nonzero`, and so `flatnonzero`, `argwhere` and `where`.
 
-JAX turns it into other primitives before the platform is known. So a primitive of our own stands in
-for it, whose rule then lowers either JAX's own code or ours.
+JAX expands `nonzero` into other primitives before the platform is known. So `nonzero_p` is bound in
+its place, and that primitive's lowering rule chooses between JAX's implementation and ours.
 """
 
 import functools
@@ -15,21 +15,10 @@ from jax import Array
 
 from jaxcompact._compaction.indices import find_indices
 from jaxcompact._compaction.tile_count import Flags, TileCount
+from jaxcompact._core import jax_compat
 from jaxcompact._core.broadcasts import over_batch
 from jaxcompact._core.choice import Site, is_recording
-from jaxcompact._core.jax_compat import (
-    NONZERO_IS_A_PRIMITIVE,
-    ShapedArray,
-    ad,
-    core,
-    devices_of_lowering,
-    mlir,
-    register_batching,
-    register_jet,
-    register_uncached_lowering,
-    without_dead_code,
-    xla,
-)
+from jaxcompact._core.jax_compat import ShapedArray, ad, core, mlir, without_dead_code, xla
 from jaxcompact._core.known import is_known
 from jaxcompact._core.plans import Call, in_a_plan
 from jaxcompact._core.rules import constant_jet, constant_jvp, drop_unused_results, narrow_wanted
@@ -39,14 +28,15 @@ from jaxcompact._install.takeover import JaxCall
 
 
 class Search(NamedTuple):
-    """The static part of a call. Its operands are an array, and no fill or one for each axis."""
+    """The static parameters of `nonzero_p`, whose operands are an array and any fills per axis."""
 
-    # JAX's own code, which takes the array, the fills and the `keywords`.
+    # JAX's implementation of nonzero, called as `code(array, *fills, **keywords)`.
     code: Callable[..., Sequence[Array]]
-    keywords: tuple[tuple[str, Any], ...]  # The size is among them.
-    rank: int  # The search is along so many last axes. Any others are a batch.
+    keywords: tuple[tuple[str, Any], ...]  # `code`'s static keywords, which include `size`
+    rank: int  # how many trailing axes are searched; any others are batch axes
     x64: bool
-    literal_fills: tuple[int, ...]  # in place of operands, so that JAX's code has them as literals
+    # Fills that are Python integers. They aren't operands, so they stay literals in JAX's jaxpr.
+    literal_fills: tuple[int, ...]
     vmaps: tuple[tuple[int | None, ...], ...] = ()  # the `in_axes` of each vmap, innermost first
 
     def mapped(self, fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,13 +49,13 @@ class Search(NamedTuple):
 
 
 def standing_in_for(function: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
-    """Wraps the function in JAX that has the code of `jnp.nonzero`."""
-    wrap = _wrap_expansion if NONZERO_IS_A_PRIMITIVE else _wrap_public_function
+    """Wraps JAX's implementation of `jnp.nonzero`, so that it binds `nonzero_p` where it can."""
+    wrap = _wrap_expansion if jax_compat.NONZERO_IS_A_PRIMITIVE else _wrap_public_function
     return functools.wraps(function)(wrap(function))
 
 
 def _wrap_expansion(function: Callable[..., Sequence[Array]]) -> Callable[..., Sequence[Array]]:
-    """JAX's primitive calls this function, with all of its arguments checked and cast."""
+    """For a JAX with a nonzero primitive: wraps its expansion, whose arguments JAX has checked."""
 
     def code(a: Array, *fills: Any, **keywords: Any) -> Sequence[Array]:
         typed = (np.asarray(x, keywords["out_dtype"]) if type(x) is int else x for x in fills)
@@ -88,7 +78,7 @@ def _wrap_expansion(function: Callable[..., Sequence[Array]]) -> Callable[..., S
 def _wrap_public_function(
     function: Callable[..., Sequence[Array]],
 ) -> Callable[..., Sequence[Array]]:
-    """An older JAX has just `jnp.nonzero`. Bad arguments are left for it to refuse."""
+    """For a JAX without a nonzero primitive: wraps `jnp.nonzero`, which still refuses bad calls."""
 
     def code(a: Array, *fills: Any, size: int) -> Sequence[Array]:
         return function(a, size=size, fill_value=fills or None)
@@ -99,16 +89,13 @@ def _wrap_public_function(
             fills = () if fill_value is None else fills
             are_scalars = all(getattr(x, "ndim", 0) == 0 for x in fills)
             are_valid = are_scalars and (fill_value is None or len(fills) == a.ndim)
-            # A trace sees one member of a vmap, whose batch may still make the call a large one.
+            # Under vmap a tracer has one batch member's shape, so a small call may prove large.
             is_traced = under_jit() or not is_known(a)
             has_a_size = size is not None or not is_traced
             may_grow = is_traced or not is_known(fills)
             if are_valid and has_a_size and _can_stand_in(a, fills, size, a.ndim, may_grow):
-                size = (
-                    (a if a.dtype == jnp.bool_ else jnp.asarray(a) != 0).sum()
-                    if size is None
-                    else size
-                )
+                if size is None:
+                    size = (a if a.dtype == jnp.bool_ else jnp.asarray(a) != 0).sum()
                 return _bind(code, {"size": int(size)}, a.ndim, a, fills)
         return function(a, size=size, fill_value=fill_value)
 
@@ -120,13 +107,14 @@ def _can_stand_in(a: Any, fills: Sequence[Any], size: Any, rank: int, may_grow: 
         return False
     if rank == 0 or any(map(is_symbolic, (*a.shape, size))) or not all(map(_is_integer, fills)):
         return False
-    # Whether XLA takes a subnormal bfloat16 for 0 depends on what it fuses the comparison with.
-    if (
-        not any(jnp.issubdtype(a.dtype, kind) for kind in (jnp.bool_, jnp.number))
-        or a.dtype == jnp.bfloat16
-    ):
+    if not any(jnp.issubdtype(a.dtype, kind) for kind in (jnp.bool_, jnp.number)):
         return False
-    # JAX runs an eager call one operation at a time, and most of those are compiled already.
+    # XLA may or may not compare a subnormal bfloat16 as 0, depending on the fusion, so our result
+    # could differ from JAX's.
+    if a.dtype == jnp.bfloat16:
+        return False
+    # Leave small eager calls to JAX. It runs them op by op, mostly from its compilation cache,
+    # whereas `nonzero_p` would need a compilation.
     is_explained = is_recording() and under_jit()
     is_worth_it = a.size >= limits.LIMITS.least_elements or may_grow or is_explained
     return is_worth_it and not any(spec_of(jax.typeof(a))[-rank:])
@@ -154,7 +142,7 @@ class JaxSearch(JaxCall):
 
     def why_left(self) -> str | None:
         are_integers = all(x.dtype.kind in "iu" for x in self._results)
-        return None if are_integers else "its fill has made its indices floats"
+        return None if are_integers else "fill_value has promoted its indices to floats"
 
     def main_call(self) -> Call:
         mask: Any = ShapedArray((self.types[0].size,), bool)
@@ -169,15 +157,14 @@ class JaxSearch(JaxCall):
 
         def search(*operands: Array) -> list[Array]:
             found = self._call.mapped(search_each)(*operands)
-            return [
-                found[k].astype(y.dtype) for k, y in zip(self._wanted, self._results, strict=True)
-            ]
+            pairs = zip(self._wanted, self._results, strict=True)
+            return [found[k].astype(y.dtype) for k, y in pairs]
 
         return without_dead_code(search, *operands)
 
     def _search_one(self, a: Array, *fills: Array) -> Any:
         if self.site.platforms == ("cuda",):
-            # JAX accepts an array at an address that the kernels refuse, so they read a new one.
+            # JAX accepts misaligned arrays, which our GPU kernels refuse. The cast makes a new one.
             a = (a if a.dtype == jnp.bool_ else a != 0).astype(np.uint8)
         size, indices = dict(self._call.keywords)["size"], [x.astype(index_dtype()) for x in fills]
         return find_indices(a, indices or None, size, a.shape, "axes", False)[0]
@@ -188,14 +175,14 @@ def _wanted_by_jax(*operands: Array, call: Search, wanted: tuple[int, ...]) -> l
 
 
 def _abstract_eval(*avals: Any, **params: Any) -> list[Any]:
-    """Tracing JAX's own code gives its types, and raises its errors."""
+    """Traces JAX's own nonzero, to get the same result types and raise the same errors."""
     return jax.make_jaxpr(functools.partial(_wanted_by_jax, **params))(*avals).out_avals
 
 
 def _lower_by_jax(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    # The scans in JAX's code are left with it. In an export they are anyway, and without this
-    # setting they share their traces with the program's others, as they do in stock JAX.
-    with in_a_plan(in_a_plan.value or devices_of_lowering(ctx) is not None):
+    # `in_a_plan` stops `install` from taking over the cumsums inside JAX's nonzero. An export takes
+    # nothing over, so leave it unset there: the cumsums then share cached traces as in stock JAX.
+    with in_a_plan(in_a_plan.value or jax_compat.devices_of_lowering(ctx) is not None):
         return mlir.lower_fun(_wanted_by_jax)(ctx, *operands, **params)
 
 
@@ -211,8 +198,10 @@ nonzero_p = core.Primitive("jaxcompact_jax_nonzero")
 nonzero_p.multiple_results = True
 nonzero_p.def_impl(functools.partial(xla.apply_primitive, nonzero_p))
 nonzero_p.def_abstract_eval(_abstract_eval)
-register_uncached_lowering(nonzero_p, functools.partial(takeover.lower, JaxSearch, _lower_by_jax))
-register_batching(nonzero_p, _batch)
+jax_compat.register_uncached_lowering(
+    nonzero_p, functools.partial(takeover.lower, JaxSearch, _lower_by_jax)
+)
+jax_compat.register_batching(nonzero_p, _batch)
 drop_unused_results(nonzero_p, narrow_wanted)
 ad.primitive_jvps[nonzero_p] = functools.partial(constant_jvp, nonzero_p)
-register_jet(nonzero_p, functools.partial(constant_jet, nonzero_p))
+jax_compat.register_jet(nonzero_p, functools.partial(constant_jet, nonzero_p))

@@ -14,7 +14,7 @@ from jaxcompact._core.types import view
 from jaxcompact._grouping.group_by import group_p
 from jaxcompact._install import limits
 from jaxcompact._install.takeover import JaxCall
-from jaxcompact._sorting.primitive import Sort, sort_with_payloads, take_along
+from jaxcompact._sorting.primitive import Sort, sort_keys, take_along
 
 _INDEX = np.dtype(np.int32)
 
@@ -33,13 +33,13 @@ class JaxSort(JaxCall):
 
     def why_left(self) -> str | None:
         if not self._is_stable and (self._payloads or (self._has_floats and self._keys[1:])):
-            return "it is unstable, and equal keys would come in another order"
+            return "it is an unstable sort, and jaxcompact would order equal keys unlike XLA"
         first, *others = self.types
         if not others and first.dtype in (jnp.int8, jnp.uint8):
             return "XLA's sort of bytes is as fast"
         are_lone_booleans, sizes = self._is_partition and not others, limits.LIMITS
         least = sizes.least_axis_of_booleans if are_lone_booleans else sizes.least_sorted_axis
-        return "its axis is so short" if first.shape[self._axis] < least else None
+        return "its sorted axis is short" if first.shape[self._axis] < least else None
 
     def main_call(self) -> Call:
         if self._is_partition:
@@ -50,7 +50,8 @@ class JaxSort(JaxCall):
     def run(self, *operands: Array) -> list[Array]:
         if self._is_partition:
             return self._partition(*operands)
-        sort = functools.partial(without_dead_code, self._sort)  # That drops the indices.
+        # Dead-code elimination drops the sort's unused indices, so no kernel computes them.
+        sort = functools.partial(without_dead_code, self._sort)
         if self._is_stable or not self._has_floats:
             return sort(*operands)
         by_xla = lambda keys: [lax.sort(keys, self._axis, is_stable=False)]
@@ -58,7 +59,7 @@ class JaxSort(JaxCall):
 
     def _sort(self, *operands: Array) -> list[Array]:
         keys, payloads = operands[: len(self._keys)], operands[len(self._keys) :]
-        return sort_with_payloads(keys, payloads, self._axis, _INDEX)[0]
+        return sort_keys(keys, self._axis, _INDEX, payloads=payloads)[0]
 
     def _partition(self, *operands: Array) -> list[Array]:
         rows = jnp.moveaxis(operands[0], self._axis, -1)
@@ -69,7 +70,8 @@ class JaxSort(JaxCall):
 def _equal_keys_may_differ(keys: Array) -> Array:
     """Whether there is a -0.0, a subnormal number, or a NaN with other bits than NumPy's.
 
-    XLA's unstable sort leaves those among their equals in an order that only it can reproduce.
+    Such keys compare equal to keys with other bits, and only XLA can reproduce the order in which
+    its unstable sort leaves them.
     """
     unsigned, info = np.dtype(f"uint{8 * keys.dtype.itemsize}"), jnp.finfo(keys.dtype)
     bits_of = lambda number: np.asarray(number, keys.dtype).view(unsigned)

@@ -1,4 +1,4 @@
-"""Lowers one of JAX's own calls: by jaxcompact's primitives where those win, and else as usual."""
+"""Lowers a call of a JAX primitive by jaxcompact where that is faster, else by JAX's own rule."""
 
 import abc
 import functools
@@ -22,15 +22,16 @@ from jaxcompact._install import limits
 is_installed = False
 
 _WAITING = "waiting for install()"
-_MOST_ELEMENTS = (1 << 30) - 1  # so that int32 can index even a partition's two masks, end to end
+# A sort of booleans compacts a mask of twice its length, which int32 must be able to index.
+_MOST_ELEMENTS = (1 << 30) - 1
 
 
 class JaxCall(abc.ABC):
-    """One call of a primitive of JAX's. A subclass also takes the primitive's parameters."""
+    """One call of a JAX primitive. A subclass's constructor takes the primitive's parameters."""
 
-    name: str  # as `explain` prints it
-    axes: Sequence[int] = ()  # those of the first operand that it needs whole
-    platforms: ClassVar[tuple[str, ...]] = ("cpu",)  # those on which it is taken over
+    name: str  # the JAX function's name, as `explain` prints it
+    axes: Sequence[int] = ()  # the first operand's axes that must not be sharded
+    platforms: ClassVar[tuple[str, ...]] = ("cpu",)  # where the call may be taken over
 
     def __init__(self, site: Site, count: int) -> None:
         """The site's first `count` types are those of the operands."""
@@ -38,16 +39,16 @@ class JaxCall(abc.ABC):
 
     @functools.cached_property
     def types(self) -> list[Any]:
-        """Those of the operands, on one device."""
+        """The operands' types, with the shapes of one device's shard."""
         return list(map(type_of_shard, self.site.types[: self._count]))
 
     @abc.abstractmethod
     def why_left(self) -> str | None:
-        """Why JAX's own rule is as fast for these types, or is the only one to give JAX's bits."""
+        """A reason to leave the call to JAX, such as equal speed or different bits, or None."""
 
     @abc.abstractmethod
     def main_call(self) -> Call:
-        """What a tuned backend must have a plan for."""
+        """The jaxcompact call that does most of the work. A tuned backend must accept it."""
 
     @abc.abstractmethod
     def run(self, *shards: Array) -> list[Array]: ...
@@ -75,7 +76,7 @@ def lower(
         record(call.name, site.types, "jax", f"left, as {reason}" if reason else _WAITING, [])
         return by_jax(ctx, *operands, **params)
     record(call.name, site.types, "jaxcompact", "taken over", [])
-    # JAX accepts the call, so no step of it may be refused for the sake of an option.
+    # The call is valid JAX, so options that force a backend or algorithm must not make it raise.
     backend = "auto" if options.backend == "pallas" else options.backend
     lenient = options._replace(backend=backend, insists_on_algorithm=False)
     return lower_on_shards(call.run, lenient, ctx, *operands)
@@ -91,7 +92,7 @@ def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) 
     if under_compile_time_eval():
         return "it is under jax.ensure_compile_time_eval"
     if AutoDevices.of(ctx).number > 1:
-        return "XLA might shard the program otherwise on an auto mesh"
+        return "taking it over could change how XLA shards the program on an auto mesh"
     if any(is_symbolic(aval.size) or aval.size > _MOST_ELEMENTS for aval in site.types):
         return f"it may have over {_MOST_ELEMENTS:,} elements"
     if any(spec_of(site.types[0])[axis] for axis in call.axes):
@@ -108,10 +109,8 @@ def _is_plain(aval: ShapedArray) -> bool:
     """Booleans, and real numbers of 8 bits or more. Floats have 16 or more."""
     if jnp.issubdtype(aval.dtype, jnp.floating):
         return aval.dtype.itemsize >= 2
-    return aval.dtype in (
-        jnp.bool_,
-        *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)),
-    )
+    integers = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+    return aval.dtype in (jnp.bool_, *integers)
 
 
 def _why_no_backend(call: JaxCall, site: Site, options: Options) -> str | None:

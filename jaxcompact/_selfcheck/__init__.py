@@ -24,7 +24,7 @@ from jaxcompact._selfcheck import timings
 from jaxcompact._selfcheck.operations import Check, checks, installed_check
 
 _PACKAGES = re.compile(r"jax|jaxlib|numpy|llvmlite|libtpu|jax-.*-plugin")
-_MOST_NAMES = 3  # More operations than this are only counted, to keep a line short.
+_MOST_NAMES = 3  # A report line names at most this many operations, and else gives their number.
 
 _TIMED = "nonzero", "nonzero, rows of 1,000", "compress", "cumsum"
 
@@ -70,7 +70,7 @@ def _versions() -> list[str]:
 
 
 def _unusual(choices: dict[str, list[Choice]]) -> list[str]:
-    """An untested JAX, and each reason why some checks miss the fastest path."""
+    """Report lines for an untested JAX version, and for each reason a check took a slower path."""
     lines = []
     if jax.default_backend() != "cpu" and has_untested_pallas():
         lines.append(f"The kernels are not tested on JAX {jax.__version__}. {advice_on_pallas()}")
@@ -107,7 +107,7 @@ def _label(check: Check) -> str:
 
 
 def _run(check: Check, verbose: bool) -> str | None:
-    if verbose:  # The name goes first, so that a crash shows which check it was in.
+    if verbose:  # Print the name before running, so that a crash shows which check caused it.
         print(_label(check), end="", file=sys.stderr, flush=True)
     problem = check.problem()
     if verbose:
@@ -134,7 +134,7 @@ def try_vector_kernels(checks: Sequence[Check]) -> list[str]:
         with jaxcompact.options(simd=True):
             served = [check for check in checks if _is_served(check)]
             problems = [f"{c.name}: {problem}" for c in served if (problem := c.problem())]
-    except ImportError as error:  # Its message says what to do.
+    except ImportError as error:  # The error's message says what to install.
         return [f"They are missing. {error}"]
     if problems:
         return [*problems, "Leave them off, and please report this."]

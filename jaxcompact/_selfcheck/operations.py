@@ -1,7 +1,7 @@
 """A call of each public operation, on random data that crosses tile edges, and NumPy's answer."""
 
-import functools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -26,15 +26,14 @@ class Check(NamedTuple):
     def problem(self) -> str | None:
         """What is wrong with the result on the default device, or None."""
         jitted = jax.jit(self.run)
-        # On a GPU, XLA runs only a program's later calls as a CUDA graph. All results stay on the
-        # device until the last, so that no call inherits memory with the right answer in it.
+        # Call several times, since on a GPU XLA runs only the later calls as a CUDA graph. Keep all
+        # results alive, so that no call reuses a buffer that already holds the right answer.
         try:
             calls = jax.device_get([jitted(*self.arguments) for _ in range(_CALLS)])
-        except Exception as error:  # On untested hardware, this is what the report is for.
+        except Exception as error:  # Any error belongs in the report, so catch them all.
             return f"ERROR {type(error).__name__}: {str(error)[:300]}"
-        for got, wanted in zip(
-            *map(jax.tree.leaves, (calls, [self.expected] * _CALLS)), strict=True
-        ):
+        results, expected = map(jax.tree.leaves, (calls, [self.expected] * _CALLS))
+        for got, wanted in zip(results, expected, strict=True):
             if got.shape != np.shape(wanted):
                 return f"MISMATCH: shape {got.shape}, not {np.shape(wanted)}"
             wrong = np.flatnonzero(~np.isclose(got, wanted, self.tolerance, self.tolerance))
@@ -44,7 +43,7 @@ class Check(NamedTuple):
 
 
 class InstalledCheck(Check):
-    """Runs under `install`, which afterwards holds only if it did before."""
+    """A check that runs under `install()`, and then restores the previous state."""
 
     def problem(self) -> str | None:
         was_installed = takeover.is_installed
@@ -84,22 +83,20 @@ def _padded(found: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
 def _index_checks(rng: np.random.Generator) -> Iterator[Check]:
     mask = _mask(rng, _LONG_ROWS)
     rows = _padded(np.argwhere(mask), mask.size)
-    yield Check(
-        "nonzero", functools.partial(jaxcompact.nonzero, size=mask.size), (mask,), [*rows.T]
-    )
-    yield Check("where", functools.partial(jaxcompact.where, size=mask.size), (mask,), [*rows.T])
-    yield Check("argwhere", functools.partial(jaxcompact.argwhere, size=mask.size), (mask,), rows)
+    yield Check("nonzero", partial(jaxcompact.nonzero, size=mask.size), (mask,), [*rows.T])
+    yield Check("where", partial(jaxcompact.where, size=mask.size), (mask,), [*rows.T])
+    yield Check("argwhere", partial(jaxcompact.argwhere, size=mask.size), (mask,), rows)
 
     x = rng.random(_LONG_ROW, np.float32)
-    below = functools.partial(jaxcompact.findall, lambda v: v < 0.25, size=2 * TILE)
+    below = partial(jaxcompact.findall, lambda v: v < 0.25, size=2 * TILE)
     yield Check("findall (predicate)", below, (x,), _padded(np.flatnonzero(x < 0.25), 2 * TILE))
     x = x * _mask(rng, _LONG_ROW)
-    first = functools.partial(jaxcompact.flatnonzero, size=TILE + 5, return_count=True)
+    first = partial(jaxcompact.flatnonzero, size=TILE + 5, return_count=True)
     yield Check("flatnonzero", first, (x,), (np.flatnonzero(x)[: TILE + 5], np.count_nonzero(x)))
 
     for shape in _LONG_ROWS, _SHORT_ROWS:
         masks, size = _mask(rng, shape), 2 * shape[1] // 3
-        find = jax.vmap(functools.partial(jaxcompact.findall, size=size, fill_value=-1))
+        find = jax.vmap(partial(jaxcompact.findall, size=size, fill_value=-1))
         found = np.stack([_padded(np.flatnonzero(row), size, -1) for row in masks])
         yield Check("findall (vmap)", find, (masks,), found)
 
@@ -107,9 +104,9 @@ def _index_checks(rng: np.random.Generator) -> Iterator[Check]:
 def _value_checks(rng: np.random.Generator) -> Iterator[Check]:
     mask, x, size = _mask(rng, _LONG_ROW), rng.random(_LONG_ROW, np.float32), 4 * TILE
     kept, narrow = _padded(x[mask], size), rng.integers(-99, 99, _LONG_ROW, np.int8)
-    compress = functools.partial(jaxcompact.compress, size=size)
+    compress = partial(jaxcompact.compress, size=size)
     yield Check("compress", compress, (mask, x), kept)
-    extract = functools.partial(jaxcompact.extract, size=size)
+    extract = partial(jaxcompact.extract, size=size)
     yield Check("extract", extract, (mask, narrow), _padded(narrow[mask], size))
     yield Check("expand", jaxcompact.expand, (mask, kept), x * mask)
     update = lambda mask, rows, into: jaxcompact.expand(mask, rows, into=into)
@@ -126,13 +123,13 @@ def _value_checks(rng: np.random.Generator) -> Iterator[Check]:
 
 def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
     # Small integers sum exactly in any order.
-    steps = lambda shape, dtype: rng.integers(-99, 100, shape).astype(dtype)
+    small_integers = lambda shape, dtype: rng.integers(-99, 100, shape).astype(dtype)
     for shape, axis in (_LONG_ROWS, 1), (_SHORT_ROWS, 1), ((1001, 21), 1), ((3, 301, 37), 1):
-        x = steps(shape, np.float32)
-        yield Check("cumsum", functools.partial(jaxcompact.cumsum, axis=axis), (x,), x.cumsum(axis))
+        x = small_integers(shape, np.float32)
+        yield Check("cumsum", partial(jaxcompact.cumsum, axis=axis), (x,), x.cumsum(axis))
 
-    x = steps(_LONG_ROW, np.int32)
-    rest = functools.partial(jaxcompact.cumsum, reverse=True, exclusive=True)
+    x = small_integers(_LONG_ROW, np.int32)
+    rest = partial(jaxcompact.cumsum, reverse=True, exclusive=True)
     yield Check("cumsum (from the end)", rest, (x,), x.sum() - x.cumsum())
     yield Check("cumprod", jaxcompact.cumprod, (x | 1,), np.cumprod(x | 1, dtype=x.dtype))
     walk = x.cumsum().astype(np.float32)
@@ -144,15 +141,13 @@ def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
 
     # An operator that doesn't commute: keep the latest value that is not zero.
     marks = x * (rng.random(_LONG_ROW) < 0.01)
-    latest = functools.partial(
-        jaxcompact.associative_scan, lambda a, b: jax.lax.select(b != 0, b, a)
-    )
+    latest = partial(jaxcompact.associative_scan, lambda a, b: jax.lax.select(b != 0, b, a))
     source = np.maximum.accumulate(np.arange(marks.size) * (marks != 0))
     yield Check("associative_scan", latest, (marks,), marks[source])
-    # Each matrix turns the plane by some quarters, so a product turns it by their sum.
+    # Each matrix rotates by a multiple of 90 degrees, so a product rotates by the angles' sum.
     quarter, turns = np.array([[0, -1], [1, 0]], np.float32), rng.integers(0, 4, 3001)
     rotations = np.stack([np.linalg.matrix_power(quarter, k) for k in range(4)])
-    products = functools.partial(jaxcompact.associative_scan, jnp.matmul)
+    products = partial(jaxcompact.associative_scan, jnp.matmul)
     expected = rotations[turns.cumsum() % 4]
     yield Check("associative_scan (matrices)", products, (rotations[turns],), expected)
     yield from _recurrence_checks(rng)
@@ -160,7 +155,7 @@ def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
 
 def _recurrence_checks(rng: np.random.Generator) -> Iterator[Check]:
     x = rng.integers(-99, 100, _LONG_ROW, np.int32)
-    from_zero = functools.partial(jaxcompact.cumulative_sum, include_initial=True)
+    from_zero = partial(jaxcompact.cumulative_sum, include_initial=True)
     yield Check("cumulative_sum", from_zero, (x,), np.insert(x.cumsum(), 0, 0))
     odd = x | 1
     yield Check("cumulative_prod", jaxcompact.cumulative_prod, (odd,), odd.cumprod(dtype=x.dtype))
@@ -169,7 +164,7 @@ def _recurrence_checks(rng: np.random.Generator) -> Iterator[Check]:
     by_segment = lambda x, resets: jaxcompact.cumsum(x, resets=resets)
     yield Check("cumsum (resets)", by_segment, (x, resets), x.cumsum() - (x.cumsum() - x)[start])
 
-    # With decays of 1 and -1, a state is a sum of the drives so far, each with a sign.
+    # With decays of 1 and -1, each state is a signed sum of the inputs so far, which is exact.
     decay = rng.choice(np.array([-1, 1], np.float32), (301, 1))
     drive, signs = rng.integers(-99, 100, (301, 37)).astype(np.float32), decay.cumprod(0)
     states = signs * (signs * drive).cumsum(0)
@@ -188,23 +183,24 @@ def _grouping_checks(rng: np.random.Generator) -> Iterator[Check]:
     ):
         order, counts = keys.argsort(stable=True), np.bincount(keys)
         expected = x[order], order, order.argsort(), counts, np.insert(counts.cumsum(), 0, 0)
-        group = functools.partial(jaxcompact.group_by, num_groups=groups)
+        group = partial(jaxcompact.group_by, num_groups=groups)
         yield Check(name, group, (keys, x), expected)
 
     counts = rng.integers(0, 4, _LONG_ROW, np.int32)
-    repeat = functools.partial(jaxcompact.repeat, total_repeat_length=int(counts.sum()))
+    repeat = partial(jaxcompact.repeat, total_repeat_length=int(counts.sum()))
     yield Check("repeat", repeat, (x, counts), x.repeat(counts))
     ascending = np.sort(x).repeat(counts)
     values, starts, ids, lengths = np.unique(ascending, True, True, True)
-    find_runs = functools.partial(jaxcompact.run_lengths, size=values.size)
+    find_runs = partial(jaxcompact.run_lengths, size=values.size)
     yield Check("run_lengths", find_runs, (ascending,), (values, starts, lengths, ids, values.size))
 
-    # With few ends over many tiles, and many in the first, some segments are long and some empty.
+    # Nine offsets span the array and 3,000 lie in its first tile, giving long and empty segments.
     ends = rng.integers(0, [x.size] * 9 + [TILE] * 3000)
-    offsets, steps = np.sort(ends).astype(np.int32), rng.integers(-99, 100, x.size).astype(x.dtype)
-    add_up = functools.partial(jaxcompact.segment_reduce, jnp.add, init=0)
-    sums = np.diff(np.insert(steps.cumsum(), 0, 0)[offsets])
-    yield Check("segment_reduce", add_up, (steps, offsets), sums)
+    offsets = np.sort(ends).astype(np.int32)
+    small_integers = rng.integers(-99, 100, x.size).astype(x.dtype)
+    add_up = partial(jaxcompact.segment_reduce, jnp.add, init=0)
+    sums = np.diff(np.insert(small_integers.cumsum(), 0, 0)[offsets])
+    yield Check("segment_reduce", add_up, (small_integers, offsets), sums)
 
 
 def _sort_checks(rng: np.random.Generator) -> Iterator[Check]:
@@ -215,5 +211,5 @@ def _sort_checks(rng: np.random.Generator) -> Iterator[Check]:
     yield Check("sort_by", jaxcompact.sort_by, (x, ids), (x[order], ids[order]))
     yield Check("lexsort", lambda *keys: jaxcompact.lexsort(keys), (x, ids), np.lexsort((x, ids)))
     values, counts = np.unique(ids, return_counts=True)
-    unique = functools.partial(jaxcompact.unique, return_counts=True, size=values.size)
+    unique = partial(jaxcompact.unique, return_counts=True, size=values.size)
     yield Check("unique", unique, (ids,), (values, counts))

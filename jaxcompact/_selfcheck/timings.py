@@ -17,7 +17,7 @@ Race = tuple[Callable[..., Any], Callable[..., Any], Any]  # ours, JAX's, and th
 _ROUNDS = 9
 _SHORT_ROW = 8
 _GROUPS = 64
-# Timings of equal programs differ by 10 to 20% from run to run.
+# A speed-up below this is reported as slower. Equal programs differ by 10 to 20% between runs.
 _SLOWER = 0.8
 
 
@@ -84,13 +84,13 @@ def milliseconds(contenders: Sequence[Callable[..., Any]], arguments: Any) -> li
         jax.block_until_ready(contender(*arguments))
         return 1e3 * (time.perf_counter() - start)
 
-    # The first call compiles, and the next few may spend most of their time on page faults.
+    # Take the fastest round: the first compiles, and the next few may be dominated by page faults.
     rounds = [[*map(clock, contenders)] for _ in range(_ROUNDS)]
     return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def speedup(race: Race, **options: Any) -> float:
-    """How many times as fast these options make jaxcompact's side of the race."""
+    """The factor by which `options` speed up the jaxcompact function of `race`."""
     ours, _, arguments = race
     arguments = jax.device_put(arguments)
     without = jax.jit(ours).lower(*arguments).compile()

@@ -1,4 +1,4 @@
-"""Sorting. The public functions are in `sorts` and `unique`, and all bind the one `primitive`.
+"""Sorting. The public functions are in `sorts` and `unique`, and all bind `primitive.sort_p`.
 
-`single_keys` reduces any call of that to sorts of rows by one key, for the CPU's backends.
+`single_keys` lowers that primitive to sorts of rows by one key, which the CPU backends provide.
 """

@@ -1,9 +1,9 @@
 """The primitive that sorts along an axis by one key or several, in the order of `lax.sort`.
 
 Its operands are the keys, the most significant first, and then any payloads, which move with them.
-The sorted keys are numbered like the keys, with the indices last, and it returns those that are
-`wanted`, followed by the payloads. The axis is counted from the end, so that it stays the same when
-a batch axis is put before it.
+The parameter `wanted` lists the results: k is sorted key k, and `num_keys` is the argsort indices.
+The sorted payloads follow those. `axis` is negative, so that it stays valid when vmap adds a
+leading batch axis.
 """
 
 import dataclasses
@@ -16,29 +16,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcompact._core import jax_compat, rules
 from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
 from jaxcompact._core.broadcasts import batched_like
 from jaxcompact._core.exact import move_exactly
-from jaxcompact._core.jax_compat import (
-    ShapedArray,
-    ad,
-    register_batching,
-    register_jet,
-    register_partial_eval,
-)
+from jaxcompact._core.jax_compat import ShapedArray, ad
 from jaxcompact._core.plans import Call, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
-from jaxcompact._core.rules import (
-    Narrowed,
-    Series,
-    batch_at,
-    constant_jvp,
-    drop_unused_results,
-    narrow_wanted,
-    no_tangent,
-    without_zeros,
-    zero_terms,
-)
+from jaxcompact._core.rules import Narrowed, Series
 from jaxcompact._core.types import index_dtype, is_true, view
 from jaxcompact._sorting.packing import fit_one_integer, pack, unpack
 
@@ -50,10 +35,10 @@ class Sort(Call):
     keys: Sequence[Array]
     axis: int
     wanted: tuple[int, ...]
-    dtype: np.dtype  # of the indices
-    is_stable: bool = True  # If not, a plan may leave equal keys in any order.
+    dtype: np.dtype  # the indices' dtype
+    is_stable: bool = True  # An unstable sort may leave equal keys in any order.
     payloads: Sequence[Array] = ()
-    flushes_subnormals: bool = True  # whether they count as 0, as they do in XLA's sort on a CPU
+    flushes_subnormals: bool = True  # whether subnormal keys equal 0, as in XLA's sort on a CPU
 
     @property
     def length(self) -> int:
@@ -64,7 +49,7 @@ class Sort(Call):
         return len(self.keys) in self.wanted
 
     def gathering_payloads(self, sort: Callable[["Sort"], list[Array]]) -> list[Array]:
-        """The results, for a `sort` that takes no payloads. They are gathered by its indices."""
+        """Runs `sort`, which takes no payloads, and then gathers the payloads by its indices."""
         if not self.payloads:
             return sort(self)
         wanted = self.wanted if self.wants_indices else (*self.wanted, len(self.keys))
@@ -77,21 +62,17 @@ class Sort(Call):
 
 
 def sort_keys(
-    keys: Sequence[Array], axis: int, dtype: Any = None, is_stable: bool = True
-) -> tuple[list[Array], Array]:
-    """The sorted keys and their indices. Call it under jit, which drops the unused ones."""
-    return sort_with_payloads(keys, [], axis, dtype, is_stable)
-
-
-def sort_with_payloads(
     keys: Sequence[Array],
-    payloads: Sequence[Array],
     axis: int,
     dtype: Any = None,
     is_stable: bool = True,
+    payloads: Sequence[Array] = (),
     flushes_subnormals: bool = True,
 ) -> tuple[list[Array], Array]:
-    """The sorted keys followed by the payloads, and their indices. Payloads are sharded as keys."""
+    """Returns the sorted keys followed by the sorted payloads, and then the argsort indices.
+
+    Call it under jit, which drops the unused results. Payloads must be sharded like the keys.
+    """
     results = sort_p.apply(
         *keys,
         *payloads,
@@ -108,8 +89,8 @@ def sort_with_payloads(
 def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
     """Unsigned integers of 32 or 64 bits that sort as the keys do in `lax.sort`.
 
-    All NaNs come last there, and are equal. So are both zeros, and with `flushes_subnormals`
-    whatever else XLA compares as 0.
+    In that order all NaNs are equal and come last, and 0.0 equals -0.0. With `flushes_subnormals`,
+    so does any subnormal number that XLA compares as 0.
     """
     bits = max(32, 8 * keys.dtype.itemsize)
     unsigned = np.dtype(f"uint{bits}").type
@@ -125,7 +106,8 @@ def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
     else:
         raw = view(keys.astype(f"float{bits}"), unsigned)
     floats = view(raw, f"float{bits}")
-    # Only -0.0 is out of place. LLVM would turn a test for either zero's bits into `floats == 0`.
+    # Map -0.0 to 0.0. To keep subnormals, test only for the bits of -0.0: LLVM would rewrite a test
+    # for the bits of either zero as `floats == 0`, which may be true for a subnormal.
     is_zero = floats == 0 if flushes_subnormals else raw == sign
     flipped = jnp.where(raw < sign, raw | sign, ~raw)
     # The one NaN of some 8-bit floats has its sign bit set, so XLA puts it first.
@@ -156,14 +138,14 @@ def _by_xla(call: Sort) -> list[Array]:
 
 
 def _by_bits(call: Sort) -> list[Array]:
-    """XLA's own comparison of floats may take a subnormal number for 0."""
+    """Sorts by the keys' `ordered_bits`, since XLA's float comparison may flush subnormals to 0."""
     count, bits = len(call.keys), [ordered_bits(x, call.flushes_subnormals) for x in call.keys]
     (order,) = _as_jnp_does(dataclasses.replace(call, keys=bits, wanted=(count,)))
     return [take_along(call.keys[k], order, call.axis) if k < count else order for k in call.wanted]
 
 
 def _as_jnp_does(call: Sort) -> list[Array]:
-    """Just what jnp emits, since on a GPU, XLA hands only certain sorts to CUB."""
+    """Emits the same `lax.sort` as jnp, since XLA on a GPU hands only certain patterns to CUB."""
     operands, axis = list(call.keys), call.axis % call.keys[0].ndim
     if call.wants_indices:
         operands.append(lax.broadcasted_iota(call.dtype, operands[0].shape, axis))
@@ -174,10 +156,11 @@ def _as_jnp_does(call: Sort) -> list[Array]:
 def _as_pairs(call: Sort) -> list[Array] | None:
     """Sorts pairs of unsigned integers, which XLA hands to CUB, or returns None if they don't fit.
 
-    One holds the key's `ordered_bits`. All that must move with it is packed into the other.
+    The first of a pair is the key's `ordered_bits`. The indices and payloads are packed into the
+    second, which has at most 64 bits.
     """
     (keys,), axis = call.keys, call.axis % call.keys[0].ndim
-    # A float's `ordered_bits` have lost the sign of a zero, and the bits of a NaN.
+    # Float keys are packed too, since `ordered_bits` loses a zero's sign and a NaN's payload.
     packs_keys = 0 in call.wanted and not jnp.issubdtype(keys.dtype, jnp.integer)
     indices = [lax.broadcasted_iota(call.dtype, keys.shape, axis)] if call.wants_indices else []
     moving = [*[keys] * packs_keys, *indices, *call.payloads]
@@ -232,28 +215,28 @@ def _permuting(
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    varied: Mapping[Any, Array] = without_zeros(tangents)
+    varied: Mapping[Any, Array] = rules.without_zeros(tangents)
     sources = _sources(operands, **params)
     if varied.keys().isdisjoint(sources):
-        return constant_jvp(sort_p, operands, tangents, **params)
+        return rules.constant_jvp(sort_p, operands, tangents, **params)
     results, permute = _permuting(operands, **params)
     pairs = zip(sources, results, strict=True)
-    return results, [permute(varied[k]) if k in varied else no_tangent(y) for k, y in pairs]
+    return results, [permute(varied[k]) if k in varied else rules.no_tangent(y) for k, y in pairs]
 
 
 def _jet(operands: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
     results, permute = _permuting(operands, **params)
     return results, [
-        zero_terms(y, series) if k is None else list(map(permute, series[k]))
+        rules.zero_terms(y, series) if k is None else list(map(permute, series[k]))
         for k, y in zip(_sources(operands, **params), results, strict=True)
     ]
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> Any:
-    """Keys that a batch shares are sorted once, and payloads that it shares aren't copied."""
+    """The vmap rule. Unbatched keys are sorted only once, and unbatched payloads aren't copied."""
     num_keys = params["num_keys"]
     if len(operands) == num_keys or None not in dims:
-        results = sort_p.bind(*batch_at(0, operands, dims), **params)
+        results = sort_p.bind(*rules.batch_at(0, operands, dims), **params)
         return results, [0] * len(results)
     of_keys = None if set(dims[:num_keys]) == {None} else 0
     of_payloads = [of_keys if dim is None else 0 for dim in dims[num_keys:]]
@@ -265,11 +248,11 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
 def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
     num_keys, count = params["num_keys"], len(params["wanted"])
     needed = [*indices[:num_keys], *itertools.compress(indices[num_keys:], used[count:])]
-    return narrow_wanted(used, indices, params)._replace(operands=needed)
+    return rules.narrow_wanted(used, indices, params)._replace(operands=needed)
 
 
 def _split_off_payloads(operands: Sequence[Array], known: Sequence[bool], **params: Any) -> Any:
-    """With known keys, a gather of unknown payloads is linear, and so JAX can transpose it."""
+    """Partial evaluation: with known keys, payloads move by a gather, which JAX can transpose."""
     return _permuting(operands, **params)[0] if all(known[: params["num_keys"]]) else None
 
 
@@ -278,8 +261,8 @@ def _describe(*operands: Array, num_keys: int, **params: Any) -> Sort:
 
 
 sort_p = PlannedPrimitive("sort", _abstract_eval, _describe, _label_axes)
-register_batching(sort_p, _batch)
-drop_unused_results(sort_p, _narrow)
+jax_compat.register_batching(sort_p, _batch)
+rules.drop_unused_results(sort_p, _narrow)
 ad.primitive_jvps[sort_p] = _jvp
-register_jet(sort_p, _jet)
-register_partial_eval(sort_p, _split_off_payloads)
+jax_compat.register_jet(sort_p, _jet)
+jax_compat.register_partial_eval(sort_p, _split_off_payloads)

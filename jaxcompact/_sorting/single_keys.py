@@ -28,27 +28,23 @@ def by_single_keys(sort_rows: SortRows, call: Sort) -> list[Array]:
 
 
 def _sort(sort_rows: SortRows, keys: Sequence[Array], call: Sort) -> list[Array]:
-    is_plain = call.dtype in (np.int32, np.int64)
-    index_dtype = (
-        call.dtype if is_plain else np.dtype(np.int32 if call.length < 2**31 else np.int64)
-    )
+    narrowest = np.dtype(np.int32 if call.length < 2**31 else np.int64)
+    index_dtype = call.dtype if call.dtype in (np.int32, np.int64) else narrowest
     if len(keys) == 1 and (wide := _widened(keys[0])) is not None:
         results = sort_rows(wide, index_dtype if call.wants_indices else None, 0 in call.wanted)
         return [results[k].astype((keys[0].dtype, call.dtype)[k]) for k in call.wanted]
-    # A stable sort by each word in turn, from the least significant one on, sorts by them all.
-    *others, last = _as_words([ordered_bits(x, call.flushes_subnormals) for x in keys])
+    # Stable sorts by each packed key in turn, least significant first, sort by all of them.
+    *others, last = _as_packed_keys([ordered_bits(x, call.flushes_subnormals) for x in keys])
     _, order = sort_rows(last, index_dtype, False)
-    for word in reversed(others):
-        _, step = sort_rows(take_along(word, order, -1), index_dtype, False)
-        order = take_along(order, step, -1)
-    of_result = lambda k: (
-        take_along(keys[k], order, -1) if k < len(keys) else order.astype(call.dtype)
-    )
-    return list(map(of_result, call.wanted))
+    for key in reversed(others):
+        _, permutation = sort_rows(take_along(key, order, -1), index_dtype, False)
+        order = take_along(order, permutation, -1)
+    indices = order.astype(call.dtype)
+    return [take_along(keys[k], order, -1) if k < len(keys) else indices for k in call.wanted]
 
 
 def _widened(keys: Array) -> Array | None:
-    """The keys in 32 or 64 bits, or None if the way back could alter them, as it could a NaN."""
+    """The keys cast to at least 32 bits, or None for narrow floats, whose NaNs a cast may alter."""
     if keys.dtype.itemsize >= 4:
         return keys
     if jnp.issubdtype(keys.dtype, jnp.floating):
@@ -56,12 +52,12 @@ def _widened(keys: Array) -> Array | None:
     return (is_true(keys) if keys.dtype == jnp.bool_ else keys).astype(np.int32)
 
 
-def _as_words(ordered: Sequence[Array]) -> list[Array]:
-    """Two neighbouring keys of 32 bits share a word, and so one sort."""
-    words: list[Array] = []
+def _as_packed_keys(ordered: Sequence[Array]) -> list[Array]:
+    """Packs each two adjacent 32-bit keys into one 64-bit key, which saves a sort."""
+    packed: list[Array] = []
     for bits in ordered:
-        if words and words[-1].dtype == bits.dtype == np.uint32:
-            words[-1] = words[-1].astype(np.uint64) << np.uint64(32) | bits.astype(np.uint64)
+        if packed and packed[-1].dtype == bits.dtype == np.uint32:
+            packed[-1] = packed[-1].astype(np.uint64) << np.uint64(32) | bits.astype(np.uint64)
         else:
-            words.append(bits)
-    return words
+            packed.append(bits)
+    return packed

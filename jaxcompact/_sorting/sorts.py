@@ -11,22 +11,16 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcompact._core import checks
 from jaxcompact._core.alignment import align_argument
 from jaxcompact._core.broadcasts import broadcast_alike
-from jaxcompact._core.checks import (
-    check_indexable,
-    check_not_sharded,
-    check_nothing_wraps,
-    check_numbers,
-    is_too_wide,
-)
 from jaxcompact._core.exact import move_exactly, take
 from jaxcompact._core.fills import check_leaves
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.results import Values
 from jaxcompact._core.types import index_dtype, is_key, is_symbolic, varying_axes
 from jaxcompact._operators.wide_range import real_parts
-from jaxcompact._sorting.primitive import ordered_bits, sort_keys, sort_with_payloads, take_along
+from jaxcompact._sorting.primitive import ordered_bits, sort_keys, take_along
 
 Keys = TypeVar("Keys")
 
@@ -57,7 +51,7 @@ def sort(
         >>> print(jaxcompact.sort(jnp.array([3.0, jnp.nan, -1.0])))
         [-1.  3. nan]
     """
-    return _sort(admit_if_array(a), axis, kind, order, stable, descending)
+    return _sort(align_if_array(a), axis, kind, order, stable, descending)
 
 
 def argsort(
@@ -79,7 +73,7 @@ def argsort(
         >>> print(jaxcompact.argsort(jnp.array([2, 9, 2]), descending=True))
         [1 0 2]
     """
-    return _argsort(admit_if_array(a), axis, kind, order, stable, descending, dtype)
+    return _argsort(align_if_array(a), axis, kind, order, stable, descending, dtype)
 
 
 def lexsort(
@@ -90,7 +84,7 @@ def lexsort(
     Args:
         keys: a sequence of arrays of one shape, or one array that has them along its first axis.
         axis: the axis of a key to sort along.
-        batch_size: the most keys that one step sorts by. It doesn't change the result.
+        batch_size: the most keys that one pass sorts by. It doesn't change the result.
 
     Example:
         >>> print(jaxcompact.lexsort([jnp.array([5, 4, 3]), jnp.array([1, 0, 1])]))
@@ -98,7 +92,7 @@ def lexsort(
     """
     if (batch_size := operator.index(batch_size)) < 1:
         raise ValueError(f"lexsort: batch_size must be positive, got {batch_size}")
-    keys = jax.tree.map(admit_if_array, keys, is_leaf=_stands_for_an_array)
+    keys = jax.tree.map(align_if_array, keys, is_leaf=_stands_for_an_array)
     return _lexsort(keys, axis, batch_size)
 
 
@@ -128,32 +122,32 @@ def sort_by(keys: Any, values: Any = None, *, descending: bool | Sequence[bool] 
         >>> print(*keys, names)
         [2 7 7] [5. 3. 1.] [1 2 0]
     """
-    columns, tree = _check_keys(keys)
-    labelled, values_tree = check_leaves("sort_by", "values", values, columns[0][1].shape, "keys'")
+    by_key, tree = _check_keys(keys)
+    labelled, values_tree = check_leaves("sort_by", "values", values, by_key[0][1].shape, "keys'")
     for label, x in labelled:
-        if not (is_served(x) or is_key(x) or x.dtype.kind == "c"):
+        if not (has_real_dtype(x) or is_key(x) or x.dtype.kind == "c"):
             raise TypeError(f"sort_by: {label} must have a dtype that JAX has, got {x.dtype}")
-    check_nothing_wraps("sort_by", [*columns, *labelled])
-    for label, x in *columns, *labelled:
-        check_not_sharded("sort_by", label, x, [0])
-    arrays, directions = [x for _, x in columns], _check_descending(descending, len(columns))
+    checks.check_nothing_wraps("sort_by", [*by_key, *labelled])
+    for label, x in *by_key, *labelled:
+        checks.check_not_sharded("sort_by", label, x, [0])
+    arrays, directions = [x for _, x in by_key], _check_descending(descending, len(by_key))
     rows, stand_ins = [x for _, x in labelled], list(map(_at_full_width, arrays))
     sorted_keys, rows = _sort_by(arrays, stand_ins, rows, directions)
     return tree.unflatten(sorted_keys), values_tree.unflatten(rows)
 
 
-def admit_if_array(x: Any) -> Any:
-    """Anything else is left for jax.numpy to refuse."""
+def align_if_array(x: Any) -> Any:
+    """Applies `align_argument` to an array. Anything else passes, for jax.numpy to refuse."""
     return align_argument(jnp.asarray(x) if _stands_for_an_array(x) else x)
 
 
 def _stands_for_an_array(x: Any) -> bool:
-    """Such an object may be a pytree too, whose leaves are then not the array."""
+    """Whether `x` has `__jax_array__`. It may be a pytree too, but must not be flattened as one."""
     return hasattr(x, "__jax_array__") and not isinstance(x, Array)
 
 
-def is_served(keys: Any) -> bool:
-    """Complex numbers and PRNG keys are left to jax.numpy."""
+def has_real_dtype(keys: Any) -> bool:
+    """Whether the sort primitive takes the dtype. It takes no complex numbers or PRNG keys."""
     return any(jnp.issubdtype(keys.dtype, kind) for kind in (jnp.bool_, jnp.integer, jnp.floating))
 
 
@@ -162,8 +156,8 @@ def _sort(
     a: Array, axis: int | None, kind: None, order: None, stable: bool, descending: bool
 ) -> Array:
     usual = lambda: jnp.sort(a, axis, kind=kind, order=order, stable=stable, descending=descending)
-    jax.eval_shape(usual)  # It raises jnp's errors.
-    if not is_served(a):
+    jax.eval_shape(usual)  # Tracing jnp's version raises its errors.
+    if not has_real_dtype(a):
         return usual()
     a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
     (result,), _ = sort_keys([a], axis, is_stable=stable)
@@ -174,21 +168,17 @@ def _sort(
 def _argsort(
     a: Array, axis: int | None, kind: None, order: None, stable: bool, descending: bool, dtype: Any
 ) -> Array:
-    keywords: dict[str, Any] = {
-        "kind": kind,
-        "order": order,
-        "stable": stable,
-        "descending": descending,
-    }
-    in_jnp = lambda a: jnp.argsort(a, axis, dtype=dtype, **keywords)
-    usual = jax.eval_shape(in_jnp, a)  # It raises jnp's errors.
+    in_jnp = lambda a: jnp.argsort(
+        a, axis, stable=stable, descending=descending, dtype=dtype, kind=kind, order=order
+    )
+    usual = jax.eval_shape(in_jnp, a)  # Tracing jnp's version raises its errors.
     _check_holds_indices("argsort", usual.dtype, usual.shape[axis or 0])
-    if not is_served(a) or not jnp.issubdtype(usual.dtype, jnp.integer) or a.size == 0:
+    if not has_real_dtype(a) or not jnp.issubdtype(usual.dtype, jnp.integer) or a.size == 0:
         return in_jnp(a)
     a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
     if not descending:
         return sort_keys([a], axis, usual.dtype, stable)[1]
-    # Equal keys keep their order if they are reversed twice.
+    # Reverse, sort and reverse again, so that a descending sort keeps equal keys in their order.
     _, from_the_end = sort_keys([_reversing(axis)(a)], axis, usual.dtype, stable)
     return jnp.asarray(a.shape[axis] - 1, usual.dtype) - _reversing(axis)(from_the_end)
 
@@ -199,8 +189,8 @@ def _reversing(axis: int) -> Callable[[Array], Array]:
 
 def _check_holds_indices(name: str, dtype: np.dtype, length: int) -> None:
     if dtype == index_dtype():
-        return check_indexable(name, f"the sorted axis has {length} elements", length)
-    # A float holds every integer up to the one that needs a bit more than its significand has.
+        return checks.check_indexable(name, f"the sorted axis has {length} elements", length)
+    # A float with n mantissa bits represents every integer up to 2 ** (n + 1) exactly.
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     most = jnp.iinfo(dtype).max if is_integer else 2 ** (jnp.finfo(dtype).nmant + 1)
     if not is_symbolic(length) and length - 1 > most:
@@ -213,9 +203,10 @@ def _check_holds_indices(name: str, dtype: np.dtype, length: int) -> None:
 @functools.partial(inlined_jit, static_argnums=(1, 2))
 def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
     is_stacked = isinstance(keys, Array) and keys.ndim > 0
-    # Two keys show jnp's errors as well as a thousand, which an older JAX would trace one by one.
+    # jnp.lexsort is traced only for its errors and result type. Two stacked keys are enough for
+    # that, and an older JAX would trace thousands one by one.
     shown = lambda shape: (min(shape[0], 2), *shape[1:]) if is_stacked else shape
-    # jnp refuses even a sharded batch, so it is shown no sharding.
+    # jnp.lexsort refuses even a sharded batch axis, so trace it on unsharded types.
     unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shown(x.shape), x.dtype), keys)
     usual = jax.eval_shape(functools.partial(jnp.lexsort, axis=axis), unsharded)
     if usual.ndim == 0 or any(map(is_key, jax.tree.leaves(keys))):
@@ -223,16 +214,18 @@ def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
     axis %= usual.ndim
     _check_holds_indices("lexsort", usual.dtype, usual.shape[axis])
     if is_stacked:
-        check_not_sharded("lexsort", "keys", keys, [0, axis + 1], "the first and the sorted axis")
+        checks.check_not_sharded(
+            "lexsort", "keys", keys, [0, axis + 1], "the first and the sorted axis"
+        )
     else:
         for k, x in enumerate(keys):
-            check_not_sharded("lexsort", f"keys[{k}]", x, [axis], "the sorted axis")
-    parts: Array | Sequence[Array] = keys[::-1]
+            checks.check_not_sharded("lexsort", f"keys[{k}]", x, [axis], "the sorted axis")
+    real_keys: Array | Sequence[Array] = keys[::-1]
     if not is_stacked:
-        parts = broadcast_alike(*real_parts(list(parts)))
-    elif not is_served(keys):
-        parts = jnp.stack(real_parts([keys[::-1]]), 1).reshape(2 * len(keys), *usual.shape)
-    return order_by(parts, axis, usual.dtype, batch_size)
+        real_keys = broadcast_alike(*real_parts(list(real_keys)))
+    elif not has_real_dtype(keys):
+        real_keys = jnp.stack(real_parts([keys[::-1]]), 1).reshape(2 * len(keys), *usual.shape)
+    return order_by(real_keys, axis, usual.dtype, batch_size)
 
 
 def order_by(
@@ -241,8 +234,8 @@ def order_by(
     """The indices that sort by the keys, which may be stacked. The most significant comes first."""
 
     def refined(order: Array, batch: Any) -> tuple[Array, None]:
-        _, step = sort_keys([take_along(x, order, axis) for x in batch], axis, dtype)
-        return take_along(order, step, axis), None
+        _, permutation = sort_keys([take_along(x, order, axis) for x in batch], axis, dtype)
+        return take_along(order, permutation, axis), None
 
     batches = (len(keys) - 1) // batch_size
     _, order = sort_keys(list(keys[batches * batch_size :]), axis, dtype)
@@ -257,8 +250,8 @@ def order_by(
 def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     as_array = lambda x: jnp.asarray(x) if _stands_for_an_array(x) else x
     keys = jax.tree.map(as_array, keys, is_leaf=_stands_for_an_array)
-    columns = keys if isinstance(keys, tuple | list) else [keys]
-    if not columns or not all(hasattr(x, "shape") for x in columns):
+    arrays = keys if isinstance(keys, tuple | list) else [keys]
+    if not arrays or not all(hasattr(x, "shape") for x in arrays):
         raise TypeError(
             f"sort_by: keys must be an array, or a tuple or list of arrays, got {keys!r:.80}. "
             "Pass several keys as a tuple, and convert a list of numbers with jnp.asarray."
@@ -266,7 +259,7 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     labelled, tree = check_leaves("sort_by", "keys", keys)
     first_label, first = labelled[0]
     for label, x in labelled:
-        check_numbers("sort_by", label, x)
+        checks.check_numbers("sort_by", label, x)
         if x.ndim != 1:
             raise ValueError(
                 f"sort_by: {label} must have one axis, got shape {x.shape}. Pass several keys as a "
@@ -277,7 +270,7 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
                 f"sort_by: {label} must have length {first.shape[0]}, as {first_label} has, got "
                 f"{x.shape[0]}"
             )
-    check_indexable("sort_by", f"keys has {first.shape[0]} rows", first.shape[0])
+    checks.check_indexable("sort_by", f"keys has {first.shape[0]} rows", first.shape[0])
     return labelled, tree
 
 
@@ -292,8 +285,11 @@ def _check_descending(descending: Any, count: int) -> tuple[bool, ...]:
 
 
 def _at_full_width(keys: Any) -> Any:
-    """Keys of 32 bits that sort like NumPy's floats of 64, which JAX would round. Else None."""
-    if not is_too_wide(keys) or keys.dtype.kind in "iu":
+    """uint32 keys that sort like NumPy's 64-bit floats, which JAX without x64 would round.
+
+    Returns None for any other keys.
+    """
+    if not checks.is_too_wide(keys) or keys.dtype.kind in "iu":
         return None
     with jax.enable_x64(True):
         return [half for part in real_parts([keys]) for half in _in_halves(part)]
@@ -311,12 +307,12 @@ def _sort_by(
 ) -> tuple[list[Array], list[Array]]:
     compared: list[Array] = []
     for x, stand_in, is_descending in zip(keys, stand_ins, descending, strict=True):
-        parts = stand_in or real_parts([x])
-        inverted = (~ordered_bits(part, flushes_subnormals=False) for part in parts)
-        compared += inverted if is_descending else parts
+        real_keys = stand_in or real_parts([x])
+        inverted = (~ordered_bits(key, flushes_subnormals=False) for key in real_keys)
+        compared += inverted if is_descending else real_keys
     others = [x for x in (*keys, *rows) if not any(x is key for key in compared)]
     payloads = [x for x in others if _can_be_payload(x, compared)]
-    in_order, indices = sort_with_payloads(compared, payloads, 0, flushes_subnormals=False)
+    in_order, indices = sort_keys(compared, 0, payloads=payloads, flushes_subnormals=False)
     moved = {id(x): y for x, y in zip([*compared, *payloads], in_order, strict=True)}
 
     def permuted(x: Array) -> Array:
@@ -328,5 +324,8 @@ def _sort_by(
 
 
 def _can_be_payload(x: Array, keys: Sequence[Array]) -> bool:
-    """In a `shard_map`, one call would make the keys vary over every mesh axis that `x` does."""
-    return x.ndim == 1 and is_served(x) and varying_axes(x) == varying_axes(*keys)
+    """Whether the sort primitive can move `x` itself, so that no gather is needed.
+
+    In a `shard_map`, `x` must vary over the keys' mesh axes, or binding would change those.
+    """
+    return x.ndim == 1 and has_real_dtype(x) and varying_axes(x) == varying_axes(*keys)

@@ -13,12 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._compaction.exact_size import at_exact_size
-from jaxcompact._compaction.selection import (
-    Selection,
-    count_selected,
-    row_bytes_of,
-    scatter_selected,
-)
+from jaxcompact._compaction.selection import Selection, row_bytes_of
 from jaxcompact._core.broadcasts import with_rank
 from jaxcompact._core.checks import check_indexable, check_static_count
 from jaxcompact._core.exact import move_exactly, take
@@ -27,9 +22,10 @@ from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import computing_known
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import index_dtype, is_symbolic, with_weak_type_of
+from jaxcompact._grouping.runs import find_runs
 from jaxcompact._scans.cumulative import cumsum
 from jaxcompact._sorting.primitive import sort_keys
-from jaxcompact._sorting.sorts import admit_if_array, is_served, order_by
+from jaxcompact._sorting.sorts import align_if_array, has_real_dtype, order_by
 
 _SIZE_HINT = "To make unique() compatible with jit and other transforms, pass a static size=."
 
@@ -74,7 +70,7 @@ def unique(
     if size is not None and not is_symbolic(size):
         size = core.concrete_or_error(operator.index, size, f"size is traced. {_SIZE_HINT}")
         check_static_count("unique", "size", size)
-    ar = cast(Array, admit_if_array(ar))
+    ar = cast(Array, align_if_array(ar))
     in_jnp = functools.partial(jnp.unique, equal_nan=equal_nan, size=size)
     if not isinstance(ar, Array | np.ndarray):
         return in_jnp(ar, *wanted, axis, fill_value=fill_value)
@@ -82,13 +78,12 @@ def unique(
     length = ar.size if axis is None else _length_along(ar, axis)
     check_indexable("unique", f"ar has {length} elements or slices", length)
     if size is not None and isinstance(fill_value, int | np.integer | np.ndarray):
-        fill = check_fill(
-            "unique", "fill_value", "ar", fill_value, ar, np.shape(fill_value), cast=True
-        )
+        row = np.shape(fill_value)
+        fill = check_fill("unique", "fill_value", "ar", fill_value, ar, row, cast=True)
         fill_value = 0 if fill is None else fill
     if length == 0 and axis is not None:
         return _of_no_slices(ar, wanted, axis, size, fill_value)
-    if ar.size == 0 or not is_served(ar):
+    if ar.size == 0 or not has_real_dtype(ar):
         return in_jnp(ar, *wanted, axis, fill_value=fill_value)
     if size is None:
         core.concrete_or_error(None, ar, f"The first argument of unique() is traced. {_SIZE_HINT}")
@@ -101,30 +96,30 @@ def unique(
         (values, index, counts), _ = at_exact_size("unique", run, is_first, row_bytes_of([rows], 1))
     else:
         values, index, counts = _first_rows(is_first, rows, order, fill_value, size, wanted)
-    inverse = (
-        _inverse(order, is_first, ar.shape if axis is None else (-1,)) if wanted.inverse else None
-    )
+    shape = ar.shape if axis is None else (-1,)
+    inverse = _inverse(order, is_first, shape) if wanted.inverse else None
     values = jnp.moveaxis(values, 0, axis) if axis else values
-    if size in (None, 0) or fill_value is None:  # In jnp, a fill makes the type strong.
+    if size in (None, 0) or fill_value is None:  # jnp keeps a weak type unless it pads with a fill.
         values = with_weak_type_of(ar, values)
     others = [x for x in (index, inverse, counts) if x is not None]
     return (values, *others) if others else values
 
 
 def _length_along(ar: Array, axis: int) -> int:
-    if not -ar.ndim <= axis < ar.ndim:  # in jnp's words
+    if not -ar.ndim <= axis < ar.ndim:  # The message matches jnp's.
         raise ValueError(f"axis {axis} is out of bounds for array of dimension {ar.ndim}")
     return ar.shape[axis]
 
 
 def _of_no_slices(ar: Array, wanted: _Wanted, axis: int, size: int | None, fill_value: Any) -> Any:
-    """jnp's results. It would sort by one empty key for each element of a slice, which is slow."""
+    """jnp.unique's results for an axis of length 0, without its slow sort by many empty keys."""
     values = jnp.moveaxis(ar, axis, 0)
     if size is not None and fill_value is not None:
         fill = jnp.asarray(fill_value).astype(values.dtype)
         values = jnp.full_like(values, fill, shape=(size, *values.shape[1:]))
     elif size not in (None, 0):
-        jnp.unique(jnp.ravel(ar), size=size)  # It raises, since there is nothing to pad with.
+        # This raises jnp's error: there is nothing to pad with.
+        jnp.unique(jnp.ravel(ar), size=size)
     values, others = jnp.moveaxis(values, 0, axis), [jnp.zeros(0, index_dtype())] * sum(wanted)
     return (values, *others) if others else values
 
@@ -133,7 +128,8 @@ def _of_no_slices(ar: Array, wanted: _Wanted, axis: int, size: int | None, fill_
 def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) -> Any:
     """The sorted rows, their indices if `with_order`, and whether each is the first of its run."""
     rows = jnp.ravel(ar) if axis is None else jnp.moveaxis(ar, axis, 0)
-    jax.eval_shape(functools.partial(jnp.sort, axis=0), rows)  # It refuses a sharded axis.
+    # Tracing jnp.sort raises jnp's error for a sharded axis.
+    jax.eval_shape(functools.partial(jnp.sort, axis=0), rows)
     if rows.ndim == 1:
         (rows,), order = sort_keys([rows], 0)
     else:
@@ -144,13 +140,10 @@ def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) ->
         both_nan = jnp.isnan(before) & jnp.isnan(after) & equal_nan
         return ((before != after) & ~both_nan).any(range(1, rows.ndim))
 
-    # True, but made from the rows, so that it has their sharding under vmap.
+    # Row 0 always starts a run. Computing that True from the rows keeps their sharding under vmap.
     first = differ(rows[:1], rows[:1]) | True
-    return (
-        rows,
-        order if with_order else None,
-        jnp.concatenate([first, differ(rows[:-1], rows[1:])]),
-    )
+    is_first = jnp.concatenate([first, differ(rows[:-1], rows[1:])])
+    return rows, order if with_order else None, is_first
 
 
 @functools.partial(inlined_jit, static_argnames=("size", "wanted"))
@@ -163,17 +156,13 @@ def _first_rows(
     wanted: _Wanted,
 ) -> Any:
     """Each run's first row, and if they are wanted, its index and the run's length."""
-    selection = count_selected(is_first)
     columns = [rows, order] if wanted.indices else [rows]
     fills = [move_exactly(lambda x: x[0], x) for x in columns]
-    # Find one extra start, since the last run that is kept ends there.
-    firsts, starts, _ = scatter_selected(selection, columns, fills, size + 1, selection.length)
-    assert starts is not None
-    values, *index = (move_exactly(lambda x: x[:size], x) for x in firsts)
-    if fill_value is not None:  # As in jnp, it broadcasts against all the rows.
-        is_real = with_rank(starts[:size] < selection.length, values.ndim)
+    ((values, *index), starts, lengths), _ = find_runs(is_first, columns, fills, size)
+    if fill_value is not None:  # As in jnp, the fill broadcasts against the whole result.
+        is_real = with_rank(starts < rows.shape[0], values.ndim)
         values = jnp.where(is_real, values, jnp.asarray(fill_value).astype(values.dtype))
-    return values, index[0] if index else None, jnp.diff(starts) if wanted.counts else None
+    return values, index[0] if index else None, lengths if wanted.counts else None
 
 
 @functools.partial(inlined_jit, static_argnames="shape")

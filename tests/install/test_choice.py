@@ -79,7 +79,7 @@ def test_explain_lists_jaxs_calls_before_and_after():
 LEFT = {
     "small": (each_kind, X[:999], "under"),
     "small, in a loop": (lambda x: lax.map(each_kind, x), X.reshape(100, -1), "under"),
-    "a short axis": (lambda x: jnp.cumsum(x, 1), X.reshape(-1, 2), "so short"),
+    "a short axis": (lambda x: jnp.cumsum(x, 1), X.reshape(-1, 2), "is short"),
     "unstable, with a payload": (lambda x: jnp.argsort(x, stable=False), X, "unstable"),
     "complex": (lambda x: (jnp.sort(x), jnp.cumsum(x)), X.astype(np.complex64), "complex64"),
     "bytes": (jnp.sort, X.astype(np.uint8), "as fast"),
