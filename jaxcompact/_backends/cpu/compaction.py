@@ -27,8 +27,8 @@ _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, 
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
 _GROUP = 8  # The number of hits that one iteration stores on a sparse row.
-_DENSE = 9  # From this many hits per word on, the pass by bytes beats the pass by groups of hits.
-_FEW_WORDS = 64  # Up to this many words, even the pass of one hit per iteration costs microseconds.
+_DENSE = 9  # From this many hits per word on, `_by_byte` is faster than `_by_hits`.
+_FEW_WORDS = 64  # Up to this many words, even a loop of one hit per iteration takes microseconds.
 _SHORT_ROW = 4  # For rows of up to this many words, a fusion is at least as fast as a loop.
 
 

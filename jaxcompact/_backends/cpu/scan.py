@@ -24,16 +24,16 @@ ScanForm = Loop | Transposed | Chunks | OneFusion
 
 # Each threshold is roughly where the two forms that it separates were equally fast, on the machine
 # of docs/internals/measurements.md. `python -m benchmarks.hunt` draws cases on both sides of each.
-_TINY_AXIS = 4  # Up to this length, lax's tree beats a loop, which must first fill its outputs.
+_TINY_AXIS = 4  # Up to this length, associative_scan beats a loop, which pre-fills its outputs.
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
 _LONGEST_TRANSCENDENTAL_LOOP = 512  # On a longer axis, chunks beat a loop of exp, log and the like.
 _WIDE_ITERATION = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
-_FEW_ELEMENTS = 1 << 15  # Up to this many elements, another thread costs more than it gains.
+_FEW_ELEMENTS = 1 << 15  # In a scan up to this size, a second thread costs more than it gains.
 
-_NARROW_TILES = 8, 4, 1  # the tile widths to try where XLA compiles only small loop bodies
+_NARROW_TILES = 8, 4, 1  # slices per iteration to try before JAX 0.12.2 (see loops.py)
 
 
 def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:

@@ -49,7 +49,7 @@ class CpuScan(BlockScan):
 
     @property
     def could_stall(self) -> bool:
-        """Whether the axis is too long for a serial sum in single precision."""
+        """Whether a serial float32 sum could grow so large that further terms round away."""
         return self.length > _LONGEST_SINGLE_PRECISION_LOOP
 
     @property
@@ -102,13 +102,13 @@ class CpuScan(BlockScan):
         return dataclasses.replace(columns, direction=down, batch_axes=(1,))
 
     def flushed(self, leaves: Sequence[Array]) -> list[Array]:
-        """Flushes a sum's subnormals to 0 as XLA's additions do, or the sum could decrease."""
+        """Zeroes a float sum's subnormals, as XLA's additions do. Else a cumsum could decrease."""
         if not self.is_float_sum:
             return list(leaves)
         return [jnp.where(abs(x) < jnp.finfo(x.dtype).tiny, x * 0, x) for x in leaves]
 
 
-# As a pytree of its arrays, a scan lets a form's `run` be compiled on its own.
+# CpuScan is a pytree so that `compiles_natively` can pass one to a jitted `Loop.run`.
 _ARRAYS = "leaves", "inits", "closed_over"
 _OTHERS = [field.name for field in dataclasses.fields(CpuScan) if field.name not in _ARRAYS]
 jax.tree_util.register_dataclass(CpuScan, _ARRAYS, _OTHERS)

@@ -30,8 +30,8 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators import precision
 from jaxcompact._operators.operator import Operator
 
-_NARROW_TILES = 16, 8, 4  # the numbers of columns to try where XLA compiles only small loop bodies
-# Of segments with random ends, 19 in 20 are no longer than this many times their mean length.
+_NARROW_TILES = 16, 8, 4  # columns per iteration to try before JAX 0.12.2 (see loops.py)
+# The fusion covers this many times the mean segment length: 95% of segments with random ends.
 _COVERING_FACTOR = 3
 _LONGEST_FUSED = 12  # the most rows of a segment that the fusion reduces
 _LONGEST_FUSED_MEAN = 8  # Above this mean segment length, the loop alone is faster.

@@ -26,11 +26,11 @@ Leaves = dict[int, Array]  # keyed by the leaf's index
 
 class Loop(NamedTuple):
     width: int  # the most slices in a tile
-    stacks_carries: bool = False
+    stacks_carries: bool = False  # whether carries of one shape and dtype share an array
     description: str = "loop"
 
     def tile(self, scan: CpuScan) -> dict[int, int]:
-        """The tile's length on each batch axis. The last axes are contiguous, so get room first."""
+        """The tile's length on each batch axis. Later axes, being contiguous, are filled first."""
         lengths, room = {}, self.width
         for axis in reversed(scan.batch_axes):
             lengths[axis] = min(scan.shape[axis], max(room, 1))

@@ -11,10 +11,10 @@ from jaxcompact._core.plans import Call, Refusal
 
 
 class Counting(enum.Enum):
-    """Where a kernel gets its tile's offset from. Each value is the form that `explain` prints."""
+    """How a kernel learns the number of hits before its tile. `explain` prints the values."""
 
     SEPARATE = "kernel"  # Tile count and block scan run as kernels of their own.
-    IN_BLOCK = "kernel that also counts"  # A row fits a block, so the offset is 0.
+    IN_BLOCK = "kernel that also counts"  # A row fits one block, so no hits come before it.
     SUMS_COUNTS = "count kernel, then a kernel that sums the counts itself"
     LOOK_BACK = "kernel that also counts, with look-back"
 

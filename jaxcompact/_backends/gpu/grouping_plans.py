@@ -1,4 +1,4 @@
-"""Cuts a counting sort into tiles."""
+"""Plans the GPU's counting sort: which calls it serves, and how their keys are cut into tiles."""
 
 import dataclasses
 import math

@@ -19,7 +19,7 @@ from jaxcompact._scans.description import BlockScan
 
 
 class ScanKernel(enum.Enum):
-    """Each value says how a block's threads are used."""
+    """The scan kernels. Each value, which `explain` prints, says how a block uses its threads."""
 
     ROWS_IN_A_STRIPE = "several rows in a warp"
     WARP_PER_ROW = "a warp for each row"
@@ -68,7 +68,7 @@ class ScanPlan:
 
     @property
     def pieces(self) -> int:
-        """The number of tiles in all slices."""
+        """The number of pieces in the whole scan. A piece is one tile of one slice."""
         return math.prod(self.totals_shape)
 
     @property

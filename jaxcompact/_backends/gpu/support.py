@@ -21,10 +21,10 @@ _TURING, _AMPERE, _HOPPER = (7, 5), (8, 0), (9, 0)  # compute capabilities
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
 # A thread has 255 registers, and holds several elements and an operator's values at once.
-_MOST_ELEMENT_REGISTERS = 12  # a 3 x 3 matrix and a vector
-_MOST_STEPS = 64
+_MOST_ELEMENT_REGISTERS = 12  # enough for a scan of 3 x 3 float32 matrices, each with a vector
+_MOST_STEPS = 64  # the scalar operations in an operator or a predicate
 _MOST_SLICES = 1 << 27  # The kernels number the tiles of all slices with an int32.
-_LEAST_ROW_WITH_SCALARS = 512  # A row with its own predicate scalars needs a block to itself.
+_LEAST_ROW_WITH_SCALARS = 512  # A row with its own scalars takes a whole block, so must be long.
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
 _ANY_REAL += "square integer_pow "

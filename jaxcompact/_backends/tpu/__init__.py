@@ -1,6 +1,6 @@
 """Pallas kernels for a TPU's TensorCore.
 
-This file makes the plans, without importing Pallas, and `scatter` runs them on the `kernels`.
+This file makes the plans, without importing Pallas. `scatter.py` runs them, by `kernels.py`.
 """
 
 import functools
@@ -27,7 +27,7 @@ _NO_INT64 = Refusal("the TPU kernels have no int64, which x64 makes indices", "T
 
 
 def _count_flags(call: TileCount) -> list[Array]:
-    """Counts the flags, not the words, so XLA can drop the words if scatter reads the flags."""
+    """Counts from the unpacked flags, so XLA can drop the packing if scatter reads those too."""
     count = lambda tiles: (tiles != 0).sum(-1, dtype=call.dtype)
     counts = reduce_groups(count, call.flags.as_bytes().astype(jnp.int8), call.tile)
     return [pack_words(call.flags), counts]

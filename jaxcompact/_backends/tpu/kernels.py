@@ -21,7 +21,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxcompact._backends.tpu.tuning import LANES, SUBLANES, TILE, block_length
 from jaxcompact._core.types import ceil_div, log2, round_up
 
-KEPT = 1 << 30  # the highest bit below the sign
+KEPT = 1 << 30  # the bit of a tag that marks a kept element: the highest below the sign
 
 # A tag has three fields. From the top: KEPT, the element's position in the tile, and its distance.
 _POSITION_SHIFT = log2(LANES)
@@ -108,7 +108,7 @@ def _short_rows_kernel(mask: Any, *refs: Any, columns: int, axis: int) -> None:
         gaps += jnp.where(position >= distance, pltpu.roll(gaps, distance, axis), 0)
     tags = jnp.where(keep, gaps | KEPT, 0)
     tags, moved = close_gaps(tags, list(map(load, refs[:columns])), axis)
-    sources = position + (tags & (KEPT - 1))  # A tag still holds the distance it has moved.
+    sources = position + (tags & (KEPT - 1))  # A tag's low bits hold the distance moved.
     for out, x in zip(refs[columns:], [*moved, sources], strict=False):
         out[...] = x[: out.shape[0], : out.shape[1]]
 
@@ -137,6 +137,7 @@ def pack_long_rows(
         return row, jnp.minimum(target, out_blocks - 1), 0
 
     results = len(columns) + int(positions)
+    arrays = [pad_to(x, rows, blocks * block).reshape(rows, -1, LANES) for x in (mask, *columns)]
     packed = pl.pallas_call(
         functools.partial(
             _long_rows_kernel, columns=len(columns), results=results, blocks=blocks, size=size
@@ -151,10 +152,7 @@ def pack_long_rows(
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=_ROWS_THEN_BLOCKS),
         name="jaxcompact_scatter_long_rows",
-    )(
-        offsets,
-        *(pad_to(x, rows, blocks * block).reshape(rows, -1, LANES) for x in (mask, *columns)),
-    )
+    )(offsets, *arrays)
     return [x.reshape(rows, -1) for x in packed]
 
 
@@ -166,7 +164,7 @@ def _long_rows_kernel(
     lines, number = mask.shape[0], pl.program_id(1)
     block, entry = lines * LANES, pl.program_id(0) * (blocks + 1) + number
     start, stop = offsets[entry], offsets[entry + jnp.where(number < blocks, 1, 0)]
-    origin = start & ~(block - 1)  # the stage's first slot: `start`, rounded down to a block
+    origin = start & ~(block - 1)  # the result's slot at which the staging buffer begins
 
     def append(tile: Array, staged: Array) -> Array:
         here = pl.ds(pl.multiple_of(tile * LANES, LANES), LANES)
@@ -217,7 +215,7 @@ def _pack_tile(
     tags = KEPT | ((line * LANES + lane) << _POSITION_SHIFT) | (lane - before_in_line)
     tags, columns = close_gaps(jnp.where(keep, tags, 0), columns, axis=1)
 
-    # Rotate each line so that its elements are in their final lanes. They then only move up.
+    # Rotates each line of 128 lanes so that elements reach their final lanes, and only change line.
     source = _lane_of(lane - in_earlier_lines - first_lane)
     turn = lambda x: jnp.take_along_axis(x, source, axis=1, mode="promise_in_bounds")
     tags, rise = turn(tags), line - _line_of(in_earlier_lines + source)

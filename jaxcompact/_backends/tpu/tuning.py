@@ -4,7 +4,7 @@ from jaxcompact._core.types import ceil_div
 
 LANES, SUBLANES = 128, 8  # the shape of a vector register
 TILE = LANES * LANES  # the shape of the matrix unit
-# Longer rows are cut into tiles. Shorter ones share a block, without padding to a tile.
+# Rows up to this long share a block, without padding to a tile. Longer rows are cut into tiles.
 LONGEST_SHORT_ROW = TILE // 2
 MOST_TILES_PER_BLOCK = 4
 # The columns that one kernel moves. Each uses up to 1.5 MiB of VMEM, of which a v4 has 16.

@@ -72,7 +72,7 @@ class Chain:
     trees: Trees
 
     def take_ticket(self, thread: Array, shared: Pointer) -> Array:
-        """Returns a block index such that all lower ones are running or done. Costs one barrier."""
+        """Numbers blocks as they start, so none waits for an unstarted one. Costs one barrier."""
         ticket = self.state.fetch_and_increment(0, thread == 0)
         shared.store(0, ticket.astype(jnp.int32), thread == 0)
         barrier()
@@ -104,7 +104,10 @@ class Chain:
     def _climb(
         self, combine: Combine, total: Total, at: TileOfSlice, sum_nodes: _Sum, publishes: Array
     ) -> Element:
-        """Publishes each node before waiting on the next level, so no wait spans many tiles."""
+        """Returns the total of all earlier tiles, going up the tree from the tile's own leaf.
+
+        Each node is published before the wait on the next level, so no wait spans many tiles.
+        """
         tile, radix = at.tile, self.trees.radix
         own = total()
         self._publish(at, tile, own, publishes)

@@ -39,7 +39,10 @@ def _cell(position: Array) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Transposer:
-    """Each lane holds 1, 4, 8 or 16 `items`. A stripe has `width` items per lane: 1 or 4."""
+    """Converts a warp's items between stripes and runs, as CUB's BlockExchange does.
+
+    Each lane holds 1, 4, 8 or 16 `items`. A stripe has `width` items per lane: 1 or 4.
+    """
 
     block: Block
     items: int

@@ -34,8 +34,8 @@ class MoveKernel:
     body: Callable[..., None]
     shared: Mapping[str, tuple[int, DTypeLike]]
     size: int  # the length of an output row
-    most_rows: int  # per block
-    least_blocks: int = 1  # per row
+    most_rows: int  # the most rows that may share a block
+    least_blocks: int = 1  # the fewest blocks for a row, which share out its padding
 
 
 def move_columns(
@@ -56,7 +56,7 @@ def move_columns(
         mask = reader.buffers
     direct = [column for column in columns if _fits_a_register(column, batch_axes)]
     gathers = len(direct) < len(columns)
-    if gathers:  # The kernel finds each slot's source row, or -1.
+    if gathers:  # For XLA's gather, the kernel writes each slot's source index, or -1 for padding.
         direct.append(Column(None, jnp.full((1,) * batch_axes, -1, counted.ends.dtype)))
 
     first, *others = (

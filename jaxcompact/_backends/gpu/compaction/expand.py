@@ -1,4 +1,4 @@
-"""The kernel that spreads rows over the selected positions.
+"""The kernel of `expand`, which puts the k-th value at the position of the k-th hit.
 
 The block stores its words and their ranks in shared memory. Each thread then finds the ranks of its
 own positions, so both the loads and the stores coalesce.
@@ -32,7 +32,7 @@ def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
 def publish_words(
     ranked: RankedBlock, shared_words: Pointer
 ) -> Callable[[Array, Array], tuple[Array, Array]]:
-    """Returns a function with which any thread can rank any bit. Costs one barrier."""
+    """Shares the block's words, so that any thread can call `rank`. Costs one barrier."""
     for position, word in zip(ranked.tiling.positions(ranked.block), ranked.words, strict=True):
         shared_words.store(position, word)
     ranked.ranks.publish(ranked.block, ranked.word_ends)

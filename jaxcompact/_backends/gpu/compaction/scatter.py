@@ -124,7 +124,7 @@ def _write_vectors(ranked: RankedBlock, hits: Hits) -> None:
         column.out.store_vector(slot, values, True)
 
     ranked.block.sweep(0, vectors, 1, write_vector)
-    if size % _SECTOR_SLOTS:  # A few threads write the head, and the tail after the vectors.
+    if size % _SECTOR_SLOTS:  # A few threads write the slots before and after the vectors.
         thread = ranked.block.thread
         slot = select(thread < head, thread, thread + vectors * VECTOR_LENGTH)
         hit, is_real, row = _locate(ranked, hits, slot, slot < slots)

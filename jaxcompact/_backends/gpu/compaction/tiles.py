@@ -66,7 +66,7 @@ class Tiling:
         return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.tile_words, jnp.int32)}
 
     def positions(self, block: Block) -> list[Array]:
-        """The indices of each thread's words within the block."""
+        """The indices of each thread's words within the block's tile."""
         return block.positions(self.tile_words // block.threads)
 
     @property
@@ -113,7 +113,7 @@ class RowRanks:
         return self.ranks.load((row + 1) * self.row_words - 1, where)
 
     def store_counts(self, rows: Sequence[Array], extent: BlockExtent, counts: Pointer) -> None:
-        """Stores the number of hits in each of these rows that the block has."""
+        """Stores the number of hits in each of `rows`, skipping any past the block's last row."""
         for row in rows:
             exists = row < extent.rows
             count = self.end(row, exists) - self.start(row, exists)

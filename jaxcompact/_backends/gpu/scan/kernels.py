@@ -90,7 +90,8 @@ def _block_per_tile(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Po
 
     def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
         run, of_run = scanner.start(elements)
-        carry, totals = piece.carry(), by_leaf[-len(of_run) :]  # skips an unused exponent
+        # A product scanned in plain floats leaves the first shared array, the exponents', unused.
+        carry, totals = piece.carry(), by_leaf[-len(of_run) :]
         before, total = block.exclusive_scan(scanner.combine_totals, of_run, totals)
         piece.store_total(total, block.thread == 0)
         if scan.plan.looks_back:

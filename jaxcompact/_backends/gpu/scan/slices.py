@@ -24,7 +24,7 @@ from jaxcompact._core.broadcasts import own_index
 
 
 class StridedView(NamedTuple):
-    """The addresses of a piece's positions in one buffer."""
+    """The addresses, in one buffer, of the positions of a piece: one tile of one slice."""
 
     origin: Pointer  # at position 0
     stride: int  # from one position to the next
@@ -191,7 +191,7 @@ class Piece:
         return [prepend(self.scan.scanner.combine, init, first, is_first), *others]
 
     def carry(self) -> Prefix | None:
-        """In a last pass, the total of the slice's earlier tiles, and whether there are any."""
+        """The total of the slice's earlier tiles, if an earlier pass computed it. Else None."""
         if not self.buffers.carries:
             return None
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.plan.inner

@@ -54,7 +54,7 @@ def store_leaf(pointer: Pointer, index: ArrayLike, leaf: Array, where: Array) ->
 
 
 def holds(test: Program, arguments: Element) -> Array:
-    """Whether a predicate is true. Unlike a scan, it rounds half floats at every step."""
+    """Evaluates a predicate. Unlike in a scan, half floats are rounded after every step."""
 
     def run(step: Step, inputs: list[Array]) -> Array:
         result = _run(test, _ROUNDED, step, inputs)

@@ -64,9 +64,9 @@ class Pointer:
         """Stores `value`, in the form that `load` returns, at `index` if `where` is true."""
         self._store(index, [value], where, f"st.{{}}.b{8 * self.dtype.itemsize}")
 
-    def store_vector(self, index: ArrayLike, four: Sequence[Array], where: ArrayLike) -> None:
+    def store_vector(self, index: ArrayLike, limbs: Sequence[Array], where: ArrayLike) -> None:
         """Stores four 32-bit values in the 16 aligned bytes at `index`, if `where` is true."""
-        self._store(index, four, where, "st.{}.v4.b32")
+        self._store(index, limbs, where, "st.{}.v4.b32")
 
     # Concurrent blocks communicate through the next three methods. Each is one atomic access to
     # the 64 aligned bits at `index`, and orders no other access.
