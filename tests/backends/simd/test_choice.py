@@ -143,7 +143,7 @@ PATHS = {
     "one mask for short rows": (
         jax.vmap(keep(4), (None, 0)),
         SHORT_ROWS,
-        ("cpu", "loop, one hit per step, one search for the batch"),
+        ("cpu", "loop, one hit per iteration, one search for the batch"),
     ),
     "four bits": (keep(9000), [MASK, MASK.astype(jnp.int4)], GATHERED),
     "expand of four bits": (
@@ -156,7 +156,7 @@ PATHS = {
         [MASK[:1000], X[:9000].reshape(-1, 9)],
         ("cpu", "XLA's gather"),
     ),
-    "a small call": (keep(9), [MASK[:20], X[:20]], ("cpu", "loop, one hit per step")),
+    "a small call": (keep(9), [MASK[:20], X[:20]], ("cpu", "loop, one hit per iteration")),
     "tiny rows": (jax.vmap(keep(3)), [MASK[:7000].reshape(-1, 7)] * 2, ("cpu", "one fusion")),
     "a predicate": (lambda x: find(lambda v: v < 0, x), [X], IN_ONE_PASS),
     "a long scan": (jaxcompact.cumsum, [MASK], INSIDE_VECTORS),
