@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcompact._core.auto_mesh.callback import has_jobs
+from jaxcompact._core.auto_mesh.callback import has_partitioning_callbacks
 from jaxcompact._core.choice import Choice, recording_choices
 from jaxcompact._core.known import assuming_sizes
 from jaxcompact._install import hooks
@@ -61,7 +61,8 @@ def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Cho
     # A new token each time, so that inner jitted functions are traced anew as well.
     with assuming_sizes(object()), recording_choices() as choices:
         lowered = jax.jit(call).lower(arrays)
-        if has_jobs(lowered):  # On an auto mesh, plans are chosen at compile time.
+        # On an auto mesh, plans are chosen in callbacks that XLA makes while it compiles.
+        if has_partitioning_callbacks(lowered):
             lowered.compile()
     return list(dict.fromkeys(choices))
 

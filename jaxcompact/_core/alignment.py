@@ -10,20 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._core.jax_compat import (
-    Tracer,
-    ad,
-    batching,
-    core,
-    eval_context,
-    get_default_device,
-    mlir,
-    register_jet,
-    register_uncached_lowering,
-)
+from jaxcompact._core import jax_compat
+from jaxcompact._core.jax_compat import Tracer, ad, batching, get_default_device, mlir
 from jaxcompact._core.options import ALIGNMENTS
 from jaxcompact._core.producers import Producer
-from jaxcompact._core.rules import as_first_operand
+from jaxcompact._core.rules import first_operand_primitive
 
 
 def align_argument(x: Any) -> Any:
@@ -48,7 +39,7 @@ def _copy_if_misaligned(x: Any) -> Any:
         return x
     # Unlike a computation, a transfer accepts any address. It runs eagerly even under jit, so that
     # a concrete mask stays concrete.
-    with eval_context():
+    with jax_compat.eval_context():
         return jax.device_put(x, may_alias=False)
 
 
@@ -62,10 +53,8 @@ def _run_eagerly(x: Any) -> Any:
     return jnp.asarray(x) if isinstance(x, int | float | complex) else _copy_if_misaligned(x)
 
 
-align_argument_p = core.Primitive("jaxcompact_align_argument")
-align_argument_p.def_impl(_run_eagerly)
-align_argument_p.def_abstract_eval(lambda aval: aval)
-register_uncached_lowering(align_argument_p, _lower)
+align_argument_p = first_operand_primitive("align_argument", _run_eagerly)
+jax_compat.register_uncached_lowering(align_argument_p, _lower)
 batching.defvectorized(align_argument_p)
+# Unlike the default rule, this one aligns the tangent too.
 ad.deflinear2(align_argument_p, lambda cotangent, _: [ad.instantiate_zeros(cotangent)])
-register_jet(align_argument_p, as_first_operand(align_argument_p))

@@ -7,14 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.types import (
-    broadcast_sharded,
-    is_narrow_float,
-    mesh_axes,
-    mesh_of,
-    spec_of,
-    vary_alike,
-)
+from jaxcompact._core import types
 
 Returned = TypeVar("Returned")
 
@@ -28,24 +21,20 @@ def broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
 def broadcast_alike(*arrays: Any) -> list[Array]:
     """Broadcasts arrays and scalars to one shape and one sharding, as a primitive requires."""
     avals = [jax.typeof(x) for x in arrays]
-    layouts = [(aval.shape, spec_of(aval)) for aval in avals]
+    layouts = [(aval.shape, types.spec_of(aval)) for aval in avals]
     if all(layout == layouts[0] for layout in layouts):
-        return vary_alike(*arrays)
+        return types.vary_alike(*arrays)
     shape = lax.broadcast_shapes(*(aval.shape for aval in avals))
-    specs = zip(*(spec_of(aval) for aval in avals if aval.ndim), strict=True)
-    mesh, spec = mesh_of(avals), tuple(next(filter(None, entries), None) for entries in specs)
+    specs = zip(*(types.spec_of(aval) for aval in avals if aval.ndim), strict=True)
+    mesh, spec = types.mesh_of(avals), tuple(next(filter(None, entries), None) for entries in specs)
+    spread = lambda x: types.broadcast_sharded(x, shape, mesh, spec)
     pairs = zip(arrays, layouts, strict=True)
-    return vary_alike(
-        *(
-            x if own == (shape, spec) else broadcast_sharded(x, shape, mesh, spec)
-            for x, own in pairs
-        )
-    )
+    return types.vary_alike(*(x if own == (shape, spec) else spread(x) for x, own in pairs))
 
 
 def via_float32(copy: Callable[[Array], Array], x: Array) -> Array:
     """`copy(x)`, but for a half float `x` the gradient sums the copies' cotangents in float32."""
-    return copy(x.astype(jnp.float32)).astype(x.dtype) if is_narrow_float(x) else copy(x)
+    return copy(x.astype(jnp.float32)).astype(x.dtype) if types.is_narrow_float(x) else copy(x)
 
 
 def broadcast_via_float32(x: Array, like: Array) -> Array:
@@ -63,7 +52,7 @@ def batched_like(indices: Array, x: Array) -> Array:
     JAX can't work out the sharding of a gather from one array by a sharded batch of indices.
     XLA removes this select, whose two sides are the same.
     """
-    if not mesh_of([jax.typeof(indices)]).explicit_axes:
+    if not types.mesh_of([jax.typeof(indices)]).explicit_axes:
         return x
     return choose(indices.any(), x, x)
 
@@ -77,24 +66,25 @@ def with_rank(x: Array, ndim: int) -> Array:
 
 def sharded_like(x: Array, like: Array) -> Array:
     """`x` with the sharding of `like`, which has the same rank. Axes of length 1 stay unsharded."""
-    pairs = zip(x.shape, spec_of(jax.typeof(like)), strict=True)
+    pairs = zip(x.shape, types.spec_of(jax.typeof(like)), strict=True)
     return _with_spec(x, [None if length == 1 else names for length, names in pairs], like)
 
 
 def also_sharded_like(x: Array, other: Array) -> Array:
     """`x`, also sharded over the mesh axes that only `other` uses. Leading axes correspond."""
-    spec = list(spec_of(jax.typeof(x)))
-    used = {name for names in spec for name in mesh_axes(names)}
-    for axis, names in enumerate(spec_of(jax.typeof(other))[: x.ndim]):
-        if not spec[axis] and used.isdisjoint(mesh_axes(names)) and x.shape[axis] != 1:
+    spec = list(types.spec_of(jax.typeof(x)))
+    used = {name for names in spec for name in types.mesh_axes(names)}
+    for axis, names in enumerate(types.spec_of(jax.typeof(other))[: x.ndim]):
+        if not spec[axis] and used.isdisjoint(types.mesh_axes(names)) and x.shape[axis] != 1:
             spec[axis] = names
-    return vary_alike(_with_spec(x, spec, other), other)[0]
+    return types.vary_alike(_with_spec(x, spec, other), other)[0]
 
 
 def _with_spec(x: Array, spec: Sequence[Any], other: Array) -> Array:
-    if tuple(spec) == spec_of(jax.typeof(x)):
+    if tuple(spec) == types.spec_of(jax.typeof(x)):
         return x
-    return broadcast_sharded(x, x.shape, mesh_of([jax.typeof(other), jax.typeof(x)]), spec)
+    mesh = types.mesh_of([jax.typeof(other), jax.typeof(x)])
+    return types.broadcast_sharded(x, x.shape, mesh, spec)
 
 
 def length_along(arrays: Sequence[Array], axis: int) -> int:

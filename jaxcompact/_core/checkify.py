@@ -10,12 +10,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
-from jaxcompact._core.rules import as_first_operand
+from jaxcompact._core.jax_compat import mlir, register_batching
+from jaxcompact._core.rules import first_operand_primitive
 
 
 def keep_alive_for_checkify(x: Array, witness: Array) -> Array:
-    return keep_alive_for_checkify_p.bind(x, witness)
+    return _keep_alive_p.bind(x, witness)
 
 
 def jvp_that_shows_nans(
@@ -32,18 +32,6 @@ def jvp_that_shows_nans(
     return results, found
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any]) -> tuple[Array, Any]:
-    return keep_alive_for_checkify_p.bind(*primals), tangents[0]
-
-
-keep_alive_for_checkify_p = core.Primitive("jaxcompact_keep_alive_for_checkify")
-keep_alive_for_checkify_p.def_impl(lambda x, _: x)
-keep_alive_for_checkify_p.def_abstract_eval(lambda x, _: x)
-mlir.register_lowering(keep_alive_for_checkify_p, lambda _ctx, x, _: [x])
-ad.primitive_jvps[keep_alive_for_checkify_p] = _jvp
-ad.primitive_transposes[keep_alive_for_checkify_p] = lambda cotangent, *_: [cotangent, None]
-register_batching(
-    keep_alive_for_checkify_p,
-    lambda operands, dims: (keep_alive_for_checkify_p.bind(*operands), dims[0]),
-)
-register_jet(keep_alive_for_checkify_p, as_first_operand(keep_alive_for_checkify_p))
+_keep_alive_p = first_operand_primitive("keep_alive_for_checkify", lambda x, _: x)
+mlir.register_lowering(_keep_alive_p, lambda _ctx, x, _: [x])
+register_batching(_keep_alive_p, lambda operands, dims: (_keep_alive_p.bind(*operands), dims[0]))

@@ -114,20 +114,15 @@ def _check_site(site: Site, options: Options) -> list[Refusal]:
 
 
 def check_fallback_is_allowed(options: Options, refusal: Refusal) -> None:
-    reason = f"{refusal.reason}. {refusal.advice}".rstrip(". ")
     if isinstance(refusal, Hazard):
         return
-    if options.backend == "pallas":
-        raise _not_honoured("backend", options.backend, reason)
-    if options.insists_on_algorithm and options.algorithm not in Backend.algorithms:
-        reason = f"only the GPU kernels have it ({reason})"
-        raise _not_honoured("algorithm", options.algorithm, reason)
-
-
-def _not_honoured(option: str, value: str, reason: str) -> ValueError:
-    return ValueError(
-        f"options({option}={value!r}) can't be honoured: {reason}. Use {option}='auto'."
-    )
+    option, reason = "backend", f"{refusal.reason}. {refusal.advice}".rstrip(". ")
+    if options.backend != "pallas":
+        if not options.insists_on_algorithm or options.algorithm in Backend.algorithms:
+            return
+        option, reason = "algorithm", f"only the GPU kernels have it ({reason})"
+    setting = f"{option}={getattr(options, option)!r}"
+    raise ValueError(f"options({setting}) can't be honoured: {reason}. Use {option}='auto'.")
 
 
 class Choice(NamedTuple):
@@ -159,18 +154,14 @@ def record_everything() -> list[Choice]:
     return _log_of_the_process
 
 
-def _current_log() -> list[Choice] | None:
-    return _log.get(_log_of_the_process)
-
-
 def is_recording() -> bool:
-    return _current_log() is not None
+    return _log.get(_log_of_the_process) is not None
 
 
 def record(
     primitive: str, types: Sequence[Any], backend: str, form: str, refusals: Sequence[Refusal]
 ) -> None:
-    if (choices := _current_log()) is not None:
+    if (choices := _log.get(_log_of_the_process)) is not None:
         largest = max(reversed(types), key=lambda aval: 0 if is_symbolic(aval.size) else aval.size)
         misses = dict.fromkeys(r for r in refusals if not isinstance(r, NextIsBest))
         choices.append(Choice(primitive, largest.str_short(), backend, form, tuple(misses)))

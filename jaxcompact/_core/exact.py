@@ -10,8 +10,8 @@ import jax
 from jax import Array
 
 from jaxcompact._core.broadcasts import batched_like, via_float32
-from jaxcompact._core.jax_compat import ad, core, mlir, register_batching, register_jet
-from jaxcompact._core.rules import as_first_operand, batch_at
+from jaxcompact._core.jax_compat import mlir, register_batching
+from jaxcompact._core.rules import batch_at, first_operand_primitive
 from jaxcompact._core.types import as_bits, is_narrow_float, view
 
 Mover = Callable[..., Array]
@@ -39,14 +39,6 @@ def _move_bits(plain: Array, *operands: Array, move: Mover) -> Array:
     return view(move(*map(as_bits, operands)), plain.dtype)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], move: Mover) -> tuple[Array, Any]:
-    return exact_p.bind(*primals, move=move), tangents[0]
-
-
-def _transpose(cotangent: Any, plain: Any, *operands: Any, move: Mover) -> list[Any]:
-    return [cotangent, *(None for _ in operands)]
-
-
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -> tuple[Array, int]:
     # An empty `plain` is a constant, so it has no batch axis yet.
     plain, *_ = batch_at(0, operands, dims)
@@ -54,14 +46,9 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -
     return exact_p.bind(plain, *operands[1:], move=move_each), 0
 
 
-exact_p = core.Primitive("jaxcompact_exact")
-exact_p.def_impl(_move_bits)
-exact_p.def_abstract_eval(lambda plain, *operands, move: plain)
+exact_p = first_operand_primitive("exact", _move_bits)
 mlir.register_lowering(exact_p, mlir.lower_fun(_move_bits, multiple_results=False))
-ad.primitive_jvps[exact_p] = _jvp
-ad.primitive_transposes[exact_p] = _transpose
 register_batching(exact_p, _batch)
-register_jet(exact_p, as_first_operand(exact_p))
 
 
 def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:

@@ -49,10 +49,10 @@ def check_fills(
     ]
 
 
-def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
+def per_leaf(name: str, argument: str, given: Any, values: Any) -> list[Any]:
     """Broadcasts `given`, a pytree prefix of `values`, to one entry for each leaf of `values`."""
     prefix: Any
-    fills, prefix = jax.tree.flatten(parts, is_leaf=lambda x: x is None)
+    fills, prefix = jax.tree.flatten(given, is_leaf=lambda x: x is None)
     try:
         subtrees = prefix.flatten_up_to(values)
     except ValueError as error:
@@ -60,7 +60,7 @@ def per_leaf(name: str, argument: str, parts: Any, values: Any) -> list[Any]:
             f"{name}: {argument} must be a scalar or a pytree prefix of the data, but {prefix} "
             f"is no prefix of {jax.tree.structure(values)}"
         ) from error
-    return [fill for fill, part in zip(fills, subtrees, strict=True) for _ in jax.tree.leaves(part)]
+    return [fill for fill, tree in zip(fills, subtrees, strict=True) for _ in jax.tree.leaves(tree)]
 
 
 def check_fill(

@@ -282,7 +282,7 @@ def strip_locations(module: Any) -> None:
     stripping.run(module.operation)
 
 
-def tiles_of_sharding(sharding: Any, rank: int) -> np.ndarray | None:
+def device_grid_of(sharding: Any, rank: int) -> np.ndarray | None:
     """Device numbers indexed by (shard along each axis, replica), or None if fully replicated."""
     if sharding is None or sharding.is_fully_replicated:
         return None
@@ -291,14 +291,14 @@ def tiles_of_sharding(sharding: Any, rank: int) -> np.ndarray | None:
     return np.reshape(in_xla.tile_assignment_devices(), (*counts, -1))
 
 
-def sharding_from_tiles(tiles: np.ndarray, devices: Sequence[Any]) -> Any:
-    """The inverse of `tiles_of_sharding`."""
+def sharding_from_grid(grid: np.ndarray, devices: Sequence[Any]) -> Any:
+    """The inverse of `device_grid_of`."""
     proto = importlib.import_module("jaxlib.xla_client").OpSharding()
-    if tiles.size > tiles.shape[-1]:
+    if grid.size > grid.shape[-1]:
         proto.type = type(proto).Type.OTHER
-        proto.replicate_on_last_tile_dim = has_copies = tiles.shape[-1] > 1
-        proto.tile_assignment_dimensions = tiles.shape if has_copies else tiles.shape[:-1]
-        proto.tile_assignment_devices = tiles.ravel().tolist()
+        proto.replicate_on_last_tile_dim = has_copies = grid.shape[-1] > 1
+        proto.tile_assignment_dimensions = grid.shape if has_copies else grid.shape[:-1]
+        proto.tile_assignment_devices = grid.ravel().tolist()
     return importlib.import_module("jax.extend.sharding").GSPMDSharding(devices, proto)
 
 

@@ -12,7 +12,6 @@ from jaxcompact._core.plans import TILE, Backend, Switches
 BackendOption = Literal["auto", "pallas", "xla"]
 Algorithm = Literal["auto", "scan_scatter", "lookback"]
 
-
 # The backends import the operations that they serve, so they are handed in by `install_backends`.
 _installed: list[Backend] = []
 ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by `Device.platform`
@@ -102,19 +101,16 @@ def options(
         ...     print(jaxcompact.findall(jnp.array([False, True, True])))
         [1 2]
     """
-    _check_option("backend", backend, get_args(BackendOption))
-    _check_option("algorithm", algorithm, get_args(Algorithm))
+    given = ("backend", backend, BackendOption), ("algorithm", algorithm, Algorithm)
+    for name, value, kind in given:
+        if value not in get_args(kind):
+            raise ValueError(f"options: {name} must be one of {get_args(kind)}, got {value!r}")
     if simd is not None and not isinstance(simd, bool):
         raise ValueError(f"options: simd must be one of (True, False, None), got {simd!r}")
     if simd:
         for each in _installed:
             each.demand(must_load=True)
     return _using(backend, algorithm, simd)
-
-
-def _check_option(name: str, value: str, allowed: tuple[str, ...]) -> None:
-    if value not in allowed:
-        raise ValueError(f"options: {name} must be one of {allowed}, got {value!r}")
 
 
 @contextlib.contextmanager

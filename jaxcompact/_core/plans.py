@@ -38,7 +38,7 @@ SomeCall = TypeVar("SomeCall", bound=Call)
 
 @dataclasses.dataclass(frozen=True)
 class Refusal:
-    """Why a faster path can't serve a call. The next backend steps in, if the options allow."""
+    """Why a faster path can't serve a call. The next backend is tried, if the options allow."""
 
     reason: str
     advice: str = ""  # a sentence on what would help
@@ -49,7 +49,7 @@ class NextIsBest(Refusal):
 
 
 class Hazard(Refusal):
-    """A kernel would launch, but go wrong. The portable backend steps in, whatever the options."""
+    """A kernel would launch, but go wrong. The portable plan runs, whatever the options."""
 
 
 class LeftToXla(NextIsBest, Hazard):

@@ -3,55 +3,31 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import (
-    AbstractMesh,
-    ManualAxisType,
-    NamedSharding,
-    PartitionSpec,
-    use_abstract_mesh,
-)
+from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
-from jaxcompact._core.auto_mesh.callback import Run, SplitCall, run_job
+from jaxcompact._core import jax_compat
+from jaxcompact._core.auto_mesh.callback import Run, SplitCall, bind_split_call
 from jaxcompact._core.auto_mesh.devices import AutoDevices
 from jaxcompact._core.auto_mesh.fingerprint import fingerprint
 from jaxcompact._core.auto_mesh.probe import why_xla_cannot_call_back
-from jaxcompact._core.auto_mesh.splits import Labels, along
+from jaxcompact._core.auto_mesh.splits import Labels, all_along
 from jaxcompact._core.choice import Site, choose_plan, find_plan, is_recording, ready_backends
-from jaxcompact._core.jax_compat import (
-    ShapedArray,
-    ad,
-    core,
-    mlir,
-    register_jet,
-    register_uncached_lowering,
-    uses_shardy,
-    xla,
-)
+from jaxcompact._core.jax_compat import ShapedArray, ad, core, mlir, xla
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, Decomposition, LeftToXla, Refusal, in_a_plan
 from jaxcompact._core.producers import Producer
 from jaxcompact._core.rules import constant_jet, constant_jvp
 from jaxcompact._core.shards import Exchange, OwnShard
-from jaxcompact._core.types import (
-    mesh_of,
-    spec_of,
-    type_of_shard,
-    vary_alike,
-    x64_if_needed,
-)
+from jaxcompact._core.types import mesh_of, spec_of, type_of_shard, vary_alike, x64_if_needed
 
+AbstractEval = Callable[..., list[ShapedArray]]
 LabelAxes = Callable[..., list[Labels] | Refusal]
-
-
-def _batch_before_last_axis(*arrays: Sequence[ShapedArray], **_: Any) -> list[Labels]:
-    return [along(-1, x.ndim) for x in itertools.chain(*arrays)]
 
 
 class ShardwisePrimitive(core.Primitive):
@@ -69,21 +45,15 @@ class ShardwisePrimitive(core.Primitive):
     multiple_results = True
 
     def __init__(
-        self,
-        step: str,
-        abstract_eval: Callable[..., list[ShapedArray]],
-        label_axes: LabelAxes | None,
+        self, name: str, abstract_eval: AbstractEval, label_axes: LabelAxes | None
     ) -> None:
-        super().__init__(f"jaxcompact_{step}")
+        super().__init__(f"jaxcompact_{name}")
         self._label_axes = label_axes
         # jit(bind) would recurse under disable_jit.
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
         ad.primitive_jvps[self] = functools.partial(constant_jvp, self)
-        register_jet(self, functools.partial(constant_jet, self))
-        self._register_lowering()
-
-    def _register_lowering(self) -> None:
+        jax_compat.register_jet(self, functools.partial(constant_jet, self))
         # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
         # branches, which jaxlib 0.11.2 aborts on.
         mlir.register_lowering(self, self._lower)
@@ -92,9 +62,7 @@ class ShardwisePrimitive(core.Primitive):
         """`bind`, under the current options unless `params` has others."""
         return self.bind(*vary_alike(*operands), **{"options": current_options.value, **params})
 
-    def implementation(
-        self, avals: Sequence[Any], site: Site, *, options: Options, **params: Any
-    ) -> Callable[..., list[Array]]:
+    def implementation(self, avals: Sequence[Any], site: Site, **params: Any) -> Run:
         """The function that runs on one device's shards, under the call's options."""
         raise NotImplementedError
 
@@ -131,8 +99,8 @@ class ShardwisePrimitive(core.Primitive):
         salt = uuid.uuid4() if is_recording() else None
         described = self.name, site.platforms, site.types, devices, sorted(params.items())
         assert not isinstance(labels, Refusal) and site.devices is not None
-        job = SplitCall(
-            name=fingerprint(described, backends, uses_shardy(), salt),
+        call = SplitCall(
+            name=fingerprint(described, backends, jax_compat.uses_shardy(), salt),
             types=site.types,
             labels=list(map(_unless_broadcast, labels, site.types)),
             devices=tuple(site.devices[: devices.number]),
@@ -140,7 +108,7 @@ class ShardwisePrimitive(core.Primitive):
             run=on_shards,
             can_exchange=lambda shards: self._exchange(avals, shards, **params) is not None,
         )
-        return functools.partial(run_job, job)
+        return functools.partial(bind_split_call, call)
 
     def _lower(self, ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
         avals, devices, options = _without_varying_axes(ctx), AutoDevices.of(ctx), params["options"]
@@ -188,7 +156,7 @@ def _specs(avals: Sequence[Any]) -> list[PartitionSpec]:
 
 
 def _under_mesh(mesh: AbstractMesh, run: Run, *operands: Array) -> list[Array]:
-    with use_abstract_mesh(mesh):
+    with jax.sharding.use_abstract_mesh(mesh):
         return run(*operands)
 
 
@@ -205,17 +173,16 @@ class ComposedPrimitive(ShardwisePrimitive):
 
     def __init__(
         self,
-        step: str,
-        abstract_eval: Callable[..., list[ShapedArray]],
-        compose: Callable[..., list[Array]],
-        label_axes: LabelAxes | None = _batch_before_last_axis,
+        name: str,
+        abstract_eval: AbstractEval,
+        compose: Run,
+        label_axes: LabelAxes | None = all_along,
     ) -> None:
-        super().__init__(step, abstract_eval, label_axes)
+        super().__init__(name, abstract_eval, label_axes)
         self._compose = compose
 
-    def implementation(
-        self, avals: Sequence[Any], site: Site, *, options: Options, **params: Any
-    ) -> Callable[..., list[Array]]:
+    def implementation(self, avals: Sequence[Any], site: Site, **params: Any) -> Run:
+        del params["options"]
         return functools.partial(self._compose, **params)
 
 
@@ -238,23 +205,23 @@ class PlannedPrimitive(ShardwisePrimitive):
 
     def __init__(
         self,
-        step: str,
-        abstract_eval: Callable[..., list[ShapedArray]],
+        name: str,
+        abstract_eval: AbstractEval,
         make_call: Callable[..., Call],
-        label_axes: LabelAxes = _batch_before_last_axis,
+        label_axes: LabelAxes = all_along,
         inspect: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
-        self._make_call, self._inspect = make_call, inspect
+        super().__init__(name, abstract_eval, label_axes)
+        self._make_call = make_call
         self.plan_exchange = lambda call, shards: None
-        super().__init__(step, abstract_eval, label_axes)
+        if inspect:
+            self._inspect_before_lowering(inspect)
 
-    def _register_lowering(self) -> None:
+    def _inspect_before_lowering(self, inspect: Callable[..., dict[str, Any]]) -> None:
         """JAX hides the operands' producers from a rule whose result it caches.
 
         So one rule inspects them, and then binds a twin of the primitive, whose rule is cached.
         """
-        if (inspect := self._inspect) is None:
-            return super()._register_lowering()
         twin = core.Primitive(self.name)
         twin.multiple_results = True
         twin.def_abstract_eval(lambda *_, types, **__: types)
@@ -265,17 +232,11 @@ class PlannedPrimitive(ShardwisePrimitive):
             params |= {"types": tuple(ctx.avals_out), "inspected": tuple(found.items())}
             return mlir.lower_fun(functools.partial(twin.bind, **params))(ctx, *operands)
 
-        register_uncached_lowering(self, lower)
+        jax_compat.register_uncached_lowering(self, lower)
 
-    def _call(
-        self,
-        operands: Sequence[Any],
-        *,
-        options: Options,
-        inspected: Sequence[tuple[str, Any]] = (),
-        **params: Any,
-    ) -> Call:
-        call = self._make_call(*operands, **params, **dict(inspected))
+    def _call(self, operands: Sequence[Any], *, options: Options, **params: Any) -> Call:
+        params |= dict(params.pop("inspected", ()))
+        call = self._make_call(*operands, **params)
         return dataclasses.replace(call, algorithm=options.algorithm, tile=options.tile)
 
     def implementation(self, avals: Sequence[Any], site: Site, **params: Any) -> Run:

@@ -9,16 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcompact._core.jax_compat import (
-    ad,
-    core,
-    register_batching,
-    register_dce_rule,
-)
-from jaxcompact._core.types import (
-    broadcast_sharded,
-    spec_of,
-)
+from jaxcompact._core.jax_compat import ad, core, register_batching, register_dce_rule, register_jet
+from jaxcompact._core.types import broadcast_sharded, spec_of
 
 Tangents = Mapping[int, Array]  # by operand index; a missing tangent is zero
 Series = Sequence[Sequence[Array]]  # for each operand or result, the terms of its Taylor series
@@ -53,9 +45,11 @@ def drop_unused_results(
     register_dce_rule(primitive, rule)
 
 
-def narrow_wanted(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    """The `narrow` of `drop_unused_results`, if the parameter `wanted` lists the results."""
-    return Narrowed(indices, {"wanted": tuple(itertools.compress(params["wanted"], used))})
+def narrow_wanted(
+    used: Sequence[bool], indices: range, params: Any, listed_in: str = "wanted"
+) -> Narrowed:
+    """The `narrow` of `drop_unused_results`, if the parameter `listed_in` lists the results."""
+    return Narrowed(indices, {listed_in: tuple(itertools.compress(params[listed_in], used))})
 
 
 def batch_at(
@@ -138,9 +132,19 @@ def constant_jet(
     return results, [zero_terms(y, series) for y in results]
 
 
-def as_first_operand(primitive: core.Primitive) -> Callable[..., Any]:
-    """The jet rule of a primitive whose one result equals its first operand."""
-    return lambda primals, series, **params: (primitive.bind(*primals, **params), series[0])
+def first_operand_primitive(name: str, run: Callable[..., Array]) -> core.Primitive:
+    """A primitive whose result equals its first operand, and so has that operand's derivatives.
+
+    `run` is the eager implementation. The caller registers the lowering and the vmap rule.
+    """
+    primitive = core.Primitive(f"jaxcompact_{name}")
+    primitive.def_impl(run)
+    primitive.def_abstract_eval(lambda first, *_, **__: first)
+    rule = lambda primals, tangents, **params: (primitive.bind(*primals, **params), tangents[0])
+    ad.primitive_jvps[primitive] = rule
+    ad.primitive_transposes[primitive] = lambda ct, _, *others, **__: [ct, *[None] * len(others)]
+    register_jet(primitive, rule)
+    return primitive
 
 
 def linear_jet(

@@ -17,15 +17,8 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
+from jaxcompact._core import types
 from jaxcompact._core.jax_compat import Tracer, ad, core, mlir, register_batching, register_jet, xla
-from jaxcompact._core.types import (
-    broadcast_sharded,
-    mesh_axes,
-    shard_count,
-    spec_of,
-    view,
-    without_axis,
-)
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -43,13 +36,13 @@ class Shards:
     def of(cls, axis: int, *arrays: Array) -> "Shards | None":
         """The shards of the first array that is sharded along `axis`, or None if none is."""
         for aval in (jax.typeof(x) for x in arrays if x.ndim):
-            if names := spec_of(aval)[axis]:
+            if names := types.spec_of(aval)[axis]:
                 return cls(aval.sharding.mesh, names)
         return None
 
     @property
     def count(self) -> int:
-        return shard_count(self.mesh, self.names)
+        return types.shard_count(self.mesh, self.names)
 
     def on_mesh(self) -> AbstractContextManager[None]:
         """Sets the mesh. With no mesh set, JAX's zeros and paddings lose their shardings."""
@@ -62,7 +55,7 @@ class Shards:
     def cut(self, x: Array, axis: int = 0) -> Array:
         """`x` with a new first axis of shards, and one shard's length along what was `axis`."""
         x = self.spread(x, axis)
-        shape, spec = list(x.shape), list(spec_of(jax.typeof(x)))
+        shape, spec = list(x.shape), list(types.spec_of(jax.typeof(x)))
         shape[axis : axis + 1] = self.count, shape[axis] // self.count
         spec.insert(axis + 1, None)
         return jnp.moveaxis(self._reshape(x, shape, spec), axis, 0)
@@ -70,7 +63,7 @@ class Shards:
     def join(self, x: Array, axis: int = 0) -> Array:
         """The inverse of `cut`."""
         x = jnp.moveaxis(x, 0, axis)
-        shape, spec = list(x.shape), list(spec_of(jax.typeof(x)))
+        shape, spec = list(x.shape), list(types.spec_of(jax.typeof(x)))
         shape[axis : axis + 2] = [shape[axis] * shape[axis + 1]]
         del spec[axis + 1]
         return self._reshape(x, shape, spec)
@@ -85,8 +78,8 @@ class Shards:
 
     def copies(self, x: Array) -> Array:
         """A copy of `x` for each shard, along a new first axis."""
-        spec = self.names, *spec_of(jax.typeof(x))
-        return broadcast_sharded(x, (self.count, *x.shape), self.mesh, spec)
+        spec = self.names, *types.spec_of(jax.typeof(x))
+        return types.broadcast_sharded(x, (self.count, *x.shape), self.mesh, spec)
 
     def numbers(self, dtype: Any = jnp.int32) -> Array:
         """Each shard's index, as an array with one element per shard."""
@@ -95,7 +88,8 @@ class Shards:
     def pick(self, shard: int, own: Array, others: Array) -> Array:
         """Along a first axis of shards, selects `own` at index `shard` and `others` elsewhere."""
         chosen = lax.expand_dims(self.numbers() == shard, range(1, own.ndim))
-        everywhere = broadcast_sharded(chosen, own.shape, self.mesh, spec_of(jax.typeof(own)))
+        spec = types.spec_of(jax.typeof(own))
+        everywhere = types.broadcast_sharded(chosen, own.shape, self.mesh, spec)
         return jnp.where(everywhere, own, others)
 
     def merge(self, x: Array) -> Array:
@@ -151,11 +145,11 @@ Exchange = Callable[[OwnShard, Any], list[Array]]
 def replicated(x: Array, axis: int) -> Array:
     """`x` with the whole of `axis` on each device."""
     aval = jax.typeof(x)
-    return _reshard_axis(x, axis, aval.sharding.mesh, None) if spec_of(aval)[axis] else x
+    return _reshard_axis(x, axis, aval.sharding.mesh, None) if types.spec_of(aval)[axis] else x
 
 
 def _reshard_axis(x: Array, axis: int, mesh: AbstractMesh, names: Any) -> Array:
-    spec = list(spec_of(jax.typeof(x)))
+    spec = list(types.spec_of(jax.typeof(x)))
     spec[axis] = names
     with use_abstract_mesh(mesh):
         return jax.reshard(x, PartitionSpec(*spec))
@@ -175,7 +169,7 @@ def check_out_sharding(name: str, out_sharding: Any, *inputs: Any) -> NamedShard
             f"{name}: out_sharding must be a PartitionSpec or a NamedSharding, got {out_sharding!r}"
         )
     mesh = next((mesh for mesh in meshes if mesh.axis_names), None)
-    if mesh is None or not set(sum(map(mesh_axes, spec), ())) <= set(mesh.explicit_axes):
+    if mesh is None or not set(sum(map(types.mesh_axes, spec), ())) <= set(mesh.explicit_axes):
         raise ValueError(
             f"{name}: out_sharding must name explicit axes of a mesh, got {spec} on {mesh}. Set "
             "one with jax.set_mesh, or use lax.with_sharding_constraint on an auto mesh."
@@ -191,7 +185,7 @@ def shard_results(name: str, results: Any, sharding: NamedSharding | None) -> An
     def place(x: Array) -> Array:
         spec = tuple(sharding.spec)[: x.ndim]
         for length, names in zip(x.shape, spec, strict=False):
-            if length % (count := shard_count(sharding.mesh, names)):
+            if length % (count := types.shard_count(sharding.mesh, names)):
                 raise ValueError(
                     f"{name}: out_sharding cuts an axis of length {length} into {count} shards. "
                     f"Leave that axis out of it, or make the length (size=) a multiple of {count}."
@@ -208,9 +202,9 @@ def _sum_bits(x: Array, add_up: Callable[[Array], Array]) -> Array:
         return lax.complex(_sum_bits(x.real, add_up), _sum_bits(x.imag, add_up))
     if x.dtype == jnp.bool_:
         return _sum_bits(x.astype(jnp.uint8), add_up) != 0
-    bits = view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
+    bits = types.view(x, f"uint{jax.dtypes.itemsize_bits(x.dtype)}")
     whole_bytes = bits.astype(f"uint{8 * x.dtype.itemsize}")
-    return view(add_up(whole_bytes).astype(bits.dtype), x.dtype)
+    return types.view(add_up(whole_bytes).astype(bits.dtype), x.dtype)
 
 
 def _lower_merge(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
@@ -221,7 +215,7 @@ def _lower_merge(ctx: mlir.LoweringRuleContext, x: Any) -> Any:
 
 def _transpose_merge(cotangent: Array, x: Any) -> list[Array]:
     aval = x.aval
-    return [broadcast_sharded(cotangent, aval.shape, aval.sharding.mesh, spec_of(aval))]
+    return [types.broadcast_sharded(cotangent, aval.shape, aval.sharding.mesh, types.spec_of(aval))]
 
 
 def _batch_merge(operands: Sequence[Array], dims: Sequence[int]) -> tuple[Array, int]:
@@ -230,7 +224,7 @@ def _batch_merge(operands: Sequence[Array], dims: Sequence[int]) -> tuple[Array,
 
 merge_p = core.Primitive("jaxcompact_merge")
 merge_p.def_impl(functools.partial(xla.apply_primitive, merge_p))
-merge_p.def_abstract_eval(lambda x: without_axis(x, 0))
+merge_p.def_abstract_eval(lambda x: types.without_axis(x, 0))
 mlir.register_lowering(merge_p, _lower_merge)
 ad.deflinear2(merge_p, _transpose_merge)
 register_batching(merge_p, _batch_merge)

@@ -12,14 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcompact._core.jax_compat import (
-    Tracer,
-    core,
-    eval_jaxpr,
-    is_jaxpr,
-    jaxpr_of,
-    without_constants,
-)
+from jaxcompact._core import jax_compat
+from jaxcompact._core.jax_compat import Tracer, core
 
 _REMEMBERED = 64  # jaxprs in each cache; few, since each keeps its executables alive
 # These equation parameters are new functions in every trace, and only derivatives read them.
@@ -30,7 +24,7 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     given = jax.tree.leaves((args, traced.consts))
     differentiated = any(isinstance(x, Tracer) for x in given)
-    jaxpr = without_constants(traced)
+    jaxpr = jax_compat.without_constants(traced)
     description = _describe(jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
     run = _jitted(_DescribedJaxpr((differentiated, description), jaxpr))
     with jax.transfer_guard("allow"):  # The constants may be anywhere, as they may for jit.
@@ -52,7 +46,7 @@ class _DescribedJaxpr:
 
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _jitted(program: _DescribedJaxpr) -> Callable[..., Any]:
-    return jax.jit(functools.partial(eval_jaxpr, program.jaxpr, []))
+    return jax.jit(functools.partial(jax_compat.eval_jaxpr, program.jaxpr, []))
 
 
 @functools.lru_cache(maxsize=_REMEMBERED)
@@ -89,8 +83,9 @@ def _describe(jaxpr: core.Jaxpr, ignored: Container[str]) -> Hashable:
 
 def _describe_parameter(value: Any, ignored: Container[str]) -> Hashable:
     """A parameter's cache key. An `id` is safe, since the cache keeps the object alive."""
-    if is_jaxpr(value):
-        return _describe(jaxpr_of(value), ignored), tuple(map(id, getattr(value, "consts", ())))
+    if jax_compat.is_jaxpr(value):
+        constants = tuple(map(id, getattr(value, "consts", ())))
+        return _describe(jax_compat.jaxpr_of(value), ignored), constants
     if isinstance(value, tuple | list):
-        return tuple(_describe_parameter(part, ignored) for part in value)
+        return tuple(_describe_parameter(item, ignored) for item in value)
     return value if isinstance(value, Hashable) else id(value)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import length_along, where_flagged
 from jaxcompact._core.types import is_key, is_on_an_auto_mesh
 
+Leaves = Sequence[Array]  # the arrays of a scanned pytree, or one array for each of them
 # A scan's operator on arrays: combine(earlier leaves, later leaves) returns the combined leaves.
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
@@ -19,9 +20,13 @@ class Direction(NamedTuple):
     reverse: bool = False
     exclusive: bool = False
 
+    @property
+    def opposite(self) -> "Direction":
+        return self._replace(reverse=not self.reverse)
+
 
 def start_from_init(
-    combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
+    combine: Combine, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     """Folds any `inits` into the leaves, so that an inclusive scan without init gives the result.
 
@@ -35,22 +40,20 @@ def start_from_init(
     return _with_firsts(leaves, firsts, direction, drops_start=not direction.reverse)
 
 
-def shifted_in(
-    leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction
-) -> list[Array]:
+def shifted_in(leaves: Leaves, firsts: Leaves, direction: Direction) -> list[Array]:
     """The leaves shifted by one position in the scan's direction, with `firsts` shifted in."""
     if length_along(leaves, direction.axis) == 0:
         return list(leaves)
     return _with_firsts(leaves, firsts, direction, drops_start=direction.reverse)
 
 
-def previous(leaves: Sequence[Array], direction: Direction) -> list[Array]:
+def previous(leaves: Leaves, direction: Direction) -> list[Array]:
     """The leaves shifted by one position. The first has no predecessor, and keeps its value."""
     return shifted_in(leaves, at_position(leaves, 0, direction), direction)
 
 
 def operand_pairs(
-    results: Sequence[Array], leaves: Sequence[Array], direction: Direction
+    results: Leaves, leaves: Leaves, direction: Direction
 ) -> tuple[list[Array], list[Array]]:
     """The left and the right arguments that a serial scan passes to its operator."""
     axis, length = direction.axis, length_along(leaves, direction.axis)
@@ -58,39 +61,28 @@ def operand_pairs(
     return _between(results, *spans[0], axis), _between(leaves, *spans[1], axis)
 
 
-class FirstPosition(NamedTuple):
-    """A scan's first position. It has no left argument, so the operator is not applied there."""
-
-    flags: Array  # true at the first position; the last axis is the scanned one
-    direction: Direction
-
-    def with_stand_ins(self, leaves: Sequence[Array]) -> list[Array]:
-        """The leaves, with their first position replaced by the second, with no derivative.
-
-        Paired with `previous(results)`, every position then has operands that the scan combines.
-        Any other pair might make a NaN, as a mean does of two weights of zero.
-        """
-        seconds = lax.stop_gradient(at_position(leaves, 1, self.direction))
-        return [
-            x if x.shape[self.direction.axis] == 1 else where_flagged(self.flags, [second], [x])[0]
-            for x, second in zip(leaves, seconds, strict=True)
-        ]
-
-
-def first_position(leaves: Sequence[Array], direction: Direction) -> FirstPosition:
+def is_first(leaves: Leaves, direction: Direction) -> Array:
+    """Flags that are true at the scan's first position. Their last axis is the scanned one."""
     axis, length = direction.axis, length_along(leaves, direction.axis)
     numbers = lax.broadcasted_iota(jnp.int32, (*[1] * axis, length), axis)
-    return FirstPosition(numbers == (length - 1 if direction.reverse else 0), direction)
+    return numbers == (length - 1 if direction.reverse else 0)
 
 
-def at_position(leaves: Sequence[Array], number: int, direction: Direction) -> list[Array]:
+def at_position(leaves: Leaves, number: int, direction: Direction) -> list[Array]:
     """The leaves at index `number` in the scan's direction, with length 1 along the axis."""
     position = length_along(leaves, direction.axis) - 1 - number if direction.reverse else number
     return _between(leaves, position, position + 1, direction.axis)
 
 
+def pad_the_end(x: Array, count: int, direction: Direction, value: int = 0) -> Array:
+    """Adds `count` positions where the scan ends. A negative count removes positions there."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[direction.axis] = (count, 0, 0) if direction.reverse else (0, count, 0)
+    return lax.pad(x, np.full((), value, x.dtype), widths)
+
+
 def _with_firsts(
-    leaves: Sequence[Array], firsts: Sequence[Array], direction: Direction, drops_start: bool
+    leaves: Leaves, firsts: Leaves, direction: Direction, drops_start: bool
 ) -> list[Array]:
     """Drops a position at the start or the end of the axis, and begins the scan with `firsts`."""
     axis, length = direction.axis, length_along(leaves, direction.axis)
@@ -100,10 +92,8 @@ def _with_firsts(
         if not is_on_an_auto_mesh(leaf) or is_key(leaf):
             return jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
         # To concatenate along a sharded axis XLA gathers it, but a pad sends only one position.
-        widths = [(0, 0, 0)] * leaf.ndim
-        widths[axis] = (0, 1, 0) if direction.reverse else (1, 0, 0)
-        padded = lax.pad(rest, np.zeros((), leaf.dtype), widths)
-        return where_flagged(first_position(leaves, direction).flags, [first], [padded])[0]
+        padded = pad_the_end(rest, 1, direction.opposite)
+        return where_flagged(is_first(leaves, direction), [first], [padded])[0]
 
     return [
         joined(leaf, first, rest) if leaf.shape[axis] == length else leaf
@@ -111,7 +101,7 @@ def _with_firsts(
     ]
 
 
-def _between(leaves: Sequence[Array], start: int, stop: int, axis: int) -> list[Array]:
+def _between(leaves: Leaves, start: int, stop: int, axis: int) -> list[Array]:
     length = length_along(leaves, axis)
     return [
         lax.slice_in_dim(x, start, stop, axis=axis) if x.shape[axis] == length else x

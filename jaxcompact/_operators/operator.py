@@ -9,13 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import (
-    broadcast_alike,
-    choose,
-    stop_gradient_where,
-    where_flagged,
-    zeroed,
-)
+from jaxcompact._core import broadcasts
 from jaxcompact._operators.directions import Combine
 from jaxcompact._operators.program import Program, Step, Widen
 
@@ -41,13 +35,12 @@ class NamedScan(enum.Enum):
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         """The results of `values`, in a form whose derivative is the one the scan promises."""
         results = self.values(left, right)
-        if self in (NamedScan.CUMMAX, NamedScan.CUMMIN) and jnp.issubdtype(
-            right[0].dtype, jnp.inexact
-        ):
+        is_extreme = self in (NamedScan.CUMMAX, NamedScan.CUMMIN)
+        if is_extreme and jnp.issubdtype(right[0].dtype, jnp.inexact):
             # JAX's max splits a tie's gradient, and would give half to an exclusive scan's
             # identity.
             (extreme,), (earlier,), (later,) = results, left, right
-            return [choose((extreme == later) | (later != later), later, earlier)]
+            return [broadcasts.choose((extreme == later) | (later != later), later, earlier)]
         return results
 
     def values(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
@@ -74,14 +67,15 @@ class NamedScan(enum.Enum):
 
 
 def _cutting_product(factor: Array, x: Array) -> Array:
-    return choose(factor == 0, np.zeros((), x.dtype), factor * x)
+    return broadcasts.choose(factor == 0, np.zeros((), x.dtype), factor * x)
 
 
 def _logaddexp(a: Array, b: Array) -> Array:
     if a.dtype.kind != "c":
         return jnp.logaddexp(a, b)
     # On JAX 0.10.2, jnp.logaddexp of a complex -inf gives NaN.
-    return choose(a.real == -np.inf, b, choose(b.real == -np.inf, a, jnp.logaddexp(a, b)))
+    total = broadcasts.choose(b.real == -np.inf, a, jnp.logaddexp(a, b))
+    return broadcasts.choose(a.real == -np.inf, b, total)
 
 
 _OPERATIONS: dict[NamedScan, Callable[[Array, Array], Array]] = {
@@ -101,7 +95,7 @@ _IDENTITIES = {
 
 
 def with_resets(
-    combine: Combine, isolate: Callable[..., Sequence[Array]] = stop_gradient_where
+    combine: Combine, isolate: Callable[..., Sequence[Array]] = broadcasts.stop_gradient_where
 ) -> Combine:
     """Extends `combine` by a last leaf of flags, which are true where a segment starts.
 
@@ -111,7 +105,7 @@ def with_resets(
     def segmented(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         (*earlier, reset_earlier), (*later, reset) = left, right
         combined = combine(isolate(reset, earlier), isolate(reset, later))
-        return [*where_flagged(reset, later, combined), reset_earlier | reset]
+        return [*broadcasts.where_flagged(reset, later, combined), reset_earlier | reset]
 
     return segmented
 
@@ -135,8 +129,7 @@ class Operator(Program):
 
     @property
     def is_sum(self) -> bool:
-        steps = [(step.name, sorted(step.inputs)) for step in self.steps]
-        return steps == [("add", [0, 1])] and self.results == (2,)
+        return self.only_step == "add"
 
     @property
     def is_product(self) -> bool:
@@ -167,7 +160,7 @@ class Operator(Program):
     def by_steps(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         """Runs the steps on arrays. Each result has the shape of its own leaf."""
         results = self.on_arrays([*left, *right])
-        return [broadcast_alike(y, x)[0] for y, x in zip(results, right, strict=True)]
+        return [broadcasts.broadcast_alike(y, x)[0] for y, x in zip(results, right, strict=True)]
 
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         """The results of `by_steps`, in a form that JAX differentiates correctly."""
@@ -180,7 +173,7 @@ class Operator(Program):
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
         # linear_transpose has no rule for the stop_gradient in `stop_gradient_where`.
-        isolate = stop_gradient_where if self.linear_leaf is None else zeroed
+        isolate = broadcasts.stop_gradient_where if self.linear_leaf is None else broadcasts.zeroed
         return self.keeping_broadcasts(with_resets(within_a_segment, isolate), left, right)
 
     def keeping_broadcasts(
@@ -203,11 +196,10 @@ class Operator(Program):
     def leaves_read(self, leaves: Iterable[int]) -> list[int]:
         """The sorted indices of `leaves` and of all the leaves that their scan depends on."""
         count, found = len(self.results), set(leaves)
-        while True:
-            read = {k % count for k in self._values_behind_results(found) if k < 2 * count}
-            if read <= found:
-                return sorted(found)
-            found |= read
+        behind = self._values_behind_results
+        while more := {k % count for k in behind(found) if k < 2 * count} - found:
+            found |= more
+        return sorted(found)
 
     def leaves_carried(self, leaves: Iterable[int]) -> list[int]:
         """`leaves`, and all the leaves whose results a serial scan must carry to compute them."""

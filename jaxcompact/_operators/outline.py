@@ -11,7 +11,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxcompact._core.jax_compat import WIDE_LOOPS, called_jaxpr, core, jaxpr_of
 from jaxcompact._operators.operator import Operator
@@ -88,9 +88,7 @@ def evaluate_outline(
             a, b = (jnp.asarray(x, step.dtype) for x in inputs)
             if _is_small_product(a, b, params["dimension_numbers"]):
                 return _sum_of_products(a, b, params["dimension_numbers"])
-        params |= {
-            name: step.dtype for name in ("dtype", "preferred_element_type") if name in params
-        }
+        params |= dict.fromkeys(params.keys() & {"dtype", "preferred_element_type"}, step.dtype)
         return step.primitive.bind(*inputs, **params)
 
     return outline.evaluate(arguments, run)
@@ -103,17 +101,19 @@ def _is_small_product(a: Array, b: Array, dimensions: Any) -> bool:
     return max(a.size, b.size) <= _SMALL_SIDE * terms * math.prod(a.shape[k] for k in batch)
 
 
+def dot_factors(xp: Any, a: Any, b: Any, dimensions: Any) -> tuple[Any, Any]:
+    """A `dot_general`'s operands, broadcastable to (*summed axes, *batch axes, *a's, *b's axes)."""
+    (a_summed, b_summed), (a_batch, b_batch) = dimensions
+    shared = len(a_summed) + len(a_batch)
+    a = xp.moveaxis(a, (*a_summed, *a_batch), range(shared))
+    b = xp.moveaxis(b, (*b_summed, *b_batch), range(shared))
+    a_room, b_room = range(a.ndim, a.ndim + b.ndim - shared), range(shared, a.ndim)
+    return xp.expand_dims(a, tuple(a_room)), xp.expand_dims(b, tuple(b_room))
+
+
 def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
     """lax.dot_general as a fusion. XLA:CPU interprets any loop that calls a library."""
-    (a_summed, b_summed), (a_batch, b_batch) = dimensions
-    # Each becomes (term, *batch, *own axes), with room for the other's own axes.
-    a = jnp.moveaxis(a, (*a_summed, *a_batch), range(1 + len(a_batch)))
-    b = jnp.moveaxis(b, (*b_summed, *b_batch), range(1 + len(b_batch)))
-    rank = a.ndim + b.ndim - 1 - len(a_batch)
-    a, b = (
-        lax.expand_dims(a, range(a.ndim, rank)),
-        lax.expand_dims(b, range(1 + len(a_batch), a.ndim)),
-    )
+    a, b = dot_factors(jnp, a, b, dimensions)
     # JAX 0.10.2 crashes on a reduction of products with seven axes, which vmap may produce here.
     if WIDE_LOOPS and math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
         return (a * b).sum(0, a.dtype)

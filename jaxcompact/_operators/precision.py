@@ -43,13 +43,9 @@ _SUMS = frozenset({"add", "sub"})
 _PRODUCTS = frozenset({"mul", "square", "integer_pow"})
 
 
-def unwidened(dtype: np.dtype) -> np.dtype:
-    return dtype
-
-
 def half_float_widening(operator: Operator) -> Widen:
     """Maps each of the operator's dtypes to the narrowest one that a backend may compute it in."""
-    return unwidened if why_not_widened(operator) else at_least_float32
+    return (lambda dtype: dtype) if why_not_widened(operator) else at_least_float32
 
 
 @functools.lru_cache(maxsize=256)
@@ -198,14 +194,11 @@ def why_xla_may_differ(
     for number, step in steps.items():
         if uniform.issuperset(step.inputs):
             uniform.add(number)
-        if (
-            number in decisive
-            and fuses_products
-            and step.dtype.kind == "c"
-            and step.name in _PRODUCTS
-        ):
+        if number not in decisive:
+            continue
+        if fuses_products and step.dtype.kind == "c" and step.name in _PRODUCTS:
             return "XLA may round the terms of a complex product only once"
-        if number not in decisive or not jnp.issubdtype(step.dtype, jnp.floating):
+        if not jnp.issubdtype(step.dtype, jnp.floating):
             continue
         operands = step.inputs * 2 if step.name in ("square", "integer_pow") else step.inputs
         has_uniform = not uniform.isdisjoint(operands)

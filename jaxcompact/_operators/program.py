@@ -35,6 +35,10 @@ COSTLY = TRANSCENDENTAL | {"ceil", "div", "floor", "integer_pow", "rem", "round"
 # fmt: on
 
 
+class NotScalar(Exception):
+    """Raised with the reason why a function can't be read, or unrolled, as steps on scalars."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """A primitive applied to earlier values, or else a constant."""
@@ -106,11 +110,9 @@ class Program:
             inputs = step.inputs if step else ()
             if missing := [k for k in inputs if k in self.numbered_steps and k not in order]:
                 waiting.append(missing[0])
-            elif step:
-                order[waiting.pop()] = None
             else:
-                waiting.pop()
-        return list(order)
+                order[waiting.pop()] = None
+        return [k for k in order if k in self.numbered_steps]
 
     @functools.cached_property
     def live_bytes(self) -> int:

@@ -7,7 +7,7 @@ of a closed-over array is matched to a leaf axis by the operations that combine 
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core, jaxpr_of
-from jaxcompact._core.types import NO_MESH
+from jaxcompact._core.types import NO_MESH, with_positions
 from jaxcompact._operators.directions import Combine
 from jaxcompact._operators.operator import NamedScan, Operator, with_resets
-from jaxcompact._operators.program import CHEAP, COSTLY, Program, Step
+from jaxcompact._operators.program import CHEAP, COSTLY, NotScalar, Program, Step
 
 PLAIN_CALLS = ("jit", "closed_call")
 CALLS = (*PLAIN_CALLS, "custom_jvp_call", "custom_vjp_call")
@@ -30,12 +30,8 @@ _BY_ONLY_STEP = {
     "max": NamedScan.CUMMAX,
     "min": NamedScan.CUMMIN,
 }
-
 RESHAPES = ("broadcast_in_dim", "reshape", "squeeze")
-
-
-class Misaligned(Exception):
-    pass
+_MISALIGNED = "it combines elements along different axes"
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,10 +53,6 @@ def axes_of_leaf(shape: Sequence[int]) -> Axes:
     return [None if length == 1 else Axis(place) for place, length in enumerate(shape)]
 
 
-def axes_of_constant(shape: Sequence[int]) -> Axes:
-    return [None if length == 1 else Axis() for length in shape]
-
-
 def meet(operands: Sequence[Axes]) -> Axes:
     """The axes of an elementwise result. Operands have one rank, or are scalars."""
     return [_identify(axes) for axes in zip(*filter(len, operands), strict=True)]
@@ -70,7 +62,7 @@ def _identify(axes: Axes) -> Axis | None:
     roots = list(dict.fromkeys(axis.root for axis in axes if axis))
     places = {root.place for root in roots} - {None}
     if len(places) > 1:
-        raise Misaligned
+        raise NotScalar(_MISALIGNED)
     for other in roots[1:]:
         other.same_as = roots[0]
     if places:
@@ -87,7 +79,7 @@ def after_reshape(eqn: Any, axes: Axes) -> Axes:
     lengths = lambda shape: [length for length in shape if length != 1]
     transposes = eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None
     if transposes or lengths(before) != lengths(after):
-        raise Misaligned
+        raise NotScalar(_MISALIGNED)
     in_order = (axis for axis, length in zip(axes, before, strict=True) if length != 1)
     return [None if length == 1 else next(in_order) for length in after]
 
@@ -97,7 +89,7 @@ def aligned_shape(shape: Sequence[int], axes: Axes, ndim: int) -> tuple[int, ...
     lengths = {axis.root.place: n for axis, n in zip(axes, shape, strict=True) if axis}
     places = [place for place in lengths if place is not None]
     if len(places) != sum(axis is not None for axis in axes) or places != sorted(places):
-        raise Misaligned
+        raise NotScalar(_MISALIGNED)
     return tuple(lengths.get(place, 1) for place in range(ndim))
 
 
@@ -109,23 +101,26 @@ class Reading(NamedTuple):
     own_derivatives: frozenset[str]  # the primitives in the function that have a custom derivative
 
 
+def trace_combine(combine: Combine, leaves: Sequence[Any], positions: int, axis: int) -> Any:
+    """The jaxpr of `combine`, for operands like `leaves` but of length `positions` along `axis`."""
+    types = [with_positions(jax.typeof(x), positions, axis) for x in leaves]
+    # A new function each time: a cached trace would miss a change in what `combine` closes over.
+    return jax.make_jaxpr(lambda left, right: combine(left, right))(types, types)
+
+
 def read_operator(
     traced: Any, axis: int = 0, named: NamedScan | None = None, inlines_arrays: bool = True
 ) -> Reading | str:
     """The operator that `traced` applies to each element, or the reason why it isn't scalar."""
-    reader, ndim = (
-        _Reader(inlines_arrays=inlines_arrays),
-        max(var.aval.ndim for var in jaxpr_of(traced).invars),
-    )
+    reader = _Reader(inlines_arrays=inlines_arrays)
+    ndim = max(var.aval.ndim for var in jaxpr_of(traced).invars)
     try:
         program = reader.program(traced)
         constants = [
             (value, aligned_shape(np.shape(value), axes, ndim)) for value, axes in reader.constants
         ]
-    except _NotScalar as reason:
+    except NotScalar as reason:
         return str(reason)
-    except Misaligned:
-        return "it combines elements along different axes"
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
     # Each constant becomes a leaf. It is an argument after the right leaves already, so add an
@@ -183,14 +178,10 @@ def read_predicate(traced: Any) -> tuple[Program, list[Any]] | None:
     reader = _Reader(inlines_numbers=False)
     try:
         program = reader.program(traced)
-    except (_NotScalar, Misaligned):
+    except NotScalar:
         return None
     scalars = [value for value, _ in reader.constants]
     return (program, scalars) if all(scalar.size == 1 for scalar in scalars) else None
-
-
-class _NotScalar(Exception):
-    """Raised with the reason why a function can't be read as a program on scalars."""
 
 
 class _Value(NamedTuple):
@@ -215,7 +206,7 @@ class _Reader:
     def program(self, traced: Any) -> Program:
         avals = [var.aval for var in jaxpr_of(traced).invars]
         if not all(isinstance(aval.dtype, np.dtype) for aval in avals):
-            raise _NotScalar("a leaf is no array of numbers")
+            raise NotScalar("a leaf is no array of numbers")
         leaves = [self._add_argument(a.dtype, axes_of_leaf(a.shape)) for a in avals]
         results = self._read(jaxpr_of(traced), traced.consts, leaves)
         for result, aval in zip(results, traced.out_avals, strict=True):
@@ -260,12 +251,9 @@ class _Reader:
         if name in RESHAPES:
             return [inputs[0]._replace(axes=after_reshape(eqn, inputs[0].axes))]
         if name not in CHEAP | COSTLY or eqn.params.get("out_dtype") is not None:
-            raise _NotScalar(f"it uses '{name}', which is not known to be elementwise")
-        params: Mapping[str, Any] = {} if name == "convert_element_type" else eqn.params
-        dtype, axes = (
-            eqn.outvars[0].aval.dtype,
-            meet([value.axes for value in inputs]),
-        )
+            raise NotScalar(f"it uses '{name}', which is not known to be elementwise")
+        params = {} if name == "convert_element_type" else eqn.params
+        dtype, axes = (eqn.outvars[0].aval.dtype, meet([value.axes for value in inputs]))
         to_float = name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
         if to_float and (constant := self._real_constant(inputs[0])) is not None:
             # JAX casts Python numbers like this. Fold the cast, so it doesn't count as narrowing.
@@ -286,8 +274,8 @@ class _Reader:
 
     def _constant(self, value: Any, aval: Any) -> _Value:
         if not (isinstance(aval, ShapedArray) and isinstance(aval.dtype, np.dtype)):
-            raise _NotScalar("it closes over something that is no array of numbers")
-        axes = axes_of_constant(aval.shape)
+            raise NotScalar("it closes over something that is no array of numbers")
+        axes = [None if length == 1 else Axis() for length in aval.shape]
         left_out = Tracer if self.inlines_arrays else jax.Array
         if self.inlines_numbers and aval.size == 1 and not isinstance(value, left_out):
             bits = np.asarray(jax.device_get(value)).astype(aval.dtype).tobytes()

@@ -18,9 +18,9 @@ from jax import Array, lax
 
 from jaxcompact._core.jax_compat import core
 from jaxcompact._operators.operator import NamedScan, Operator
-from jaxcompact._operators.outline import count_closed_over, outline_of
+from jaxcompact._operators.outline import count_closed_over, dot_factors, outline_of
 from jaxcompact._operators.precision import decides
-from jaxcompact._operators.program import CHEAP, COSTLY, Step
+from jaxcompact._operators.program import CHEAP, COSTLY, NotScalar, Step
 from jaxcompact._operators.reader import named_operator
 
 MOST_COMPONENTS = 64  # the scalars in one element of a leaf, so up to an 8 x 8 matrix
@@ -64,22 +64,18 @@ class Unrolled(NamedTuple):
         ]
 
 
-class _Obstacle(Exception):
-    """Says why an operator can't be unrolled."""
-
-
 @functools.lru_cache(maxsize=64)
-def unroll(step: core.Jaxpr, axis: int) -> Unrolled | str:
+def unroll(body: core.Jaxpr, axis: int) -> Unrolled | str:
     """Unrolls an array scan's operator, with as many batch axes as it allows, or says why not."""
-    avals: list[Any] = [var.aval for var in step.invars]
-    count = count_closed_over(step)
-    closed_over, leaves = avals[:count], avals[count + len(step.outvars) :]
+    avals: list[Any] = [var.aval for var in body.invars]
+    count = count_closed_over(body)
+    closed_over, leaves = avals[:count], avals[count + len(body.outvars) :]
     if any(not 0 < aval.size <= _MOST_LABELS for aval in avals):
         return "one position of its batch is empty, or too wide to unroll"
     for batch_rank in range(min(leaf.ndim for leaf in leaves), axis, -1):
         try:
-            return _Unroller(leaves, closed_over, batch_rank).run(outline_of(step))
-        except _Obstacle as obstacle:
+            return _Unroller(leaves, closed_over, batch_rank).run(outline_of(body))
+        except NotScalar as obstacle:
             reason = str(obstacle)
     return reason
 
@@ -94,7 +90,7 @@ class _Unroller:
             *(aval.size for aval in closed_over),
         )
         if max(self._components) > MOST_COMPONENTS:
-            raise _Obstacle(f"an element has over {MOST_COMPONENTS} numbers")
+            raise NotScalar(f"an element has over {MOST_COMPONENTS} numbers")
         pairs = zip([*leaves, *closed_over], self._components, strict=True)
         self._dtypes = [aval.dtype for aval, components in pairs for _ in range(components)]
         self._values: dict[Step, int] = {}
@@ -109,17 +105,15 @@ class _Unroller:
         values += range(count + len(values), 2 * count)  # Closed-over scalars pass through.
         operator = Operator(tuple(self._dtypes) * 2, tuple(self._values), tuple(values))
         used = operator.values_behind(values)
-        decisions = (
-            k for k, step in operator.numbered_steps.items() if k in used and decides(step)
-        )
+        decisions = (k for k in used if k >= 2 * count and decides(operator.numbered_steps[k]))
         if self._reordered & operator.values_behind(decisions):
-            raise _Obstacle("it decides on a sum, whose rounding depends on the order of its terms")
+            raise NotScalar("it decides on a sum, whose rounding depends on the order of its terms")
         return Unrolled(operator.restricted_to(range(count)), self._batch_rank, self._components)
 
     def _arguments(self, first_value: int) -> list[np.ndarray]:
         batches = [leaf.shape[: self._batch_rank] for leaf in self._leaves]
         if len({batch for batch in batches if math.prod(batch) > 1}) > 1:
-            raise _Obstacle("its leaves differ in their batch axes")
+            raise NotScalar("its leaves differ in their batch axes")
         batches += [() for _ in self._closed_over]
         arrays, labels = [*self._leaves, *self._closed_over], []
         for aval, batch, components in zip(arrays, batches, self._components, strict=True):
@@ -135,13 +129,13 @@ class _Unroller:
         members, values = np.divmod(result.reshape(rows, -1), _MOST_VALUES)
         own = leaf.reshape(rows, -1) // _MOST_VALUES
         if (values != values[0]).any() or ((members != 0) & (members != own)).any():
-            raise _Obstacle("it moves numbers between the members of its batch")
+            raise NotScalar("it moves numbers between the members of its batch")
         return values[0].tolist()
 
     def _step(self, step: Step, inputs: list[np.ndarray]) -> np.ndarray:
         name, params = step.name, dict(step.params)
         if any(x.size == 0 for x in inputs) or 0 in params.get("shape", ()):
-            raise _Obstacle("it computes an empty array")
+            raise NotScalar("it computes an empty array")
         if name == "constant":
             return np.array(self._add(step))
         if name == "closed_over":
@@ -163,19 +157,19 @@ class _Unroller:
             return self._elementwise(Step(step.dtype, primitive), inputs)
         if name in CHEAP | COSTLY and params.get("out_dtype") is None:
             return self._elementwise(step, inputs)
-        raise _Obstacle(f"it uses '{name}', which can't be unrolled")
+        raise NotScalar(f"it uses '{name}', which can't be unrolled")
 
     def _add(self, step: Step) -> int:
         value = self._values.setdefault(step, 2 * len(self._dtypes) + len(self._values))
         if value >= _MOST_VALUES:
-            raise _Obstacle(f"it has over {_MOST_VALUES} scalar steps")
+            raise NotScalar(f"it has over {_MOST_VALUES} scalar steps")
         return value
 
     def _elementwise(self, step: Step, inputs: Sequence[np.ndarray]) -> np.ndarray:
         members, values = np.divmod(np.stack(np.broadcast_arrays(*inputs)), _MOST_VALUES)
         member, bounds = members.max(0), (_MOST_VALUES,) * len(inputs)
         if len(inputs) > 3 or ((members != 0) & (members != member)).any():
-            raise _Obstacle(f"its '{step.name}' mixes the members of its batch, or many operands")
+            raise NotScalar(f"its '{step.name}' mixes the members of its batch, or many operands")
         distinct, inverse = np.unique(np.ravel_multi_index(values, bounds), return_inverse=True)
         combinations = np.transpose(np.unravel_index(distinct, bounds)).tolist()
         added = [self._add(dataclasses.replace(step, inputs=tuple(k))) for k in combinations]
@@ -192,16 +186,10 @@ class _Unroller:
     def _dot(self, dtype: np.dtype, a: np.ndarray, b: np.ndarray, dimensions: Any) -> np.ndarray:
         dtypes = [*self._dtypes * 2, *(step.dtype for step in self._values)]
         if any(dtypes[x.flat[0] % _MOST_VALUES] != dtype for x in (a, b)):
-            raise _Obstacle("it multiplies matrices into another dtype")
-        (a_summed, b_summed), (a_batch, b_batch) = dimensions
-        # Both become (*summed axes, *batch axes, *own axes), with unit axes for the other's own.
-        shared = len(a_summed) + len(a_batch)
-        a = np.moveaxis(a, (*a_summed, *a_batch), range(shared))
-        b = np.moveaxis(b, (*b_summed, *b_batch), range(shared))
-        a_room, b_room = range(a.ndim, a.ndim + b.ndim - shared), range(shared, a.ndim)
-        factors = np.expand_dims(a, tuple(a_room)), np.expand_dims(b, tuple(b_room))
+            raise NotScalar("it multiplies matrices into another dtype")
+        factors, ((summed, _), _) = dot_factors(np, a, b, dimensions), dimensions
         products = self._elementwise(_binary_step(dtype, lax.mul_p), factors)
-        return self._reduce(Step(dtype, lax.add_p), products, range(len(a_summed)))
+        return self._reduce(Step(dtype, lax.add_p), products, range(len(summed)))
 
 
 def _binary_step(dtype: np.dtype, primitive: core.Primitive) -> Step:

@@ -13,6 +13,7 @@ from jaxcompact._core.broadcasts import broadcasts_to
 from jaxcompact._core.checks import check_array, check_axis, check_not_sharded, check_shardings
 from jaxcompact._core.fills import check_fill, check_leaves, per_leaf
 from jaxcompact._core.types import is_key, is_true
+from jaxcompact._operators.directions import Leaves
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import one_position
 
@@ -52,35 +53,32 @@ class Combinable(NamedTuple):
     def is_logaddexp(self) -> bool:
         """Whether `fn` is jnp.logaddexp, which needs cumlogsumexp's more accurate derivative."""
         is_one_array = self.tree.node_data() is None
-        return (
-            self.fn is jnp.logaddexp
-            and is_one_array
-            and jnp.issubdtype(self.leaves[0].dtype, jnp.inexact)
-        )
+        is_inexact = jnp.issubdtype(self.leaves[0].dtype, jnp.inexact)
+        return self.fn is jnp.logaddexp and is_one_array and is_inexact
 
     def check_init(self, init: Any, segments: int | None = None) -> list[Array]:
         """Each leaf's init, of length 1 along the axis, or one per segment if it has full rank."""
-        parts, inits = per_leaf(self.name, "init", init, self.tree.unflatten(self.leaves)), []
-        for (label, leaf), part in zip(self.labelled, parts, strict=True):
-            if part is None:
+        values, inits = per_leaf(self.name, "init", init, self.tree.unflatten(self.leaves)), []
+        for (label, leaf), value in zip(self.labelled, values, strict=True):
+            if value is None:
                 raise ValueError(f"{self.name}: init must have a value for {label} too, got None")
             row = leaf.shape[: self.axis] + leaf.shape[self.axis + 1 :]
-            if segments is None or getattr(part, "ndim", 0) != leaf.ndim:
-                checked = check_fill(self.name, "init", label, part, leaf, row)
+            if segments is None or getattr(value, "ndim", 0) != leaf.ndim:
+                checked = check_fill(self.name, "init", label, value, leaf, row)
                 inits.append(one_position(leaf, checked, self.axis))
                 continue
-            if not broadcasts_to(part.shape, shape := (segments, *row)):
+            if not broadcasts_to(value.shape, shape := (segments, *row)):
                 raise ValueError(
                     f"{self.name}: the init for {label} has as many axes as that, so it must have "
-                    f"a row for each segment and broadcast to {shape}, got shape {part.shape}"
+                    f"a row for each segment and broadcast to {shape}, got shape {value.shape}"
                 )
             subject = "the axis of the segments"
-            check_not_sharded(self.name, f"the init for {label}", part, [0], subject)
-            rows = check_fill(self.name, "init", label, part, leaf, shape)
+            check_not_sharded(self.name, f"the init for {label}", value, [0], subject)
+            rows = check_fill(self.name, "init", label, value, leaf, shape)
             inits.append(jax.vmap(lambda x, leaf=leaf: one_position(leaf, x, 0)[0])(rows))
         return inits
 
-    def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    def combine(self, left: Leaves, right: Leaves) -> list[Array]:
         """Calls `fn`, and checks its result."""
         name, tree = self.name, self.tree
         results, structure = jax.tree.flatten(self.fn(tree.unflatten(left), tree.unflatten(right)))
@@ -149,12 +147,12 @@ def _takes_a_whole_array(fn: Any) -> bool:
 
 def _counting_booleans(elements: Combinable, init: Any) -> Combinable:
     """Casts boolean leaves that `fn` adds to a numeric init's dtype. JAX adds booleans by `or`."""
-    parts = per_leaf(elements.name, "init", init, elements.tree.unflatten(elements.leaves))
-    for k, ((label, leaf), part) in enumerate(zip(elements.labelled, parts, strict=True)):
-        is_number = isinstance(part, int | float | np.generic | np.ndarray | Array)
-        if leaf.dtype == jnp.bool_ and is_number and jnp.result_type(part) != jnp.bool_:
+    values = per_leaf(elements.name, "init", init, elements.tree.unflatten(elements.leaves))
+    for k, ((label, leaf), value) in enumerate(zip(elements.labelled, values, strict=True)):
+        is_number = isinstance(value, int | float | np.generic | np.ndarray | Array)
+        if leaf.dtype == jnp.bool_ and is_number and jnp.result_type(value) != jnp.bool_:
             labelled = list(elements.labelled)
-            labelled[k] = label, _as_numbers(leaf, jnp.result_type(part))
+            labelled[k] = label, _as_numbers(leaf, jnp.result_type(value))
             if _adds(promoted := elements._replace(labelled=labelled), k):
                 elements = promoted
     return elements

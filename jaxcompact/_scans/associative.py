@@ -35,7 +35,7 @@ def associative_scan(
         reverse: whether to scan from the end.
         axis: the axis to scan along.
         init: an element that is combined once, on the left: a scalar or a pytree prefix of
-            `elems`, each part broadcasting to its leaf's shape without `axis`.
+            `elems`, each value broadcasting to its leaf's shape without `axis`.
         exclusive: whether each result leaves its own element out. The first is then `init`.
         resets: as in `cumsum`. Each segment starts from `init`, if there is one.
 

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
+from jaxcompact._core import rules
+from jaxcompact._core.auto_mesh.splits import WORKING, Labels, all_along
 from jaxcompact._core.broadcasts import length_along, zeroed
 from jaxcompact._core.checkify import jvp_that_shows_nans
 from jaxcompact._core.jax_compat import ShapedArray, ad, jet_of, register_batching, register_jet
@@ -26,33 +27,10 @@ from jaxcompact._core.options import Options
 from jaxcompact._core.plans import Call, Plan, Refusal
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import Producer, memory_order
-from jaxcompact._core.rules import (
-    Narrowed,
-    Series,
-    Tangents,
-    batch_at,
-    constant_jet,
-    constant_jvp,
-    drop_unused_results,
-    has_tangent,
-    linear_jet,
-    no_tangent,
-    results_and_tangents,
-    without_zeros,
-)
-from jaxcompact._core.types import (
-    at_least_float32,
-    full_position,
-    is_symbolic,
-    vary_alike,
-)
-from jaxcompact._operators.directions import (
-    Direction,
-    at_position,
-    operand_pairs,
-    shifted_in,
-    start_from_init,
-)
+from jaxcompact._core.rules import Narrowed, Series, Tangents
+from jaxcompact._core.types import at_least_float32, full_position, is_symbolic, vary_alike
+from jaxcompact._operators import directions
+from jaxcompact._operators.directions import Direction, Leaves
 from jaxcompact._operators.operator import DECAY, NamedScan, Operator
 from jaxcompact._operators.precision import half_float_widening
 from jaxcompact._operators.program import CHEAP, Step
@@ -91,8 +69,8 @@ def prefix_sum(x: Array) -> Array:
 
 def block_scan(
     operator: Operator,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
+    leaves: Leaves,
+    inits: Leaves,
     direction: Direction,
     kept: Iterable[int] | None = None,
     **params: Any,
@@ -120,10 +98,8 @@ def _only_for(
     read, count = operator.leaves_read(kept), len(operator.dtypes)
     indices = {leaf: index for index, leaf in enumerate(read)}
     needed = [x for k, x in enumerate(operands) if k % count in indices]
-    return needed, {
-        "operator": operator.restricted_to(read),
-        "kept": tuple(indices[k] for k in kept),
-    }
+    renumbered = tuple(indices[k] for k in kept)
+    return needed, {"operator": operator.restricted_to(read), "kept": renumbered}
 
 
 def _unpack(*operands: Any, operator: Operator, direction: Direction, **params: Any) -> BlockScan:
@@ -143,21 +119,14 @@ def _abstract_eval(*avals: ShapedArray, kept: tuple[int, ...], **_: Any) -> list
 def _label_axes(
     *arrays: Sequence[ShapedArray], direction: Direction, of_tile_counts: bool = False, **_: Any
 ) -> list[Labels]:
-    label = None if of_tile_counts else WORKING
-    return [along(direction.axis, x.ndim, label) for x in itertools.chain(*arrays)]
+    return all_along(*arrays, axis=direction.axis, label=None if of_tile_counts else WORKING)
 
 
-def _batch(
-    operands: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    operator: Operator,
-    kept: tuple[int, ...],
-    **params: Any,
-) -> tuple[list[Array], list[int | None]]:
+def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
     """Results that depend on no batched operand stay unbatched, such as a shared decay."""
+    operator, kept = params.pop("operator"), params.pop("kept")
     batched = {k % len(operator.dtypes) for k, dim in enumerate(dims) if dim is not None}
-    reached = [k for k in kept if k in batched or not batched.isdisjoint(operator.leaves_read([k]))]
+    reached = [k for k in kept if not batched.isdisjoint(operator.leaves_read([k]))]
     results: dict[int, tuple[Array, int | None]] = {}
     if others := sorted(set(kept) - set(reached)):
         some, own = _only_for(others, operator, operands)
@@ -188,18 +157,15 @@ def _bind_batched(
     count = len(operator.dtypes)
     whole = {*params["kept"], *(k % count for k, dim in enumerate(dims) if dim is not None)}
     # A leaf needs the batch axis too if its own result varies along it.
-    shared = {
-        k for k in range(count) if k not in whole and whole.isdisjoint(operator.leaves_read([k]))
-    }
+    shared = {k for k in range(count) if whole.isdisjoint(operator.leaves_read([k]))}
     broadcasting = {k for k in range(len(operands)) if k % count in shared}
-    batched = batch_at(batch_axis, operands, dims, broadcasting)
+    batched = rules.batch_at(batch_axis, operands, dims, broadcasting)
     return block_scan_p.bind(*batched, direction=direction, **params), batch_axis
 
 
 def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
-    return Narrowed(
-        *_only_for(list(itertools.compress(params["kept"], used)), params["operator"], indices)
-    )
+    kept = list(itertools.compress(params["kept"], used))
+    return Narrowed(*_only_for(kept, params["operator"], indices))
 
 
 def _inspect(producers: Sequence[Producer], *, operator: Operator, **_: Any) -> dict[str, Any]:
@@ -212,8 +178,8 @@ def _by_tree(*operands: Array, **params: Any) -> list[Array]:
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
     call = _unpack(*primals, **params)
-    if not any(map(has_tangent, tangents)):
-        return constant_jvp(block_scan_p, primals, tangents, **params)
+    if not any(map(rules.has_tangent, tangents)):
+        return rules.constant_jvp(block_scan_p, primals, tangents, **params)
     if call.kept == (call.operator.linear_leaf,):  # a sum, or the states of a recurrence
         return _jvp_of_linear_scan(primals, tangents, **params)
     if is_tiny(call):
@@ -233,25 +199,21 @@ def _jvp_by_recurrences(
     scan = functools.partial(block_scan, direction=call.direction, options=options)
     if operator.widened(half_float_widening(operator)) != operator:
         # The derivative needs the results as they were before they were rounded to half floats.
-        def in_wide_floats(operands: Sequence[Array]) -> list[Array]:
-            return call.only_kept(scan_widened(scan, operator, operands[:count], operands[count:]))
-
-        return results_and_tangents(in_wide_floats, primals, without_zeros(tangents))
+        wide = lambda xs: call.only_kept(scan_widened(scan, operator, xs[:count], xs[count:]))
+        return rules.results_and_tangents(wide, primals, rules.without_zeros(tangents))
 
     results = scan(operator, call.leaves, call.inits)  # DCE drops the unused results.
-    leaves, d_leaves = _without_init(call, without_zeros(tangents))
-    step = lambda operands: operator.combine(operands[:count], operands[count:])
+    leaves, d_leaves = _without_init(call, rules.without_zeros(tangents))
+    apply = lambda operands: operator.combine(operands[:count], operands[count:])
     inclusive, scans = call.direction._replace(exclusive=False), tangent_scans(options)
-    found = inclusive_tangents(operator, step, leaves, d_leaves, results, inclusive, *scans)
-    return call.only_kept(results), [found.get(k, no_tangent(results[k])) for k in call.kept]
+    found = inclusive_tangents(operator, apply, leaves, d_leaves, results, inclusive, *scans)
+    return call.only_kept(results), [found.get(k, rules.no_tangent(results[k])) for k in call.kept]
 
 
 def tangent_scans(options: Options) -> tuple[KeptScan, KeptScan]:
     """The arguments `scan_arrays` and `scan_scalars` for `inclusive_tangents`."""
     lenient = options.for_derivatives()
-    of_scalars = lambda operator, xs, *others: block_scan(
-        operator, xs, [], *others, options=lenient
-    )
+    of_scalars = lambda operator, xs, *rest: block_scan(operator, xs, [], *rest, options=lenient)
     return functools.partial(scan_tangent_arrays, options), of_scalars
 
 
@@ -260,11 +222,12 @@ def _without_init(call: BlockScan, tangents: Tangents) -> tuple[Sequence[Array],
     if not call.inits:
         return call.leaves, tangents
     operator, count = call.operator, len(call.leaves)
-    start = lambda xs: start_from_init(operator.combine, xs[:count], xs[count:], call.direction)
-    leaves, d_leaves = results_and_tangents(start, [*call.leaves, *call.inits], tangents)
+    combine, direction = operator.combine, call.direction
+    start = lambda xs: directions.start_from_init(combine, xs[:count], xs[count:], direction)
+    leaves, d_leaves = rules.results_and_tangents(start, [*call.leaves, *call.inits], tangents)
     varied = {k % count for k in tangents}
     is_reached = lambda k: not varied.isdisjoint(operator.leaves_read([k]))
-    return leaves, {k: t for k, t in without_zeros(d_leaves).items() if is_reached(k)}
+    return leaves, {k: t for k, t in rules.without_zeros(d_leaves).items() if is_reached(k)}
 
 
 def _jvp_of_linear_scan(
@@ -274,15 +237,15 @@ def _jvp_of_linear_scan(
     call, (states,) = _unpack(*primals, **params), block_scan_p.bind(*primals, **params)
     (linear,), count = call.kept, len(call.leaves)
     drive = ad.instantiate_zeros(tangents[linear])
-    if call.operator.is_recurrence and has_tangent(tangents[DECAY]):
+    if call.operator.is_recurrence and rules.has_tangent(tangents[DECAY]):
         start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
-        (before,) = shifted_in([states], [start], call.direction)
+        (before,) = directions.shifted_in([states], [start], call.direction)
         wide = at_least_float32(before.dtype)  # for the sum that transposes a broadcast
         product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
         by_decay = _unless_reset(call, product.astype(before.dtype))
-        drive = by_decay + drive if has_tangent(tangents[linear]) else by_decay
+        drive = by_decay + drive if rules.has_tangent(tangents[linear]) else by_decay
     leaves, inits = _replacing(call.leaves, linear, drive), []
-    if call.direction.exclusive or (call.inits and has_tangent(tangents[count + linear])):
+    if call.direction.exclusive or (call.inits and rules.has_tangent(tangents[count + linear])):
         inits = _replacing(call.inits, linear, ad.instantiate_zeros(tangents[count + linear]))
     return [states], block_scan_p.apply(*leaves, *inits, **params)
 
@@ -307,9 +270,8 @@ def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Arra
     """The cotangents of the leaf and the init. `call` has the result's cotangent as its leaf."""
     (cotangent,), axis = call.leaves, call.direction.axis
     inits = [full_position(cotangent, 0, axis)] if call.direction.exclusive else []
-    (to_leaf,) = block_scan_p.apply(
-        cotangent, *inits, **_backwards(params, call.direction.exclusive)
-    )
+    backwards = params | {"direction": params["direction"].opposite}
+    (to_leaf,) = block_scan_p.apply(cotangent, *inits, **backwards)
     # The init is a term of every result, so its cotangent is the sum of theirs.
     to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
     return to_leaf, to_init.astype(cotangent.dtype)
@@ -323,25 +285,21 @@ def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Arra
     def of_the_next(x: Array) -> Array:
         if exclusive or x.shape[axis] == 1:  # An exclusive scan needs no shift.
             return x
-        return shifted_in([x], [full_position(x, 0, axis)], back)[0]
+        return directions.shifted_in([x], [full_position(x, 0, axis)], back)[0]
 
     leaves = [x if k == linear else of_the_next(x) for k, x in enumerate(call.leaves)]
-    (to_results,) = block_scan_p.apply(*leaves, **_backwards(params, exclusive=False))
+    backwards = params | {"direction": params["direction"].opposite._replace(exclusive=False)}
+    (to_results,) = block_scan_p.apply(*leaves, **backwards)
     zero = full_position(to_results, 0, axis)
     if to_results.shape[axis] == 0:
         return to_results, zero
     if exclusive:  # The init is the first result, and each element goes into the next one.
-        (to_leaf,), to_first = shifted_in([to_results], [zero], back), to_results
+        (to_leaf,), to_first = directions.shifted_in([to_results], [zero], back), to_results
     else:
         to_leaf, to_first = to_results, _unless_reset(call, to_results)
     if call.operator.is_recurrence:  # A recurrence is never exclusive here.
         to_first = call.leaves[DECAY] * to_first
-    return to_leaf, at_position([to_first], 0, call.direction)[0]
-
-
-def _backwards(params: dict[str, Any], exclusive: bool) -> dict[str, Any]:
-    axis, reverse, _ = params["direction"]
-    return params | {"direction": Direction(axis, not reverse, exclusive)}
+    return to_leaf, directions.at_position([to_first], 0, call.direction)[0]
 
 
 def _unless_reset(call: BlockScan, x: Array) -> Array:
@@ -353,7 +311,7 @@ def _replacing(arrays: Sequence[Any], index: int, new: Array) -> list[Array]:
 
 
 def show_to_checkify(
-    operator: Operator, operands: Sequence[Array], direction: Direction, results: Sequence[Array]
+    operator: Operator, operands: Sequence[Array], direction: Direction, results: Leaves
 ) -> None:
     """Repeats enough of a scan with JAX's own primitives, as checkify checks no others.
 
@@ -369,11 +327,11 @@ def show_to_checkify(
         widen, count = half_float_widening(operator), len(results)
         combine = operator.widened(widen).by_steps
         operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))
-        leaves = start_from_init(combine, operands[:count], operands[count:], direction)
-        combine(*operand_pairs(results, leaves, direction))
+        leaves = directions.start_from_init(combine, operands[:count], operands[count:], direction)
+        combine(*directions.operand_pairs(results, leaves, direction))
 
 
-def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
+def show_nans_to_checkify(operator: Operator, results: Leaves) -> None:
     """Applies the operator to the results' NaNs, and to 1 elsewhere, for checkify to report."""
     nans = [lax.select(x != x, x, jnp.ones_like(x)) for x in results]
     operator.by_steps(nans, nans)
@@ -381,9 +339,9 @@ def show_nans_to_checkify(operator: Operator, results: Sequence[Array]) -> None:
 
 def _jet(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, Series]:
     if not any(jnp.issubdtype(x.dtype, jnp.inexact) for x in primals):
-        return constant_jet(block_scan_p, primals, series, **params)
+        return rules.constant_jet(block_scan_p, primals, series, **params)
     if params["operator"].is_sum:
-        return linear_jet(block_scan_p, len(primals), primals, series, **params)
+        return rules.linear_jet(block_scan_p, len(primals), primals, series, **params)
     if params["operator"].named is NamedScan.CUMLOGSUMEXP:
         raise NotImplementedError(
             "jet supports neither jaxcompact.cumlogsumexp nor lax.cumlogsumexp. If exp(a) can't "
@@ -392,11 +350,9 @@ def _jet(primals: Sequence[Array], series: Series, **params: Any) -> tuple[Any, 
     return jet_of(functools.partial(_by_tree, **params), primals, series)
 
 
-block_scan_p = PlannedPrimitive(
-    "block_scan", _abstract_eval, _describe, _label_axes, inspect=_inspect
-)
+block_scan_p = PlannedPrimitive("block_scan", _abstract_eval, _describe, _label_axes, _inspect)
 register_batching(block_scan_p, _batch)
-drop_unused_results(block_scan_p, _narrow)
+rules.drop_unused_results(block_scan_p, _narrow)
 ad.primitive_jvps[block_scan_p] = functools.partial(jvp_that_shows_nans, _jvp)
 ad.primitive_transposes[block_scan_p] = _transpose
 register_jet(block_scan_p, _jet)

@@ -14,7 +14,7 @@ from jaxcompact._core.broadcasts import at_full_length
 from jaxcompact._core.jax_compat import ShapedArray, eval_jaxpr
 from jaxcompact._core.plans import Call, Plan, Refusal
 from jaxcompact._core.types import is_symbolic
-from jaxcompact._operators.directions import Combine, Direction, start_from_init
+from jaxcompact._operators.directions import Combine, Direction, Leaves, start_from_init
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.outline import evaluate_outline
 from jaxcompact._operators.precision import half_float_widening
@@ -30,33 +30,31 @@ class BlockScan(Call):
     """
 
     operator: Operator  # for an operator on arrays, the outline of `body`
-    leaves: Sequence[Array]
-    inits: Sequence[Array]  # empty, or one array for each leaf, of length 1 along the axis
+    leaves: Leaves
+    inits: Leaves  # empty, or one array for each leaf, of length 1 along the axis
     direction: Direction
     kept: tuple[int, ...] = (0,)
     # If the leaves are computed from transposed arrays, the leaves' axes in memory order.
     memory_order: tuple[int, ...] | None = None
-    step: Any = None  # the jaxpr of an operator on arrays, for leaves of length 1 along the axis
+    body: Any = None  # the jaxpr of an operator on arrays, for leaves of length 1 along the axis
     closed_over: Sequence[Array] = ()  # the values that `body` closes over: its first arguments
     why_not_scalar: str = ""
 
     @property
     def is_scalar(self) -> bool:
-        return self.step is None
+        return self.body is None
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.leaves[self.kept[0]].shape
 
-    def only_kept(self, leaves: Sequence[Array]) -> list[Array]:
+    def only_kept(self, leaves: Leaves) -> list[Array]:
         return [leaves[k] for k in self.kept]
 
-    def by_step(
-        self, left: Sequence[Array], right: Sequence[Array], widened: Operator | None = None
-    ) -> list[Array]:
+    def by_body(self, left: Leaves, right: Leaves, widened: Operator | None = None) -> list[Array]:
         """Applies `body` at each position. `widened` is its outline, in the dtypes to use."""
         axis = self.direction.axis
-        run = functools.partial(eval_jaxpr, self.step, [], *self.closed_over)
+        run = functools.partial(eval_jaxpr, self.body, [], *self.closed_over)
         if widened is not None:
             run = functools.partial(evaluate_outline, widened, self.closed_over)
         if right[0].shape[axis] == 1:
@@ -71,17 +69,21 @@ class BlockScan(Call):
     def by_tree(self) -> list[Array]:
         """The scan by `lax.associative_scan`, which every JAX transformation supports."""
         if not self.is_scalar:
-            return self.only_kept(scan_by_tree(self.by_step, self.leaves, [], self.direction))
-        scan = lambda wide, xs, inits: scan_by_tree(wide.combine, xs, inits, self.direction)
-        return self.only_kept(scan_widened(scan, self.operator, self.leaves, self.inits))
+            return self.only_kept(scan_by_tree(self.by_body, self.leaves, [], self.direction))
+        return self.by_widened(lambda wide, *arguments: scan_by_tree(wide.combine, *arguments))
+
+    def by_widened(self, scan: Callable[..., list[Array]]) -> list[Array]:
+        """The kept leaves of `scan(operator, leaves, inits, direction)`, by `scan_widened`."""
+        directed = lambda *arguments: scan(*arguments, self.direction)
+        return self.only_kept(scan_widened(directed, self.operator, self.leaves, self.inits))
 
     def portable_plan(self) -> Plan["BlockScan"]:
         if self.is_scalar and 0 in self.shape:
             return NOTHING_TO_SCAN
         if self.operator.is_product:
-            return Plan(_with_exponents, "tree with separate exponents")
+            return Plan(lambda call: call.by_widened(scan_product), "tree with separate exponents")
         if self.operator.scan_in_jax:
-            return Plan(_by_xla, "XLA's scan")
+            return Plan(lambda call: call.by_widened(_by_xla), "XLA's scan")
         return Plan(BlockScan.by_tree, "tree")
 
 
@@ -128,7 +130,7 @@ def _transposed(call: BlockScan, order: tuple[int, ...]) -> BlockScan:
 
 
 def scan_by_tree(
-    combine: Combine, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
+    combine: Combine, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     """lax.associative_scan, or a loop for a symbolic length, which that refuses."""
     axis, reverse, _ = direction
@@ -136,24 +138,19 @@ def scan_by_tree(
     if not is_symbolic(leaves[0].shape[axis]):
         return lax.associative_scan(combine, leaves, reverse, axis)
 
-    def step(
-        state: tuple[Array, list[Array]], row: list[Array]
-    ) -> tuple[tuple[Array, list[Array]], list[Array]]:
+    def advance(state: tuple[Array, list[Array]], row: list[Array]) -> tuple[Any, list[Array]]:
         started, carry = state
         carry = jax.tree.map(lambda new, x: jnp.where(started, new, x), combine(carry, row), row)
         return (jnp.ones((), bool), carry), carry
 
     rows = [jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis + 1) for x in leaves]
     start = jnp.zeros((), bool), [x[0] for x in rows]
-    _, scanned = lax.scan(step, start, rows, reverse=reverse)
+    _, scanned = lax.scan(advance, start, rows, reverse=reverse)
     return [jnp.moveaxis(jnp.squeeze(x, axis + 1), 0, axis) for x in scanned]
 
 
 def scan_widened(
-    scan: Callable[[Operator, Sequence[Array], Sequence[Array]], list[Array]],
-    operator: Operator,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
+    scan: Callable[..., list[Array]], operator: Operator, leaves: Leaves, inits: Leaves
 ) -> list[Array]:
     """`scan(operator, leaves, inits)` with half floats widened, so that they are rounded once."""
     widen = half_float_widening(operator)
@@ -162,17 +159,7 @@ def scan_widened(
     return [x.astype(dtype) for x, dtype in zip(scanned, operator.dtypes, strict=True)]
 
 
-def _by_xla(call: BlockScan) -> list[Array]:
-    axis, reverse, _ = call.direction
-
-    def scan(operator: Operator, leaves: Sequence[Array], inits: Sequence[Array]) -> list[Array]:
-        (x,) = start_from_init(operator.combine, leaves, inits, call.direction)
-        assert operator.scan_in_jax is not None
-        return [operator.scan_in_jax(x, axis, reverse)]
-
-    return scan_widened(scan, call.operator, call.leaves, call.inits)
-
-
-def _with_exponents(call: BlockScan) -> list[Array]:
-    scan = functools.partial(scan_product, direction=call.direction)
-    return call.only_kept(scan_widened(scan, call.operator, call.leaves, call.inits))
+def _by_xla(operator: Operator, leaves: Leaves, inits: Leaves, direction: Direction) -> list[Array]:
+    (x,) = start_from_init(operator.combine, leaves, inits, direction)
+    assert operator.scan_in_jax is not None
+    return [operator.scan_in_jax(x, direction.axis, direction.reverse)]

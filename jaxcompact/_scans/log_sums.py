@@ -79,9 +79,8 @@ def _weighted_mean(
 ) -> Array:
     axis, real = direction.axis, lax.stop_gradient(x.real)
     least = [full_position(real, -np.inf, axis)]
-    (before,) = run_scan(
-        NamedScan.CUMMAX, [real], least, direction._replace(exclusive=True), resets
-    )
+    exclusive = direction._replace(exclusive=True)
+    (before,) = run_scan(NamedScan.CUMMAX, [real], least, exclusive, resets)
     peak = lax.max(before, real)
     # At a reset `before`, the maximum of the earlier elements, is -inf, so the decay is 0.
     decay, weight = (relative_weight(u, peak).astype(x.dtype) for u in (before, x))

@@ -12,22 +12,17 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import at_full_length, length_along, where_flagged
 from jaxcompact._core.types import ceil_div, index_dtype, is_symbolic
-from jaxcompact._operators.directions import (
-    Combine,
-    Direction,
-    first_position,
-    previous,
-    start_from_init,
-)
+from jaxcompact._operators import directions
+from jaxcompact._operators.directions import Combine, Direction
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_parts
 
 Element = Sequence[Array]  # an array for each leaf
+_ScanTotals = Callable[[Sequence[Element]], Element]
 
 # The elements in a run that is scanned serially in plain floats. A run's total has three arrays to
 # a recurrence's two, so runs of 8 add under a fifth to the memory traffic.
@@ -47,7 +42,7 @@ def scan_product(
         scanned = _scan_lifted(wide, totals, direction, _LIFTED_LEVELS)
         return from_real_parts(wide.lower(scanned), operator.dtypes)
 
-    leaves = start_from_init(operator.combine, leaves, inits, direction)
+    leaves = directions.start_from_init(operator.combine, leaves, inits, direction)
     return _scan_in_runs(operator.combine, scan_totals, leaves, direction, _PLAIN_RUN)
 
 
@@ -67,7 +62,7 @@ def _scan_lifted(
 
 def _scan_in_runs(
     combine: Combine,
-    scan_totals: Callable[[Sequence[Element]], Element],
+    scan_totals: _ScanTotals,
     leaves: Element,
     direction: Direction,
     run_length: int,
@@ -84,7 +79,7 @@ def _scan_in_runs(
     padding = runs * run_length - length
 
     def cut(x: Array) -> Sequence[Array]:
-        x = _pad_the_end(x, padding, direction)
+        x = directions.pad_the_end(x, padding, direction)  # No result depends on the padding.
         x = x.reshape(*x.shape[:axis], runs, run_length, *x.shape[axis + 1 :])
         return jnp.unstack(x, axis=axis + 1)[::order]
 
@@ -93,22 +88,16 @@ def _scan_in_runs(
 
     def join(*run: Array) -> Array:
         x = lax.collapse(jnp.stack(run[::order], axis + 1), axis, axis + 2)
-        return _pad_the_end(x, -padding, direction)
+        return directions.pad_the_end(x, -padding, direction)
 
     run = as_runs(leaves)
     if not is_one_run:
         # The barrier makes XLA read the leaves again. It would otherwise store their slices.
         ends, leaves = lax.optimization_barrier((scan_totals(run), leaves))
-        run, is_first_run = as_runs(leaves), first_position(ends, direction).flags
-        run[0] = where_flagged(is_first_run, run[0], combine(previous(ends, direction), run[0]))
+        run, is_first_run = as_runs(leaves), directions.is_first(ends, direction)
+        carried = combine(directions.previous(ends, direction), run[0])
+        run[0] = where_flagged(is_first_run, run[0], carried)
     return list(map(join, *itertools.accumulate(run, combine)))
-
-
-def _pad_the_end(x: Array, count: int, direction: Direction) -> Array:
-    """Adds zeros where the scan ends, so no result reads them. A negative count removes them."""
-    widths = [(0, 0, 0)] * x.ndim
-    widths[direction.axis] = (count, 0, 0) if direction.reverse else (0, count, 0)
-    return lax.pad(x, np.zeros((), x.dtype), widths)
 
 
 def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -> list[Array]:
@@ -118,7 +107,7 @@ def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -
     positions = lax.broadcasted_iota(index_dtype(), (*[1] * axis, length), axis)
     predecessors = length - 1 - positions if reverse else positions
 
-    def step(level: Array, later: list[Array]) -> list[Array]:
+    def double(level: Array, later: list[Array]) -> list[Array]:
         distance = 1 << level
         earlier = [jnp.roll(x, -distance if reverse else distance, axis) for x in later]
         return where_flagged(predecessors >= distance, combine(earlier, later), later)
@@ -127,4 +116,4 @@ def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -
     # symbolic length, since that is known by the time that it compiles.
     last = length - 1
     levels = 32 - lax.clz(jnp.int32(last)) if is_symbolic(last) else last.bit_length()
-    return lax.fori_loop(0, levels, step, list(leaves))
+    return lax.fori_loop(0, levels, double, list(leaves))

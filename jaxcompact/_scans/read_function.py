@@ -1,6 +1,5 @@
 """Finds out whether a scan's function can be read as a program on scalars, for the backends."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._core.alignment import align_argument
-from jaxcompact._core.types import sharded_alike, spec_of, under_jit, varying_axes, with_positions
-from jaxcompact._operators.directions import Combine
+from jaxcompact._core.types import sharded_alike, spec_of, under_jit, varying_axes
+from jaxcompact._operators.directions import Combine, Leaves
 from jaxcompact._operators.operator import NamedScan, Operator
-from jaxcompact._operators.reader import named_operator, read_operator, recognised
+from jaxcompact._operators.reader import named_operator, read_operator, recognised, trace_combine
 from jaxcompact._scans.tangents import has_scalar_slopes
 
 
@@ -47,14 +46,12 @@ class ScalarOperator(NamedTuple):
 
 
 def read_function(
-    function: Combine | NamedScan, leaves: Sequence[Array], inits: Sequence[Array], axis: int
+    function: Combine | NamedScan, leaves: Leaves, inits: Leaves, axis: int
 ) -> ScalarOperator | ArrayOperator:
     if isinstance(function, NamedScan):
         return ScalarOperator(named_operator(function, leaves[0].dtype), [])
     # Trace with two positions, so that a value of length 1 along the axis can only be a constant.
-    pairs = [with_positions(jax.typeof(x), 2, axis) for x in leaves]
-    # A new function each time: a cached trace would miss a change in what `function` closes over.
-    traced = jax.make_jaxpr(lambda left, right: function(left, right))(pairs, pairs)
+    traced = trace_combine(function, leaves, 2, axis)
     # In an eager call, inlining a JAX scalar into the operator would recompile for each value.
     reading = read_operator(traced, axis, inlines_arrays=under_jit())
     if isinstance(reading, str):
@@ -64,7 +61,8 @@ def read_function(
     constants = [_as_leaf(value, shape) for value, shape in reading.constants]
     sharded = [aval for aval in map(jax.typeof, constants) if any(spec_of(aval))]
     everywhere = varying_axes(*leaves, *inits, *constants)
-    if any(varying_axes(x) != everywhere for x in leaves) or not sharded_alike([*pairs, *sharded]):
+    are_alike = sharded_alike([*traced.in_avals[-len(leaves) :], *sharded])
+    if any(varying_axes(x) != everywhere for x in leaves) or not are_alike:
         return ArrayOperator(function, "its leaves differ in sharding")
     if reading.own_derivatives:
         return ScalarOperator(reading.operator, constants, has_own_derivative=True)

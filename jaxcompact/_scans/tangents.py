@@ -19,28 +19,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._core.broadcasts import (
-    at_full_length,
-    length_along,
-    stop_gradient_where,
-    where_flagged,
-)
+from jaxcompact._core import broadcasts
 from jaxcompact._core.jax_compat import core, jaxpr_of
 from jaxcompact._core.rules import Tangents, tangents_of
 from jaxcompact._core.types import at_least_float32, spec_of
-from jaxcompact._operators.directions import (
-    Combine,
-    Direction,
-    at_position,
-    first_position,
-    previous,
-    shifted_in,
-)
+from jaxcompact._operators import directions
+from jaxcompact._operators.directions import Combine, Direction, Leaves
 from jaxcompact._operators.operator import STATE, NamedScan, Operator
 from jaxcompact._operators.reader import named_operator
 
 # scan(operator, leaves, direction, kept) is inclusive, and returns the `kept` leaves.
 KeptScan = Callable[[Any, Sequence[Array], Direction, Sequence[int]], list[Array]]
+_Apply = Callable[[Sequence[Array]], list[Array]]
 
 # With one of these steps, a complex leaf's derivative is not a product with one complex slope.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
@@ -84,10 +74,10 @@ def _is_holomorphic(operator: Operator) -> bool:
 
 def inclusive_tangents(
     operator: Operator,
-    step: Callable[[Sequence[Array]], list[Array]],
+    apply: _Apply,
     operands: Sequence[Array],
     tangents: Tangents,
-    results: Sequence[Array],
+    results: Leaves,
     direction: Direction,
     scan_arrays: KeptScan,
     scan_scalars: KeptScan | None = None,
@@ -98,52 +88,47 @@ def inclusive_tangents(
     `apply` receives after the left and the right leaves. `tangents` are the operands' tangents. The
     last two arguments run the recurrences. Only an operator on scalars has `scan_scalars`.
     """
-    count, is_scalar = len(results), scan_scalars is not None
+    count = len(results)
     leaves, others = operands[:count], operands[count:]
     d_leaves = {k: t for k, t in tangents.items() if k < count}
-    if length_along(leaves, direction.axis) in (0, 1):
+    if broadcasts.length_along(leaves, direction.axis) in (0, 1):
         return d_leaves
-    first = first_position(leaves, direction)
+    first, passed_through = directions.is_first(leaves, direction), operator.pass_through_leaves
     # Any leaf may depend on the extra arguments of `apply`, which `operator` doesn't track.
-    is_varied = lambda k: (
-        not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
-        or (not is_scalar and len(tangents) > len(d_leaves))
-    )
+    all_vary = scan_scalars is None and len(tangents) > len(d_leaves)
+    is_varied = lambda k: all_vary or not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
 
     def masking_the_first(operands: Sequence[Array]) -> list[Array]:
         """Stops the derivatives at the first position, where the operator's result is discarded."""
-        cut = lambda k, x: (
-            x if k in operator.pass_through_leaves else stop_gradient_where(first.flags, [x])[0]
-        )
-        lefts = [cut(k, x) for k, x in enumerate(operands[:count])]
-        return [*lefts, *first.with_stand_ins(operands[count : 2 * count]), *operands[2 * count :]]
+        cut = lambda x: broadcasts.stop_gradient_where(first, [x])[0]
+        lefts = [x if k in passed_through else cut(x) for k, x in enumerate(operands[:count])]
+        rights = _with_stand_ins(first, operands[count : 2 * count], direction)
+        return [*lefts, *rights, *operands[2 * count :]]
 
-    def step_but_first(operands: Sequence[Array]) -> list[Array]:
-        own, combined = operands[count : 2 * count], step(masking_the_first(operands))
+    def apply_but_first(operands: Sequence[Array]) -> list[Array]:
+        own, combined = operands[count : 2 * count], apply(masking_the_first(operands))
         return [
-            x if k in operator.pass_through_leaves else where_flagged(first.flags, [x], [y])[0]
+            x if k in passed_through else broadcasts.where_flagged(first, [x], [y])[0]
             for k, (x, y) in enumerate(zip(own, combined, strict=True))
         ]
 
-    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
-        return step([*left, *right, *others])
+    def combine(left: Leaves, right: Leaves) -> list[Array]:
+        return apply([*left, *right, *others])
 
-    arguments = [*previous(results, direction), *operands]  # y[i - 1], x[i], and the extra ones
+    arguments = [*directions.previous(results, direction), *operands]  # y[i - 1], x[i], extras
     known = {count + k: tangent for k, tangent in tangents.items()}
     found: dict[int, Array] = {}
     for stage in _stages(operator):
         groups = [group for group in stage if is_varied(group[0])]
         if not groups:
             continue
-        drives = tangents_of(step_but_first, arguments, known)
+        drives = tangents_of(apply_but_first, arguments, known)
         recurrent = [g for g in groups if len(g) > 1 or g[0] in operator.left_leaves_read(g[0])]
         solved = {k: drives[k] for group in groups for k in group}
         if scan_scalars and has_scalar_slopes(operator):
-            slopes = _slopes(step, masking_the_first(arguments), [k for (k,) in recurrent], count)
-            solved |= {
-                k: _solve_by_slopes(operator, slopes[k], drives[k], direction, scan_scalars)
-                for k in slopes
-            }
+            slopes = _slopes(apply, masking_the_first(arguments), [k for (k,) in recurrent], count)
+            for k, slope in slopes.items():
+                solved[k] = _solve_by_slopes(operator, slope, drives[k], direction, scan_scalars)
         else:
             for group in recurrent:
                 own = [drives[k] for k in group]
@@ -153,15 +138,25 @@ def inclusive_tangents(
                 solved.update(zip(group, own, strict=True))
         found |= solved
         for k, tangent in solved.items():
-            (known[k],) = previous([tangent], direction)
+            (known[k],) = directions.previous([tangent], direction)
     return found
 
 
+def _with_stand_ins(first: Array, leaves: Leaves, direction: Direction) -> list[Array]:
+    """The leaves, with the position flagged by `first` replaced by the second, with no derivative.
+
+    Paired with `previous(results)`, every position then has operands that the scan combines. Any
+    other pair might make a NaN, as a mean does of two weights of zero.
+    """
+    seconds = lax.stop_gradient(directions.at_position(leaves, 1, direction))
+    return [
+        x if x.shape[direction.axis] == 1 else broadcasts.where_flagged(first, [second], [x])[0]
+        for x, second in zip(leaves, seconds, strict=True)
+    ]
+
+
 def _slopes(
-    step: Callable[[list[Array]], list[Array]],
-    operands: Sequence[Array],
-    leaves: Sequence[int],
-    count: int,
+    apply: _Apply, operands: Sequence[Array], leaves: Sequence[int], count: int
 ) -> dict[int, Array]:
     """The derivative of each of `leaves`, none of which reads another, in its own left argument.
 
@@ -170,7 +165,7 @@ def _slopes(
     """
 
     def slopes(*operands: Array) -> list[Array]:
-        tangents = tangents_of(step, operands, {k: jnp.ones_like(operands[k]) for k in leaves})
+        tangents = tangents_of(apply, operands, {k: jnp.ones_like(operands[k]) for k in leaves})
         return [tangents[k] for k in leaves]
 
     if not leaves:
@@ -229,18 +224,18 @@ def _solve_coupled(
     operator: Operator,
     combine: Combine,
     group: Sequence[int],
-    leaves: Sequence[Array],
-    results: Sequence[Array],
+    leaves: Leaves,
+    results: Leaves,
     drives: list[Array],
     direction: Direction,
     scan: KeptScan,
 ) -> list[Array]:
     """The tangents of the leaves in `group`. They are linear in the given `drives`."""
     read = sorted(set().union(*map(operator.left_leaves_read, group)))
-    count, back = len(leaves), direction._replace(reverse=not direction.reverse)
-    arrays = at_full_length([*leaves, *results], direction.axis)
+    count, back = len(leaves), direction.opposite
+    arrays = broadcasts.at_full_length([*leaves, *results], direction.axis)
     leaves, results = arrays[:count], [arrays[count + k] for k in read]
-    befores = dict(zip(read, previous(results, direction), strict=True))
+    befores = dict(zip(read, directions.previous(results, direction), strict=True))
 
     def by_the_left(at: _Range) -> tuple[Callable[[list[Array]], list[Array]], list[Array]]:
         """The group's results as a function of its left leaves, and those leaves' values."""
@@ -272,18 +267,19 @@ def _solve_coupled(
 
     def solve_transposed(_: object, cotangents: list[Array]) -> list[Array]:
         """J[i] transposed contributes to position i - 1, so that cotangent is shifted to i."""
-        moved, last = previous(cotangents, direction), at_position(cotangents, 0, back)
-        at_last = jax.tree.map(lambda x: at_position([x], 0, back)[0], ranges(moved))
+        moved = directions.previous(cotangents, direction)
+        last = directions.at_position(cotangents, 0, back)
+        at_last = jax.tree.map(lambda x: directions.at_position([x], 0, back)[0], ranges(moved))
         start = backwards(at_last._replace(tangents=last), at_last).tangents
-        moved = where_flagged(first_position(leaves, back).flags, start, moved)
-        return shifted_in(_scan_ranges(backwards, ranges(moved), back, scan), last, back)
+        moved = broadcasts.where_flagged(directions.is_first(leaves, back), start, moved)
+        return directions.shifted_in(_scan_ranges(backwards, ranges(moved), back, scan), last, back)
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
-        first = first_position(leaves, direction)  # A shard_map forbids closing over this.
-        at = _Range(befores, first.with_stand_ins(leaves), tangents)
-        carried = push_forward(at, previous(tangents, direction))
-        return where_flagged(first.flags, tangents, list(map(jnp.subtract, tangents, carried)))
+        first = directions.is_first(leaves, direction)  # A shard_map forbids closing over this.
+        at = _Range(befores, _with_stand_ins(first, leaves, direction), tangents)
+        carried = push_forward(at, directions.previous(tangents, direction))
+        return broadcasts.where_flagged(first, tangents, list(map(jnp.subtract, tangents, carried)))
 
     return lax.custom_linear_solve(drives_of, drives, solve, solve_transposed)
 
@@ -294,7 +290,7 @@ def _scan_ranges(
     arrays, tree = jax.tree.flatten(ranges)
     as_ranges = functools.partial(jax.tree.unflatten, tree)
 
-    def combine(left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
+    def combine(left: Leaves, right: Leaves) -> list[Array]:
         return jax.tree.leaves(join(as_ranges(left), as_ranges(right)))
 
     return scan(combine, arrays, direction, range(len(arrays) - len(ranges.tangents), len(arrays)))

@@ -16,13 +16,8 @@ from jaxcompact._core.options import current_options
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.rules import without_zeros
 from jaxcompact._core.types import is_on_a_mesh, is_symbolic, under_jit, vary_alike
-from jaxcompact._operators.directions import (
-    Combine,
-    Direction,
-    operand_pairs,
-    shifted_in,
-    start_from_init,
-)
+from jaxcompact._operators import directions
+from jaxcompact._operators.directions import Combine, Direction, Leaves
 from jaxcompact._operators.operator import STATE, NamedScan, Operator
 from jaxcompact._operators.reader import named_operator, operator_with_resets
 from jaxcompact._scans.array_scan import array_scan
@@ -33,14 +28,11 @@ from jaxcompact._scans.tangents import inclusive_tangents
 
 
 def scan_unsharded(
-    operator: Operator | ArrayOperator,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
-    direction: Direction,
+    operator: Operator | ArrayOperator, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     if isinstance(operator, Operator):
         return _by_the_primitive(operator, leaves, inits, direction)
-    leaves = start_from_init(operator.combine, leaves, inits, direction)
+    leaves = directions.start_from_init(operator.combine, leaves, inits, direction)
     inclusive, why = direction._replace(exclusive=False), operator.why_not_scalar
     length = leaves[0].shape[direction.axis]
     # An eager call uses lax.associative_scan op by op, so that a second call compiles nothing.
@@ -49,7 +41,8 @@ def scan_unsharded(
     scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
     if suits_a_loop and (results := scan(**params)):
         # checkify sees only JAX's own primitives, so apply the operator once more, as dead code.
-        operator.combine(*operand_pairs(*lax.stop_gradient((results, leaves)), inclusive))
+        pairs = directions.operand_pairs(*lax.stop_gradient((results, leaves)), inclusive)
+        operator.combine(*pairs)
         return results
     if suits_a_loop and is_on_a_mesh(*leaves):
         why += ", nor can it be unrolled into one, as it must be on a mesh"
@@ -60,23 +53,23 @@ def scan_unsharded(
 
 @functools.partial(inlined_jit, static_argnames=("operator", "direction"))
 def _by_the_primitive(
-    operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
+    operator: Operator, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     if operator.is_recurrence:
         return _solve_recurrence(operator, leaves, inits, direction)
     # A segmented sum's values and flags are scanned separately, since only the values are linear.
-    parts = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
-    results = [y for kept in parts for y in block_scan(operator, leaves, inits, direction, kept)]
+    groups = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
+    results = [y for kept in groups for y in block_scan(operator, leaves, inits, direction, kept)]
     show_to_checkify(operator, [*leaves, *inits], direction, results)
     return results
 
 
 def _solve_recurrence(
-    operator: Operator, leaves: Sequence[Array], inits: Sequence[Array], direction: Direction
+    operator: Operator, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     """Scans the states apart from the products of `a`, which are dead code unless they are used."""
     if direction.exclusive:
-        leaves, inits = shifted_in(leaves, inits, direction), []
+        leaves, inits = directions.shifted_in(leaves, inits, direction), []
         direction = direction._replace(exclusive=False)
     (states,) = block_scan(operator, leaves, inits, direction, kept=[STATE])
     a, _, *flags = leaves
@@ -90,24 +83,20 @@ def _solve_recurrence(
 
 
 def scan_with_own_derivative(
-    operator: Operator,
-    combine: Combine,
-    leaves: Sequence[Array],
-    inits: Sequence[Array],
-    direction: Direction,
+    operator: Operator, combine: Combine, leaves: Leaves, inits: Leaves, direction: Direction
 ) -> list[Array]:
     """Scans with an operator that has a custom derivative, such as jnp.logaddexp.
 
     The operator's steps compute the values. Their derivative may differ, so `combine` supplies it.
     """
     # The results will all vary over the same mesh axes, and come back as the operator's arguments.
-    leaves, count = vary_alike(*start_from_init(combine, leaves, inits, direction)), len(leaves)
-    inclusive = direction._replace(exclusive=False)
+    leaves = vary_alike(*directions.start_from_init(combine, leaves, inits, direction))
+    count, inclusive = len(leaves), direction._replace(exclusive=False)
     # Capture the jaxpr and the options now: JAX may trace the JVP rule after either has changed.
     traced, options = jax.make_jaxpr(combine)(leaves, leaves), current_options.value
     jaxpr = without_constants(traced)
 
-    def step(operands: Sequence[Array]) -> list[Array]:
+    def apply(operands: Sequence[Array]) -> list[Array]:
         return eval_jaxpr(jaxpr, [], *operands[2 * count :], *operands[: 2 * count])
 
     @jax.custom_jvp
@@ -118,7 +107,7 @@ def scan_with_own_derivative(
     def rule(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[list[Array], list[Any]]:
         results, varied = scan(*operands), without_zeros(tangents)
         scans = tangent_scans(options)
-        found = inclusive_tangents(operator, step, operands, varied, results, inclusive, *scans)
+        found = inclusive_tangents(operator, apply, operands, varied, results, inclusive, *scans)
         return results, [
             found[k] if k in found else zero_from_primal(y, symbolic_zeros=True)
             for k, y in enumerate(results)

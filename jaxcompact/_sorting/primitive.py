@@ -7,6 +7,7 @@ leading batch axis.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core import jax_compat, rules
-from jaxcompact._core.auto_mesh.splits import WORKING, Labels, along
+from jaxcompact._core.auto_mesh.splits import WORKING, all_along
 from jaxcompact._core.broadcasts import batched_like
 from jaxcompact._core.exact import move_exactly
 from jaxcompact._core.jax_compat import ShapedArray, ad
@@ -190,10 +191,6 @@ def _abstract_eval(
     return [*(results[k] for k in wanted), *operands[num_keys:]]
 
 
-def _label_axes(*arrays: Sequence[ShapedArray], axis: int, **_: Any) -> list[Labels]:
-    return [along(axis, x.ndim, WORKING) for x in itertools.chain(*arrays)]
-
-
 def _sources(
     operands: Sequence[Any], num_keys: int, wanted: tuple[int, ...], **_: Any
 ) -> list[int | None]:
@@ -260,6 +257,7 @@ def _describe(*operands: Array, num_keys: int, **params: Any) -> Sort:
     return Sort(operands[:num_keys], payloads=operands[num_keys:], **params)
 
 
+_label_axes = functools.partial(all_along, label=WORKING)
 sort_p = PlannedPrimitive("sort", _abstract_eval, _describe, _label_axes)
 jax_compat.register_batching(sort_p, _batch)
 rules.drop_unused_results(sort_p, _narrow)

@@ -151,8 +151,8 @@ def test_a_sharded_working_axis_is_not_gathered(name):
 def test_the_padding_of_an_uneven_batch_is_cleared():
     """XLA leaves anything there, and a kernel trusts its offsets."""
     padded, whole = np.full((2, 2, 5), 99, np.int32), jax.ShapeDtypeStruct((3, 5), np.int32)
-    job = callback.SplitCall("", [whole], [(0, None)], (), True, lambda _, xs, __: xs, bool)
-    on_one = functools.partial(callback._on_one_device, job, Split(2, {0: np.arange(2)}), ())
+    call = callback.SplitCall("", [whole], [(0, None)], (), True, lambda _, xs, __: xs, bool)
+    on_one = functools.partial(callback._on_one_device, call, Split(2, {0: np.arange(2)}), ())
     (cleared,) = jax.vmap(on_one, axis_name=callback.DEVICES)(padded)
     assert cleared.reshape(4, 5).tolist() == [[99] * 5] * 3 + [[0] * 5]
 

@@ -13,6 +13,7 @@ from jax.experimental import serialize_executable
 
 import jaxcompact
 from devtools.processes import python
+from jaxcompact._core import jax_compat
 from jaxcompact._core.auto_mesh import callback, probe
 from tests.support.choices import backends_of, misses_of
 from tests.support.meshes import auto_mesh, shard
@@ -106,8 +107,8 @@ def test_threads_compile_at_once_while_the_callbacks_compile_too():
 
 
 def test_the_code_for_a_shard_has_no_stack_frames_for_xla_to_lose(monkeypatch):
-    modules, strip = [], callback.strip_locations
-    monkeypatch.setattr(callback, "strip_locations", lambda m: (modules.append(m), strip(m)))
+    modules, strip = [], jax_compat.strip_locations
+    monkeypatch.setattr(jax_compat, "strip_locations", lambda m: (modules.append(m), strip(m)))
     other_rows = sharded(ROWS[:, 1:])
     new_sums().lower(other_rows).compile()
     (finished,) = (module.operation.get_asm(enable_debug_info=True) for module in modules)
@@ -158,7 +159,7 @@ def test_the_compilation_cache_hits_later_and_tells_calls_apart(tmp_path, drops_
 
 @pytest.fixture
 def probing(monkeypatch):
-    monkeypatch.setattr(probe, "is_newer_than_tested", lambda: True)
+    monkeypatch.setattr(jax_compat, "is_newer_than_tested", lambda: True)
     monkeypatch.setattr(probe, "_verdict", functools.cache(probe._verdict.__wrapped__))
 
 
@@ -170,9 +171,9 @@ def has_moved(*_):
     raise AttributeError("it has moved")
 
 
-@pytest.mark.parametrize("broken", ["lower_custom_partitioning", "tiles_of_sharding"])
+@pytest.mark.parametrize("broken", ["lower_custom_partitioning", "device_grid_of"])
 def test_the_portable_path_serves_if_the_probe_fails(probing, monkeypatch, broken):
-    monkeypatch.setattr(callback, broken, has_moved if "lower" in broken else lambda *_: None)
+    monkeypatch.setattr(jax_compat, broken, has_moved if "lower" in broken else lambda *_: None)
     with pytest.warns(RuntimeWarning, match="could not partition"):
         assert backends_of(new_sums(), sharded()) == {"portable"}
     assert "auto mesh" in misses_of(new_sums(), sharded())
@@ -180,15 +181,15 @@ def test_the_portable_path_serves_if_the_probe_fails(probing, monkeypatch, broke
 
 
 def mix_up_callbacks(monkeypatch, choose):
-    """`choose(own job, the jobs lowered so far)` gives the one whose code a callback emits."""
-    jobs, rule, on_one_device = [], callback._rule, callback._on_one_device
-    monkeypatch.setattr(callback, "_rule", lambda job: jobs.append(job) or rule(job))
-    mixed_up = lambda job, *args: on_one_device(choose(job, jobs), *args)
+    """`choose(own call, the calls lowered so far)` gives the one whose code a callback emits."""
+    calls, rule, on_one_device = [], callback._rule, callback._on_one_device
+    monkeypatch.setattr(callback, "_rule", lambda call: calls.append(call) or rule(call))
+    mixed_up = lambda call, *args: on_one_device(choose(call, calls), *args)
     monkeypatch.setattr(callback, "_on_one_device", mixed_up)
 
 
 def test_the_probe_finds_callbacks_that_are_swapped(probing, monkeypatch):
-    another = lambda own, jobs: next((job for job in jobs if job.name != own.name), own)
+    another = lambda own, calls: next((call for call in calls if call.name != own.name), own)
     mix_up_callbacks(monkeypatch, another)
     with pytest.warns(RuntimeWarning, match="wrong values"):
         assert_same(new_sums()(sharded()), SUMS)
@@ -196,7 +197,7 @@ def test_the_probe_finds_callbacks_that_are_swapped(probing, monkeypatch):
 
 @pytest.mark.parametrize("is_mixed_up", [False, True])
 def test_where_the_probe_cannot_run_it_reads_the_program(probing, monkeypatch, is_mixed_up):
-    mix_up_callbacks(monkeypatch, lambda own, jobs: jobs[0] if is_mixed_up else own)
+    mix_up_callbacks(monkeypatch, lambda own, calls: calls[0] if is_mixed_up else own)
     monkeypatch.setattr(probe, "_is_in_use", lambda _: False)
     monkeypatch.delattr(jax.stages.Compiled, "__call__")
     with pytest.warns(RuntimeWarning, match="lacks") if is_mixed_up else contextlib.nullcontext():

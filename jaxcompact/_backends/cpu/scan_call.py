@@ -59,11 +59,11 @@ class CpuScan(BlockScan):
     def combine(self, left: Sequence[Array], right: Sequence[Array]) -> list[Array]:
         if self.is_scalar:
             return self.operator.by_steps(left, right)
-        widened = None if why_not_widened(outline_of(self.step)) else self.operator
+        widened = None if why_not_widened(outline_of(self.body)) else self.operator
         # `step` was traced without the batch axes, which all come before the scanned one.
         unbatched = Direction(self.direction.axis - len(self.batch_axes))
-        by_step = dataclasses.replace(self, direction=unbatched).by_step
-        combine: Combine = functools.partial(by_step, widened=widened)
+        by_body = dataclasses.replace(self, direction=unbatched).by_body
+        combine: Combine = functools.partial(by_body, widened=widened)
         for axis in reversed(self.batch_axes):
             combine = jax.vmap(combine, axis, axis)
         return combine(left, right)

@@ -84,7 +84,7 @@ def _plan_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
 
 
 def _plan_array_scan(call: BlockScan, tuning: GpuTuning) -> Plan[BlockScan] | Refusal:
-    unrolled = unroll(call.step, call.direction.axis)
+    unrolled = unroll(call.body, call.direction.axis)
     if isinstance(unrolled, str):
         return not_scalar(f"{call.why_not_scalar}, and it can't be unrolled, as {unrolled}")
     if isinstance(scan := _plan_scan(scan_plans.block_scan_types(unrolled, call), tuning), Refusal):

@@ -18,18 +18,9 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import AbstractMesh, use_abstract_mesh
 
+from jaxcompact._core import jax_compat
 from jaxcompact._core.auto_mesh.splits import WORKING, Labels, Split
-from jaxcompact._core.jax_compat import (
-    ShapedArray,
-    core,
-    lower_custom_partitioning,
-    mlir,
-    register_uncached_lowering,
-    sharding_from_tiles,
-    strip_locations,
-    tiles_of_sharding,
-    without_dead_code,
-)
+from jaxcompact._core.jax_compat import ShapedArray, core, mlir
 from jaxcompact._core.plans import in_a_plan
 from jaxcompact._core.shards import DEVICES, OwnShard
 from jaxcompact._core.types import NO_MESH, ceil_div, x64_if_needed
@@ -55,92 +46,93 @@ class SplitCall:
     can_exchange: Callable[[int], bool]  # whether `run` allows that many shards of the scanned axis
 
 
-def run_job(job: SplitCall, *operands: Array) -> list[Array]:
-    return _job_p.bind(*operands, job=job)
+def bind_split_call(call: SplitCall, *operands: Array) -> list[Array]:
+    return _split_call_p.bind(*operands, call=call)
 
 
-def has_jobs(lowered: jax.stages.Lowered) -> bool:
-    return f'backend_config = "{_job_p.name}' in lowered.as_text()
+def has_partitioning_callbacks(lowered: jax.stages.Lowered) -> bool:
+    return f'backend_config = "{_split_call_p.name}' in lowered.as_text()
 
 
-def _lower_job(ctx: mlir.LoweringRuleContext, *operands: Any, job: SplitCall) -> Any:
+def _lower_split_call(ctx: mlir.LoweringRuleContext, *operands: Any, call: SplitCall) -> Any:
     count = len(operands)
     # `explain` records plans in a context variable, so the callback runs in a copy of this context.
-    partition = functools.partial(_partition, job, contextvars.copy_context())
+    partition = functools.partial(_partition, call, contextvars.copy_context())
 
     def result_shardings(_: Any, proposed: Sequence[Any], __: Any) -> tuple[Any, ...]:
         """The results' shardings, for XLA's older partitioner. Shardy uses `_rule` instead."""
-        return _shardings(job, _choose_split(job, proposed), proposed)[count:]
+        return _shardings(call, _choose_split(call, proposed), proposed)[count:]
 
     callbacks = partition, result_shardings
-    with x64_if_needed(*(aval.dtype for aval in job.types)):
-        return lower_custom_partitioning(
-            ctx, operands, f"{_job_p.name}_{job.name}", job.devices, _rule(job), *callbacks
+    name = f"{_split_call_p.name}_{call.name}"
+    with x64_if_needed(*(aval.dtype for aval in call.types)):
+        return jax_compat.lower_custom_partitioning(
+            ctx, operands, name, call.devices, _rule(call), *callbacks
         )
 
 
-def _rule(job: SplitCall) -> list[list[str]]:
+def _rule(call: SplitCall) -> list[list[str]]:
     """A name for each axis of each array. Shardy propagates shardings between equal names."""
-    known = list(dict.fromkeys(label for labels in job.labels for label in labels))
+    known = list(dict.fromkeys(label for labels in call.labels for label in labels))
     return [
         [
             f"whole{k}_{axis}" if label is None else f"split{known.index(label)}"
             for axis, label in enumerate(labels)
         ]
-        for k, labels in enumerate(job.labels)
+        for k, labels in enumerate(call.labels)
     ]
 
 
 def _partition(
-    job: SplitCall,
+    call: SplitCall,
     context: contextvars.Context,
     _: Any,
     operands: Sequence[Any],
     results: Sequence[Any],
 ) -> tuple[Any, ...]:
-    split, count = _choose_split(job, [*operands, *results]), len(operands)
-    shardings = _shardings(job, split, [*operands, *results])
+    split, count = _choose_split(call, [*operands, *results]), len(operands)
+    shardings = _shardings(call, split, [*operands, *results])
     types = tuple(
         ShapedArray(map(ceil_div, aval.shape, map(split.count, labels)), aval.dtype)
-        for aval, labels in zip(job.types[count:], job.labels[count:], strict=True)
+        for aval, labels in zip(call.types[count:], call.labels[count:], strict=True)
     )
-    run = functools.partial(_on_one_device, job, split, types)
+    run = functools.partial(_on_one_device, call, split, types)
     lower = lambda ctx, *shards: context.copy().run(_lower_shard, run, ctx, *shards)
     bind = lambda *shards: tuple(_shard_p.bind(*shards, lower=lower, types=types))
     return AbstractMesh((split.devices,), (DEVICES,)), bind, shardings[count:], shardings[:count]
 
 
-def _choose_split(job: SplitCall, proposed: Sequence[Any]) -> Split:
+def _choose_split(call: SplitCall, proposed: Sequence[Any]) -> Split:
     """Prefers the shardings that XLA proposes for the larger arrays, so that those don't move."""
-    size = lambda k: math.prod(job.types[k].shape) * job.types[k].dtype.itemsize
+    size = lambda k: math.prod(call.types[k].shape) * call.types[k].dtype.itemsize
     largest_first = sorted(range(len(proposed)), key=size, reverse=True)
-    proposals = (_proposals(job, job.labels[k], proposed[k]).items() for k in largest_first)
-    return Split.following(len(job.devices), job.labels, itertools.chain(*proposals))
+    proposals = (_proposals(call, call.labels[k], proposed[k]).items() for k in largest_first)
+    return Split.following(len(call.devices), call.labels, itertools.chain(*proposals))
 
 
-def _proposals(job: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
+def _proposals(call: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np.ndarray]:
     """For each label, each device's shard under one array's proposed sharding, if it is allowed."""
-    shards = dict(zip(labels, _shard_indices(array, len(job.devices)), strict=True))
+    shards = dict(zip(labels, _shard_indices(array, len(call.devices)), strict=True))
     shards.pop(None, None)
     lengths, count = dict(zip(labels, array.shape, strict=True)), lambda k: int(shards[k].max()) + 1
-    if WORKING in shards and not (job.knows_its_devices and job.can_exchange(count(WORKING))):
+    if WORKING in shards and not (call.knows_its_devices and call.can_exchange(count(WORKING))):
         pieces, piece = count(WORKING), shards.pop(WORKING)
         # The scanned axis stays whole. If the result has that axis, split a batch axis instead.
         divisible = [k for k in shards if lengths[k] % (count(k) * pieces) == 0]
-        if divisible and WORKING in job.labels[-1]:
+        if divisible and WORKING in call.labels[-1]:
             shards[divisible[0]] = shards[divisible[0]] * pieces + piece
-    return {k: shards[k] for k in shards if job.knows_its_devices or lengths[k] % count(k) == 0}
+    return {k: shards[k] for k in shards if call.knows_its_devices or lengths[k] % count(k) == 0}
 
 
 def _shard_indices(array: Any, devices: int) -> np.ndarray:
     """For each axis and each device, the index of the shard that XLA proposes for it."""
     indices = np.zeros((array.ndim, devices), int)
-    if (tiles := tiles_of_sharding(array.sharding, array.ndim)) is not None:
-        indices[:, tiles.ravel()] = np.indices(tiles.shape)[:-1].reshape(array.ndim, -1)
+    if (grid := jax_compat.device_grid_of(array.sharding, array.ndim)) is not None:
+        indices[:, grid.ravel()] = np.indices(grid.shape)[:-1].reshape(array.ndim, -1)
     return indices
 
 
-def _shardings(job: SplitCall, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
+def _shardings(call: SplitCall, split: Split, proposed: Sequence[Any]) -> tuple[Any, ...]:
     """Each array's sharding. A proposal that fits is kept, as reordering replicas moves data."""
 
     def sharding(labels: Labels, given: Any) -> Any:
@@ -148,13 +140,13 @@ def _shardings(job: SplitCall, split: Split, proposed: Sequence[Any]) -> tuple[A
         fits = given is not None and np.array_equal(wanted, _shard_indices(given, split.devices))
         if fits and wanted.any():
             return given.sharding
-        return sharding_from_tiles(split.tiles(labels), job.devices)
+        return jax_compat.sharding_from_grid(split.device_grid(labels), call.devices)
 
-    return tuple(itertools.starmap(sharding, itertools.zip_longest(job.labels, proposed)))
+    return tuple(itertools.starmap(sharding, itertools.zip_longest(call.labels, proposed)))
 
 
 def _on_one_device(
-    job: SplitCall, split: Split, types: Sequence[Any], *shards: Array
+    call: SplitCall, split: Split, types: Sequence[Any], *shards: Array
 ) -> list[Array]:
     own_index = lambda label: jnp.asarray(split.indices[label], np.int32)[lax.axis_index(DEVICES)]
 
@@ -170,31 +162,30 @@ def _on_one_device(
     shard = None
     if WORKING in split.indices:
         shard = OwnShard(NO_MESH, None, tuple(map(tuple, split.groups(WORKING).tolist())))
-    return job.run(shard, list(map(with_zero_padding, shards, job.types, job.labels)), types)
+    return call.run(shard, list(map(with_zero_padding, shards, call.types, call.labels)), types)
 
 
 @jax.disable_jit(False)
 def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
     """Traces and lowers one device's code with no mesh. Being a primitive lets it wrap both."""
     given: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    with (
-        use_abstract_mesh(NO_MESH),
-        x64_if_needed(*(aval.dtype for aval in given)),
-        in_a_plan(True),
-    ):
+    x64 = x64_if_needed(*(aval.dtype for aval in given))
+    with use_abstract_mesh(NO_MESH), x64, in_a_plan(True):
         avals = [ShapedArray(aval.shape, aval.dtype) for aval in given]
         plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
-        results = mlir.lower_fun(functools.partial(without_dead_code, run))(plain, *shards)
+        pruned = functools.partial(jax_compat.without_dead_code, run)
+        results = mlir.lower_fun(pruned)(plain, *shards)
     # XLA copies this code without its table of stack frames, and may then look one up forever.
-    strip_locations(ctx.module_context.module)
+    jax_compat.strip_locations(ctx.module_context.module)
     return results
 
 
-_job_p, _shard_p = core.Primitive("jaxcompact_job"), core.Primitive("jaxcompact_shard")
-_job_p.multiple_results = _shard_p.multiple_results = True
-_job_p.def_abstract_eval(
-    lambda *avals, job: [ShapedArray(x.shape, x.dtype) for x in job.types[len(avals) :]]
+_split_call_p = core.Primitive("jaxcompact_split_call")
+_shard_p = core.Primitive("jaxcompact_shard")
+_split_call_p.multiple_results = _shard_p.multiple_results = True
+_split_call_p.def_abstract_eval(
+    lambda *avals, call: [ShapedArray(x.shape, x.dtype) for x in call.types[len(avals) :]]
 )
 _shard_p.def_abstract_eval(lambda *_, lower, types: types)
-mlir.register_lowering(_job_p, _lower_job)
-register_uncached_lowering(_shard_p, lambda *args, lower, types: lower(*args))
+mlir.register_lowering(_split_call_p, _lower_split_call)
+jax_compat.register_uncached_lowering(_shard_p, lambda *args, lower, types: lower(*args))

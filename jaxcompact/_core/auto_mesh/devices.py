@@ -1,10 +1,9 @@
 """Tells a lowering rule whether its call is on an auto mesh."""
 
-import math
 from typing import NamedTuple
 
 from jaxcompact._core.jax_compat import mlir
-from jaxcompact._core.types import mesh_of
+from jaxcompact._core.types import mesh_of, shard_count
 
 
 class AutoDevices(NamedTuple):
@@ -18,7 +17,7 @@ class AutoDevices(NamedTuple):
         mesh = mesh_of(ctx.avals_in)
         if not (mesh.manual_axes or mesh.explicit_axes):
             return cls(getattr(ctx.module_context.axis_context, "num_devices", 1), True)
-        count = lambda axes: math.prod(mesh.shape[axis] for axis in axes)
-        if count(mesh.auto_axes) == 1:
+        if shard_count(mesh, mesh.auto_axes) == 1:
             return cls(1, True)
-        return cls(count([*mesh.auto_axes, *mesh.explicit_axes]), count(mesh.manual_axes) == 1)
+        number = shard_count(mesh, (*mesh.auto_axes, *mesh.explicit_axes))
+        return cls(number, shard_count(mesh, mesh.manual_axes) == 1)

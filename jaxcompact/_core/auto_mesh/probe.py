@@ -9,16 +9,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxcompact._core.auto_mesh.callback import SplitCall, run_job
+from jaxcompact._core import jax_compat
+from jaxcompact._core.auto_mesh.callback import SplitCall, bind_split_call
 from jaxcompact._core.auto_mesh.fingerprint import fingerprint
-from jaxcompact._core.jax_compat import (
-    ShapedArray,
-    holds_arrays,
-    in_fresh_thread,
-    is_newer_than_tested,
-    under_compile_time_eval,
-    uses_shardy,
-)
+from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
@@ -33,11 +27,11 @@ def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Re
     """
     if devices is None:
         return Refusal("an exported program can't call back for its shards on an auto mesh", ADVICE)
-    if under_compile_time_eval():
+    if jax_compat.under_compile_time_eval():
         return Refusal("an auto mesh has no callbacks under jax.ensure_compile_time_eval", ADVICE)
-    if not are_all and not uses_shardy():  # GSPMD would abort the process.
+    if not are_all and not jax_compat.uses_shardy():  # GSPMD would abort the process.
         return Refusal("only Shardy can call back inside a shard_map", "Map over every mesh axis.")
-    if devices[0].platform == "cpu" and not is_newer_than_tested():
+    if devices[0].platform == "cpu" and not jax_compat.is_newer_than_tested():
         return None
     return _verdict(tuple(devices))
 
@@ -45,7 +39,7 @@ def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Re
 @functools.cache
 def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
     try:
-        in_fresh_thread(functools.partial(_check_two_jobs, devices))
+        jax_compat.in_fresh_thread(functools.partial(_check_two_calls, devices))
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         reason = f"XLA could not partition a kernel over an auto mesh ({cause})"
@@ -57,10 +51,10 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
 
 def _is_in_use(device: Any) -> bool:
     """Whether the probe may run on `device`. A first array on an idle GPU reserves its memory."""
-    return device.platform == "cpu" or holds_arrays(device)
+    return device.platform == "cpu" or jax_compat.holds_arrays(device)
 
 
-def _check_two_jobs(devices: tuple[Any, ...]) -> None:
+def _check_two_calls(devices: tuple[Any, ...]) -> None:
     """Compiles two partitioned calls, and runs them if this process alone uses their devices.
 
     The calls differ only in their code, so a mix-up of their callbacks would raise no error.
@@ -69,9 +63,9 @@ def _check_two_jobs(devices: tuple[Any, ...]) -> None:
     in_use = tuple(filter(_is_in_use, own))
     devices = next((group for group in (in_use, own) if len(group) > 1), devices)
     rows = np.arange(len(devices) * _ROW, dtype=np.int32).reshape(-1, _ROW)
-    jobs = [_job_that_adds(term, ShapedArray(rows.shape, rows.dtype), devices) for term in _TERMS]
+    calls = [_call_that_adds(term, ShapedArray(rows.shape, rows.dtype), devices) for term in _TERMS]
     sharding = NamedSharding(Mesh(devices, ("rows",)), PartitionSpec("rows"))
-    both = jax.jit(lambda x: [run_job(job, x)[0] for job in jobs])
+    both = jax.jit(lambda x: [bind_split_call(call, x)[0] for call in calls])
     program = both.lower(jax.ShapeDtypeStruct(rows.shape, rows.dtype, sharding=sharding)).compile()
     text = str(program.as_text())
     if f"s32[1,{_ROW}]" not in text or f"s32[{len(devices)},{_ROW}]" in text:
@@ -85,7 +79,7 @@ def _check_two_jobs(devices: tuple[Any, ...]) -> None:
             raise RuntimeError("two calls in one program gave wrong values")
 
 
-def _job_that_adds(term: int, whole: ShapedArray, devices: tuple[Any, ...]) -> SplitCall:
+def _call_that_adds(term: int, whole: ShapedArray, devices: tuple[Any, ...]) -> SplitCall:
     return SplitCall(
         name=fingerprint("probe", term, whole),
         types=[whole] * 2,

@@ -9,7 +9,9 @@ held as plain numbers: for each device, the index of its shard.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +23,13 @@ Labels = tuple[Hashable | None, ...]  # one for each axis of an array
 def along(axis: int, rank: int, label: Hashable | None = None) -> Labels:
     """Labels for `rank` axes: `label` for `axis`, and each batch axis's own index for the rest."""
     return tuple(label if k == axis % rank else k for k in range(rank))
+
+
+def all_along(
+    *arrays: Sequence[Any], axis: int = -1, label: Hashable | None = None, **_: Any
+) -> list[Labels]:
+    """The `label_axes` of a primitive whose operands and results all have the same batch axes."""
+    return [along(axis, x.ndim, label) for x in itertools.chain(*arrays)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,7 +68,7 @@ class Split:
     def count(self, label: Hashable | None) -> int:
         return int(self.indices_of(label).max()) + 1
 
-    def tiles(self, labels: Labels) -> np.ndarray:
+    def device_grid(self, labels: Labels) -> np.ndarray:
         """Device numbers indexed by (shard along each labelled axis, replica)."""
         in_order = np.lexsort([np.arange(self.devices), *map(self.indices_of, reversed(labels))])
         return in_order.reshape(*map(self.count, labels), -1)

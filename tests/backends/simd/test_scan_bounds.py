@@ -73,7 +73,7 @@ def check_matrices(rng, cpu, side):
     )
     step = jaxpr_of(jax.make_jaxpr(lambda a, b: [a @ b])(*[x.take([0], axis)] * 2))
     direction = Direction(axis, bool(rng.random() < 0.5))
-    (found,) = run(BlockScan(outline_of(step), [x], [], direction, step=step), rng, cpu)
+    (found,) = run(BlockScan(outline_of(step), [x], [], direction, body=step), rng, cpu)
     assert_same(found, serial_scan(np.matmul, x, axis, reverse=direction.reverse))
 
 

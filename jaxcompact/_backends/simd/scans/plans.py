@@ -147,7 +147,7 @@ def plan_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | Refusal:
 def _plan_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | Refusal:
     axis, operator, shapes = call.direction.axis, call.operator, [x.shape for x in call.leaves]
     if not call.is_scalar:
-        if isinstance(unrolled := unroll(call.step, axis), str):
+        if isinstance(unrolled := unroll(call.body, axis), str):
             return Refusal(f"the vector kernels can't unroll the operator: {unrolled}")
         operator, rank = unrolled.operator, unrolled.batch_rank
         shapes = [*(shape[:rank] for shape in shapes), *((1,) * rank for _ in call.closed_over)]
