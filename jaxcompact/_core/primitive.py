@@ -147,7 +147,7 @@ def _lower_plan(run: Run, options: Options, ctx: mlir.LoweringRuleContext, *oper
 
 
 def _without_varying_axes(ctx: mlir.LoweringRuleContext) -> list[Any]:
-    """The operands' types without shard_map's varying axes, which loop carries can't change."""
+    """The operands' types without shard_map's varying axes, which make loop carries need casts."""
     return [aval.update(manual_axis_type=ManualAxisType()) for aval in ctx.avals_in]
 
 

@@ -51,7 +51,7 @@ class Combinable(NamedTuple):
 
     @property
     def is_logaddexp(self) -> bool:
-        """Whether `fn` is jnp.logaddexp, which needs cumlogsumexp's more accurate derivative."""
+        """Whether `fn` is jnp.logaddexp, whose own derivative is NaN at -inf, and imprecise."""
         is_one_array = self.tree.node_data() is None
         is_inexact = jnp.issubdtype(self.leaves[0].dtype, jnp.inexact)
         return self.fn is jnp.logaddexp and is_one_array and is_inexact

@@ -167,7 +167,7 @@ def _on_one_device(
 
 @jax.disable_jit(False)
 def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
-    """Traces and lowers one device's code with no mesh. Being a primitive lets it wrap both."""
+    """Lowers one device's code. As a lowering rule, its settings cover tracing and lowering."""
     given: list[Any] = [*ctx.avals_in, *ctx.avals_out]
     x64 = x64_if_needed(*(aval.dtype for aval in given))
     with use_abstract_mesh(NO_MESH), x64, in_a_plan(True):

@@ -55,7 +55,7 @@ def _is_in_use(device: Any) -> bool:
 
 
 def _check_two_calls(devices: tuple[Any, ...]) -> None:
-    """Compiles two partitioned calls, and runs them if this process alone uses their devices.
+    """Compiles two partitioned calls, and runs them only on local devices, so no process waits.
 
     The calls differ only in their code, so a mix-up of their callbacks would raise no error.
     """
