@@ -137,6 +137,23 @@ def test_break_leaves_the_innermost_loop_and_else_follows_its_own_if():
     assert run(emit) == 1000 + sum(j for i in range(4) for j in range(i + 1))
 
 
+@pytest.mark.parametrize("last, visits", [(4, 2), (8, 3)])
+def test_break_leaves_the_whole_of_for_each_vector_and_no_more(last, visits):
+    def emit():
+        total = Variable(0)
+
+        def visit(index, _mask):
+            total.set(total + 1)
+            with lang.if_(index >= last):
+                lang.break_()
+
+        with lang.for_(0, 5):
+            lang.for_each_vector(lang.as_int(10), np.dtype(np.int32), 4, visit)
+        lang.return_(total)
+
+    assert run(emit) == 5 * visits
+
+
 def test_a_binary_search_agrees_with_numpys():
     x, found = np.int16([-9, -2, -2, 0, 5]), np.zeros(20, np.uint8)
 

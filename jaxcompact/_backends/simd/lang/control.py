@@ -114,7 +114,7 @@ def for_(start: IntLike, stop: IntLike, stride: IntLike = 1) -> Iterator[Int]:
 
 
 def break_() -> None:
-    """Leaves the innermost `while_` or `for_`."""
+    """Leaves the innermost `while_`, `for_` or `for_each_vector`."""
     if not builder().loop_exits:
         raise TypeError("break_ must be inside a while_ or a for_")
     builder().branch(builder().loop_exits[-1])
@@ -125,10 +125,19 @@ def for_each_vector(
     count: Int, dtype: np.dtype, lanes: int, visit: Callable[[Int, Vector | None], None]
 ) -> None:
     """Calls `visit(index, mask)` for `count` elements. Only a last, partial vector has a mask."""
+    after = builder().append_basic_block()
+
+    def visit_with_exit(index: Int, mask: Vector | None) -> None:
+        builder().loop_exits.append(after)  # A `break_` in `visit` skips the partial vector too.
+        visit(index, mask)
+        builder().loop_exits.pop()
+
     with for_(0, whole := count - count % lanes, lanes) as index:
-        visit(index, None)
+        visit_with_exit(index, None)
     with if_(whole < count):
-        visit(whole, first_lanes(count - whole, dtype, lanes))
+        visit_with_exit(whole, first_lanes(count - whole, dtype, lanes))
+    builder().branch(after)
+    builder().position_at_end(after)
 
 
 def binary_search(count: IntLike, is_before: Callable[[Int], Condition]) -> Int:
