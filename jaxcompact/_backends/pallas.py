@@ -26,7 +26,8 @@ from jaxcompact._core.jax_compat import NEWEST_TESTED_WITH_PALLAS, dotted, has_u
 from jaxcompact._core.plans import TILE, Backend, Call, Hazard, Plan, Refusal, Switches
 from jaxcompact._scans.block_scan import SumCounts
 
-# The check's mask lengths: several tiles for the three separate kernels, one for the fused kernel.
+# The mask length with which `_check` tests each algorithm. Several tiles run the separate count,
+# scan and scatter kernels, and one tile runs the kernel that both counts and scatters.
 _LENGTHS = {"scan_scatter": 3 * TILE + 1, "auto": TILE - 1}
 _INDEX, _PADDING = np.dtype(np.int32), -1
 _OUT_OF_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
@@ -54,13 +55,13 @@ class PallasBackend(Backend, abc.ABC):
     ) -> Plan[Any] | Refusal:
         if refusal := self._check_site(devices, switches):
             becomes_an_error = switches.backend == "pallas" and not isinstance(refusal, Hazard)
-            # A call that has no kernel anyway, such as a sort, loses nothing.
+            # Warn only if a kernel would have run the call. A sort, for example, has none.
             if refusal.advice and not becomes_an_error and isinstance(self.plan(call), Plan):
                 _warn_once(refusal)
             return refusal
         if isinstance(answer := self.plan(call), Refusal):
             return answer
-        return why_kernels_fail(type(self)) or answer  # The check is last: it imports Pallas.
+        return why_kernels_fail(type(self)) or answer  # Only this step imports Pallas.
 
     def _check_site(self, devices: Sequence[Any] | None, switches: Switches) -> Refusal | None:
         if jax_compat.under_compile_time_eval():
@@ -88,7 +89,8 @@ def device_to_check(platform: str) -> Any | None:
     """The device to check the kernels on. None with several processes, which could disagree."""
     if platform not in jax_compat.started_platforms() or jax.process_count(platform) > 1:
         return None
-    # A lowering rule isn't told its devices, so prefer a device that already holds arrays.
+    # The check should use the program's own device, but JAX doesn't tell a lowering rule which that
+    # is. The best guess is a device that already holds arrays, and then the default device.
     devices, default = jax.local_devices(backend=platform), jax_compat.get_default_device()
     return max(devices, key=lambda device: (jax_compat.holds_arrays(device), device == default))
 
@@ -101,12 +103,13 @@ def why_kernels_fail(backend_type: type) -> Refusal | None:
 
 @functools.cache
 def _verdict(backend_type: Any) -> Refusal | None:
-    device = device_to_check(backend_type.platform)  # here, as default devices are thread-local
+    # JAX's default device is thread-local, so choose the device before the new thread starts.
+    device = device_to_check(backend_type.platform)
     try:
         jax_compat.in_fresh_thread(lambda: _check(backend_type(), device))
     except Exception as error:
         if _OUT_OF_MEMORY.search(str(error)):
-            raise  # Memory that has run out says nothing of the kernels, so no verdict is kept.
+            raise  # Running out of memory is no fault of the kernels, so don't cache a failure.
         first_line, _, _ = str(error).partition("\n")
         cause = f"{type(error).__name__}: {first_line}"
         reason = f"the kernels failed their first check, with JAX {jax.__version__} ({cause})"

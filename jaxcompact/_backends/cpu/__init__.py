@@ -50,7 +50,8 @@ _PLANNERS: Planners = {
     SumCounts: SumCounts.portable_plan,  # Tile counts are too few to be worth compiling a loop.
     Scatter: _plan_scatter,
     OnlyTotal: OnlyTotal.portable_plan,
-    Expand: Expand.portable_plan,  # Portable expand is fusions on every core, which beat a loop.
+    # The portable expand compiles to fusions that run on every core, which beat a serial loop.
+    Expand: Expand.portable_plan,
     BlockScan: functools.partial(in_memory_order, plan_scan),
     Group: _plan_group,
     SegmentReduce: plan_segment_reduce,

@@ -20,15 +20,15 @@ from jaxcompact._compaction.scatter import Scatter, nth_highest_bit
 from jaxcompact._compaction.tile_count import WORD, TileCount, count_tiles, pack, reduce_groups
 from jaxcompact._core.types import is_true
 
-Progress = tuple[Array, Array, Array]  # a row's next word, the hits before that word, the result
-WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # takes words, row, limit on hits
+Progress = tuple[Array, Array, Array]  # (index of a row's next word, hits before it, result array)
+WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # (words, row, hit limit, start)
 
 _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 # Row b lists the set bits of the byte b, lowest first.
 _SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
 _GROUP = 8  # The number of hits that one iteration stores on a sparse row.
 _DENSE = 9  # From this many hits per word on, `_by_byte` is faster than `_by_hits`.
-_FEW_WORDS = 64  # Up to this many words, even a loop of one hit per iteration takes microseconds.
+_FEW_WORDS = 64  # Masks of up to this many words take microseconds even at one hit per iteration.
 _SHORT_ROW = 4  # For rows of up to this many words, a fusion is at least as fast as a loop.
 
 
@@ -39,7 +39,7 @@ def tile_count(call: TileCount) -> list[Array]:
     vectorises it even where it would not vectorise a sum of 32, such as after a concatenation.
     """
     flags = call.flags.as_bytes()
-    if call.merged_axes > 1:  # Fusing the reshape would cost a scalar division per flag.
+    if call.merged_axes > 1:  # A reshape fused into the packing would cost a division per flag.
         flags = lax.optimization_barrier(flags)
     flags = is_true(flags)
     in_bytes = reduce_groups(functools.partial(pack, dtype=jnp.uint8), flags, 8)
@@ -97,7 +97,8 @@ def in_loops(passes: Sequence[Pass], call: Scatter) -> list[Array]:
 def find(passes: Sequence[Pass], words: Array, totals: Array, fill: Array, size: int) -> Array:
     words, totals = words.reshape(fill.size, -1), totals.reshape(-1)
     out = jnp.broadcast_to(fill.reshape(-1, 1), (fill.size, size))
-    # Each row's next word, and its hits before that. Unsigned indices are cheaper (`counter_for`).
+    # A cursor holds the index of its row's next word, and the number of hits before that word. It
+    # is unsigned because dynamic_slice then needs no sign extension and no lower clamp.
     cursors = jnp.zeros((fill.size, 2), f"uint{8 * totals.dtype.itemsize}")
 
     def visit_row(each: Pass, row: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -132,7 +133,7 @@ def _by_byte(words: Array, row: Array, limit: Array, start: Progress) -> Progres
             out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
             return found + lax.population_count(byte).astype(found.dtype), out
 
-        unroll = dtype.itemsize == 4  # Four stores of int64s make a body too large to be native.
+        unroll = dtype.itemsize == 4  # With int64s, XLA would interpret the unrolled loop.
         found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
         return position + 1, found, out
 

@@ -16,7 +16,7 @@ from jaxcompact._grouping.group_by import Group, buckets_of
 
 RecordMove = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> out
 
-_FEW_COUNTS = 2048  # Clearing and summing this many counts costs less than starting a sort.
+_FEW_COUNTS = 2048  # Up to this many counters, counting costs less than starting a sort.
 
 
 def beats_a_sort(call: Group) -> bool:
@@ -36,7 +36,7 @@ def counting_sort(call: Group) -> list[Array]:
             flat = _place_keys(buckets, starts, record, jnp.zeros(buckets.shape, call.dtype))
             return flat.reshape(call.keys.shape) - first.astype(call.dtype)
 
-        # XLA drops the loop of a result that is not wanted.
+        # Each `place_keys` is a loop, which XLA removes if `only_wanted` discards its result.
         return call.only_wanted(
             indices=place_keys(lambda out, source, place: _put(out, place, source)),
             positions=place_keys(lambda out, source, place: _put(out, source, place)),
@@ -57,7 +57,7 @@ def _count_and_sum(keys: Array, num_groups: int) -> tuple[Array, Array, Array, A
     """Each row's number, each key's bucket, and each bucket's count and first slot."""
     *batch, length = keys.shape
     rows, row_buckets = math.prod(batch), num_groups + 1
-    # An unsigned index needs no sign extension, and only half of dynamic_slice's clamp.
+    # dynamic_slice need not sign-extend an unsigned index, nor clamp it from below.
     counter = np.dtype(np.uint32 if rows * max(length, row_buckets) < 2**32 else np.uint64)
     row = lax.iota(counter, rows).reshape(*batch, 1)
     buckets = row * row_buckets + buckets_of(keys, num_groups, counter)

@@ -30,9 +30,10 @@ _WHILE_THUNK = re.compile(rb"\n\x05while\x12.\n.(while[\w.]*)", re.S)
 # Matches the flags that set the size limit for native loops, or that can turn that XLA pass off.
 _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
 
-_LENGTH = 1 << 20  # The probe's arrays are large, as XLA's rules on native loops are stricter then.
+_LENGTH = 1 << 20  # the length of `_probe`'s arrays: XLA compiles fewer loops over large ones
 _INDEX = np.dtype(np.int32)
-# This refusal doesn't warn: Colab ships JAX 0.11.1, and the vector kernels serve most calls there.
+# No warning is issued for this refusal: Colab ships JAX 0.11.1, and there most calls run in the
+# vector backend's kernels, which don't use XLA's loops.
 _STORES_COPY = Refusal(
     "JAX 0.11.1 copies an array at each store of a native loop", "Take any other JAX."
 )

@@ -33,7 +33,9 @@ _WIDE_ITERATION = 256  # From this many elements per iteration on, interpreting 
 
 _FEW_ELEMENTS = 1 << 15  # In a scan up to this size, a second thread costs more than it gains.
 
-_NARROW_TILES = 8, 4, 1  # slices per iteration to try before JAX 0.12.2 (see loops.py)
+# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. These are the numbers of
+# slices per iteration to try, until a body is small enough.
+_NARROW_TILES = 8, 4, 1
 
 
 def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
@@ -94,9 +96,10 @@ def _scan_within_chunks(scan: CpuScan) -> list[Array]:
 def _suits_one_fusion(scan: CpuScan) -> bool:
     is_cheap = scan.operator.names <= CHEAP and all(d.kind != "c" for d in scan.operator.dtypes)
     is_last = scan.direction.axis == len(scan.shape) - 1
-    # Before JAX 0.12.2, XLA ignores OneFusion's barriers and also repeats its producer's work.
+    # Before JAX 0.12.2 (not WIDE_LOOPS), XLA ignores OneFusion's optimisation barriers and
+    # recomputes the scan's input for each position, so OneFusion suits only a tiny axis.
     longest = _TINY_AXIS if not (is_cheap and WIDE_LOOPS) else _SHORT_AXIS // (1 if is_last else 2)
-    if scan.is_scalar and scan.length <= 2:  # With two positions, the fusion repeats no work.
+    if scan.is_scalar and scan.length <= 2:  # At length 2, OneFusion repeats no work.
         return True
     return scan.is_scalar and len(scan.carried) == 1 and scan.length <= longest and _is_large(scan)
 
@@ -113,7 +116,7 @@ def _choose_form(scan: CpuScan, needs_vectors: bool = True) -> ScanForm:
     if scan.operator.names & TRANSCENDENTAL:
         is_long = scan.length > _LONGEST_TRANSCENDENTAL_LOOP
         if most_elements < _VECTOR_SLICES and needs_vectors and is_long:
-            return Chunks(_scan_within_chunks)  # A narrow loop would be latency-bound.
+            return Chunks(_scan_within_chunks)  # A loop over so few slices is latency-bound.
         # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
         wanted_adjacent = most_elements if scan.length <= _SHORT_AXIS else _VECTOR_SLICES
         adjacent = scan.shape[-1] if contiguous > 1 else 1

@@ -18,7 +18,7 @@ from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.precision import half_float_widening, why_not_widened
 from jaxcompact._scans.description import BlockScan
 
-# A float32 sum of this many terms still has a relative error of about 1e-5.
+# The longest axis that a serial loop may sum in float32, for a relative error of about 1e-5.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
@@ -60,7 +60,7 @@ class CpuScan(BlockScan):
         if self.is_scalar:
             return self.operator.by_steps(left, right)
         widened = None if why_not_widened(outline_of(self.body)) else self.operator
-        # `step` was traced without the batch axes, which all come before the scanned one.
+        # `self.body` was traced without the batch axes, which all precede the scanned axis.
         unbatched = Direction(self.direction.axis - len(self.batch_axes))
         by_body = dataclasses.replace(self, direction=unbatched).by_body
         combine: Combine = functools.partial(by_body, widened=widened)

@@ -30,11 +30,14 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators import precision
 from jaxcompact._operators.operator import Operator
 
-_NARROW_TILES = 16, 8, 4  # columns per iteration to try before JAX 0.12.2 (see loops.py)
-# The fusion covers this many times the mean segment length: 95% of segments with random ends.
+# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. These are the numbers of
+# columns per iteration to try, until a body is small enough.
+_NARROW_TILES = 16, 8, 4
+# Short segments are reduced together in one XLA fusion, and the rest in a loop. A segment is short
+# up to this many times the mean length, which covers 95% of segments with random ends.
 _COVERING_FACTOR = 3
-_LONGEST_FUSED = 12  # the most rows of a segment that the fusion reduces
-_LONGEST_FUSED_MEAN = 8  # Above this mean segment length, the loop alone is faster.
+_LONGEST_FUSED = 12  # A segment of more rows than this always goes to the serial loop.
+_LONGEST_FUSED_MEAN = 8  # Above this mean segment length, it is faster to loop over all segments.
 
 
 def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
@@ -62,11 +65,11 @@ def _choose_fused_length(length: int, segments: int) -> int:
 
 class Reduction(NamedTuple):
     operator: Operator
-    fused_length: int  # The fusion serves the segments of up to this many rows.
+    fused_length: int  # Segments of up to this many rows are reduced without a loop.
     tile: int  # the columns that a loop reduces at once
 
     def run(self, segments: Segments) -> list[Array]:
-        # Without the barrier, XLA repeats the leaves' producer in each of the fusion's gathers.
+        # Without the barrier, XLA recomputes the leaves in each gather of `_reduce_short_segments`.
         segments = lax.optimization_barrier(segments)
         results = jax.vmap(self._reduce_short_segments)(segments)
         if self.fused_length >= segments.leaves[0].shape[1]:
@@ -122,7 +125,7 @@ class Reduction(NamedTuple):
                     for out, total in zip(state[1], totals, strict=True)
                 ]
 
-            # This loop runs once or never. Unlike lax.cond, it updates the results in place.
+            # This while_loop acts as an `if`. Unlike lax.cond, it updates the results in place.
             is_long = lambda state: stop - state[0] > self.fused_length
             return lax.while_loop(is_long, reduce_and_store, (start, outs))[1]
 

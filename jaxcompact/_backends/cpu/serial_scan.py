@@ -94,8 +94,9 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
         source = {**starts, axis: position(number - 1 if exclusive else number)}
         carried = carry.extend(carried, widened([read(x, source) for x in scan.leaves]))
         if jax_compat.NATIVE_STORES_COPY:
-            # On JAX 0.11.1 a native store copies its array. The barrier's bytes count towards
-            # XLA's size limit, so a loop that fills a large array is interpreted instead.
+            # On JAX 0.11.1, each store in a loop that XLA compiles to machine code copies the whole
+            # array. The barrier makes the body exceed XLA's size limit for such loops if `outs` is
+            # large, so that XLA interprets the loop, which stores in place.
             outs = lax.optimization_barrier(outs)
         results, target = carry.results(carried), {**starts, axis: position(number)}
         return carried, [
@@ -126,14 +127,17 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
 
 def _carry_for(scan: CpuScan, stacked: bool) -> _Carry:
     def extend(carried: Leaves, element: list[Array]) -> Leaves:
-        # No kept result reads an uncarried leaf's left operand, so any value may stand in for it.
+        # The carry omits each leaf whose left operand no requested result depends on. `combine`
+        # still needs a value there, so the current element's leaf stands in.
         results = scan.combine([carried.get(k, x) for k, x in enumerate(element)], element)
         return {k: results[k] for k in carried}
 
     if not stacked:
         return _Carry(dict, extend, dict)
 
-    # XLA computes a stack in one fusion, which keeps a loop over several leaves native (loops.py).
+    # XLA interprets a long loop body, rather than compiling it, if it has independent operations on
+    # large arrays. So carries of one shape and dtype are stacked into one array, whose update is a
+    # single fusion.
     alike: dict[Any, list[int]] = {}
     for k in scan.carried:
         alike.setdefault((scan.leaves[k].shape, scan.operator.dtypes[k]), []).append(k)

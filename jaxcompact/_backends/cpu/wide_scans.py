@@ -14,7 +14,7 @@ from jaxcompact._core.plans import Refusal
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import shifted_in
 
-# On an axis up to this long, OneFusion repeats so little work that it may fuse with its neighbours.
+# Up to this axis length, OneFusion omits its optimisation barriers, as it repeats little work.
 _FUSED_LENGTH = 3
 
 # The most positions in a chunk. Longer ones were no faster: an iteration touches more cache lines.
@@ -63,7 +63,7 @@ class Chunks(NamedTuple):
         chunk = _chunk_length(length)
         count = ceil_div(length, chunk)
         spare = count * chunk - length
-        # A closed-over constant stays at length 1. Every other leaf's results vary along the axis.
+        # A constant that the operator closes over is a leaf of length 1, and needs no scan.
         read = scan.operator.leaves_read(scan.kept)
         is_constant = lambda k: (
             k in scan.operator.pass_through_leaves and scan.leaves[k].shape[axis] == 1
@@ -98,7 +98,7 @@ class Chunks(NamedTuple):
             pairs = zip(per_chunk, partials, strict=True)
             return [jnp.broadcast_to(jnp.expand_dims(x, axis + 1), y.shape) for x, y in pairs]
 
-        # The first chunk has no carry. Its own total stands in, and that result is dropped.
+        # The first chunk has no carry. Its own total is a placeholder, whose result is discarded.
         stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
         carries = lax.optimization_barrier(shifted_in(ends, stand_ins, scan.direction))
         results = side_by_side.combine(spread(carries), partials)

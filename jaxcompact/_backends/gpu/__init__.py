@@ -32,8 +32,8 @@ from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import NOTHING_TO_SCAN, BlockScan, not_scalar
 from jaxcompact._sorting.primitive import Sort
 
-# The form of a tile count or a sum of counts whose work a later kernel does itself. Its plan is the
-# portable code, whose results nothing reads, so XLA drops it.
+# What `explain` prints for a TileCount or SumCounts whose work the scatter or expand kernel does.
+# Such a call still traces its plain XLA code, but nothing reads the results, so XLA removes it.
 _FOLDED = "folded into the scatter or expand"
 
 

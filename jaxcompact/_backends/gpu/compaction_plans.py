@@ -49,7 +49,8 @@ def plan_move(call: ColumnCall, tuning: GpuTuning) -> CompactionPlan:
         return CompactionPlan(tuning, call.tile)
     looks_back = call.algorithm == "lookback" and tiles > 1
     obstacle = predicate_obstacle(flags)
-    # Wider elements would take so much shared memory that few blocks could run at once.
+    # Staging keeps a tile's elements in shared memory. With over 4 bytes each, they would take so
+    # much of it that few blocks could run at once.
     can_stage = looks_back and not obstacle and flags.x.dtype.itemsize <= 4
     has_values = call.moves_tested and any(c.values is not None for c in call.columns)
     if can_stage and has_values and tuning.lookback_staged_tile:

@@ -34,7 +34,7 @@ from jaxcompact._grouping.group_by import Group, last_key, offsets_from
 # Receives a key's position in the tile, its bucket, and its rank in that bucket within its warp.
 OnKey = Callable[[Array, Array, Array], None]
 
-_PLACE_BITS = 16  # A packed int32 has a bucket in its high bits, and a rank or position in these.
+_PLACE_BITS = 16  # the low bits of `_pack`'s int32, which hold a rank or position below a bucket
 
 
 class Tile:
@@ -203,7 +203,7 @@ class _TileSorter:
     outputs: dict[str, Pointer]
     # Shared memory:
     warp_counts: Pointer  # each warp's count in each bucket, later replaced by its first slot there
-    totals: Pointer  # for the block's scan
+    totals: Pointer  # each warp's total, for the block-wide scan of the bucket counts
     shifts: Pointer  # for each bucket, the offset from its slots to its indices in the result
     ranked: Pointer  # for each key, its bucket and its rank in that bucket within its warp
     in_order: Pointer  # for each slot, its key's bucket and position

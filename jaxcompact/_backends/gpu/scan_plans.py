@@ -132,8 +132,8 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
     most_items = max(1, tuning.scan_registers_per_thread // registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
         shortest, longest = tuning.scan_serial_tiles
-        # ptxas overlaps only 6 of a thread's 8 loads here. A scan of one leaf has the registers for
-        # more items, which brings that back to 8.
+        # With a thread per slice, ptxas keeps only 6 of a thread's 8 loads in flight. If an element
+        # takes one register, a thread has room for more items, which brings that back to 8.
         if registers == 1 and length > shortest:
             most_items = tuning.scan_registers_per_run
         items = min(most_items, length)
@@ -149,7 +149,7 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
 
 
 def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
-    # A thread's run of items is a power of two that fills whole vectors, or else one item.
+    # A thread scans a power-of-two number of items that fills 16-byte vectors, or else one item.
     length, items = shape[1], tuning.scan_registers_per_run >> (registers - 1).bit_length()
     items = items if items >= VECTOR_LENGTH else 1
     # With one item per thread, a block gets twice the threads, so that its tile is not too small.

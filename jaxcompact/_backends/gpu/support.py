@@ -20,11 +20,14 @@ from jaxcompact._operators.program import Program, Step
 _TURING, _AMPERE, _HOPPER = (7, 5), (8, 0), (9, 0)  # compute capabilities
 _NEWEST_GENERATION = 12
 _DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
-# A thread has 255 registers, and holds several elements and an operator's values at once.
+# The most 32-bit registers that one element of a scan may take. A thread has 255, and must hold
+# several elements and the operator's temporaries at once.
 _MOST_ELEMENT_REGISTERS = 12  # enough for a scan of 3 x 3 float32 matrices, each with a vector
-_MOST_STEPS = 64  # the scalar operations in an operator or a predicate
-_MOST_SLICES = 1 << 27  # The kernels number the tiles of all slices with an int32.
-_LEAST_ROW_WITH_SCALARS = 512  # A row with its own scalars takes a whole block, so must be long.
+_MOST_STEPS = 64  # the most scalar operations that a kernel's operator or predicate may have
+_MOST_SLICES = 1 << 27  # the most slices in a scan, as an int32 must number all of their tiles
+# The shortest row that a kernel tests itself if the predicate's scalar operands differ by row. Each
+# such row occupies a whole block, which a shorter row would leave mostly idle.
+_LEAST_ROW_WITH_SCALARS = 512
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
 _ANY_REAL += "square integer_pow "

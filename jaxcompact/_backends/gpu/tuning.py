@@ -18,53 +18,62 @@ def registers_for(dtype: np.dtype) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class GpuTuning:
-    # Slots that a thread prepares before it stores them, so that their loads overlap.
-    # On an H100, 8 slots move values up to 10% faster, but short rows' indices up to 10% slower.
+    # The slots that a thread fetches before it stores any, so that their loads overlap. On an H100,
+    # 8 rather than 4 moves values up to 10% faster, but short rows' indices up to 10% slower.
     index_slots_in_flight: int = 4
     value_slots_in_flight: int = 8
     short_rows_in_vectors: bool = True  # whether short rows store their indices in 16-byte vectors
-    # Columns that one launch moves. The kernel's parameters must fit in 4 KiB.
+    # The most columns that one kernel moves, as a kernel's parameters must fit in 4 KiB.
     columns_per_launch: int = 16
-    # Columns that one sweep over the slots moves. Each keeps its pointers and fill in registers.
+    # The most columns per loop over the slots. Each keeps its pointers and fill value in registers.
     columns_per_sweep: int = 2
     # The most output slots that one block writes.
     slots_per_block: int = 16384
-    # The flags in a block's tile under look-back. It need not match tile count's tile.
+    # The flags per block in a compaction with look-back. Other algorithms have their own tile size.
     lookback_tile: int = 8192
-    # Look-back's tile when the tested values stay in shared memory. With 0, they are read twice.
+    # The flags per block in a compaction with look-back that both tests and moves an array, and
+    # keeps it in shared memory in between. 0 turns that off, so the array is read twice.
     lookback_staged_tile: int = 4096
-    # The cap on look-back's polling backoff, which is an untimed guess. With 0, polls never pause.
+    # The longest that a warp sleeps between polls while look-back waits for an earlier tile's
+    # total. The value is a guess that has not been benchmarked. With 0, a warp never sleeps.
     longest_pause_ns: int = 256
-    # Up to this many tiles, a block sums earlier counts itself (8 loads a thread), saving a launch.
+    # In a mask row of up to this many tiles, each block sums the earlier tiles' hit counts itself
+    # (at most 8 loads per thread), which saves launching a scan of the counts.
     most_tiles_to_sum: int = 1024
-    # The 16-byte loads of flags that a thread has in flight.
+    # The most 16-byte loads that a thread has in flight while it reads flags.
     most_vectors_in_flight: int = 5
 
-    # Scans. The 32-bit registers of data that a thread holds at once.
+    # The 32-bit registers that each thread of a scan fills with elements at once.
     scan_registers_per_thread: int = 8
-    # The registers of data when a thread scans a run of consecutive items in a block's tile.
+    # The registers that a thread fills with its consecutive elements when a block scans a tile.
     scan_registers_per_run: int = 16
     scan_tile_threads: int = 256
     # A row of up to this many tiles is scanned in one pass, by one block with more threads.
     scan_tiles_in_one_block: int = 2
-    # With this many slices side by side, a thread per slice reads whole 32-byte sectors.
+    # From this many adjacent slices on, each gets a thread, as reads then fill 32-byte sectors.
     scan_least_columns: int = 8
-    # With a thread per slice, the (least, most) tile length. Shorter tiles give more threads.
+    # The (least, most) tile length when one thread scans each tile. Shorter means more threads.
     scan_serial_tiles: tuple[int, int] = (64, 1024)
-    scan_threads_wanted: int = 1 << 18  # An H100 has room for 270,336.
-    # Look-back on an outer axis gives each block a panel: one tile of several adjacent slices.
+    # The thread count that a scan with one thread per tile aims for. An H100 runs 270,336 at once.
+    scan_threads_wanted: int = 1 << 18
+    # The threads per block in a scan with look-back along an outer axis. Each block scans a panel:
+    # one tile of several adjacent slices.
     scan_panel_threads: int = 512
-    scan_panel_registers: int = 12  # With 16, some shapes fit only one block per SM.
-    scan_panel_radix: int = 4  # small, since a lane reads its look-back tree's nodes serially
+    # A thread's registers for a panel's elements. With 16, some shapes fit only one block per SM.
+    scan_panel_registers: int = 12
+    # The children per node of a panel's look-back tree: few, since a lane reads them one by one.
+    scan_panel_radix: int = 4
 
-    # Counting sorts. Each 32 groups cost a lane one register, and each key one more shuffle.
+    # The most groups in a counting sort. Every 32 cost a lane one register and a key one shuffle.
     most_groups: int = 256
-    # Threads times keys per thread is a tile of 4,096 keys, so 64 groups store 256 bytes each.
+    # A counting sort's threads per block, and keys per thread. Their product is a tile of 4,096
+    # keys, so that with 64 groups a block stores an average of 256 contiguous bytes per group.
     group_threads: int = 256
     group_keys_per_thread: int = 16
     # Pairs of (most groups, keys that a thread has enough registers to process at once).
     group_keys_at_once: tuple[tuple[int, int], ...] = ((7, 4), (127, 2), (most_groups, 1))
-    # The most rows that may each underfill a block: about the blocks that an H100 runs at once.
+    # The most rows in a counting sort whose rows have fewer keys than a block has threads. Each row
+    # takes a block, and this is about the number of blocks that an H100 runs at once.
     most_short_group_rows: int = 512
 
     def for_recurrences(self) -> "GpuTuning":

@@ -73,7 +73,7 @@ def pack_short_rows(
     With `positions`, the last result holds the kept elements' original indices.
     """
     rows, length = mask.shape
-    # A row that would leave most lanes idle lies along the sublanes instead.
+    # A row of up to 64 elements would leave half the lanes idle, so it lies along the sublanes.
     axis = 0 if length <= LANES // 2 else 1
     along, across = (LANES, SUBLANES) if axis else (SUBLANES, LANES)
     width, kept = round_up(length, along), round_up(size, along)
@@ -86,7 +86,8 @@ def pack_short_rows(
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
     out = result_type(*oriented(blocks * together, kept))
     results, arrays = len(columns) + int(positions), [mask, *columns]
-    if oriented(together, width)[0] % (4 * SUBLANES):  # A narrow dtype needs up to 32 sublanes.
+    # 8-bit arrays need a multiple of 32 sublanes per block. Failing that, arrays become int32.
+    if oriented(together, width)[0] % (4 * SUBLANES):
         arrays = [x.astype(jnp.int32) for x in arrays]
     packed = pl.pallas_call(
         functools.partial(_short_rows_kernel, columns=len(columns), axis=axis),

@@ -59,7 +59,8 @@ def launch(
     if trees:
         shared = {**shared, "ticket": (1, jnp.int32)}
 
-    # plgpu.kernel accepts no mutable ref on JAX 0.10, and pl.kernel no scratch on later versions.
+    # Shared memory is allocated here, by run_scoped, as pl.kernel takes no scratch after JAX 0.10.
+    # plgpu.kernel is no alternative: on JAX 0.10 it takes no mutable ref, which look-back needs.
     def entry(*buffers: Any) -> None:
         scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
         if not scratch:  # Allocating shared memory costs a barrier.
@@ -74,7 +75,8 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
     )
-    # Under shard_map, Pallas wants the results' varying axes. Our primitive declares those itself.
+    # Under shard_map, Pallas requires each result to state the mesh axes over which it varies. None
+    # are stated here, since the jaxcompact primitive that calls the kernel declares them.
     out_types = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in out_types]
     kernel = pl.kernel(entry, out_types, mesh=mesh, compiler_params=_PARAMS, name=name)
     arrays = _in_own_buffers(arrays)

@@ -24,11 +24,13 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP
 from jaxcompact._core.types import log2
 
-_WRITTEN = 1 << 32  # A cell's ready bit. It is stored with its 32-bit limb, so needs no fence.
+# The bit that marks a 64-bit cell of look-back's state as written. The cell's low half holds 32
+# bits of a total, so one atomic store publishes both, with no memory fence.
+_WRITTEN = 1 << 32
 _FIRST_PAUSE_NS = 32  # the pause after a first failed poll, which doubles after each further one
-Total = Callable[[], Element]  # Loads the tile's total on demand, which frees its registers.
-_Sum = Callable[[Array, Array, Element], Element]  # (first node, count, zeros) -> their total
-_Poll = tuple[Array, Array, list[Array]]  # the lanes that still wait, the next pause, and the limbs
+Total = Callable[[], Element]  # Loads the tile's total when needed, so no register holds it.
+_Sum = Callable[[Array, Array, Element], Element]  # (first node, count, zeros) -> the nodes' total
+_Poll = tuple[Array, Array, list[Array]]  # (ballot of waiting lanes, next pause, values read)
 
 
 class Trees(NamedTuple):
@@ -37,7 +39,7 @@ class Trees(NamedTuple):
     rows: int
     tiles: int
     columns: int
-    limbs: int  # the number of 32-bit limbs in one total
+    limbs: int  # the number of 32-bit values that make up one tile's total
     longest_pause_ns: int
     radix: int = WARP
 

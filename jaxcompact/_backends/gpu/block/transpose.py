@@ -17,7 +17,8 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH, WARP
 from jaxcompact._core.types import ceil_div, log2
 
-# A block with more items than this transposes half its lanes at a time, to fit in 18 KiB.
+# The most 32-bit items that a block transposes at once, so that they fit 18 KiB of shared memory. A
+# block with more items transposes those of half its lanes at a time.
 _MOST_LIMBS = 4096
 # Shared memory has 16 bytes of padding after every 128, so that no access has a bank conflict.
 _PADDED_LINE = WARP + VECTOR_LENGTH

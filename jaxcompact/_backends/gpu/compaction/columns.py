@@ -49,7 +49,8 @@ def move_columns(
     batch_axes, reader, mask = len(counted.batch), None, [counted.words, counted.ends]
     if plan.counting is Counting.SUMS_COUNTS:
         assert counted.flags is not None
-        mask = tile_count(plan, counted.flags, jnp.uint16)  # narrow, as each block reads many
+        # Each block reads many counts, so they are only 16 bits wide.
+        mask = tile_count(plan, counted.flags, jnp.uint16)
     elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
         reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning, plan.stages_values)
@@ -99,7 +100,7 @@ def _launch(
     shared = {**kernel.shared, **tiling.shared, "offset": (offset_terms, dtype)}
     if reader:
         shared |= reader.shared(tiling)
-    elif tiling.tiles == 1:  # A row's only tile starts at offset 0.
+    elif tiling.tiles == 1:  # No hits precede a row's only tile, so only the words are needed.
         mask = mask[:1]
     fills = [per_row(_to_buffer(column.fill), batch) for column in columns]
     values = [None if c.values is None else _to_buffer(c.values) for c in columns]

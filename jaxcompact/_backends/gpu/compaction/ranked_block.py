@@ -74,7 +74,8 @@ class RankedBlock:
 
         With `may_run_out`, a position past the end of a column's values yields the fill value.
         """
-        # Each warp's store starts at a multiple of 32 elements, so it covers whole sectors.
+        # Threads are shifted back by `skew` slots, so that each warp's store starts at a multiple
+        # of 32 elements and covers whole 32-byte memory sectors.
         skew = ((self.extent.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
 
         def sweep(columns: Sequence[ColumnBuffers]) -> None:
@@ -162,6 +163,6 @@ def _cell(rank: Array) -> Array:
 
     Under a full mask the lanes store 32 ranks apart, which would put 16 of them on one bank.
     """
-    # The permutation is `(line % _BANKS) * _HITS_PER_BANK`, in one shift fewer.
+    # This is `(line % _BANKS) * _HITS_PER_BANK` for `line = rank // 64`, with one shift fewer.
     permutation = (rank >> log2(_BANKS)) & ((_BANKS - 1) * _HITS_PER_BANK)
     return rank ^ permutation

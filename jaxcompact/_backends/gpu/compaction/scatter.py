@@ -51,8 +51,8 @@ def _write_tile(ranked: RankedBlock, hits: Hits) -> None:
     kept = jnp.minimum(count, clamp_to_int32(ranked.size - offset, tiling.tile))
     ranked.write(offset, kept, lambda k, where: Source(hits.at(k, where), real=True), origin)
 
-    # Each flag that is not set leaves one slot unused, counting down from the row's length. So a
-    # tile knows its share of the padding without knowing the total.
+    # Each unset flag leaves one slot of padding, and those slots are assigned from the row's length
+    # downwards. So a tile can locate its share of the padding without the row's total of hits.
     length, unset = tiling.row_words * WORD, ranked.extent.words * WORD - count
     _pad(ranked, length - (origin - offset) - to_int64(unset), unset)
     if ranked.size > length:
@@ -96,7 +96,7 @@ def _locate(
 def _write_vectors(ranked: RankedBlock, hits: Hits) -> None:
     size, ranks, (column,) = ranked.size, ranked.ranks, ranked.columns
     slots, is_ragged = ranked.extent.rows * size, size % VECTOR_LENGTH != 0
-    # Vectors start at a sector boundary of the whole result. The slots before it are the head.
+    # Vector stores start at a 32-byte boundary of the result. `head` counts the slots before it.
     before = (ranked.extent.row * size).astype(jnp.int32)
     head = jnp.minimum(-before & (_SECTOR_SLOTS - 1), slots)
     vectors = (slots - head) >> log2(VECTOR_LENGTH)

@@ -23,9 +23,12 @@ from jaxcompact._backends.gpu.tuning import VECTOR_BYTES, GpuTuning
 from jaxcompact._compaction.tile_count import WORD, Flags, word_count
 from jaxcompact._core.types import ceil_div, log2
 
-# A half (of a word) is 16 flags in a shared uint16. Loading one takes `itemsize` vectors.
+# The number of flags in a "half": half a word, which is held in shared memory as one uint16. Its 16
+# elements take one 16-byte load for each byte of their dtype.
 _HALF = VECTOR_BYTES
-_SPARE_HALVES = 2  # An unaligned tile spans one more uint16, and its last word may read another.
+# Extra uint16s of shared memory for a tile's packed flags. An unaligned tile spans one more uint16
+# than an aligned one, and extracting its last word may read another.
+_SPARE_HALVES = 2
 
 
 def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Array]:
@@ -167,7 +170,8 @@ def _pack_halves(
     """Packs the `count` flags from index `first` on into at most `halves` uint16s of `bits`."""
     size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize
     whole = size - size % _HALF
-    # Where the buffer's last whole 16 elements end, from `first`. The clamp makes that fit int32.
+    # Vector loads read groups of 16 elements. `ragged` is the offset from `first` at which the
+    # buffer's last complete group ends. It is clamped, beyond this block's range, to fit int32.
     ragged = clamp_to_int32(whole - first, 2 * halves * _HALF)
     loadable = jnp.minimum(count, ragged)
     rounds = ceil_div(halves * itemsize, block.threads)
@@ -191,7 +195,7 @@ def _pack_halves(
             bits.store(index >> log2(itemsize), half, where & (place == itemsize - 1))
 
     rolled_loop(iterations, pack_vectors, None)
-    if whole < size:  # A vector at the buffer's ragged end would reach past it.
+    if whole < size:  # The last few elements load one by one, as a vector would overrun the buffer.
         mine = (block.thread < size - whole) & (ragged < count)
         element = (x + whole).load(block.thread, mine)
         if staged:
@@ -216,7 +220,7 @@ def _pack_bytes(vector: list[Array]) -> Array:
     low, top = jnp.uint32(0x7F7F7F7F), jnp.uint32(0x80808080)
     # Adding 0x7F carries into a byte's top bit unless its other bits are all 0.
     a, b, c, d = ((((limb & low) + low) | limb) & top for limb in vector)
-    # The product gathers bits 3, 11, 19, 27 and then 7, 15, 23, 31 in its top byte.
+    # The multiplication moves bits 3, 11, 19, 27, 7, 15, 23, 31, in that order, to the top byte.
     gather = lambda first, second: (((first >> 4) | second) * 0x00204081) >> 24
     return gather(a, b) | (gather(c, d) << 8)
 

@@ -90,7 +90,8 @@ def _block_per_tile(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Po
 
     def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
         run, of_run = scanner.start(elements)
-        # A product scanned in plain floats leaves the first shared array, the exponents', unused.
+        # The first shared array of a product holds its totals' separate exponents. A scanner that
+        # uses plain floats has no such leaf, so the arrays are taken from the end.
         carry, totals = piece.carry(), by_leaf[-len(of_run) :]
         before, total = block.exclusive_scan(scanner.combine_totals, of_run, totals)
         piece.store_total(total, block.thread == 0)
@@ -136,7 +137,7 @@ def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, **shared: P
     piece, positions = Piece(scan, buffers, number), (run_number * plan.items, range(plan.items))
     run, of_run = scan.scanner.start(piece.load(*positions))
     at = TileOfSlice(*divide(row_and_tile, plan.tiles), column)
-    is_leader = run_number == 0  # A leader scans the totals of its slice's runs, in place.
+    is_leader = run_number == 0  # A slice's first thread scans the totals of that slice's runs.
 
     def load(index: Array, where: Array) -> Element:
         return [pointer.load(index, where) for pointer in shared.values()]

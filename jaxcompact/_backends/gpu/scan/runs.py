@@ -16,9 +16,9 @@ from jaxcompact._backends.gpu.thread.operators import Combine, Element, Lifting
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import EXPONENT
 
-# Scans the elements that a warp or a block holds.
+# A function that scans the elements in a warp's or a block's registers, with the given scanner.
 ScanHeld = Callable[["RunScanner", Sequence[Element]], list[Element]]
-# Whether a flag is true in any thread of a warp or a block.
+# A function that returns whether its argument is true in any thread of a warp or a block.
 Vote = Callable[[Array], Array]
 
 
@@ -30,7 +30,8 @@ class Prefix(NamedTuple):
 class RunScanner:
     """Scans a thread's run of consecutive elements, whose total is an ordinary element."""
 
-    added_dtypes: tuple[np.dtype, ...] = ()  # of the extra leaves at the front of a total
+    # dtypes of the leaves that a total has before an element's
+    added_dtypes: tuple[np.dtype, ...] = ()
 
     def __init__(self, combine: Combine) -> None:
         self.combine = self.combine_totals = combine

@@ -26,7 +26,7 @@ from jaxcompact._core.broadcasts import own_index
 class StridedView(NamedTuple):
     """The addresses, in one buffer, of the positions of a piece: one tile of one slice."""
 
-    origin: Pointer  # at position 0
+    origin: Pointer  # the address of the tile's first element in scan order
     stride: int  # from one position to the next
     # The number of elements after the slice's last whole vector, or None if vectors can't be used.
     ragged: int | None
@@ -37,7 +37,7 @@ class Positions(NamedTuple):
 
     first: Array
     offsets: range
-    left: Array  # The piece has this many positions from `first` on.
+    left: Array  # the number of positions from `first` to the end of the tile
 
     def load(
         self, line: StridedView, shift: int = 0, skips_first: Array | None = None
@@ -93,7 +93,7 @@ class Scan:
     """A scan's plan, operator, shape and direction."""
 
     plan: ScanPlan
-    scanner: RunScanner  # the operator
+    scanner: RunScanner  # applies the operator to a thread's consecutive elements
     shape: tuple[int, ...]  # the shape to which the leaves broadcast
     axis: int
     reverse: bool = False
@@ -114,7 +114,7 @@ class _Place(NamedTuple):
     """Where a piece lies in one array."""
 
     slice: Array  # the slice's index in this array
-    origin: Array  # the offset of the piece's first position
+    origin: Array  # the offset in the array of the tile's first element in scan order
     stride: int  # from one position to the next
     is_aligned: bool  # whether each four positions form one aligned, contiguous vector
 

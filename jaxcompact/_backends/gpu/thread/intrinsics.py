@@ -60,7 +60,7 @@ def rolled_loop(count: int, body: Callable[[Array, State], State], state: State)
     """Like `lax.fori_loop` from 0, but no compiler unrolls it, which would use more registers."""
 
     def iteration(number: Array, state: State) -> State:
-        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # ptxas obeys this.
+        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # for ptxas, not LLVM
         return body(number, state)
 
     if count == 1:

@@ -38,7 +38,7 @@ def per_thread(
     """Calls `emit` with one MLIR scalar for each array and one pointer for each ref."""
     is_ref = [isinstance(arg, jax.Ref) for arg in args]
     shape, layout = ((), plgpu.Layout.WG_SPLAT(())) if scalar else ((WARPGROUP,), _LANES)
-    # Newer JAX assumes that a ref is written unless told otherwise, and refuses that for inputs.
+    # Newer JAX treats a ref as written unless `write=False`, and rejects writes to kernel inputs.
     access: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
 
     @plgpu.inline_mgpu(

@@ -157,7 +157,8 @@ def _run(
         return _constant(step.value.real), _constant(step.value.imag)
     if name == "constant":
         return _constant(step.value)
-    if name == "convert_element_type" and dtype.kind == "c":  # `support` admits only a real source.
+    # support.py refuses a complex operand.
+    if name == "convert_element_type" and dtype.kind == "c":
         part = np.finfo(dtype).dtype
         return inputs[0].astype(part), _constant(np.zeros((), part))
     if any(d.kind == "c" for d in (dtype, *program.operand_dtypes(step))):
@@ -175,7 +176,8 @@ def _run(
     if not jnp.issubdtype(dtype, jnp.floating):
         return _wrap(_REAL[name](*inputs), dtype)
     if name == "mul" and (side := side_with_flag(program, step)) is not None:
-        # As in XLA, false times infinity is 0. Segmented sums rely on that.
+        # A float times a boolean is a select, as in XLA, so that false times infinity is 0 and not
+        # NaN. Segmented sums rely on that.
         return select(inputs[side] == 0, inputs[side], inputs[1 - side])
     return exact.get(name, _REAL[name])(*inputs)
 
@@ -239,7 +241,7 @@ _REAL: dict[str, Callable[..., Array]] = {
     "neg": _negate,
     "rem": _remainder,
     "square": lambda x: x * x,
-    "integer_pow": lambda x: x * x,  # `support` admits only squares.
+    "integer_pow": lambda x: x * x,  # support.py refuses every exponent but 2.
     "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, 0 - x, x),
     "max": _extreme(python.gt),
     "min": _extreme(python.lt),
