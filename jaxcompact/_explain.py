@@ -44,7 +44,8 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    with hooks.held():  # The hooks report JAX's own calls, but change none without `install`.
+    # The hooks in JAX's lowering record its own calls. Only after `install` do they replace any.
+    with hooks.held():
         return format_choices(choices_of(fn, *args, **kwargs))
 
 
@@ -58,7 +59,7 @@ def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Cho
         args, kwargs = jax.tree.unflatten(tree, (arrays.get(i, x) for i, x in enumerate(leaves)))
         return fn(*args, **kwargs)
 
-    # A new token each time, so that inner jitted functions are traced anew as well.
+    # The value of `assuming_sizes` is in jit's cache key, so a new object retraces inner jits.
     with assuming_sizes(object()), recording_choices() as choices:
         lowered = jax.jit(call).lower(arrays)
         # On an auto mesh, plans are chosen in callbacks that XLA makes while it compiles.

@@ -56,5 +56,5 @@ def _run_eagerly(x: Any) -> Any:
 align_argument_p = first_operand_primitive("align_argument", _run_eagerly)
 jax_compat.register_uncached_lowering(align_argument_p, _lower)
 batching.defvectorized(align_argument_p)
-# Unlike the default rule, this one aligns the tangent too.
+# Declared linear, so the JVP aligns the tangent as well. The transpose passes the cotangent on.
 ad.deflinear2(align_argument_p, lambda cotangent, _: [ad.instantiate_zeros(cotangent)])

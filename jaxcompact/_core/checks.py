@@ -19,7 +19,8 @@ from jaxcompact._core.jax_compat import Tracer, core
 from jaxcompact._core.types import index_dtype, is_symbolic, mesh_axes, shard_count, spec_of
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
-_LONGEST_ARRAY = 1 << 56  # No address space is larger, and XLA would abort on an overflow.
+# The most elements to accept. No address space holds more, and XLA aborts if a size overflows.
+_LONGEST_ARRAY = 1 << 56
 
 
 def check_array(name: str, argument: str, x: Any) -> Any:

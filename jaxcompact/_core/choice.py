@@ -22,7 +22,7 @@ class Site(NamedTuple):
     platforms: tuple[str, ...]
     devices: Sequence[Any] | None  # None if they are unknown
     types: Sequence[Any]  # the types of the whole operands, and then of the results
-    obstacle: Refusal | None = None  # why no kernel can run on this auto mesh, if none can
+    obstacle: Refusal | None = None  # why no kernel can run on the call's auto mesh, or None
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "Site":

@@ -101,7 +101,7 @@ def check_fill(
     if not fits:
         got = fill.tolist() if on_host else f"an array of {fill.dtype}"
         advice = "Pass one that fits, or widen the data with astype."
-        if "[" in label or "." in label:  # The label has a path, so the data is a pytree.
+        if "[" in label or "." in label:  # A label like `x[0]` or `x.a` names a leaf of a pytree.
             advice = f"Give each leaf its own {argument} with a pytree."
         if has_wide_integers([leaf]):
             advice = "Keep 64 bits with jax.config.update('jax_enable_x64', True)."

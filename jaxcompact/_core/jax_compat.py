@@ -31,7 +31,7 @@ OLDEST_FOR_AMPERE = (0, 11, 0)
 # Before this version of JAX, a failed kernel launch aborts the process. Mosaic GPU is documented
 # only from sm_80 on, so on Turing (sm_75) our trial launch may fail, and must be survivable.
 OLDEST_FOR_TURING = (0, 11, 2)
-# From this version on, XLA:CPU compiles a loop to native code however large its body's arrays are.
+# Whether XLA:CPU compiles a loop to native code however large its body's arrays are.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 # In this one version, each store in a native loop of XLA:CPU rewrites its whole array, so that the
 # loop takes quadratic time. An interpreted loop stores in place.
@@ -252,12 +252,14 @@ def lower_custom_partitioning(
     partitioned.def_partition(partition, infer_shardings, None, False, rule)
     (equation,) = jaxpr_of(jax.make_jaxpr(partitioned)(*ctx.avals_in)).eqns
 
-    # JAX puts the devices in the context only for its own primitives, so the caller supplies them.
+    # The rule reads the devices from the lowering context, where JAX puts them only for its own
+    # primitives. So build a context that holds the caller's `devices`.
     module, made = ctx.module_context, list[Any]()
     stand_ins = private.sharding_impls.ShardingContext(len(devices), devices)
     inner = ctx.replace(module_context=module.replace(axis_context=stand_ins, keepalives=made))
     values = private._custom_partitioning_lowering_rule(inner, *operands, **equation.params)
-    # The name is stored twice, since a JAX setting omits `backend_config` from the cache key.
+    # A JAX setting omits `backend_config` from the compilation cache's key. A second attribute
+    # keeps the name in that key, so that different callbacks never share an executable.
     for attribute in "backend_config", "jaxcompact.callback":
         values[0].owner.attributes[attribute] = mlir.ir.StringAttr.get(name)
     module.add_keepalive(_KeptAlive(private._sharding_callbacks.setdefault(name.encode(), *made)))
@@ -312,7 +314,7 @@ def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
         except BaseException as error:
             outcome.set_exception(error)
 
-    # An executor refuses work once the main thread has ended, though other threads may go on.
+    # Use a plain thread: a ThreadPoolExecutor refuses work once the main thread has ended.
     try:
         threading.Thread(target=run).start()
     except RuntimeError:  # from Python 3.12.1 at shutdown, or a system that is out of threads
@@ -338,6 +340,6 @@ def _every_setting() -> list[Any]:
     packages = "jax", __name__.partition(".")[0]
     modules = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] in packages]
     variables = [x for module in modules for x in list(getattr(module, "__dict__", {}).values())]
-    # `jax.make_user_context` wraps its setting.
+    # `jax.make_user_context` returns a UserConfig, which holds the real config object in `_obj`.
     unwrapped = (x._obj if type(x).__name__ == "UserConfig" else x for x in variables)
     return [x for x in unwrapped if hasattr(type(x), "swap_local")]

@@ -28,7 +28,7 @@ def computing_known(arrays: Any) -> Iterator[None]:
     """If `arrays` are concrete, runs the `with` block eagerly, even under jit."""
     with contextlib.ExitStack() as stack:
         if is_known(arrays) and under_jit():
-            # These arrays are the program's constants, whose transfer jit allows under any guard.
+            # jit may transfer its constants under any transfer guard, so allow the same here.
             stack.enter_context(jax.transfer_guard_host_to_device("allow"))
             stack.enter_context(eval_context())
             if inside_shard_map():

@@ -12,7 +12,7 @@ from jaxcompact._core.plans import TILE, Backend, Switches
 BackendOption = Literal["auto", "pallas", "xla"]
 Algorithm = Literal["auto", "scan_scatter", "lookback"]
 
-# The backends import the operations that they serve, so they are handed in by `install_backends`.
+# The backends, best first. `install_backends` sets them, since importing them would be a cycle.
 _installed: list[Backend] = []
 ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by `Device.platform`
 
@@ -20,10 +20,10 @@ ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by 
 class Options(NamedTuple):
     backend: str = "auto"
     algorithm: str = "auto"
-    simd: bool | None = None  # None uses the vector kernels where they have run and can load.
+    simd: bool | None = None  # whether to use vector kernels; None: if they load on a tested system
     insists_on_algorithm: bool = True
-    # Only tests and benchmarks set these two: to pass in another tuning, or to leave the portable
-    # backend as the only one.
+    # Only tests and benchmarks set these: backends to try in place of the installed ones, such as
+    # one with another tuning or none at all, and the number of flags in a tile.
     candidates: tuple[Backend, ...] | None = None
     tile: int = TILE
 
@@ -54,7 +54,8 @@ def _simd_from_environment() -> bool | None:
     return setting == "1" if setting else None
 
 
-# Primitives bind these options as a parameter while tracing: lowering may follow the `with` block.
+# The options in force. A primitive takes them as a parameter when it is traced, since it may be
+# lowered after the user's `with options(...)` block has ended.
 current_options = jax.make_user_context(Options(simd=_simd_from_environment()))
 
 

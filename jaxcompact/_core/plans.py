@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 
-# The flags in a tile, which one block of GPU threads handles. Half as many would move more bytes,
-# and twice as many would leave room for too few blocks.
+# The number of flags in a tile, which one block of GPU threads handles. Half as many would add
+# memory traffic, and twice as many would lower occupancy.
 TILE = 8192
 
 # True while a plan is traced or lowered, so that its own calls of `lax.sort` and the like get JAX's
@@ -26,7 +26,7 @@ class Call:
     """
 
     algorithm: str = "auto"  # one of the backend's `algorithms`
-    tile: int = TILE  # the number of flags that each count covers
+    tile: int = TILE  # the number of flags in each tile of a mask
 
     def portable_plan(self) -> "Plan[Any]":
         """The plan in plain XLA, for any device and shapes. It runs if no backend has a plan."""

@@ -49,7 +49,7 @@ class ShardwisePrimitive(core.Primitive):
     ) -> None:
         super().__init__(f"jaxcompact_{name}")
         self._label_axes = label_axes
-        # jit(bind) would recurse under disable_jit.
+        # Eager calls use apply_primitive, since jit(bind) would recurse under disable_jit.
         self.def_impl(functools.partial(xla.apply_primitive, self))
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
         ad.primitive_jvps[self] = functools.partial(constant_jvp, self)
@@ -117,7 +117,7 @@ class ShardwisePrimitive(core.Primitive):
             return lower_on_shards(run, options, ctx, *operands)
         whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
         run, mesh = self._on_auto_mesh(whole, Site.of(ctx), devices, **params), mesh_of(avals)
-        if mesh.explicit_axes:  # XLA infers the explicit axes' shardings too, from the operands.
+        if mesh.explicit_axes:  # With every axis made auto, XLA infers all the shardings.
             results = [NamedSharding(mesh, spec) for spec in _specs(ctx.avals_out)]
             run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
             run = functools.partial(_under_mesh, mesh, run)
@@ -199,8 +199,8 @@ class PlannedPrimitive(ShardwisePrimitive):
     """
 
     # `plan_exchange(call, shards)` returns the code that runs a call whose scanned or searched axis
-    # is sharded, or None to make XLA gather that axis. That code binds this primitive again, so the
-    # family's `sharded.py` sets the attribute, which avoids an import cycle.
+    # is sharded, or None to make XLA gather that axis. That code imports this primitive to bind it,
+    # so to avoid a cycle the `sharded.py` beside the primitive sets this attribute later.
     plan_exchange: Callable[[Any, int], Exchange | None]
 
     def __init__(

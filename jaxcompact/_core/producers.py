@@ -27,11 +27,13 @@ _STORING = frozenset(
     )
 )
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
-# XLA moves no transpose across these operations.
+# XLA moves no transpose across these operations, so a search for a memory order stops at them.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
-_MOST_VISITS = 200  # so that a long program isn't walked once for each of its scans
+# The most values that one search of producers visits, so that no scan walks all of a long program.
+_MOST_VISITS = 200
 
-# JAX lowers an inner jitted function before its caller, which would hide the caller's operations.
+# A jit that is inlined while tracing. JAX lowers an ordinary inner jit before its caller, so a
+# lowering rule inside it could not see the caller's operations that produce its operands.
 inlined_jit = functools.partial(jax.jit, inline=INLINE_WHILE_TRACING)
 
 

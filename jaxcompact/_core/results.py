@@ -62,6 +62,7 @@ def keep_pickles_loading(package_name: str) -> None:
     """Makes new pickles of functions name the package itself, and lets the oldest results load."""
     package = sys.modules[package_name]
     for name in package.__all__:
-        if not isinstance(public := getattr(package, name), type):  # Classes use their metaclass.
+        # Leave classes alone: their metaclass already pickles them under their public names.
+        if not isinstance(public := getattr(package, name), type):
             public.__module__ = package_name
     sys.modules[f"{package_name}._compacted"] = package  # The oldest pickles name this module.

@@ -66,7 +66,7 @@ def batch_at(
     def placed(k: int, x: Array, dim: int | None) -> Array:
         if dim is not None:
             return jnp.moveaxis(x, dim, batch_axis)
-        if k in broadcasting:  # Copying a constant for a kernel would cost an extra launch.
+        if k in broadcasting:  # Broadcasting in full would cost a launch to write the copies.
             length, names = 1, None
         else:
             length, names = mapped.shape[mapped_dim], spec_of(mapped)[mapped_dim]

@@ -22,7 +22,7 @@ from jaxcompact._core.jax_compat import Tracer, ad, core, mlir, register_batchin
 
 OutSharding = NamedSharding | PartitionSpec | None
 
-DEVICES = "jaxcompact_devices"  # the one mesh axis in XLA's callback
+DEVICES = "jaxcompact_devices"  # the name of the only mesh axis in XLA's partitioning callback
 
 _reshard = jax.jit(jax.reshard, static_argnums=1)
 
@@ -109,7 +109,8 @@ class Shards:
 class OwnShard(Shards):
     """The shards as one device sees them in XLA's callback: the axis of shards has length 1."""
 
-    groups: tuple[tuple[int, ...], ...]  # each group's devices hold one whole axis, in shard order
+    # Groups of device indices. The devices of a group hold the shards of one whole axis, in order.
+    groups: tuple[tuple[int, ...], ...]
 
     @property
     def count(self) -> int:
@@ -138,7 +139,7 @@ class OwnShard(Shards):
         return _sum_bits(x[0], lambda bits: lax.psum(bits, DEVICES, axis_index_groups=self.groups))
 
 
-# Runs a call on one device's shards, and communicates along the axis that it works on.
+# One device's code for a call whose scanned or searched axis is sharded across several devices.
 Exchange = Callable[[OwnShard, Any], list[Array]]
 
 

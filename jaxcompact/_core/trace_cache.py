@@ -15,8 +15,9 @@ import numpy as np
 from jaxcompact._core import jax_compat
 from jaxcompact._core.jax_compat import Tracer, core
 
-_REMEMBERED = 64  # jaxprs in each cache; few, since each keeps its executables alive
-# These equation parameters are new functions in every trace, and only derivatives read them.
+_REMEMBERED = 64  # the most jaxprs in each cache; few, since each keeps its executables alive
+# Equation parameters that a cache key omits unless the call may be differentiated. They are new
+# functions in every trace, so they would never match, and only derivatives read them.
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 
 
@@ -27,7 +28,7 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     jaxpr = jax_compat.without_constants(traced)
     description = _describe(jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
     run = _jitted(_DescribedJaxpr((differentiated, description), jaxpr))
-    with jax.transfer_guard("allow"):  # The constants may be anywhere, as they may for jit.
+    with jax.transfer_guard("allow"):  # As under jit, closed-over arrays may be transferred.
         constants = list(map(_free_of_its_device, traced.consts))
         results = run(*constants, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

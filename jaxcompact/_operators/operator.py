@@ -37,8 +37,8 @@ class NamedScan(enum.Enum):
         results = self.values(left, right)
         is_extreme = self in (NamedScan.CUMMAX, NamedScan.CUMMIN)
         if is_extreme and jnp.issubdtype(right[0].dtype, jnp.inexact):
-            # JAX's max splits a tie's gradient, and would give half to an exclusive scan's
-            # identity.
+            # Select, so that a tie's whole gradient goes to the later operand. JAX's max would give
+            # half to the earlier one, which may be just an exclusive scan's identity.
             (extreme,), (earlier,), (later,) = results, left, right
             return [broadcasts.choose((extreme == later) | (later != later), later, earlier)]
         return results
@@ -172,7 +172,8 @@ class Operator(Program):
                 return self.named.combine(earlier, later)
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
-        # linear_transpose has no rule for the stop_gradient in `stop_gradient_where`.
+        # A linear scan may be transposed, and linear_transpose has no rule for stop_gradient. So it
+        # keeps derivatives from crossing a reset by zeroing the operands instead.
         isolate = broadcasts.stop_gradient_where if self.linear_leaf is None else broadcasts.zeroed
         return self.keeping_broadcasts(with_resets(within_a_segment, isolate), left, right)
 

@@ -23,7 +23,7 @@ from jaxcompact._operators.program import CHEAP, COSTLY, TRANSCENDENTAL, Program
 
 # Like a comparison, these steps can turn a change in an operand's last bit into a large jump.
 _JUMPS = frozenset({"ceil", "floor", "rem", "round", "sign"})
-# The steps of an operator on arrays that mean the same in any float dtype.
+# The steps of an operator on arrays that may run in a wider float dtype and keep their meaning.
 # fmt: off
 _WIDENING = CHEAP | COSTLY | {
     "add_any", "broadcast_in_dim", "closed_over", "concatenate", "constant", "copy", "dot_general",
@@ -31,7 +31,7 @@ _WIDENING = CHEAP | COSTLY | {
     "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
 }
 # fmt: on
-# Along a longer axis, an uncompensated float64 sum's relative error could exceed 1e-12.
+# The longest float64 sum to run uncompensated. A longer one's relative error could exceed 1e-12.
 _LONGEST_PLAIN_SUM = 1 << 14
 _DOUBLE = {
     np.dtype(np.float32): np.dtype(np.float64),
@@ -189,7 +189,8 @@ def why_xla_may_differ(
     flags = {k for k, step in steps.items() if _is_flag(program, step)}
     narrowed = {k for k, step in steps.items() if _narrows_a_float(program, step)}
     decisive = program.values_behind(narrowed | {k for k, step in steps.items() if decides(step)})
-    # For each float value, how many of its terms and factors are the same for every element.
+    # For each float value, count the additions (`terms`) and products (`factors`) leading to it
+    # that have an operand which is the same for every element. XLA may merge two of a kind.
     terms, factors = Counter[int](), Counter[int]()
     for number, step in steps.items():
         if uniform.issuperset(step.inputs):
@@ -236,7 +237,8 @@ def _narrows_a_float(program: Program, step: Step) -> bool:
     if step.name != "convert_element_type":
         return False
     (source,) = program.operand_dtypes(step)
-    # An integer is rounded in the same way everywhere, except to bfloat16.
+    # XLA and a kernel round an integer to a float alike, so that cast doesn't count. A cast to
+    # bfloat16 does, since XLA may keep a bfloat16 value in float32 and so skip the rounding.
     exempt = not jnp.issubdtype(source, jnp.floating) and step.dtype != jnp.bfloat16
     return narrows(source, step.dtype) and not exempt
 

@@ -47,7 +47,7 @@ class Step:
     primitive: core.Primitive | None = None
     inputs: tuple[int, ...] = ()
     params: tuple[tuple[str, Any], ...] = ()
-    constant: bytes = b""  # Bytes tell -0.0 from 0.0, and make NaN equal to itself.
+    constant: bytes = b""  # a constant's value, as bytes so that -0.0 != 0.0 and NaN equals itself
 
     @property
     def name(self) -> str:

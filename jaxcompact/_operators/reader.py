@@ -46,7 +46,7 @@ class Axis:
         return self.same_as.root if self.same_as else self
 
 
-Axes = Sequence[Axis | None]  # None for an axis along which the value is constant
+Axes = Sequence[Axis | None]  # each axis of a value, or None where it doesn't vary along that axis
 
 
 def axes_of_leaf(shape: Sequence[int]) -> Axes:
@@ -97,7 +97,8 @@ class Reading(NamedTuple):
     """A traced function as an operator. What it closes over becomes extra, pass-through leaves."""
 
     operator: Operator
-    constants: list[tuple[Any, tuple[int, ...]]]  # (value, shape aligned with the leaves' axes)
+    # The closed-over values that became leaves, each with its shape aligned to the leaves' axes.
+    constants: list[tuple[Any, tuple[int, ...]]]
     own_derivatives: frozenset[str]  # the primitives in the function that have a custom derivative
 
 
@@ -123,8 +124,8 @@ def read_operator(
         return str(reason)
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
-    # Each constant becomes a leaf. It is an argument after the right leaves already, so add an
-    # unused argument for it after the left leaves.
+    # The arguments are now the left leaves, the right leaves and the constants. Each constant is to
+    # be a leaf, which needs a left argument too, so insert unused ones after the left leaves.
     count, extra = len(program.results), len(constants)
     renumber = lambda k: k if k < count else k + extra
     pass_through_leaves = range(2 * count, 2 * count + extra)
@@ -197,7 +198,8 @@ class _Reader:
     """Inlines a jaxpr into steps. A constant that it doesn't inline becomes a further argument."""
 
     inlines_numbers: bool = True
-    inlines_arrays: bool = True  # whether to inline JAX arrays of one element too
+    # Whether a closed-over jax.Array of one element becomes a constant step, as Python numbers do.
+    inlines_arrays: bool = True
     constants: list[tuple[Any, Axes]] = dataclasses.field(default_factory=list)
     arguments: list[np.dtype] = dataclasses.field(default_factory=list)
     steps: list[tuple[Step, Sequence[_Value]]] = dataclasses.field(default_factory=list)
@@ -243,7 +245,7 @@ class _Reader:
             inner = called_jaxpr(eqn)
             outs = self._read(jaxpr_of(inner), inner.consts, inputs)
             if name == "custom_jvp_call" and not all(self._reads_all(out, inputs) for out in outs):
-                # A custom JVP rule may read an argument that the primal steps ignore.
+                # The custom JVP may read an input that the steps ignore, so flag it separately.
                 self.own_derivatives.add("surrogate custom_jvp")
             return outs
         if name in _UNCHANGING:
@@ -256,7 +258,8 @@ class _Reader:
         dtype, axes = (eqn.outvars[0].aval.dtype, meet([value.axes for value in inputs]))
         to_float = name == "convert_element_type" and jnp.issubdtype(dtype, jnp.floating)
         if to_float and (constant := self._real_constant(inputs[0])) is not None:
-            # JAX casts Python numbers like this. Fold the cast, so it doesn't count as narrowing.
+            # JAX casts Python numbers to the operand's dtype. Fold a constant's cast now, or it
+            # would count as a narrowing step, which XLA and a kernel may round differently.
             with np.errstate(over="ignore"):
                 step = Step(dtype, constant=constant.astype(dtype).tobytes())
             return [self._add_step(step, [], axes)]

@@ -23,9 +23,11 @@ from jaxcompact._operators.precision import decides
 from jaxcompact._operators.program import CHEAP, COSTLY, NotScalar, Step
 from jaxcompact._operators.reader import named_operator
 
-MOST_COMPONENTS = 64  # the scalars in one element of a leaf, so up to an 8 x 8 matrix
-_MOST_VALUES = 1 << 13  # A longer program takes a code generator seconds.
-_MOST_LABELS = 1 << 16  # elements in one position; for more, XLA's own loop is efficient
+MOST_COMPONENTS = 64  # the most scalars in one element of a leaf, as in an 8 x 8 matrix
+# The most arguments and steps in an unrolled operator. More take a code generator seconds.
+_MOST_VALUES = 1 << 13
+# The most elements in an operand of an operator to unroll. With more, XLA's own loop is efficient.
+_MOST_LABELS = 1 << 16
 
 _REDUCTIONS = {
     "reduce_sum": lax.add_p,
@@ -42,7 +44,7 @@ class Unrolled(NamedTuple):
 
     operator: Operator
     batch_rank: int  # the number of leading axes, the scanned one included, outside an element
-    components: tuple[int, ...]  # the number of scalars in an element of each of those arrays
+    components: tuple[int, ...]  # the scalars in one element of each leaf and closed-over array
 
     def scalars_of(
         self, leaves: Sequence[Array], closed_over: Sequence[Array]
@@ -94,7 +96,7 @@ class _Unroller:
         pairs = zip([*leaves, *closed_over], self._components, strict=True)
         self._dtypes = [aval.dtype for aval, components in pairs for _ in range(components)]
         self._values: dict[Step, int] = {}
-        self._reordered: set[int] = set()  # the sums and products that XLA may group otherwise
+        self._reordered: set[int] = set()  # results of reductions, which XLA may order otherwise
 
     def run(self, outline: Operator) -> Unrolled:
         count, leaf_count = len(self._dtypes), len(self._leaves)
@@ -152,7 +154,7 @@ class _Unroller:
             return self._reduce(binary, inputs[0], params["axes"])
         if name == "dot_general":
             return self._dot(step.dtype, inputs[0], inputs[1], params["dimension_numbers"])
-        if name in ("add_any", "convert_element_type"):  # Their parameters don't matter to values.
+        if name in ("add_any", "convert_element_type"):  # Drop params that don't affect values.
             primitive = lax.add_p if name == "add_any" else step.primitive
             return self._elementwise(Step(step.dtype, primitive), inputs)
         if name in CHEAP | COSTLY and params.get("out_dtype") is None:

@@ -21,7 +21,7 @@ from jaxcompact._operators.operator import NamedScan, Operator
 Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
 
 EXPONENT = np.dtype(np.int32)
-_LARGEST_EXPONENT = 1 << 26  # The sum of 16 such exponents still fits an int32.
+_LARGEST_EXPONENT = 1 << 26  # Exponents are clipped to this, so that 16 add up within an int32.
 
 
 class WideRange(NamedTuple):
@@ -88,7 +88,8 @@ class WideRange(NamedTuple):
         in_field = lambda biased_exponent: integer(biased_exponent << info.nmant)
         fields = (lax.bitcast_convert_type(x, integer) & in_field(2 * bias + 1) for x in number)
         field = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
-        highest = in_field(2 * bias - 1)  # The reciprocal of a higher power of two is subnormal.
+        # The cap on the exponent field. A higher power of two would have a subnormal reciprocal.
+        highest = in_field(2 * bias - 1)
         field = self.select(
             field == 0, in_field(bias), self.select(field < highest, field, highest)
         )
@@ -114,7 +115,7 @@ class WideRange(NamedTuple):
         if not self.operator.has_resets:
             return [*factor, *states]
         restart = functools.partial(self.select, right[-1])
-        if not states:  # After a reset, nothing reads the product of a recurrence's decays.
+        if not states:  # Only cumprod restarts its factor; a recurrence's is unused after a reset.
             factor = list(map(restart, right, factor))
         return [*factor, *map(restart, right_others, states), left[-1] | right[-1]]
 

@@ -164,7 +164,7 @@ _as_numbers = jax.jit(lambda x, dtype: is_true(x).astype(dtype), static_argnums=
 def _adds(elements: Combinable, leaf: int) -> bool:
     try:
         read = read_function(elements.combine, elements.leaves, [], elements.axis)
-    except (TypeError, ValueError):  # `fn` accepts only booleans for this leaf.
+    except (TypeError, ValueError):  # The leaf was cast to numbers, but `fn` needs booleans.
         return False
     if not isinstance(read, ScalarOperator) or read.operator.leaves_read([leaf]) != [leaf]:
         return False

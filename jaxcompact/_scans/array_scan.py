@@ -37,9 +37,11 @@ from jaxcompact._operators.unrolling import Unrolled, unroll
 from jaxcompact._scans.description import BlockScan, scan_by_tree
 from jaxcompact._scans.tangents import inclusive_tangents
 
-# Up to this length lax.associative_scan is serial, so differentiating it is cheapest.
+# The longest axis that lax.associative_scan scans serially. Up to this length, differentiating that
+# function is the cheapest way to differentiate a scan.
 _SERIAL_TREE = 3
-# Unrolling changes these primitives' derivatives. The two reductions split theirs among ties.
+# Primitives whose derivative unrolling would change. Their custom rule would be lost, or for the
+# two reductions, the even split of a gradient among ties.
 _LOST_BY_UNROLLING = *OWN_DERIVATIVE, "reduce_max", "reduce_min"
 TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
@@ -54,7 +56,8 @@ def array_scan(
     """
     traced = trace_combine(combine, leaves, 1, direction.axis)
     everywhere = types.varying_axes(*traced.consts, *leaves)
-    if any(types.varying_axes(x) != everywhere for x in leaves):  # A carry can't change its type.
+    # Under shard_map a loop's carry keeps its type, so all leaves must vary on the same mesh axes.
+    if any(types.varying_axes(x) != everywhere for x in leaves):
         leaves = types.vary_alike(*leaves, *traced.consts)[: len(leaves)]
         traced = trace_combine(combine, leaves, 1, direction.axis)
     if traced.effects or any(map(types.is_key, [*traced.consts, *leaves])):
@@ -169,7 +172,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
     reads = lambda k: call.operator.leaves_read([k])
     all_vary = any(dim is not None for dim in their_dims)
     shared = {k for k in range(len(leaf_dims)) if not all_vary and batched.isdisjoint(reads(k))}
-    # The batch stays on its side of the scanned axis, so a time-major one is not transposed.
+    # Keep the batch axis on its side of the scanned axis, so a time-major array isn't transposed.
     batch_axis = axis + 1 if any(dim is not None and dim > axis for dim in leaf_dims) else 0
     # Pass all the operands, since a closed-over array may be the only batched one.
     leading = rules.batch_at(0, operands, dims, [*range(count), *(count + k for k in shared)])

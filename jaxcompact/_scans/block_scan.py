@@ -156,7 +156,7 @@ def _bind_batched(
     operator = params["operator"]
     count = len(operator.dtypes)
     whole = {*params["kept"], *(k % count for k, dim in enumerate(dims) if dim is not None)}
-    # A leaf needs the batch axis too if its own result varies along it.
+    # `shared` leaves read no kept or batched leaf, so they get a batch axis of length 1.
     shared = {k for k in range(count) if whole.isdisjoint(operator.leaves_read([k]))}
     broadcasting = {k for k in range(len(operands)) if k % count in shared}
     batched = rules.batch_at(batch_axis, operands, dims, broadcasting)
@@ -240,7 +240,8 @@ def _jvp_of_linear_scan(
     if call.operator.is_recurrence and rules.has_tangent(tangents[DECAY]):
         start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
         (before,) = directions.shifted_in([states], [start], call.direction)
-        wide = at_least_float32(before.dtype)  # for the sum that transposes a broadcast
+        # The transpose sums over a broadcast decay's copies, and should do so in at least float32.
+        wide = at_least_float32(before.dtype)
         product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
         by_decay = _unless_reset(call, product.astype(before.dtype))
         drive = by_decay + drive if rules.has_tangent(tangents[linear]) else by_decay
@@ -283,7 +284,8 @@ def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Arra
     back = Direction(axis, not reverse)
 
     def of_the_next(x: Array) -> Array:
-        if exclusive or x.shape[axis] == 1:  # An exclusive scan needs no shift.
+        # In an exclusive scan, element i already acts on result i + 1, so it needs no shift.
+        if exclusive or x.shape[axis] == 1:
             return x
         return directions.shifted_in([x], [full_position(x, 0, axis)], back)[0]
 
@@ -297,7 +299,7 @@ def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Arra
         (to_leaf,), to_first = directions.shifted_in([to_results], [zero], back), to_results
     else:
         to_leaf, to_first = to_results, _unless_reset(call, to_results)
-    if call.operator.is_recurrence:  # A recurrence is never exclusive here.
+    if call.operator.is_recurrence:  # Callers have made any exclusive recurrence inclusive.
         to_first = call.leaves[DECAY] * to_first
     return to_leaf, directions.at_position([to_first], 0, call.direction)[0]
 
@@ -318,12 +320,13 @@ def show_to_checkify(
     Nothing uses the outcome, so it is dropped before the program is compiled.
     """
     operands, results = lax.stop_gradient((vary_alike(*operands), results))
-    if scan := operator.scan_in_jax:  # checkify reports the NaNs in this scan of length 1.
+    if scan := operator.scan_in_jax:  # JAX's scan of length 1 makes checkify see the results' NaNs.
         if jnp.issubdtype(results[0].dtype, jnp.inexact):
             scan(results[0][None], axis=0)
     elif operator.names <= CHEAP:
         show_nans_to_checkify(operator, results)
-    elif length_along(results, direction.axis) != 0:  # The results may not show a division by 0.
+    elif length_along(results, direction.axis) != 0:
+        # A division by 0 may leave no trace in the results, so apply the operator again.
         widen, count = half_float_widening(operator), len(results)
         combine = operator.widened(widen).by_steps
         operands, results = ([x.astype(widen(x.dtype)) for x in xs] for xs in (operands, results))

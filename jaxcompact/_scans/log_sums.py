@@ -29,7 +29,8 @@ def running_log_sum(
 ) -> Array:
     """cumlogsumexp. `init` has length 1 along the axis, and is a term of every result."""
     named, dtype = NamedScan.CUMLOGSUMEXP, x.dtype
-    x = x if init is None else x.astype(at_least_float32(dtype))  # to round only at the end
+    # With an init, widen half floats, so that the result is rounded only after the init is added.
+    x = x if init is None else x.astype(at_least_float32(dtype))
     least = (
         [full_position(x, named.identity(x.dtype), direction.axis)] if direction.exclusive else []
     )
@@ -55,7 +56,7 @@ def _with_weighted_mean(
 ) -> Array:
     """`scanned`, the cumlogsumexp of `x`, with the weighted mean as its derivative."""
     x = sharded_like(x, scanned)  # The resets may have sharded the result.
-    options = current_options.value.for_derivatives()  # JAX may trace the rule much later.
+    options = current_options.value.for_derivatives()  # Read now, as JAX may trace the JVP later.
     identity = jax.custom_jvp(lambda scanned, x, init, resets: scanned)
 
     @identity.defjvp

@@ -24,11 +24,13 @@ from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_pa
 Element = Sequence[Array]  # an array for each leaf
 _ScanTotals = Callable[[Sequence[Element]], Element]
 
-# The elements in a run that is scanned serially in plain floats. A run's total has three arrays to
-# a recurrence's two, so runs of 8 add under a fifth to the memory traffic.
+# The number of elements in a run, which is scanned serially in plain floats. A run's total takes
+# three arrays where a recurrence's element takes two, so runs of 8 add under a fifth to the memory
+# traffic.
 _PLAIN_RUN = 8
-# The runs' totals are scanned in shorter runs, since a combine with exponents is slow to compile.
-# After two such levels 1 element in 128 is left, few enough for a scan that does n log n work.
+# The run length, and the number of levels, for scanning the runs' totals with separate exponents.
+# These runs are short, since a combine with exponents is slow to compile. After two levels 1
+# element in 128 is left, few enough for a scan that does n log n work.
 _LIFTED_RUN, _LIFTED_LEVELS = 4, 2
 
 
@@ -92,7 +94,7 @@ def _scan_in_runs(
 
     run = as_runs(leaves)
     if not is_one_run:
-        # The barrier makes XLA read the leaves again. It would otherwise store their slices.
+        # The barrier makes XLA cut the leaves into runs again, instead of storing the first cut.
         ends, leaves = lax.optimization_barrier((scan_totals(run), leaves))
         run, is_first_run = as_runs(leaves), directions.is_first(ends, direction)
         carried = combine(directions.previous(ends, direction), run[0])

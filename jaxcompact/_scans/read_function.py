@@ -22,7 +22,8 @@ class ArrayOperator(NamedTuple):
 
     combine: Combine
     why_not_scalar: str
-    # If so, `lax.associative_scan` is differentiated, as a custom rule may depend on the grouping.
+    # Whether the function has a custom derivative rule. Such a rule may depend on how the elements
+    # are grouped, so the scan then takes its derivative from `lax.associative_scan`.
     has_own_derivative: bool = False
 
 

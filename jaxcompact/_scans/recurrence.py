@@ -103,7 +103,8 @@ def _solve(
     direction: Direction,
     dtype: np.dtype,
 ) -> Array:
-    # In half floats a decay of 0.999 would be 1, and `_from_init` would round its sum.
+    # Widen half floats if `a` is a Python number, since 0.999 could round to 1, or if `_from_init`
+    # adds the init to `b`, since that sum would be rounded before the scan.
     folds_init = init is not None and resets is not None
     wide = at_least_float32(dtype) if jax.typeof(a).weak_type or folds_init else dtype
     a = lax.expand_dims(a.astype(wide), range(b.ndim - a.ndim))

@@ -34,7 +34,7 @@ def run_scan(
     given = [*leaves] if resets is None else [*leaves, resets]
     if (resets is not None or leaves_differ) and is_on_a_mesh(*given) and not under_jit():
         scan = lambda leaves, inits, resets: run_scan(function, leaves, inits, direction, resets)
-        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard new arrays.
+        return call_jitted(scan, leaves, inits, resets)  # Only jit can shard the scan's new arrays.
     if resets is not None:
         leaves = [broadcasts.also_sharded_like(x, resets) for x in leaves]
         inits = [broadcasts.also_sharded_like(x, resets) for x in inits]
@@ -51,7 +51,7 @@ def run_scan(
     adds_arrays = isinstance(read, ScalarOperator) and not read.is_plain
     if adds_arrays and is_on_a_mesh(*leaves) and not under_jit():
         return call_jitted(scan, leaves, inits, resets)
-    with jax.transfer_guard_host_to_device("allow"):  # for Python constants, when eager
+    with jax.transfer_guard_host_to_device("allow"):  # An eager scan transfers Python constants.
         return scan(leaves, inits, resets)
 
 
@@ -78,7 +78,8 @@ def _scan_segments(
     if flags is None or not inits:
         return _scan_all_leaves(setup, leaves, inits, flags)
     starts = list(map(broadcasts.broadcast_via_float32, inits, leaves))
-    if not isinstance(setup.function, NamedScan):  # A named scan's init is its identity.
+    # Combine the init into each segment's first element. A built-in scan's init is its identity.
+    if not isinstance(setup.function, NamedScan):
         leaves = broadcasts.where_flagged(flags, setup.function(starts, leaves), leaves)
     results = _scan_all_leaves(setup, leaves, inits, flags)
     if setup.direction.exclusive:

@@ -30,7 +30,8 @@ from jaxcompact._scans.description import BlockScan, scan_by_tree, scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
 from jaxcompact._scans.unsharded import scan_unsharded
 
-_PIECES = 16  # A product of this many mantissas can't overflow, even if they are complex.
+# The most mantissas to multiply before renormalising. So few can't overflow, even if complex.
+_PIECES = 16
 
 
 def scan_across_shards(
@@ -146,7 +147,8 @@ def _scan_products(
     if leaves[0].shape[axis] == 0:
         return leaves
     start = inits[scanned] if inits else full_position(leaves[scanned], 1 - scanned, axis)
-    if operator.is_recurrence and not inits:  # The first decay is unused, and may be NaN.
+    # Without an init the first decay must have no effect, but NaN times 0 is NaN, so zero it.
+    if operator.is_recurrence and not inits:
         decays, inner = shards.cut(leaves[0], axis), direction._replace(axis=axis + 1)
         (cleared,) = broadcasts.zeroed(directions.is_first([decays], inner), [decays])
         leaves[0] = shards.join(along.in_first_shard(cleared, decays), axis)
@@ -229,8 +231,9 @@ def _product(x: Array, direction: Direction) -> list[Array]:
         scanned = scan_by_tree(wide.combine, wide.split(real_parts([x])), [], Direction(axis))
         return directions.at_position(scanned, 0, Direction(axis, reverse=True))
 
-    # Splitting off the exponents piece by piece lets XLA fuse that into the product; on the whole
-    # array it would be stored. The small arrays that follow are split whole, which compiles faster.
+    # Splitting off the exponents piece by piece lets XLA fuse the split into the product, whereas
+    # it would store a split of the whole array. The later, small arrays are split whole, which
+    # compiles faster.
     pieces = [wide.split(real_parts([piece])) for piece in _in_pieces(x, axis)]
     exponent = functools.reduce(jnp.add, (piece[0] for piece in pieces))
     x = functools.reduce(jnp.multiply, (from_real_parts(p[1:], [x.dtype])[0] for p in pieces))
@@ -259,7 +262,8 @@ def _plan_exchange(call: BlockScan | SumCounts, shards: int) -> Exchange | None:
     """The scan across shards for XLA's partitioning callback, or None to gather the axis."""
     if isinstance(call, SumCounts):
         return None
-    # Uneven shards end in zeros, where a reverse scan starts. Only a sum is unchanged by those.
+    # XLA pads uneven shards with zeros at the end, where a reverse scan starts. Those zeros would
+    # change the results of any scan but a sum.
     is_padded = broadcasts.length_along(call.leaves, call.direction.axis) % shards != 0
     if is_padded and call.direction.reverse and not call.operator.is_sum:
         return None

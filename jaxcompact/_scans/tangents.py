@@ -34,7 +34,8 @@ _Apply = Callable[[Sequence[Array]], list[Array]]
 
 # With one of these steps, a complex leaf's derivative is not a product with one complex slope.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
-# With one of these steps, a result may ignore what came before it, and so must its derivative.
+# Steps that select an operand, and so may discard the earlier result. The derivative must then
+# discard the earlier tangent too, even if it is NaN.
 _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
@@ -217,7 +218,7 @@ class _Range(NamedTuple):
 
     before: dict[int, Array]  # the results just before the range, for leaves the Jacobian reads
     elements: list[Array]
-    tangents: list[Array]  # or cotangents, of the group's leaves
+    tangents: list[Array]  # the tangents of the leaves being solved for, or their cotangents
 
 
 def _solve_coupled(
@@ -276,7 +277,8 @@ def _solve_coupled(
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
-        first = directions.is_first(leaves, direction)  # A shard_map forbids closing over this.
+        # Compute `first` in here, since under shard_map this function may not close over it.
+        first = directions.is_first(leaves, direction)
         at = _Range(befores, _with_stand_ins(first, leaves, direction), tangents)
         carried = push_forward(at, directions.previous(tangents, direction))
         return broadcasts.where_flagged(first, tangents, list(map(jnp.subtract, tangents, carried)))

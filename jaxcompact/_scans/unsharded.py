@@ -35,7 +35,7 @@ def scan_unsharded(
     leaves = directions.start_from_init(operator.combine, leaves, inits, direction)
     inclusive, why = direction._replace(exclusive=False), operator.why_not_scalar
     length = leaves[0].shape[direction.axis]
-    # An eager call uses lax.associative_scan op by op, so that a second call compiles nothing.
+    # An eager call would compile a new loop each time, so it runs lax.associative_scan op by op.
     suits_a_loop = under_jit() and not is_symbolic(length) and length > 1
     params = {"why": why, "tree_derivative": operator.has_own_derivative}
     scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
@@ -74,7 +74,8 @@ def _solve_recurrence(
     (states,) = block_scan(operator, leaves, inits, direction, kept=[STATE])
     a, _, *flags = leaves
     product = named_operator(NamedScan.CUMPROD, a.dtype)
-    if flags:  # Without its own resets, the product's gradient would carry NaN across them.
+    # The product of the decays must restart at resets, or its gradient would carry NaN across one.
+    if flags:
         a, product = broadcast_alike(a, *flags)[0], operator_with_resets(product)
     products, *flags = scan_unsharded(product, [a, *flags], [], direction)
     shown = [jnp.ones_like(states), states, *flags]
@@ -89,7 +90,8 @@ def scan_with_own_derivative(
 
     The operator's steps compute the values. Their derivative may differ, so `combine` supplies it.
     """
-    # The results will all vary over the same mesh axes, and come back as the operator's arguments.
+    # Under shard_map the results, which are fed back in as operands, all vary over the same mesh
+    # axes. So give the leaves that type from the start.
     leaves = vary_alike(*directions.start_from_init(combine, leaves, inits, direction))
     count, inclusive = len(leaves), direction._replace(exclusive=False)
     # Capture the jaxpr and the options now: JAX may trace the JVP rule after either has changed.

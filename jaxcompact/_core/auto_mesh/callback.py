@@ -40,8 +40,8 @@ class SplitCall:
     # Inside a shard_map over some axes, XLA numbers the devices of each group anew. The callback
     # can then neither tell which shard it has, nor address another device.
     knows_its_devices: bool
-    # `run(own shard, operands, result types)` is one device's code. The shard is None unless the
-    # axis that the call scans or searches is sharded.
+    # `run(shard, operands, result types)` is one device's code. `shard` is that device's `OwnShard`
+    # if the axis that the call scans or searches is sharded, and otherwise None.
     run: Run
     can_exchange: Callable[[int], bool]  # whether `run` allows that many shards of the scanned axis
 
@@ -117,7 +117,8 @@ def _proposals(call: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np
     lengths, count = dict(zip(labels, array.shape, strict=True)), lambda k: int(shards[k].max()) + 1
     if WORKING in shards and not (call.knows_its_devices and call.can_exchange(count(WORKING))):
         pieces, piece = count(WORKING), shards.pop(WORKING)
-        # The scanned axis stays whole. If the result has that axis, split a batch axis instead.
+        # The scanned axis must stay whole. If the result has that axis, use the devices that XLA
+        # proposed for it to split a batch axis further.
         divisible = [k for k in shards if lengths[k] % (count(k) * pieces) == 0]
         if divisible and WORKING in call.labels[-1]:
             shards[divisible[0]] = shards[divisible[0]] * pieces + piece
@@ -175,7 +176,8 @@ def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
         plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
         pruned = functools.partial(jax_compat.without_dead_code, run)
         results = mlir.lower_fun(pruned)(plain, *shards)
-    # XLA copies this code without its table of stack frames, and may then look one up forever.
+    # XLA copies this module without its table of stack frames. Looking up the frame of a source
+    # location may then loop forever, so remove the locations.
     jax_compat.strip_locations(ctx.module_context.module)
     return results
 

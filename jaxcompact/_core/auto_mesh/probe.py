@@ -16,7 +16,8 @@ from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
-# The probe searches its HLO for this row length and these addends, so they are unusual numbers.
+# The row length and the addends of a trial program that tests XLA's partitioning callbacks. The
+# compiled HLO is searched for them, so they are numbers that won't occur by chance.
 _ROW, _TERMS = 7919, (15_485_863, 32_452_843)
 
 

@@ -35,7 +35,8 @@ def all_along(
 @dataclasses.dataclass(frozen=True, eq=False)
 class Split:
     devices: int
-    indices: Mapping[Hashable, np.ndarray]  # for each label that is split, each device's shard
+    # For the label of each sharded axis, an array whose entry d is the index of device d's shard.
+    indices: Mapping[Hashable, np.ndarray]
 
     @classmethod
     def following(

@@ -12,7 +12,7 @@ from jaxcompact._backends.simd.lang.memory import Buffer, byte_pointer
 from jaxcompact._backends.simd.lang.scalars import Condition, Int, IntLike, Variable
 from jaxcompact._backends.simd.lang.vectors import Vector, first_lanes
 
-# Instructions that neither touch memory nor trap, and so may run before a loop that is skipped.
+# Instructions that may be hoisted even if the loop never runs: they neither touch memory nor trap.
 _ON_INTEGERS = "add", "sub", "mul", "shl", "lshr", "ashr", "and", "or", "icmp", "zext", "trunc"
 _HOISTABLE = frozenset({*_ON_INTEGERS, "select", "bitcast", "shufflevector", "getelementptr"})
 

@@ -199,7 +199,8 @@ def _deinterleave(loaded: Sequence[Vector]) -> list[Vector]:
         return [component for pair in halves for component in pair]
     if count == 1:
         return list(loaded)
-    # With an odd count, a component's elements all lie in different lanes, so blends gather them.
+    # An odd count puts each element of a result in a different lane of `loaded`. So blends can
+    # collect them in one vector, and one shuffle puts them in order.
     components = []
     for component in range(count):
         offsets = range(component, count * lanes, count)

@@ -19,11 +19,11 @@ from jaxcompact._backends.simd.lang.vectors import Complex, Value, Vector, each_
 from jaxcompact._operators.precision import side_with_flag
 from jaxcompact._operators.program import Program, Step
 
-# By a float's size in bytes, the terms of each Taylor series that can still change the result.
+# By a float's size in bytes, how many terms of the series for exp and for log affect the result.
 _EXP_TERMS, _LOG_TERMS = {4: 7, 8: 13}, {4: 5, 8: 11}
 # log(2) as a sum. The first term has so few bits that its product with any exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.1219444005469058e-4
-_SATURATED = 40  # From here on exp(x) - 1 is exp(x), even in float64.
+_SATURATED = 40  # Above this x, expm1(x) rounds to exp(x) and tanh(x) to 1, even in float64.
 
 
 def exp(x: Vector) -> Vector:
@@ -68,7 +68,7 @@ def _reduced_exp(x: Vector) -> tuple[Vector, Vector, Vector]:
     info = np.finfo(x.dtype)
     limit = float(info.maxexp)  # exp has overflowed or vanished well before this.
     x = (x > limit).where(limit, (x < -limit).where(-limit, x))
-    # Adding this rounds to an integer, and leaves that integer in the lowest bits.
+    # Adding `shifter` rounds a float to an integer, which it leaves in the sum's lowest bits.
     shifter = x.like(1.5 * 2.0**info.nmant)
     shifted = x * math.log2(math.e) + shifter
     n, integer = shifted - shifter, shifted.bits() - shifter.bits()
@@ -90,7 +90,7 @@ class Emitter(NamedTuple):
     """Emits the steps of a predicate or of a scan's operator."""
 
     program: Program
-    constants: Mapping[int, Value]  # by step number, those that the launch passes, in one lane
+    constants: Mapping[int, Value]  # the constants passed at run time, by step number; one lane
 
     def combine(self, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
         """Applies a scan's operator to two elements, which have a value for each leaf."""
@@ -160,7 +160,7 @@ def _extreme(a: Vector, b: Vector, is_maximum: bool) -> Vector:
         return a_wins.where(a, b)
     wins_a_tie = b.bits() < 0 if is_maximum else a.bits() < 0
     winner = (a_wins | (a != a) | ((a == b) & wins_a_tie)).where(a, b)
-    # XLA's threads compare a subnormal number as 0, so it must also come out as 0.
+    # XLA's threads treat subnormal numbers as 0. A subnormal winner becomes a signed 0, to match.
     zero = (winner.bits() & winner.like(-0.0).bits()).view(a.dtype)
     return (winner == 0).where(zero, winner)
 

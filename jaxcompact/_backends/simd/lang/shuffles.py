@@ -10,7 +10,8 @@ from jaxcompact._backends.simd.lang.memory import constant
 from jaxcompact._backends.simd.lang.scalars import Int
 from jaxcompact._backends.simd.lang.vectors import Vector, type_suffix
 
-MOST_TABLE_FLAGS = 8  # A table with a row for each mask of 8 flags stays in the L1 cache.
+# The most flags that index a table of permutations. Its 2**8 rows stay in the L1 cache.
+MOST_TABLE_FLAGS = 8
 # By a register's size in bytes, the lanes that one instruction can permute across all of it.
 _PERMUTED_DTYPE = {16: np.uint8, 32: np.uint32, 64: np.uint64}
 
