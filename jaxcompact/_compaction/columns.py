@@ -87,8 +87,8 @@ class ResultKind(enum.IntEnum):
     """A kind of result of scatter or expand, numbered by how many operands only it reads."""
 
     TOTAL = 0
-    INDICES = 1  # The operand is the fill.
-    VALUES = 2  # The operands are the values and their fill.
+    INDICES = 1  # The hits' indices have one operand, their fill.
+    VALUES = 2  # Moved values have two operands, the array and its fill.
 
 
 class OperandLayout(NamedTuple):
@@ -199,7 +199,7 @@ def bind_columns(
     all of those axes. Empty columns are bound separately too, since they use the portable backend.
     """
     words, ends, flags = counted
-    # A zero tangent from JAX may lack the batch axes' sharding, so copy that from the words.
+    # A zero tangent from JAX may lack the batch axes' sharding, so copy it from the mask's words.
     by_result = [[also_sharded_like(x, words) for x in own if x is not None] for own in columns]
     if with_total:
         by_result.append([])

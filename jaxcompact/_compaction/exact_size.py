@@ -44,13 +44,12 @@ def at_exact_size(
     placed = values if is_sharded else ()  # Sharded values tell jit which devices to run on.
     with known.computing_known((mask, placed)):
         selection, total = _count(mask, placed, axis, length)
-    # The values are tracers, so count the concrete mask without them.
+    # Traced values make the count a tracer, so count the concrete mask again without them.
     if known.is_known(mask) and not known.is_known(total):
         with known.computing_known(mask):
             _, total = _count(mask, (), axis, length)
-    if known.inside_shard_map() and known.is_known(
-        selection
-    ):  # shard_map can't close over arrays on a mesh.
+    # Move concrete counts to the host, since shard_map can't close over arrays on a mesh.
+    if known.inside_shard_map() and known.is_known(selection):
         selection, total = jax.device_get((selection, total))
     run = functools.partial(scatter_at, selection)
     return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total
@@ -85,7 +84,7 @@ def _trim(padded: Array, count: int, axis: int) -> Array:
         return lax.slice_in_dim(padded, 0, count, axis=axis)
     kept = jax.device_get(padded)[(slice(None),) * axis + (slice(count),)]
     if 2 * count < padded.shape[axis]:
-        kept = np.array(kept)  # On a CPU a view would keep the padding alive.
+        kept = np.array(kept)  # Copy, since on a CPU a view would keep the padded buffer alive.
     return jax.device_put(kept, padded.sharding if padded.committed else None)
 
 

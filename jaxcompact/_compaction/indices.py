@@ -276,7 +276,7 @@ def find_indices(
     mask_axes = _mask_axes(shape) if len(shape) > 1 else ()
     axes = selection.scatter(columns, size, with_count, mask_axes=mask_axes)
     count = axes.pop() if with_count else None
-    if layout == "rows":  # The slice leaves no coordinates for a scalar mask.
+    if layout == "rows":  # A scalar mask has one dummy column, which the slice drops.
         return jnp.stack(axes, axis=1)[:, : len(shape)], count
     return (tuple(axes) if layout == "axes" else axes[0]), count
 

@@ -119,8 +119,8 @@ def _scatter_portably(call: Scatter) -> list[Array]:
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     dtype = ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
-    # A slot's hit lies in the first word whose running count exceeds the slot. So a histogram of
-    # the running counts, summed, gives each slot's word. Its one extra bin keeps a symbolic length
+    # A slot's hit lies in the first word whose running count exceeds the slot. So a prefix sum of
+    # the running counts' histogram gives each slot's word. One extra bin keeps a symbolic length
     # above 0, and stops XLA from sharing these zeros with a zero fill, which would cost a copy.
     closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
     owner = prefix_sum(closings)[:size]

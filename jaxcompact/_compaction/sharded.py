@@ -36,7 +36,7 @@ from jaxcompact._core.types import ceil_div, index_dtype
 class ShardedSelection:
     """A sharded mask, with each shard counted on its own device."""
 
-    of_each_shard: Counted  # Its one batch axis runs over the shards.
+    of_each_shard: Counted  # the counted masks, with one batch axis that runs over the shards
     counts: Array  # each shard's total, replicated
     shards: Shards = dataclasses.field(metadata={"static": True})
     shard_length: int = dataclasses.field(metadata={"static": True})
@@ -179,8 +179,8 @@ def _move_own_shard(length: int, shard: OwnShard, call: ColumnCall) -> list[Arra
         )
 
     with jax.enable_x64(ends.dtype == np.int64):  # index_dtype() must match `ends`.
-        # Unpack the flags from the words if the call has none, or if the shards are uneven, since a
-        # predicate might be true for the zeros that pad them.
+        # Unpack the flags from the words if the call has no flags. Do so also for a predicate on
+        # uneven shards, since it might be true for the zeros that pad them.
         if flags is None or (flags.test and length % shard.count):
             flags = _own_flags(shard, words, ceil_div(length, shard.count))
         scalars = tuple(jnp.broadcast_to(scalar, batch) for scalar in flags.scalars)

@@ -86,7 +86,7 @@ class TileCount(Call):
     # Whether the tested array is in memory already. If not, XLA can fuse its producer into the
     # count.
     is_stored: bool = True
-    merged_axes: int = 0  # how many axes were lost in flattening the mask
+    merged_axes: int = 0  # how many axes a reshape removed from the tested array to flatten it
 
     def portable_plan(self) -> Plan["TileCount"]:
         return Plan(_count_portably, "fusions")
@@ -133,8 +133,8 @@ def _label_axes(
 def _batch(
     operands: Sequence[Array], dims: Sequence[int | None], *, test: Program | None, **params: Any
 ) -> Any:
-    # Only the predicate's scalars are batched. Evaluate it here, since a batch of boolean masks is
-    # smaller than a broadcast of the tested array.
+    # If only the predicate's scalars are batched, evaluate the predicate here, since a batch of
+    # boolean masks is smaller than a broadcast of the tested array.
     if dims[0] is None:
         x, *scalars = batch_at(0, operands, dims)
         operands, test = [Flags(x, tuple(scalars), test).as_bytes()], None

@@ -31,7 +31,7 @@ def repeat_indices(counts: Array, total: int) -> Array:
 
 def ends_of_slices(counts: Array) -> Array:
     """The cumulative sum of repeat counts along the last axis, saturating in place of wrapping."""
-    # The sum of two non-negative signed integers fits the unsigned dtype.
+    # Add as unsigned, where two non-negative signed counts can't wrap before they are clamped.
     unsigned = counts.astype(f"uint{8 * counts.dtype.itemsize}")
     most = unsigned.dtype.type(jnp.iinfo(counts.dtype).max)
     add_up_to = lambda left, right: [lax.min(left[0] + right[0], most)]

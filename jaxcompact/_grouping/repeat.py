@@ -62,7 +62,7 @@ def repeat(
 def _check_counts(repeats: Any, length: int, total: int | None) -> Array:
     if isinstance(repeats, int) and repeats > 0:
         checks.check_indexable("repeat", f"repeats is {repeats}", repeats)
-    if isinstance(repeats, int | np.generic):  # Unlike jnp.asarray, NumPy stays concrete in jit.
+    if isinstance(repeats, int | np.generic):  # Under jit, jnp.asarray would make a tracer.
         repeats = np.asarray(repeats)
     counts = checks.check_integers("repeat", "repeats", repeats)
     if counts.size not in (1, length):
@@ -123,7 +123,7 @@ def _whole_axis(a: Array, axis: int | None) -> tuple[Array, int]:
 @functools.partial(jax.jit, static_argnames=("count", "axis"))
 def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
     """Repeats each slice `count` times by a broadcast, so a sharded axis stays sharded."""
-    if axis is None:  # Flattening keeps a sharding of the first axis only.
+    if axis is None:  # A flattened array can stay sharded only along its first axis.
         a, axis = jnp.ravel(_replicated_from(1, a)), 0
     if count == 0:  # JAX can't infer the sharding of a reshape of an empty array.
         return lax.slice_in_dim(_replicated_from(0, a), 0, 0, axis=axis)

@@ -115,9 +115,8 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
 def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     """Checks the keys, and returns their (label, leaf) pairs and their tree."""
     if not any(hasattr(x, "shape") for x in jax.tree.leaves(keys)):
-        checks.check_numbers(
-            _NAME, "keys", keys
-        )  # Refuse a list of numbers, which would otherwise pass as a pytree of scalars.
+        # Refuse a list of numbers, which would otherwise pass as a pytree of scalars.
+        checks.check_numbers(_NAME, "keys", keys)
     labelled, tree = check_leaves(_NAME, "keys", keys, None)
     length = labelled[0][1].shape[0]
     checks.check_nothing_wraps(_NAME, labelled)

@@ -59,7 +59,7 @@ def segment_reduce(
         >>> print(jaxcompact.segment_reduce(jnp.add, sales, offsets, init=0))
         [ 4  0 10]
     """
-    # `check_elements` would report a scalar leaf as a bad axis, an argument that this call lacks.
+    # Refuse scalar leaves first, or `check_elements` would blame an `axis` that this call lacks.
     check_leaves(_NAME, "values", values, leading=None)
     elements = check_elements(_NAME, "values", fn, values, axis=0, init=init)
     if init is None:
@@ -88,10 +88,10 @@ def segment_reduce(
         are_ones = all(isinstance(x, int | float) and x == 1 for x in jax.tree.leaves(init))
         results = _by_the_primitive(operator, leaves, inits, offsets, are_ones)
     elif types.is_on_a_mesh(*leaves, offsets) and not types.under_jit():
-        # Helper arrays, such as the reset flags, are only placed on the operands' mesh under jit.
+        # Run under jit, since only there do the scan's own arrays land on the operands' mesh.
         results = call_jitted(functools.partial(_by_a_scan, combine), leaves, inits, offsets)
     else:
-        # An eager call transfers the function's Python constants implicitly, so lift any guard.
+        # An eager call moves `fn`'s Python constants to the device, so lift any transfer guard.
         with jax.transfer_guard_host_to_device("allow"):
             results = _by_a_scan(combine, leaves, inits, offsets)
     return elements.tree.unflatten(results)
@@ -113,7 +113,7 @@ def _check_offsets(offsets: Any, length: int) -> Array:
     checks.check_not_sharded(_NAME, "offsets", offsets, [0], subject=_AXIS)
     if is_known(offsets) and not types.is_symbolic(length):
         with computing_known(offsets):
-            # NumPy checks its own arrays, since JAX would wrap their 64-bit integers.
+            # Check NumPy offsets on the host, since JAX would wrap 64-bit integers to 32 bits.
             are_valid = _are_valid if isinstance(offsets, np.ndarray) else _are_valid_on_device
             if not read_count(_NAME, are_valid(offsets, length)):
                 raise ValueError(_describe_bad_offset(jax.device_get(offsets), length))
@@ -223,8 +223,8 @@ def _by_a_scan(
         return run_scan(combine, leaves, [], Direction(0), resets)
 
     leaves, offsets = _without_outside_rows(leaves, offsets)
-    # For half floats, combine the init with a segment's first row. The total is rounded before it
-    # could meet the init, so it might overflow, or lose digits that the init would cancel.
+    # For half floats, combine the init with a segment's first row. The rows' total alone would be
+    # rounded to a half float first, and might overflow or lose digits that the init would cancel.
     starts_from_inits = any(map(types.is_narrow_float, leaves))
     return reduce_by_scan(scan, combine, leaves, inits, offsets, starts_from_inits)
 

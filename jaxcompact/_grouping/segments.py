@@ -54,7 +54,7 @@ class SegmentReduce(Call):
 
     operator: Operator
     leaves: Sequence[Array]
-    inits: Sequence[Array]  # per leaf; along `axis`, of length 1 or one per segment
+    inits: Sequence[Array]  # each leaf's init, whose `axis` has length 1 or one entry per segment
     offsets: Array
     axis: int
     inits_are_ones: bool = False  # whether every init is known at trace time to be 1
@@ -234,7 +234,7 @@ def reduce_by_scan(
         goes_on = ~resets | is_outside(offsets, length)
         _, combined = _combine_with_inits(combine, by_row, leaves, goes_on)
         leaves = where_flagged(goes_on, leaves, combined)
-    # Each segment's last row. An empty segment gets some other valid row, and its init below.
+    # Find each segment's last row. An empty one reads some valid row, which its init replaces.
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
     combine = (lambda _, totals: list(totals)) if starts_from_inits else combine
@@ -328,7 +328,7 @@ def _transpose_slices(
     inverse: ShardwisePrimitive, cotangents: Sequence[Any], x: Any, counts: Array, **params: Any
 ) -> list[Array | None]:
     """A repeat and the sum of its copies are each other's transpose."""
-    if params["total"] == 0:  # A reduction needs at least one row.
+    if params["total"] == 0:  # With no copies the cotangent is zero, and a reduction needs a row.
         return [None, None]
     (cotangent,), total = map(ad.instantiate_zeros, cotangents), x.aval.shape[params["axis"]]
     return [*inverse.apply(cotangent, counts, **params | {"total": total}), None]
@@ -349,8 +349,8 @@ ad.primitive_jvps[segment_reduce_p] = functools.partial(jvp_that_shows_nans, _jv
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum
 register_jet(segment_reduce_p, _jet_of_reduction)
 
-# With label_axes=None, XLA partitions the repeat's gather itself. The transpose can't allow that:
-# before JAX 0.12, XLA's partitioned scatter also adds the padding of uneven shards.
+# With label_axes=None, XLA partitions the repeat's gather itself. Its transpose, `sum_slices_p`,
+# needs labels: before JAX 0.12, XLA's partitioned scatter also adds up uneven shards' padding.
 repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices, None)
 sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices, _label_axes)
 for _own, _inverse in (repeat_slices_p, sum_slices_p), (sum_slices_p, repeat_slices_p):

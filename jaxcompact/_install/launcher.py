@@ -32,7 +32,7 @@ class InstallAfterImport:
         self._choices: list[Any] | None = None
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        # Import the launcher's own copy, whatever is on the program's sys.path.
+        # Import the jaxcompact that this file belongs to, whatever is on the program's sys.path.
         if name == "jaxcompact":
             spec = PathFinder.find_spec(name, [_FOLDER_WITH_THE_PACKAGE])
         elif name == "jax":

@@ -89,7 +89,7 @@ def _wrap_public_function(
             fills = () if fill_value is None else fills
             are_scalars = all(getattr(x, "ndim", 0) == 0 for x in fills)
             are_valid = are_scalars and (fill_value is None or len(fills) == a.ndim)
-            # Under vmap a tracer has one batch member's shape, so a small call may prove large.
+            # Under vmap a tracer hides the batch axes, so a call that looks small may be large.
             is_traced = under_jit() or not is_known(a)
             has_a_size = size is not None or not is_traced
             may_grow = is_traced or not is_known(fills)
@@ -164,7 +164,7 @@ class JaxSearch(JaxCall):
 
     def _search_one(self, a: Array, *fills: Array) -> Any:
         if self.site.platforms == ("cuda",):
-            # JAX accepts misaligned arrays, which our GPU kernels refuse. The cast makes a new one.
+            # Cast to get a fresh array, since JAX accepts misaligned ones but our kernels don't.
             a = (a if a.dtype == jnp.bool_ else a != 0).astype(np.uint8)
         size, indices = dict(self._call.keywords)["size"], [x.astype(index_dtype()) for x in fills]
         return find_indices(a, indices or None, size, a.shape, "axes", False)[0]
@@ -180,8 +180,9 @@ def _abstract_eval(*avals: Any, **params: Any) -> list[Any]:
 
 
 def _lower_by_jax(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    # `in_a_plan` stops `install` from taking over the cumsums inside JAX's nonzero. An export takes
-    # nothing over, so leave it unset there: the cumsums then share cached traces as in stock JAX.
+    # `in_a_plan` stops `install` from taking over the cumsums inside JAX's nonzero. An export,
+    # which has no devices, takes nothing over. So leave the flag unset there, since it is part of
+    # JAX's cache keys, and the cumsums then share cached traces as in stock JAX.
     with in_a_plan(in_a_plan.value or jax_compat.devices_of_lowering(ctx) is not None):
         return mlir.lower_fun(_wanted_by_jax)(ctx, *operands, **params)
 

@@ -22,7 +22,8 @@ from jaxcompact._install import limits
 is_installed = False
 
 _WAITING = "waiting for install()"
-# A sort of booleans compacts a mask of twice its length, which int32 must be able to index.
+# The most elements in a call that is taken over. A sort of booleans compacts a mask of twice its
+# length, which int32 must be able to index.
 _MOST_ELEMENTS = (1 << 30) - 1
 
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 import jaxcompact
 
-Race = tuple[Callable[..., Any], Callable[..., Any], Any]  # ours, JAX's, and their arguments
+Race = tuple[Callable[..., Any], Callable[..., Any], Any]  # our function, JAX's, their arguments
 
 _ROUNDS = 9
 _SHORT_ROW = 8

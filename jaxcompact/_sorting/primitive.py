@@ -102,7 +102,7 @@ def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
         return keys.astype(unsigned)
     if jnp.issubdtype(keys.dtype, jnp.signedinteger):
         return view(keys.astype(f"int{bits}"), unsigned) ^ sign
-    if keys.dtype == jnp.bfloat16:  # A cast might flush its subnormal numbers.
+    if keys.dtype == jnp.bfloat16:  # Widen by a shift, since a cast might flush subnormals to 0.
         raw = view(keys, np.uint16).astype(unsigned) << unsigned(16)
     else:
         raw = view(keys.astype(f"float{bits}"), unsigned)
@@ -111,7 +111,7 @@ def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
     # for the bits of either zero as `floats == 0`, which may be true for a subnormal.
     is_zero = floats == 0 if flushes_subnormals else raw == sign
     flipped = jnp.where(raw < sign, raw | sign, ~raw)
-    # The one NaN of some 8-bit floats has its sign bit set, so XLA puts it first.
+    # The "fnuz" 8-bit floats have one NaN, whose sign bit is set, so XLA sorts it first.
     nan = unsigned(0) if keys.dtype.name.endswith("fnuz") else ~unsigned(0)
     return jnp.where(floats != floats, nan, jnp.where(is_zero, sign, flipped))
 

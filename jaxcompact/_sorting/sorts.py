@@ -24,7 +24,8 @@ from jaxcompact._sorting.primitive import ordered_bits, sort_keys, take_along
 
 Keys = TypeVar("Keys")
 
-# Beyond this many keys, a loop sorts by some at a time, so that the program doesn't grow with them.
+# The most keys that one sort compares. With more keys, a loop sorts by this many at a time, so that
+# the program doesn't grow with their number.
 _KEYS_AT_ONCE = 16
 
 
@@ -156,7 +157,7 @@ def _sort(
     a: Array, axis: int | None, kind: None, order: None, stable: bool, descending: bool
 ) -> Array:
     usual = lambda: jnp.sort(a, axis, kind=kind, order=order, stable=stable, descending=descending)
-    jax.eval_shape(usual)  # Tracing jnp's version raises its errors.
+    jax.eval_shape(usual)  # Trace `jnp.sort`, so that bad arguments raise its errors.
     if not has_real_dtype(a):
         return usual()
     a, axis = (jnp.ravel(a), 0) if axis is None else (a, axis % a.ndim)
@@ -171,7 +172,7 @@ def _argsort(
     in_jnp = lambda a: jnp.argsort(
         a, axis, stable=stable, descending=descending, dtype=dtype, kind=kind, order=order
     )
-    usual = jax.eval_shape(in_jnp, a)  # Tracing jnp's version raises its errors.
+    usual = jax.eval_shape(in_jnp, a)  # Bad arguments raise `jnp.argsort`'s errors here.
     _check_holds_indices("argsort", usual.dtype, usual.shape[axis or 0])
     if not has_real_dtype(a) or not jnp.issubdtype(usual.dtype, jnp.integer) or a.size == 0:
         return in_jnp(a)

@@ -118,7 +118,7 @@ def _of_no_slices(ar: Array, wanted: _Wanted, axis: int, size: int | None, fill_
         fill = jnp.asarray(fill_value).astype(values.dtype)
         values = jnp.full_like(values, fill, shape=(size, *values.shape[1:]))
     elif size not in (None, 0):
-        # This raises jnp's error: there is nothing to pad with.
+        # An empty array has no element to pad with, so let `jnp.unique` raise its error for that.
         jnp.unique(jnp.ravel(ar), size=size)
     values, others = jnp.moveaxis(values, 0, axis), [jnp.zeros(0, index_dtype())] * sum(wanted)
     return (values, *others) if others else values

@@ -86,7 +86,8 @@ class SimdBackend(Backend):
             self.demand(must_load=True)
         if isinstance(answer := self.plan(call), Refusal):
             return answer
-        return self.get_ready(devices, switches) or answer  # last, since it imports llvmlite
+        # `get_ready` comes after the other checks, since it imports llvmlite.
+        return self.get_ready(devices, switches) or answer
 
     def get_ready(self, devices: Sequence[Any], switches: Switches) -> Refusal | None:
         refusal = loading.why_kernels_cannot_load(self.tuning.cpu)

@@ -55,7 +55,8 @@ def _as_plain(x: Any) -> Any:
     if isinstance(x, Step):
         exponent = int(dict(x.params).get("y", 2))
         return _PlainStep(x.name, x.dtype, x.inputs, exponent, x.constant.hex())
-    kind = Program if isinstance(x, Program) else type(x)  # A subclass's fields emit no code.
+    # Describe a subclass of `Program` as a plain one, since its extra fields don't affect the code.
+    kind = Program if isinstance(x, Program) else type(x)
     return [getattr(x, name) for name in _field_types(kind)]
 
 
@@ -69,7 +70,7 @@ def _field_types(kind: Any) -> dict[str, Any]:
 def _read(kind: Any, x: Any) -> Any:
     """Turns a value from JSON into one of the annotated type `kind`."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):  # The second alternative is None.
+    if origin in (typing.Union, types.UnionType):  # Every union here has the form `T | None`.
         return None if x is None else _read(arguments[0], x)
     if origin is tuple:
         return tuple(_read(arguments[0], entry) for entry in x)

@@ -24,7 +24,7 @@ ROUTINES: dict[str, type["Routine"]] = {}
 
 class Processor(NamedTuple):
     register_bytes: int
-    has_vbmi2: bool = False  # AVX-512's extension with which `lang.compress` takes lanes of bytes
+    has_vbmi2: bool = False  # whether it has AVX-512 VBMI2, which can compress lanes of bytes
 
 
 Link = Callable[["Routine"], int]  # builds a routine that another calls, and gives its address

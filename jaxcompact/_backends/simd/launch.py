@@ -122,7 +122,8 @@ def _abstract_eval(
     *_operands: ShapedArray, result_types: Sequence[jax.ShapeDtypeStruct], **_: Any
 ) -> list[ShapedArray]:
     on_this_shard = NamedSharding(get_abstract_mesh(), PartitionSpec())
-    # `jax.typeof` would narrow a result of 64 bits if the call is bound again with x64 off.
+    # Build the types directly, since `jax.typeof` would narrow a 64-bit result to 32 bits if the
+    # primitive is bound again with x64 off.
     return [ShapedArray(x.shape, x.dtype, sharding=on_this_shard) for x in result_types]
 
 

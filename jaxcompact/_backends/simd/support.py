@@ -26,12 +26,11 @@ STEPS = {
 }
 
 
-# A kernel may take 32 KiB of its thread's stack. `check_stack` estimates its register spills only
-# roughly, so the estimate must stay well below that.
+# The largest estimate of a kernel's stack bytes that `check_stack` accepts. A kernel may take 32
+# KiB, and register spills are estimated only roughly, so this stays well below that.
 _MOST_ESTIMATED_STACK = 24 << 10
-_STACK_PER_ARRAY = (
-    350  # The most bytes that LLVM 15 or 22 spilled for an array's pointer and strides.
-)
+# The most stack bytes that LLVM 15 or 22 spilled for one array's pointer and strides.
+_STACK_PER_ARRAY = 350
 _TESTED_LANES = 64  # A predicate runs on so many elements at once.
 
 

@@ -8,14 +8,16 @@ from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Buffer, Int, Variable, Vector
 
 VECTOR_WIDTHS = 1, 2, 4, 8  # Elements of these widths in bytes move a vector at a time.
-COPY_WIDTHS = 2, 4, 8, 16, 32  # Other elements move as two such copies, which may overlap.
+COPY_WIDTHS = 2, 4, 8, 16, 32  # the byte counts of the copies that move any other element
 
 
 class ElementSize(NamedTuple):
     """What a kernel's code knows of an element's bytes. With neither field, it calls memcpy."""
 
     width: Annotated[int, VECTOR_WIDTHS] | None = None
-    copy_width: Annotated[int, COPY_WIDTHS] | None = None  # An element is up to twice as wide.
+    # The bytes of each of two copies that together move one element: one copies its start, and the
+    # other its end. They may overlap, so the element is up to twice this wide.
+    copy_width: Annotated[int, COPY_WIDTHS] | None = None
 
     @classmethod
     def of(cls, width: int) -> "ElementSize":
@@ -27,8 +29,8 @@ class ElementSize(NamedTuple):
 class ColumnRecord(lang.Record):
     width: Int  # the bytes of an element
     source_length: Int  # the elements in a row of the source
-    result_length: Int  # the elements in a row of the result, each of which is a work item
-    fill_stride: Int  # 1, or 0 if all rows share one fill value
+    result_length: Int  # the elements in a row of the result; each element is a work item
+    fill_stride: Int  # the stride between rows in `fill`: 1, or 0 if all rows share one fill value
     source: Buffer
     result: Buffer
     fill: Buffer

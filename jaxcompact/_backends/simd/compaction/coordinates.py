@@ -21,9 +21,10 @@ from jaxcompact._compaction.columns import MaskAxis
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._core.types import ceil_div
 
-POSITION_BITS = 31  # The kernel multiplies positions in lanes of 32 bits.
+POSITION_BITS = 31  # the most bits in a flat index of the mask, which is divided in 32-bit lanes
 _LOW_HALF = (1 << 32) - 1
-# Without VBMI2: with up to so many flags for each hit, a table lists hits faster than a bit scan.
+# Without AVX-512 VBMI2, a tile with more flags per hit than this lists its hits by a bit scan. For
+# a denser tile, a table lookup is faster.
 _SPARSE_FLAGS_PER_HIT = 24
 
 
@@ -91,7 +92,7 @@ class _CoordinateWalker(HitWalker):
 
     def write_listed(self, cursor: Cursor, offsets: Buffer, count: Int) -> None:
         (_, word, to, end), lanes = cursor, processor().register_bytes // 4
-        # The last vector may run past the hits, but not past the task.
+        # A vector store may write past the last hit, but not past this task's part of the result.
         room = lang.minimum(end, self.column.result_stop - lanes) - to
         hits = lang.clamp(room, 0, count)
         with self._for_each_axis() as (axis, column), lang.for_(0, hits, lanes) as hit:

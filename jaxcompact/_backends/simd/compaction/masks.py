@@ -14,11 +14,11 @@ class MaskRecord(lang.Record):
     """It is the first record of a compaction's kernel."""
 
     rows: Int
-    row_flags: Int  # No flag at this index or beyond is set.
+    row_flags: Int  # the flags in a row; any bits after them in the row's words are 0
     row_words: Int
     row_tiles: Int
     tile_words: Int
-    row_stride: Int  # for `words` and `ends`: 1, or 0 if all rows share one mask
+    row_stride: Int  # the stride, in rows, of `words` and `ends`: 1, or 0 if all share one mask
     words: Buffer
     ends: Buffer  # for each tile, the number of hits up to its end
     unpacked: Buffer  # the elements that a predicate tests, or else the mask's bytes
@@ -28,7 +28,7 @@ class PredicateScalar(lang.Record):
     """One of these follows the `MaskRecord` for each scalar argument of a predicate."""
 
     buffer: Buffer
-    row_stride: Int  # 1, or 0 if all rows share the scalar
+    row_stride: Int  # the stride between rows in `buffer`: 1, or 0 if all rows share the scalar
 
 
 def read_flags(words: Buffer, word: IntLike, flags: int) -> Int:

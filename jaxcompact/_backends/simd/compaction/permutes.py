@@ -19,8 +19,8 @@ class TablePermutes:
         has_wide_lanes = processor().register_bytes >= 32 and width >= 4
         self._lanes, self._lane_dtype = (8, "uint32") if has_wide_lanes else (16, "uint8")
         self._lanes_per_element = width // np.dtype(self._lane_dtype).itemsize
-        self.elements = self._lanes // self._lanes_per_element  # in one vector
-        self.flags = min(self.elements, lang.MOST_TABLE_FLAGS)  # that one permutation serves
+        self.elements = self._lanes // self._lanes_per_element  # the elements in one vector
+        self.flags = min(self.elements, lang.MOST_TABLE_FLAGS)  # the flags per table lookup
 
     def reach(self, flags: IntLike) -> IntLike:
         """How many elements, from the first on, the vectors for `flags` flags may load or store."""

@@ -49,7 +49,8 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
     if _is_small(call, tuning):
         return TOO_SMALL
     has_values = any(column.values is not None for column in call.columns)
-    # A kernel needs computed values stored. That pays only for narrow rows that may all be kept.
+    # A kernel can't fuse the values' producer, so XLA must first store them in memory. That pays
+    # only if one flag selects few bytes, and `size` has room for every element.
     pays_to_store = call.size >= mask_length(call) and _widest(call) <= tuning.widest_stored_bytes
     can_read = call.values_are_stored or pays_to_store
     if has_values and (not can_read or _suits_a_gather(call, tuning)):
@@ -78,7 +79,8 @@ def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
         return TOO_SMALL
     if _suits_a_gather(call, tuning) or _widest(call) > tuning.widest_expanded_bytes:
         return NextIsBest("XLA's gather moves these values faster")
-    # A backward pass has no flags. XLA has stored its forward values, which are as large.
+    # Only a backward pass comes without `flags`. Storing its values is acceptable at any size,
+    # since XLA has already stored the forward values, which are as large.
     is_computed = not call.values_are_stored and call.counted.flags is not None
     if is_computed and sum(nbytes(c.values) for c in call.columns) > tuning.most_computed_bytes:
         return NextIsBest("XLA's gather computes the values, and stores none")
@@ -112,7 +114,8 @@ def _suits_one_pass(call: Scatter | Coordinates, tuning: SimdTuning) -> bool:
     if not has_one_kernel or call.with_total or call.copied_axes or call.algorithm != "auto":
         return False
     moved = sum(call.size + (0 if x is None else mask_length(call)) for x, _ in call.columns)
-    traffic = max(nbytes(flags.x), rows * moved * _widest(call))  # of tile count, or of scatter
+    # `traffic` is the bytes that the tile count or the scatter moves, whichever is more.
+    traffic = max(nbytes(flags.x), rows * moved * _widest(call))
     has_whole_rows = traffic < tuning.least_shared_bytes or rows >= tuning.many_rows
     return has_whole_rows and mask_length(call) >= tuning.shortest_long_row
 
@@ -193,7 +196,8 @@ def move_columns(tuning: SimdTuning, call: ColumnCall) -> list[Array]:
     """Scatters or expands by a mask that has been counted."""
     (words, ends, _), batch, launch = call.counted, call.counted.batch, Launch(tuning)
     mask = _mask_record(call)
-    if len(call.copied_axes) == len(batch):  # A single mask spares XLA a copy of it for each row.
+    # If all rows share one mask, pass it only once, so that XLA needn't copy it for each row.
+    if len(call.copied_axes) == len(batch):
         words, ends = (x[(0,) * len(batch)] for x in (words, ends))
         mask = mask.replace(row_stride=0)
     mask = mask.replace(words=launch.operand(words), ends=launch.operand(ends))

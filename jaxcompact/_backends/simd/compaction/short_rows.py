@@ -13,10 +13,13 @@ from jaxcompact._backends.simd.compaction.masks import MaskRecord, words_of_row
 from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Int, IntLike, Variable
 
-# The longest short row. From about twice this length on, the general loops are faster.
+# The most flags in a row that counts as short. From about twice this length on, the general scatter
+# and expand loops are faster.
 _MOST_FLAGS = 128
 
-AppendVector = Callable[[Variable, Int, Int, Int], None]  # like `_ColumnWalker.append_vector`
+# Called as `append(to, row, position, bits)`, it stores one vector of results at the index `to`,
+# for the flags `bits` that start at `position`, and advances `to` by their hits.
+AppendVector = Callable[[Variable, Int, Int, Int], None]
 
 
 def scatter_short_rows(
@@ -27,7 +30,7 @@ def scatter_short_rows(
 
     def scatter_rows(flags: IntLike, padding: IntLike) -> None:
         reach = permutes.reach(flags)
-        # The padding is as long as a row, and starts after the hits.
+        # A row's stores reach this far, since a whole row of fill values follows its hits.
         store_reach = size + reach + permutes.elements
         with _for_each_row(task, mask, column, start, store_reach, reach) as row:
             to = Variable(row * size)
@@ -38,7 +41,8 @@ def scatter_short_rows(
                 rest.store(offset, fills)
 
     with lang.if_((mask.row_flags <= permutes.flags) & (size <= permutes.elements)):
-        # Constant bounds remove both inner loops, and half the instructions.
+        # A row fits one vector, so pass constant bounds. LLVM then removes both inner loops of
+        # `scatter_rows`, and with them half the instructions.
         scatter_rows(permutes.flags, permutes.elements)
     with lang.else_():
         scatter_rows(mask.row_flags, size)
@@ -74,7 +78,7 @@ def _for_each_row(
     first = task.start // size
     with lang.if_((mask.row_flags <= _MOST_FLAGS) & (first * size == task.start)):
         stop = Variable(task.stop // size - stores // size)
-        with lang.if_(source_length > 0):  # The kernel for indices has no source.
+        with lang.if_(source_length > 0):  # A kernel that writes indices has no source to overrun.
             stop.set(lang.minimum(stop, mask.rows - loads // source_length))
         with lang.for_(first, stop) as row:
             yield row

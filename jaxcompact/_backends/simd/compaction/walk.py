@@ -20,11 +20,13 @@ from jaxcompact._backends.simd.lang import Buffer, Condition, Int, Variable
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._operators.program import Program
 
-_WORDS_PER_CACHE_LINE = 16  # A sparse tile is tested for hits so many words at a time.
+_WORDS_PER_CACHE_LINE = 16  # In a sparse tile, one vector load tests this many words for hits.
 _BLOCK_WORDS = 128  # Hits are listed in blocks of 64 word pairs, which get one bit each in an Int.
-# The hits that are listed between two branches. With 2% set, 1 word pair in 25 has more.
+# The unroll factor of the loop that lists the hits in a pair of words (64 flags). With 2% of the
+# flags set, only 1 pair in 25 has more hits than this, and needs a second iteration.
 _HITS_PER_BRANCH = 3
-# A word pair's hits exceed their mean by more than this in at most 2% of a tile's pairs.
+# The margin that is added to the mean number of hits in a pair of words (64 flags), to get a count
+# that at most 2% of a tile's pairs exceed.
 _HITS_OVER_MEAN = 8
 
 
@@ -33,9 +35,10 @@ class WalkingKernel(Kernel):
     """The fields of every kernel that scatters. A work item is an element of the result."""
 
     size: ElementSize
-    # None if the mask has not been counted. The kernel then packs the flags, and needs whole rows.
+    # The dtype of the tiles' hit counts, or None if the mask has not been counted. The kernel then
+    # packs the flags itself, and a task must consist of whole rows.
     count_dtype: np.dtype | None
-    test: Program | None = None  # the predicate that it applies when it packs the flags
+    test: Program | None = None  # the predicate that computes the flags, if the kernel packs them
 
 
 class Density(NamedTuple):
@@ -91,7 +94,7 @@ class HitWalker(abc.ABC):
             return permutes.compress_positions(offsets, count, bits, first)
         left, to = Variable(bits), Variable(count)
         with lang.while_(lambda: left != 0):
-            for _ in range(_HITS_PER_BRANCH):  # The next pair overwrites any that were no hits.
+            for _ in range(_HITS_PER_BRANCH):  # Spare iterations store junk after the last hit.
                 offsets[to] = first + lang.lowest_bit(left)
                 left.set(lang.without_lowest_bit(left))
                 to += 1
@@ -118,7 +121,8 @@ class HitWalker(abc.ABC):
 
     def _write_counted(self, counted: CountedRow, first_rank: Int, cursor: Cursor) -> None:
         (_, word, to, end), mask, tile = cursor, self.mask, Variable(0)
-        with lang.if_((first_rank > 0) & (to < end)):  # An earlier task has the row's first hits.
+        # An earlier task writes the row's first hits, so skip ahead to the hit of `first_rank`.
+        with lang.if_((first_rank > 0) & (to < end)):
             first_tile, first_word, bits = counted.find(first_rank)
             tile.set(first_tile)
             word.set(first_word)
@@ -138,12 +142,12 @@ class HitWalker(abc.ABC):
         """With no counts at hand, it takes each block to be as dense as the one before it."""
         (row, word, to, end), packer, row_words = cursor, self._packer, self.mask.row_words
         block = lang.on_stack(_BLOCK_WORDS, np.uint32)
-        # The result's length gives a guess for the first block.
+        # The first block has no predecessor, so guess that the row's hits just fill the result.
         hits = Variable(self.column.record.result_length * _BLOCK_WORDS // row_words)
         read = lambda flags: packer.pack(row, word, flags)
         with lang.while_(lambda: (word < row_words) & (to < end)):
             stop, block_start = lang.minimum(word + _BLOCK_WORDS, row_words), to.now()
-            words = block[-word:]  # Then `words[word]` is the block's first word.
+            words = block[-word:]  # This offset lets a word's index in the row address `block`.
             density = Density(hits.now(), lang.as_int(_BLOCK_WORDS))
             self.start_tile(cursor, lang.minimum(stop, packer.whole_words), read, density)
             with lang.if_(packer.pack_range(row, word.now(), stop, words) > 0):

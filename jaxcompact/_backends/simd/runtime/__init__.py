@@ -36,8 +36,9 @@ class Library:
         module = handler.define_handler(ctypes.cast(self._rebuild, ctypes.c_void_p).value or 0)
         address, entry = self._compiler.load(module, [handler.HANDLER, handler.FIRST_ENTRY])
         self._last_entry = KernelEntry.from_address(entry)
-        self.entries: dict[int, KernelEntry] = {}  # by the kernel's id
-        # With the source's hash in the name, XLA refuses a program that other code has saved.
+        self.entries: dict[int, KernelEntry] = {}  # the kernels built so far, by their ids
+        # The FFI target's name includes a hash of this package's source, so that XLA refuses a
+        # saved executable that another version of the source has lowered.
         self.name = _register(f"jaxcompact_simd_{cpu or 'host'}_{source_digest()[:8]}", address)
 
     def build(self, descriptions: Iterable[str]) -> None:
@@ -63,7 +64,7 @@ class Library:
         kernels = abi.Array.from_address(attribute)
         try:
             self.build(ctypes.string_at(kernels.data, kernels.size).decode().splitlines())
-        except Exception:  # The handler then misses the kernel, and reports that.
+        except Exception:  # The FFI handler then finds the kernel missing, and returns an error.
             traceback.print_exc()
 
 

@@ -15,7 +15,8 @@ import numpy as np
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.lang import Condition, Int, IntLike
 
-# The FFI version of JAX 0.10.2. A later minor version only adds to it, or XLA refuses the handler.
+# The FFI version (major, minor) that the handler declares, which is that of JAX 0.10.2. An XLA with
+# a later minor version either stays compatible with it, or refuses to register the handler.
 VERSION = (0, 3)
 
 METADATA_EXTENSION = 1

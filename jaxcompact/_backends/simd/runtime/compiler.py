@@ -13,7 +13,8 @@ from jaxcompact._backends.simd.runtime.passes import run_passes
 # LLVM's names of x86 processors that a `SimdTuning` may ask for. Any other is taken to have AVX2.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
 _WITH_VBMI2 = ("icelake-server", "znver4")
-# An engine owns its machine code, which a helper thread may still run when Python exits.
+# Keeps every execution engine alive, since an engine owns its machine code, which one of XLA's
+# threads may still be running when Python exits.
 _ENGINES: list[llvm.ExecutionEngine] = []
 
 
@@ -32,7 +33,7 @@ class Compiler:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         self._target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-        # A virtual machine may lack some features that the processor's name implies.
+        # Query the host's features, as a virtual machine may lack some that the CPU name implies.
         listed = features if cpu else llvm.get_host_cpu_features().flatten()
         self._machine = self._target.create_target_machine(
             cpu or llvm.get_host_cpu_name(), listed, opt=2, jit=True

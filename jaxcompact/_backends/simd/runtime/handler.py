@@ -23,8 +23,8 @@ from jaxcompact._backends.simd.runtime import abi
 from jaxcompact._backends.simd.runtime.abi import Struct, Xla
 
 HANDLER = "handler"
-ATTRIBUTES = "kernels", "records"  # XLA passes them in the order of their names.
-FIRST_ENTRY = "entry"  # the variable that holds the handler's own `KernelEntry`
+ATTRIBUTES = "kernels", "records"  # the FFI call's attributes, sorted by name as XLA passes them
+FIRST_ENTRY = "entry"  # the name of the global that heads the linked list of `KernelEntry`s
 
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
 _NO_MEMORY = "jaxcompact's vector kernels could not allocate memory for a launch"
@@ -34,14 +34,15 @@ _NOT_BUILT = "this program calls a vector kernel of jaxcompact that this process
 class _Header(ctypes.Structure):
     _fields_ = (
         ("tasks_taken", ctypes.c_int64),
-        # The number of unfinished tasks, plus 1 for the caller until it has made a future.
+        # The number of unfinished tasks, plus 1 until the calling thread has stored `future`. The
+        # thread that brings it to 0 completes the future, so the 1 keeps that from being too early.
         ("unfinished", ctypes.c_int64),
         # A reference count of the caller and the helpers. The last one to leave frees the memory.
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
         ("buffers", ctypes.c_void_p),  # the first operand's entry in the table of addresses
-        ("scratch_bytes", ctypes.c_int64),  # the most that any of its kernels needs
+        ("scratch_bytes", ctypes.c_int64),  # the most scratch memory that any kernel needs
     )
 
 
@@ -142,7 +143,7 @@ def define_workers(module: ir.Module) -> None:
         SharedLaunch(launch).take_tasks(scratch)
     with lang.function(module, "help", [Int], is_hot=False) as (launch,):
         scratch = SharedLaunch(launch).new_scratch()
-        with lang.if_(scratch != 0):  # Otherwise the other threads take this one's share.
+        with lang.if_(scratch != 0):  # A helper without scratch memory leaves the tasks to others.
             lang.call("take_tasks", launch, scratch)
         SharedLaunch(launch).leave()
 
@@ -206,9 +207,8 @@ def _run_in_a_new_thread(work: int, argument: Int) -> None:
     """Calls `work(argument)` and waits. On the main thread, ctypes would swallow a Ctrl-C in it."""
     if os.name == "posix":
         thread = lang.on_stack(1, np.int64)
-        status = lang.low_bits(
-            lang.call("pthread_create", thread, 0, work, argument), 32
-        )  # It is a C int.
+        # pthread_create returns a C int, so only the low 32 bits of the result are defined.
+        status = lang.low_bits(lang.call("pthread_create", thread, 0, work, argument), 32)
         with lang.if_(status == 0):
             lang.call("pthread_join", thread[0], 0)
 
@@ -241,9 +241,8 @@ def _new_shared_launch(frame: Struct) -> SharedLaunch:
     with lang.if_(launch.address == 0):
         lang.return_(Xla(frame["api"]).new_error(abi.RESOURCE_EXHAUSTED, _NO_MEMORY))
     launch.records.copy_from(Buffer.at(records["data"]), records["size"])
-    table = launch.records[
-        records["size"] + results["size"] :
-    ]  # The results have negative indices.
+    # The table of buffer addresses has operand k at index k, and result k at index -1 - k.
+    table = launch.records[records["size"] + results["size"] :]
     huge_bytes = launch.records[records["size"] - results["size"] :]
     launch["buffers"] = table.address
     with lang.for_(0, operands["size"]) as k:

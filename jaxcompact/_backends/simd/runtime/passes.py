@@ -6,7 +6,8 @@ also a risk: in LLVM 22 its pass VectorCombine aborts the process on some of our
 
 import llvmlite.binding as llvm
 
-# In llvmlite's names. SROA turns variables into registers, and a rotated loop branches only once.
+# The LLVM passes to run, by llvmlite's names. SROA turns stack variables into registers, and loop
+# rotation leaves a loop with only one branch per iteration.
 _CLEAN_UP = "instruction_combine", "simplify_cfg"
 _PASSES = "constant_merge", "sroa", *_CLEAN_UP, "loop_rotate", *_CLEAN_UP
 # In llvmlite 0.44 only LLVM's legacy pass manager has SROA, and it names these passes otherwise.

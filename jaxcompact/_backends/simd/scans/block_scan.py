@@ -17,13 +17,15 @@ from jaxcompact._backends.simd.scans.staging import Copying, Lanes, ScanBlock, S
 from jaxcompact._core.types import log2
 from jaxcompact._operators.program import Program
 
-_STAGING_BYTES = 1 << 14  # half of the smallest L1 cache
-_MOST_PREFETCHED_ARRAYS = 8  # With more, the arithmetic bounds a scan, and memory doesn't.
+# The bytes for all the buffers through which a block is copied: half of the smallest L1 cache.
+_STAGING_BYTES = 1 << 14
+# A scan prefetches at most this many arrays. One with more is bound by arithmetic, not by memory.
+_MOST_PREFETCHED_ARRAYS = 8
 
 
 class ElementType(NamedTuple):
     dtype: np.dtype
-    components: int = 1  # Each of these adjacent scalars is a leaf of the operator.
+    components: int = 1  # the adjacent scalars in an element, each a leaf of the operator
 
     @property
     def width(self) -> int:
@@ -52,18 +54,19 @@ class BlockScanKernel(Kernel):
     """Scans slices side by side, each from a carry of its own if it has one."""
 
     operator: Program
-    arrays: tuple[ElementType, ...]  # Their scalars are the operator's leaves, in order.
+    arrays: tuple[ElementType, ...]  # the arrays' element types; their scalars are the leaves
     carried: tuple[int, ...]  # the leaves whose results are computed
     stored: tuple[int, ...]  # the arrays whose results are stored
     lanes: Lanes
     exclusive: bool
-    # Each result is the carry combined with the scan of the slice alone, at twice the work.
+    # Whether each slice is scanned without its carry, which is then combined with every result.
+    # That takes twice the work of starting the scan from the carry.
     applies_carry_last: bool
     fuses_products: bool  # whether a product and a sum may be rounded only once
-    # Whether it stores each slice's last state. With `applies_carry_last`, it stores in its place
-    # whether any of the slice's results was infinite or NaN.
+    # Whether the kernel also stores each slice's final state (its "end"). With
+    # `applies_carry_last`, it instead stores whether any result in the slice was not finite.
     stores_ends: bool = False
-    keeps_finite: bool = False  # whether it overwrites only those results that are infinite or NaN
+    keeps_finite: bool = False  # whether only the output's infinite and NaN entries are overwritten
 
     @property
     def name(self) -> str:
@@ -119,7 +122,7 @@ class _BlockScanner:
 
         arrays = [*self._inputs.values(), *self._outputs.values()]
         self._areas = {x: task.scratch(scan.longest_block * x.row_bytes, np.uint8) for x in arrays}
-        # Between two blocks, these hold a value for each lane of a tile's vectors.
+        # These scratch buffers keep each slice's state from one block of positions to the next.
         per_lane = lambda dtype: task.scratch(scan.most_vectors * scan.lanes, dtype)
         per_leaf = lambda: {leaf: per_lane(dtype) for leaf, dtype in dtypes.items()}
         self._saved_states = per_leaf()
@@ -207,7 +210,7 @@ class _BlockScanner:
                 target.store_components(0, values)
 
         def advance(position: Int) -> None:
-            # Staging reads and writes in bursts. Without prefetches, memory would idle in between.
+            # Blocks are copied in bursts, so prefetch the next one to keep memory busy meanwhile.
             for array in list(rows)[:_MOST_PREFETCHED_ARRAYS] if scan.lanes > 1 else ():
                 rows[array].prefetch(position, scan.lanes, array.row_bytes)
             element = {}

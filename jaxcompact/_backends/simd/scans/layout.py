@@ -13,10 +13,11 @@ from jaxcompact._backends.simd.scans.staging import OUTER_AXES, Strides
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import Direction
 
-# The positions in a block that is read in place. The hardware prefetcher follows so many rows.
+# The most positions in a block that is read straight from its array. Each position is a separate
+# stream of addresses, and the hardware prefetcher can follow this many.
 _IN_PLACE_BLOCK = 16
-_LEAST_TILE_BYTES = 256  # Threads that took narrower tiles would share cache lines.
-_WANTED_TILES = 8  # Tiles get narrower until there are so many for the threads to share.
+_LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't share cache lines
+_WANTED_TILES = 8  # Tiles are narrowed until there are this many for the threads to share.
 
 
 class Cut(NamedTuple):
@@ -41,7 +42,7 @@ class View(NamedTuple):
     buffer: int
     shape: tuple[int, ...]
     width: int
-    per_chunk: bool = False  # It has an entry for each chunk of the axis, in the scan's order.
+    per_chunk: bool = False  # whether its scan axis has one entry per chunk, in the scan's order
 
 
 class _BatchAxis(NamedTuple):
@@ -142,13 +143,14 @@ def _scan_record(
 ) -> tuple[ScanRecord, int]:
     """The record, and its number of work items."""
     columns, *outer = (axis.length for axis in axes)
-    vectors = max(columns // scan.lanes, 1)  # The last tile has one more for any other columns.
+    # Count only whole vectors. The last tile takes any leftover columns in one extra vector.
+    vectors = max(columns // scan.lanes, 1)
     most, block = scan.most_vectors - 1, scan.longest_block
     if side_by_side:
         least = ceil_div(_LEAST_TILE_BYTES, scan.lanes * max(each.width for each in scan.arrays))
         most = min(most, max(least, vectors * math.prod(outer) // _WANTED_TILES))
         block = min(block, _IN_PLACE_BLOCK) if columns > scan.lanes else block
-    elif length > block:  # Each slice is then read from its start to its end.
+    elif length > block:  # With one vector per tile, each slice is read from start to end.
         most = 1
     tiles = ceil_div(vectors, most)
     tile = ceil_div(vectors, tiles) * scan.lanes

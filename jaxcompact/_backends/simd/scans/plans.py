@@ -43,11 +43,12 @@ from jaxcompact._operators.program import CHEAP, Program
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
-# A float32 sum of up to 1,024 terms doesn't stall. As an odd number of cache lines, this length
-# also keeps the chunks of a vector out of each other's cache sets.
+# The chunk length, 1,008, for a scan that must accumulate in float32. A long float32 sum grows so
+# large that new terms round away, which a sum of up to 1,024 terms avoids. The length is also an
+# odd number of cache lines, so the chunks in a vector's lanes fall into different cache sets.
 _SINGLE_PRECISION_CHUNK = 63 * 16
-_CACHE_LINE_ELEMENTS = 16  # of float32
-_LEAST_VECTOR_SLICES = 3  # Fewer are scanned faster one by one than in a vector's lanes.
+_CACHE_LINE_ELEMENTS = 16  # the float32 elements in a cache line
+_LEAST_VECTOR_SLICES = 3  # Fewer slices than this are scanned faster one by one than in lanes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,16 +56,17 @@ class VectorScan:
     """A block scan, or an array scan that has been unrolled."""
 
     operator: Operator  # in the dtypes that it is computed in
-    arrays: Sequence[Any]  # Their scalars are the operator's leaves.
+    arrays: Sequence[Any]  # the input arrays, whose scalars are the operator's leaves
     shapes: Sequence[tuple[int, ...]]  # of the arrays, without the axes of an element
-    inits: Sequence[Array]  # none, or one position for each leaf
+    inits: Sequence[Array]  # each leaf's initial value, of length 1 along the axis; or empty
     direction: Direction
     kept: tuple[int, ...]  # the arrays whose results are wanted
     keeps_its_rounding: bool  # whether each step must be rounded as it is written
-    may_stall: bool  # whether it must accumulate in float32, where a long sum loses its terms
-    # A float sum adds the carry last, so that a chunk ends exactly on the next one's carry.
+    may_stall: bool  # whether it must accumulate in float32, where a long sum rounds terms away
+    # Whether the operator is a sum of floats. Such a sum scans a chunk alone and adds the carry
+    # last, so that the chunk's last result is exactly the next chunk's carry.
     is_float_sum: bool
-    can_overflow_or_underflow: bool  # whether a chunk's total can, so that carries need a check
+    can_overflow_or_underflow: bool  # whether a chunk's total can overflow or underflow
     has_one_lane: bool = False  # whether a pass takes one slice at a time
 
     @classmethod
@@ -135,8 +137,10 @@ class VectorScan:
             inits=[self.inits[leaf] for leaf in read] if self.inits else [],
             direction=Direction(self.direction.axis, exclusive=True),
             kept=tuple(map(read.index, needed)),
-            can_overflow_or_underflow=False,  # A wrong carry shows in the last pass.
-            has_one_lane=not self.may_stall,  # Only chunks against stalling give many totals.
+            # The last pass detects wrong carries, so this scan needs no check of its own.
+            can_overflow_or_underflow=False,
+            # Only the short chunks of a float32 accumulation give enough totals to need vectors.
+            has_one_lane=not self.may_stall,
         )
 
 
@@ -196,7 +200,9 @@ def choose_cut(scan: VectorScan, tuning: SimdTuning, wants_more_slices: bool = T
         return _uncut(scan)
     count = min(tuning.most_chunks if is_large else lanes, length // 2)
     chunk = length // count
-    if chunk >= count * _CACHE_LINE_ELEMENTS:  # Shorten it to an odd number of cache lines.
+    # Shorten a long chunk to an odd number of cache lines, so that the chunks in a vector's lanes
+    # fall into different cache sets.
+    if chunk >= count * _CACHE_LINE_ELEMENTS:
         chunk -= (chunk - _CACHE_LINE_ELEMENTS) % (2 * _CACHE_LINE_ELEMENTS)
     return Cut(length, chunk, count)
 
@@ -223,8 +229,9 @@ def _scan(scan: VectorScan, tuning: SimdTuning, wants_more_slices: bool = True) 
     results, ends = outputs[: len(last.stored)], outputs[len(last.stored) :]
     if not scan.can_overflow_or_underflow:
         return results
-    # A pass that applies its carries has no serial ends to compare. Only its results that are not
-    # finite are replaced, as its others are more accurate than a serial scan's.
+    # If a carry was wrong, a serial scan repairs the results. A chunk's final state should equal
+    # the next carry, but a pass that applies its carries last only reports non-finite results. Only
+    # those are then replaced, as its finite results are more accurate than a serial scan's.
     if last.applies_carry_last:
         is_wrong = ends[0].any()
     else:

@@ -31,7 +31,7 @@ from jaxcompact._scans.description import BlockScan
 
 Element = list[Vector]  # a vector for each leaf
 
-_MOST_LANES = 64  # those of AVX-512, for bytes
+_MOST_LANES = 64  # the most lanes in any vector: an AVX-512 register of bytes
 # What a chunk has published so far: first its own total, and then the row's prefix up to its end.
 _HAS_TOTAL, _HAS_PREFIX = 1, 2
 
@@ -43,7 +43,7 @@ class RowScanRecord(lang.Record):
     chunk: Int  # the positions in each chunk but the last, a multiple of any vector's lanes
     chunks: Int
     has_inits: Int
-    statuses: Buffer  # zeros, in which the chunks of a shared row publish their totals
+    statuses: Buffer  # zeroed memory in which a row's chunks publish totals to other threads
 
 
 class RowLeafRecord(lang.Record):
@@ -80,7 +80,8 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
         return None
     if any(x.shape != call.shape for x in call.leaves):
         return None
-    # A maximum of floats takes many instructions, unless the kernel can compare them as integers.
+    # A maximum or minimum of floats takes many instructions, unless it is the operator's only step.
+    # The kernel then compares the floats as integers.
     is_slow = not _is_float_extreme(operator) and any(
         step.name in ("max", "min", "clamp") and step.dtype.kind == "f" for step in operator.steps
     )
@@ -146,7 +147,8 @@ class _RowScanner:
     def __init__(self, scan: RowScanKernel, task: Task) -> None:
         self._scan, self._operator = scan, task.read_constants(scan.operator)
         self._dtypes = scan.operator.arguments[: len(scan.operator.results)]
-        # The emitter takes a step's dtype from its operands, so it then compares integers too.
+        # A lone max or min of floats runs on integers that are ordered as the floats are. The
+        # operator needs no change, since the emitter takes a step's dtype from its operands.
         self._compares_as_integers = _is_float_extreme(scan.operator)
         self._lanes = processor().register_bytes // max(dtype.itemsize for dtype in self._dtypes)
         self._record = task.read(RowScanRecord)
@@ -177,10 +179,12 @@ class _RowScanner:
 
     def _find_carry(self, row: Int, chunk: Int, carry: _RunningTotal) -> None:
         """Turns `carry` from the row's init into the chunk's carry, and fills in its status."""
-        has_successor = chunk + 1 < self._record.chunks  # Only the last chunk may be partial.
+        # No chunk reads the last chunk's total. Skip it, as `_total` can't read a partial chunk.
+        has_successor = chunk + 1 < self._record.chunks
         with lang.if_(has_successor):
             self._publish(row, chunk, _HAS_TOTAL, self._total(row, chunk))
-        first_missing = Variable(chunk)  # The chunks before this one will be in the carry.
+        # Look back for the nearest published prefix. It covers the chunks before `first_missing`.
+        first_missing = Variable(chunk)
         with lang.while_(lambda: first_missing > 0):
             with lang.if_(self._progress(row, first_missing - 1) >= _HAS_PREFIX):
                 carry.set(self._published(row, first_missing - 1, _HAS_PREFIX))
@@ -250,7 +254,7 @@ class _RowScanner:
             position.set(position + lanes)
 
         with lang.if_(has_vector()):
-            advance()  # After this first one, LLVM drops the test of `has_started` from the loop.
+            advance()  # Peeling one iteration lets LLVM drop the loop's test of `has_started`.
             with lang.while_(has_vector):
                 advance()
             carry.set(_lanes_of(running.now(), [0]))
@@ -300,7 +304,7 @@ def _as_ordered_integers(x: Vector, is_maximum: bool) -> Vector:
     """
     limits = np.iinfo(x.bits().dtype.name)
     flushed = (x == 0).where(x.bits() & limits.min, x.bits())
-    nan = limits.max if is_maximum else limits.min  # Both turn back into the bits of a NaN.
+    nan = limits.max if is_maximum else limits.min  # Either limit converts back to a NaN's bits.
     return (x != x).where(nan, _flipped_if_negative(flushed))
 
 

@@ -18,16 +18,16 @@ from jaxcompact._backends.simd.kernel import Routine, Task, processor
 from jaxcompact._backends.simd.lang import Buffer, Int, IntLike
 from jaxcompact._core.types import log2
 
-OUTER_AXES = 3  # the batch axes that a kernel can walk, beside the one that goes into the lanes
+OUTER_AXES = 3  # the most batch axes that a kernel loops over, besides the one across its lanes
 Lanes = Annotated[int, (16, 8, 1)]  # the slices in one vector
-_SQUARE_SIDES = 16, 8, 4  # for transposes in registers
+_SQUARE_SIDES = 16, 8, 4  # the sizes of the square blocks that are transposed in registers
 
 
 class Strides(lang.Record):
     """Where an array's elements lie: the bytes from one index to the next, along each axis."""
 
     buffer: Buffer
-    offset: Int  # of the first element, in the scan's direction
+    offset: Int  # the bytes from the buffer's start to the element that is scanned first
     position: Int
     column: Int
     outer: tuple[Int, Int, Int]
@@ -41,7 +41,7 @@ class ScanBlock(lang.Record):
     position: Int
     positions: Int
     valid_lanes: Int
-    # Where the block after this one starts:
+    # The column and the position at which the next block starts, so that it can be prefetched.
     next_column: Int
     next_position: Int
 
@@ -49,7 +49,7 @@ class ScanBlock(lang.Record):
 class BlockRows(lang.Record):
     """Where the scan finds an array's vector for each position of a block."""
 
-    first: Buffer  # in the array itself, or else in the staging area
+    first: Buffer  # the first position's vector, in the array itself or in its staging copy
     stride: Int
     # While the scan is at position k, it prefetches the bytes that lie
     # `k % lanes * minor_stride + k // lanes * major_stride` after the start of the next block.
@@ -93,24 +93,24 @@ class StagedArray:
 
 
 class _Copy(NamedTuple):
-    area: Buffer  # at the first row
-    array: Buffer  # at the first slice's first position
+    area: Buffer  # the staging area, starting at its first row
+    array: Buffer  # the scanned array, starting at the first slice's first position
     position_stride: Int
     lane_stride: Int
     positions: Int
-    valid_lanes: Int  # The other lanes of the staging area hold junk.
+    valid_lanes: Int  # the number of lanes that hold a slice; the others hold junk
 
 
 @dataclasses.dataclass(frozen=True)
 class StageBlock(Routine):
-    width: Annotated[int, range(1, 1025)]  # An element has up to 64 numbers of up to 16 bytes.
+    width: Annotated[int, range(1, 1025)]  # an element's bytes: up to 64 numbers of up to 16 each
     lanes: Lanes
     inwards: bool  # whether it copies into the staging area, or else out of it
-    has_positions: bool  # If not, the array has one element for each slice, such as a carry.
+    has_positions: bool  # False if the array has only one element per slice, as a carry does
 
     @property
     def is_hot(self) -> bool:
-        return self.lanes > 1  # With one lane it copies only carries, once for each slice.
+        return self.lanes > 1  # With one lane, this routine only copies a carry for each slice.
 
     def emit(
         self, copying: Int, record: Buffer, buffers: Buffer, at: Buffer, area: Buffer, rows: Buffer
@@ -163,7 +163,7 @@ class StageBlock(Routine):
             target, source = (staged, in_array) if self.inwards else (in_array, staged)
             target.copy_from(source, count * width)
 
-        # Slices that lie side by side and fill half a vector move as two halves, which may overlap.
+        # Adjacent slices that fill at least half a vector move as two halves, which may overlap.
         if half := self.lanes // 2:
             with lang.if_((copy.lane_stride == width) & (copy.valid_lanes >= half)):
                 with lang.for_(0, copy.positions) as k:
@@ -191,7 +191,7 @@ class StageBlock(Routine):
     def _transpose_squares(self, copy: _Copy, row_stride: Int, dtype: np.dtype, side: int) -> None:
         """The last square along the positions overlaps the one before it."""
         with lang.for_(0, copy.valid_lanes, side) as first_lane:
-            # A lane that has no slice stands for the last one that has.
+            # Lanes beyond `valid_lanes` use the last valid slice's address, to stay in bounds.
             lanes = (lang.minimum(first_lane + k, copy.valid_lanes - 1) for k in range(side))
             slices = [copy.array[lane * copy.lane_stride :].view(dtype) for lane in lanes]
             with lang.for_(0, copy.positions, side) as wanted:
@@ -201,6 +201,7 @@ class StageBlock(Routine):
                 staged = [corner[k * row_stride :].view(dtype) for k in range(side)]
                 sources, targets = (in_array, staged) if self.inwards else (staged, in_array)
                 square = lang.transpose([source.load(0, side) for source in sources])
-                # From the last lane down, so that a slice's own results overwrite the junk.
+                # Unused lanes share the last valid slice's address. So store from the last lane
+                # down, and that slice's real results overwrite their junk.
                 for target, vector in reversed(list(zip(targets, square, strict=True))):
                     target.store(0, vector)

@@ -32,8 +32,10 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
-_LEAST_TILE = 32  # With tiles of fewer rows, the totals would add much traffic.
-_MOST_LANES_HELD = 96  # A tree starts from 64 rows, and holds the 32 results of its first level.
+_LEAST_TILE = 32  # the fewest rows in a tile; smaller tiles' totals would add much memory traffic
+# The most values per leaf that a reduction of one column holds at once, for estimating its stack.
+# Its tree reduction loads 64 rows, and also holds the 32 results of the first level.
+_MOST_LANES_HELD = 96
 
 
 def plan_segment_reduce(call: SegmentReduce, tuning: SimdTuning) -> Plan[SegmentReduce] | Refusal:
@@ -84,7 +86,7 @@ def run_segment_passes(
         )
         kernel = SegmentKernel(operator, wide, offsets.dtype, lanes, of_tiles, is_compensated)
         launch.add_kernel(kernel, record, *leaves)
-        # Setting up a segment costs about as much as setting up a compaction's row.
+        # Each segment adds a setup cost, which is about that of a row in a compaction.
         setups = 0 if of_tiles else batch * segments.per_matrix
         return launch.run(batch, items, cost=launch.traffic + setups * tuning.row_cost_bytes)
 

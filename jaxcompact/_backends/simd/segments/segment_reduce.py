@@ -19,7 +19,7 @@ from jaxcompact._backends.simd.segments.totals import SHORT_SEGMENT, Matrices, O
 from jaxcompact._operators.program import Program
 
 LANES = 16, 8, 1  # the numbers of columns that a vector may hold
-_GROUP = 8  # the short segments in a vector
+_GROUP = 8  # the number of short segments that are reduced at once, one in each lane
 
 
 class SegmentsRecord(lang.Record):
@@ -32,7 +32,7 @@ class SegmentsRecord(lang.Record):
     tile: Int  # the rows in a tile
     tiles: Int
     offsets: Buffer
-    init_rows: Int  # 1, or one for each segment
+    init_rows: Int  # the rows of initial values: 1 if all segments share one, else one each
 
 
 class LeafRecord(lang.Record):

@@ -9,7 +9,7 @@ from jaxcompact._backends.simd.lang import Buffer, Emitter, Int, IntLike, Value,
 from jaxcompact._operators.precision import add_with_error
 
 SHORT_SEGMENT = 16  # A segment of up to so many rows is added up one row after another.
-_TREE_ROWS = 64, 16  # A longer one takes trees of these sizes, for as long as they fit.
+_TREE_ROWS = 64, 16  # A longer segment is reduced in blocks of this many rows, each as a tree.
 _COMMUTING = frozenset({"add", "mul", "max", "min", "and", "or", "xor"})
 
 
@@ -28,8 +28,8 @@ class Matrices(NamedTuple):
 
 
 class Operators(NamedTuple):
-    narrow: Emitter  # in the leaves' dtypes, for a tree of a few rows
-    wide: Emitter  # in wider floats, so that a long sum doesn't lose its small terms
+    narrow: Emitter  # the operator in the leaves' dtypes, for a tree reduction of a few rows
+    wide: Emitter  # the operator in wider floats, so that a long sum doesn't lose its small terms
     is_compensated: bool  # whether the operator is a sum that carries its rounding error along
 
     def widened(self, values: Sequence[Value]) -> list[Value]:
@@ -110,7 +110,8 @@ def _by_tree(operator: Emitter, nodes: list[Value]) -> list[Value]:
     if (lanes := nodes[0].lanes) == 1:
         return nodes
     sides = range(0, lanes, 2), range(1, lanes, 2)
-    if operator.program.only_step in _COMMUTING:  # Then whole registers may meet, with no shuffle.
+    # If the operator commutes, combine the vector's two halves, which needs no shuffle of lanes.
+    if operator.program.only_step in _COMMUTING:
         sides = range(lanes // 2), range(lanes // 2, lanes)
     left, right = ([_lanes_of(x, side) for x in nodes] for side in sides)
     return _by_tree(operator, operator.combine(left, right))
