@@ -42,8 +42,8 @@ def main(arguments: Sequence[str]) -> int:
         parser.error("-m needs the name of a module, as in -m pytest")
     if program[0] != "-m" and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]!r}: check the path, or use -m for a module")
-    # This process has imported JAX already, which reads its environment variables just once. In a
-    # new interpreter, the program may still set them before it imports JAX.
+    # Run the program in a new interpreter, where it can still set JAX's environment variables. JAX
+    # reads those only on import, and this process has imported it already.
     flags = _interpreter_flags(sys.orig_argv[: -len(arguments)])
     explain = ["--explain"] if options.explain else []
     return _hand_over_to([sys.executable, *flags, launcher.__file__, *explain, *program])
@@ -70,8 +70,8 @@ def _interpreter_flags(command: Sequence[str]) -> list[str]:
 def _hand_over_to(command: list[str]) -> int:
     if sys.platform != "win32":
         os.execv(command[0], command)
-    # On Windows, execv would return to the shell at once and lose the exit status. Ctrl-C reaches
-    # both processes there, and only the program should act on it.
+    # On Windows, run a subprocess, since execv would return to the shell at once and lose the exit
+    # status. Ctrl-C reaches both processes, so ignore it here and let the program handle it.
     signal.signal(signal.SIGINT, lambda *_: None)
     return subprocess.call(command)
 

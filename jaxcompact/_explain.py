@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    # The hooks in JAX's lowering record its own calls. Only after `install` do they replace any.
+    # Hook JAX's lowering rules to list its own sorts and scans too. Only `install` replaces those.
     with hooks.held():
         return format_choices(choices_of(fn, *args, **kwargs))
 
@@ -54,15 +54,15 @@ def choices_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Cho
     array_types = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
     arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, array_types)}
 
-    # A new function each time, so that no cached lowering hides the choices.
+    # Define a new function on each call, since a lowering from jit's cache would record no choices.
     def call(arrays: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, (arrays.get(i, x) for i, x in enumerate(leaves)))
         return fn(*args, **kwargs)
 
-    # The value of `assuming_sizes` is in jit's cache key, so a new object retraces inner jits.
+    # A new object() makes inner jits retrace too, since `assuming_sizes` is in jit's cache key.
     with assuming_sizes(object()), recording_choices() as choices:
         lowered = jax.jit(call).lower(arrays)
-        # On an auto mesh, plans are chosen in callbacks that XLA makes while it compiles.
+        # Compile on an auto mesh, where plans are chosen in callbacks that XLA runs as it compiles.
         if has_partitioning_callbacks(lowered):
             lowered.compile()
     return list(dict.fromkeys(choices))

@@ -55,13 +55,14 @@ class PallasBackend(Backend, abc.ABC):
     ) -> Plan[Any] | Refusal:
         if refusal := self._check_site(devices, switches):
             becomes_an_error = switches.backend == "pallas" and not isinstance(refusal, Hazard)
-            # Warn only if a kernel would have run the call. A sort, for example, has none.
+            # Warn only if a kernel exists for this call. None exists for a sort, for example.
             if refusal.advice and not becomes_an_error and isinstance(self.plan(call), Plan):
                 _warn_once(refusal)
             return refusal
         if isinstance(answer := self.plan(call), Refusal):
             return answer
-        return why_kernels_fail(type(self)) or answer  # Only this step imports Pallas.
+        # Check the kernels last, since that imports Pallas, which a refused call doesn't need.
+        return why_kernels_fail(type(self)) or answer
 
     def _check_site(self, devices: Sequence[Any] | None, switches: Switches) -> Refusal | None:
         if jax_compat.under_compile_time_eval():
@@ -120,7 +121,7 @@ def _verdict(backend_type: Any) -> Refusal | None:
 
 
 @jax.disable_jit(False)
-@jax.check_tracer_leaks(False)  # Pallas keeps tracers of its own alive.
+@jax.check_tracer_leaks(False)  # Pallas keeps its own tracers alive, which would count as leaks.
 def _check(backend: Backend, device: Any | None) -> None:
     """Compares the kernels' `findall` with NumPy's. Without a device, only traces or lowers it."""
     program = functools.partial(_find_indices, backend)
@@ -130,7 +131,7 @@ def _check(backend: Backend, device: Any | None) -> None:
         if has_untested_pallas():
             traced.lower(lowering_platforms=(backend.platform,))
         return
-    # Mosaic GPU lowers for the default device, wherever the arrays are.
+    # Make `device` the default, since Mosaic GPU lowers for that device wherever the arrays are.
     with jax.transfer_guard("allow"), jax.default_device(device):
         on_device = jax.device_put(masks, device)
         found = jax.device_get(_compile(program, on_device)(on_device))

@@ -57,7 +57,7 @@ class MaskAxis(NamedTuple):
     """An axis of the mask before it was flattened. A coordinate is `index // stride % length`."""
 
     stride: int
-    length: int | None  # None for the first axis, whose coordinate needs no modulo
+    length: int | None  # None for the mask's first axis, whose coordinate needs no modulo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,28 +67,28 @@ class ColumnCall(Call):
     counted: Counted
     columns: Sequence[Column]
     size: int
-    copied_axes: tuple[int, ...] = ()  # the batch axes along which all masks are the same
+    copied_axes: tuple[int, ...] = ()  # the batch axes along which vmap has broadcast one mask
     # Whether the caller transposes the values before this call and the results after it. XLA can
     # fuse those transposes into a gather, but not into a custom kernel.
     is_transposed: bool = False
-    # Whether the moved values are the array that the predicate tests, so a kernel can load it once.
+    # Whether the array to move is the one that the predicate tests, so a kernel can load it once.
     moves_tested: bool = False
-    # Whether the values are in memory already. If not, XLA can fuse their producer into a gather,
-    # and compute only the elements that are gathered.
+    # Whether the columns' values are in memory already. If they aren't, XLA can fuse the operation
+    # that computes them into a gather, and so compute only the gathered elements.
     values_are_stored: bool = True
-    flags_are_stored: bool = True  # whether the mask or tested array is in memory already
+    flags_are_stored: bool = True  # whether the mask (or predicate's input) is in memory already
     # Whether the values are a transpose of an array in memory, as under vmap along a later axis.
     values_are_reordered: bool = False
     with_total: bool = False  # whether a scatter returns the number of set flags after the columns
-    mask_axes: tuple[MaskAxis, ...] = ()  # for `Coordinates`, the mask's axis for each column
+    mask_axes: tuple[MaskAxis, ...] = ()  # if results are coordinates, the mask axis of each one
 
 
 class ResultKind(enum.IntEnum):
     """A kind of result of scatter or expand, numbered by how many operands only it reads."""
 
     TOTAL = 0
-    INDICES = 1  # The hits' indices have one operand, their fill.
-    VALUES = 2  # Moved values have two operands, the array and its fill.
+    INDICES = 1  # A result that holds the hits' indices reads one operand: its fill.
+    VALUES = 2  # A result that holds moved values reads two operands: the array and its fill.
 
 
 class OperandLayout(NamedTuple):
@@ -102,8 +102,8 @@ class OperandLayout(NamedTuple):
 class Operands:
     words: Any
     ends: Any
-    flags: Sequence[Any]  # the tested array and its scalars, or nothing
-    by_result: Sequence[Sequence[Any]]  # per result, the operands that only it reads (`ResultKind`)
+    flags: Sequence[Any]  # the unpacked mask or tested array, then the predicate's scalars; or []
+    by_result: Sequence[Sequence[Any]]  # for each result, its values and fill, if it has those
     test: Program | None
     mask_axes: tuple[MaskAxis, ...] = ()
 
@@ -199,7 +199,8 @@ def bind_columns(
     all of those axes. Empty columns are bound separately too, since they use the portable backend.
     """
     words, ends, flags = counted
-    # A zero tangent from JAX may lack the batch axes' sharding, so copy it from the mask's words.
+    # Shard each column's batch axes like the mask's words, since a column may be a zero tangent,
+    # which JAX can create without that sharding.
     by_result = [[also_sharded_like(x, words) for x in own if x is not None] for own in columns]
     if with_total:
         by_result.append([])
@@ -288,7 +289,7 @@ def _jvp(
     layout: OperandLayout,
     **params: Any,
 ) -> tuple[list[Array], list[Any]]:
-    # Count the flags in their own call, so the backward pass saves only the packed words.
+    # Pack and count the mask in a separate call, so the backward pass saves only the packed mask.
     of_primals = Operands.from_list(layout, primals).counted_separately(params["options"])
     of_tangents = Operands.from_list(layout, tangents)
     outs = primitive.apply(*of_primals.as_list(), layout=of_primals.layout, **params)
@@ -339,7 +340,7 @@ def _batch(
     copied_with_batch = tuple(axis + 1 for axis in copied_axes)
     if axes.words is None and axes.ends is None:
         copied_with_batch = (0, *copied_with_batch)
-    # An unbatched mask must be broadcast, which is cheaper once it is packed into words.
+    # Pack an unbatched mask into words first, since words are cheaper to broadcast over the batch.
     if axes.flags and axes.flags[0] is None:
         operands = operands.counted_separately(params["options"], axes)
         mask_axis = 0 if any(axis is not None for axis in axes.flags) else None

@@ -24,8 +24,8 @@ from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import is_symbolic, spec_of, with_weak_type_of
 
-# If the condition is this many times shorter than the axis, cutting the values costs less than
-# padding the condition, even if the cut makes a copy.
+# If the condition is at least this many times shorter than the axis, `_length_to_search` cuts the
+# values to its length. That costs less than padding the condition, even if the cut makes a copy.
 _MUCH_SHORTER = 8
 
 
@@ -168,7 +168,8 @@ def _length_to_search(flags: Array, a: Array, axis: int, length: int) -> int:
     """The length to which the condition is padded or cut, for an `a` of `length` slices."""
     if find_shards(flags, [a], axis) or is_symbolic(flags.size):
         return length
-    if is_symbolic(length):  # A concrete mask must keep a static length, to be counted eagerly.
+    # Keep the mask's static length if it surely fits, so that it can be counted eagerly.
+    if is_symbolic(length):
         return flags.size if min_dim(flags.size, length) == flags.size else length
     return flags.size if _MUCH_SHORTER * flags.size <= length else length
 

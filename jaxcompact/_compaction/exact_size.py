@@ -21,8 +21,10 @@ from jaxcompact._core.types import is_key, under_jit
 
 Tree = TypeVar("Tree")
 
-_FREE_PADDING_BYTES = 1 << 20  # Padding a result to this size costs only microseconds.
-# Up to this size, trimming a result on the host costs far less than compiling a slice for it.
+# `_run_and_trim` may pad even a tiny result to this many bytes, which costs only microseconds.
+_FREE_PADDING_BYTES = 1 << 20
+# `_trim` cuts an accelerator's result of up to this size on the host, which costs far less than
+# compiling a slice. It slices a larger result on the device.
 _HOST_TRIM_BYTES = 4 << 20
 
 
@@ -41,10 +43,10 @@ def at_exact_size(
     `values` and `length` are passed to `count_selected`.
     """
     is_sharded = find_shards(mask, values, axis) is not None
-    placed = values if is_sharded else ()  # Sharded values tell jit which devices to run on.
+    placed = values if is_sharded else ()  # Pass sharded values, so that jit runs on their devices.
     with known.computing_known((mask, placed)):
         selection, total = _count(mask, placed, axis, length)
-    # Traced values make the count a tracer, so count the concrete mask again without them.
+    # If traced `values` made a concrete mask's count a tracer, count again without `values`.
     if known.is_known(mask) and not known.is_known(total):
         with known.computing_known(mask):
             _, total = _count(mask, (), axis, length)
@@ -69,7 +71,7 @@ def _run_and_trim(
     if known.assuming_sizes.value and not known.is_known(total):
         return run(length)
     count = known.read_count(name, total)
-    if under_jit():  # The caller's jit compiles anyway, so a padded size would save nothing.
+    if under_jit():  # Use the exact size: padding only saves compilations, and jit compiles anyway.
         return run(count)
     free = _FREE_PADDING_BYTES // max(row_bytes, 1)
     next_power_of_two = 1 << (count - 1).bit_length()

@@ -264,7 +264,7 @@ def _find(
 @functools.partial(inlined_jit, static_argnames=("size", "shape", "layout", "with_count"))
 def find_indices(
     mask: Array | Flags | Selection,
-    fills: Sequence[Array] | None,  # one for each axis
+    fills: Sequence[Array] | None,  # the padding index for each axis, or None for zeros
     size: int,
     shape: tuple[int, ...],
     layout: Layout,
@@ -276,13 +276,13 @@ def find_indices(
     mask_axes = _mask_axes(shape) if len(shape) > 1 else ()
     axes = selection.scatter(columns, size, with_count, mask_axes=mask_axes)
     count = axes.pop() if with_count else None
-    if layout == "rows":  # A scalar mask has one dummy column, which the slice drops.
+    if layout == "rows":  # The slice drops the one dummy column that a 0-D mask has.
         return jnp.stack(axes, axis=1)[:, : len(shape)], count
     return (tuple(axes) if layout == "axes" else axes[0]), count
 
 
 def _mask_axes(shape: tuple[int, ...]) -> tuple[MaskAxis, ...]:
-    # An axis of length 0 would cause a division by zero. Any length will do, since it has no hits.
+    # Replace a length of 0 by 1 to avoid dividing by zero. An empty mask has no hits to get wrong.
     lengths = [1 if length == 0 else length for length in shape]
     return tuple(
         MaskAxis(math.prod(lengths[k + 1 :]), lengths[k] if k else None) for k in range(len(shape))

@@ -119,9 +119,10 @@ def _scatter_portably(call: Scatter) -> list[Array]:
 def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     dtype = ends.dtype
     word_ends = prefix_sum(lax.population_count(words).astype(dtype))
-    # A slot's hit lies in the first word whose running count exceeds the slot. So a prefix sum of
-    # the running counts' histogram gives each slot's word. One extra bin keeps a symbolic length
-    # above 0, and stops XLA from sharing these zeros with a zero fill, which would cost a copy.
+    # Find the word that holds each output slot's hit: the first word whose running count exceeds
+    # the slot. That word's index is the prefix sum of a histogram of the running counts. The
+    # histogram has one extra bin, so that a symbolic length is never 0, and so that XLA doesn't
+    # share its zeros with a zero fill, which would cost a copy.
     closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
     owner = prefix_sum(closings)[:size]
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
@@ -133,7 +134,7 @@ def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
 def nth_highest_bit(word: Array, n: Array) -> Array:
     """The position of the n-th set bit from the top, counting from 1."""
     position = jnp.zeros_like(word)
-    for width in (16, 8, 4, 2, 1):  # a binary search of the word
+    for width in (16, 8, 4, 2, 1):  # Binary search for the bit's position in the 32-bit word.
         higher = position + width
         position = jnp.where(lax.population_count(word >> higher) >= n, higher, position)
     return position
@@ -179,7 +180,7 @@ def _transpose(
     reached = [k for k in range(len(columns)) if not isinstance(cotangents[k], ad.Zero)]
     rows = {k: _aval(columns[k].values).shape[axis] for k in reached}
 
-    # Columns with the same number of rows share one call of the inverse.
+    # Bind `inverse` once for each group of columns that have the same number of rows.
     to_values: dict[int, Array] = {}
     for length in dict.fromkeys(rows.values()):
         group = [k for k in reached if rows[k] == length and _is_linear(columns[k].values)]

@@ -45,8 +45,8 @@ class ShardedSelection:
     def of(cls, flags: Flags, shards: Shards) -> "ShardedSelection":
         with shards.on_mesh():
             x = shards.cut(flags.x)
-            # The count can't be fused into the scatter, since a shard's output offset depends on
-            # the counts of the other shards.
+            # Count in a call of its own, not fused into the scatter, since a shard's output offset
+            # depends on the other shards' counts.
             of_each_shard = tile_count.count_separately(
                 Flags(x, tuple(s[None] for s in flags.scalars), flags.test)
             )
@@ -150,8 +150,8 @@ def _plan_move(call: ColumnCall, shards: int) -> Exchange | None:
     exchange = functools.partial(_move_own_shard, length := min(lengths))
     if isinstance(call, Expand):
         return exchange
-    # Choose the cheaper collective. Compacting each shard needs an all-reduce, which sends each
-    # byte of the results twice. The alternative all-gathers the values and packed flags once.
+    # Choose the plan that sends fewer bytes. `exchange` compacts each shard and all-reduces the
+    # results, which sends them twice. With None, XLA all-gathers the values and packed flags once.
     row_bytes = lambda fill: math.prod(fill.shape[len(call.counted.batch) :]) * fill.dtype.itemsize
     of_results = call.size * sum(row_bytes(fill) for _, fill in call.columns)
     of_values = length * sum(row_bytes(fill) for x, fill in call.columns if x is not None)
@@ -178,9 +178,10 @@ def _move_own_shard(length: int, shard: OwnShard, call: ColumnCall) -> list[Arra
             columns, call.size, call.with_total, call.is_transposed, call.mask_axes
         )
 
-    with jax.enable_x64(ends.dtype == np.int64):  # index_dtype() must match `ends`.
-        # Unpack the flags from the words if the call has no flags. Do so also for a predicate on
-        # uneven shards, since it might be true for the zeros that pad them.
+    # Set x64 so that the counts and indices computed below get the same integer dtype as `ends`.
+    with jax.enable_x64(ends.dtype == np.int64):
+        # Unpack this shard's flags from `words` if the call has no flags. Do so too if a predicate
+        # would test uneven shards, since it might be true for the zeros that pad those shards.
         if flags is None or (flags.test and length % shard.count):
             flags = _own_flags(shard, words, ceil_div(length, shard.count))
         scalars = tuple(jnp.broadcast_to(scalar, batch) for scalar in flags.scalars)

@@ -43,7 +43,7 @@ class Flags:
     x: Array
     scalars: tuple[Array, ...] = ()
     test: Program | None = dataclasses.field(default=None, metadata={"static": True})
-    # Whether `x` is also the only column that the compaction moves, so a kernel can load it once.
+    # Whether `x` is also the only array that the compaction moves, so a kernel can load it once.
     is_moved: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def as_bytes(self) -> Array:
@@ -83,10 +83,9 @@ class TileCount(Call):
 
     flags: Flags
     dtype: np.dtype
-    # Whether the tested array is in memory already. If not, XLA can fuse its producer into the
-    # count.
+    # Whether `flags.x` is in memory already. If not, XLA can fuse its producer into the count.
     is_stored: bool = True
-    merged_axes: int = 0  # how many axes a reshape removed from the tested array to flatten it
+    merged_axes: int = 0  # if a reshape flattened `flags.x`, how many axes that reshape removed
 
     def portable_plan(self) -> Plan["TileCount"]:
         return Plan(_count_portably, "fusions")
@@ -166,7 +165,8 @@ def count_tiles(words: Array, call: TileCount) -> Array:
 def pack(fields: Array, bits_each: int = 1, dtype: DTypeLike = jnp.uint32) -> Array:
     """Packs the bit fields along the last axis into one integer, the first in its lowest bits."""
     places = bits_each * lax.broadcasted_iota(dtype, fields.shape, fields.ndim - 1)
-    # Use a shift, since a select becomes a data-dependent branch wherever XLA can't vectorise.
+    # Shift each field into place rather than use `where(flag, bit, 0)`, which becomes a
+    # data-dependent branch wherever XLA can't vectorise.
     return (fields.astype(dtype) << places).sum(-1, dtype=dtype)
 
 
@@ -177,8 +177,8 @@ def reduce_groups(reduce: Callable[[Array], Array], x: Array, width: int) -> Arr
         groups = ceil_div(length, width)
         padded = jnp.pad(x, [(0, 0)] * len(batch) + [(0, groups * width - length)])
         return reduce(padded.reshape(*batch, groups, width))
-    # The last, short group is reduced separately. Padding it would put a bounds check in the inner
-    # loop, which doubles the time on a CPU.
+    # Reduce a short last group separately. Padding that group to `width` would put a bounds check
+    # in the inner loop, which doubles the time on a CPU.
     whole = length // width
     cut = whole * width
     full, rest = x[..., :cut].reshape(*batch, whole, width), x[..., None, cut:]

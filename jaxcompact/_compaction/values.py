@@ -34,8 +34,8 @@ from jaxcompact._core.results import Result, Values, overflows, real_rows, resul
 from jaxcompact._core.shards import OutSharding, check_out_sharding, shard_results
 from jaxcompact._core.types import index_dtype, is_on_a_mesh, is_symbolic
 
-# `expand(into=)` scatters the new rows, in place of a select over the whole array, if the mask has
-# at least this many elements per new row.
+# `expand(into=)` scatters the new rows into the old array if the mask has at least this many
+# elements per new row. With more new rows, it selects between new and old over the whole array.
 _SPARSE_UPDATE = 8
 
 
@@ -145,7 +145,7 @@ def _compact(
 ) -> Scattered:
     selection = count_selected(mask, leaves if mask_axes else ())
     rows = [x.reshape(selection.length, *x.shape[mask_axes:]) for x in leaves]
-    # A `Selection` comes from `at_exact_size`, which has the hit count already.
+    # Skip the total if `mask` is a `Selection`: `at_exact_size`, which made it, has the total.
     with_total = not isinstance(mask, Selection)
     return scatter_selected(selection, rows, fills, size, selection.length, with_total)
 

@@ -20,8 +20,8 @@ from jaxcompact._core.rules import first_operand_primitive
 def align_argument(x: Any) -> Any:
     """`x`, or an aligned copy of it. A compiled program can't see addresses, so it never copies."""
     if not isinstance(x, Array) or jax.dtypes.issubdtype(x.dtype, jax.dtypes.extended):
-        return x  # No kernel reads PRNG keys.
-    # Binding a primitive lets an eager vmap or grad align the array behind its tracer.
+        return x  # Non-arrays and PRNG keys need no alignment, since no kernel reads them.
+    # For a tracer, bind a primitive, so that an eager vmap or grad aligns the underlying array.
     return align_argument_p.bind(x) if isinstance(x, Tracer) else _copy_if_misaligned(x)
 
 
@@ -37,8 +37,8 @@ def _copy_if_misaligned(x: Any) -> Any:
     shards = x.addressable_shards if needs_alignment else []
     if all(map(_is_aligned, shards)):
         return x
-    # Unlike a computation, a transfer accepts any address. It runs eagerly even under jit, so that
-    # a concrete mask stays concrete.
+    # Copy with device_put, which accepts any address, unlike a compiled computation. Run the copy
+    # eagerly even under jit, so that a concrete mask stays concrete.
     with jax_compat.eval_context():
         return jax.device_put(x, may_alias=False)
 
@@ -56,5 +56,5 @@ def _run_eagerly(x: Any) -> Any:
 align_argument_p = first_operand_primitive("align_argument", _run_eagerly)
 jax_compat.register_uncached_lowering(align_argument_p, _lower)
 batching.defvectorized(align_argument_p)
-# Declared linear, so the JVP aligns the tangent as well. The transpose passes the cotangent on.
+# Declare the primitive linear, so that its JVP aligns the tangent too. The transpose does nothing.
 ad.deflinear2(align_argument_p, lambda cotangent, _: [ad.instantiate_zeros(cotangent)])

@@ -19,7 +19,7 @@ from jaxcompact._core.jax_compat import Tracer, core
 from jaxcompact._core.types import index_dtype, is_symbolic, mesh_axes, shard_count, spec_of
 
 _X64_HINT = "Enable 64-bit indices with jax.config.update('jax_enable_x64', True)."
-# The most elements to accept. No address space holds more, and XLA aborts if a size overflows.
+# `check_indexable` refuses longer arrays. No memory holds them, and XLA aborts if a size overflows.
 _LONGEST_ARRAY = 1 << 56
 
 
@@ -73,7 +73,7 @@ def check_mask(name: str, argument: str, mask: Any) -> Array:
             f"{name}: {argument} must be an array, got a function. Pass predicate(x), or use "
             "findall(predicate, x) or compact(predicate, x)."
         )
-    if isinstance(mask, bool | np.bool_):  # A NumPy array stays concrete under jit.
+    if isinstance(mask, bool | np.bool_):  # Use NumPy, as a jnp array would be a tracer under jit.
         mask = np.asarray(mask)
     mask = check_numbers(name, argument, mask)
     check_indexable(name, f"{argument} has {mask.size} elements", mask.size)

@@ -20,8 +20,8 @@ class Site(NamedTuple):
     """The platforms, devices and array types for which a call is being lowered."""
 
     platforms: tuple[str, ...]
-    devices: Sequence[Any] | None  # None if they are unknown
-    types: Sequence[Any]  # the types of the whole operands, and then of the results
+    devices: Sequence[Any] | None  # None for an export, whose devices are unknown
+    types: Sequence[Any]  # the operands' types and then the results', before any sharding
     obstacle: Refusal | None = None  # why no kernel can run on the call's auto mesh, or None
 
     @classmethod
@@ -33,7 +33,7 @@ class Site(NamedTuple):
 class Found(NamedTuple):
     plan: Plan[Any]
     backend: str
-    refusals: list[Refusal]  # from the backends that were asked earlier
+    refusals: list[Refusal]  # why each backend that was asked earlier had no plan
 
 
 def choose_plan(name: str, call: Call, site: Site, options: Options) -> Plan[Any]:
@@ -127,7 +127,7 @@ def check_fallback_is_allowed(options: Options, refusal: Refusal) -> None:
 
 class Choice(NamedTuple):
     primitive: str
-    shape: str  # of the call's largest array
+    shape: str  # the dtype and shape of the call's largest array
     backend: str
     form: str
     misses: tuple[Refusal, ...]  # why faster paths don't apply

@@ -40,7 +40,7 @@ def _move_bits(plain: Array, *operands: Array, move: Mover) -> Array:
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[int | None], move: Mover) -> tuple[Array, int]:
-    # `plain` needs the batch axis, but if it is empty it is a constant, which vmap left unbatched.
+    # Give `plain` the batch axis. It may lack one, since vmap leaves an empty constant unbatched.
     plain, *_ = batch_at(0, operands, dims)
     move_each = jax.vmap(move, tuple(dims[1:]), axis_size=plain.shape[0])
     return exact_p.bind(plain, *operands[1:], move=move_each), 0

@@ -89,12 +89,12 @@ def check_fill(
     dtype = jax.typeof(leaf).dtype
     if is_key(leaf) or is_key(fill):
         fits = fill.dtype == dtype
-    elif fill.dtype == object:  # A Python integer beyond 64 bits.
+    elif fill.dtype == object:  # NumPy stores a Python integer beyond 64 bits as an object.
         fits = False
     elif on_host:
         converted = _convert(fill, dtype)
         if (cast and _is_castable(fill, dtype)) or _holds(fill, converted):
-            return jax.device_put(converted)  # An explicit transfer, for jax.transfer_guard.
+            return jax.device_put(converted)  # jax.transfer_guard allows an explicit transfer.
         fits = False
     else:
         fits = cast or _kind(fill.dtype) <= _kind(dtype)
@@ -112,7 +112,7 @@ def check_fill(
 class _Kind(enum.IntEnum):
     """Kinds of number, ordered so that each can represent the kinds before it."""
 
-    INTEGER = 0  # or boolean
+    INTEGER = 0  # Booleans count as integers.
     REAL = 1
     COMPLEX = 2
 
@@ -127,7 +127,7 @@ def _convert(fill: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if _kind(fill.dtype) is _Kind.COMPLEX and _kind(dtype) is not _Kind.COMPLEX:
         fill = fill.real
     if _kind(fill.dtype) is _Kind.REAL and jnp.issubdtype(dtype, jnp.integer):
-        limits = jnp.iinfo(dtype)  # Saturate, as XLA does.
+        limits = jnp.iinfo(dtype)  # Clamp a float to the integer's range, as XLA's cast does.
         clip = lambda x: 0 if x != x else int(max(limits.min, min(float(x), limits.max)))
         fill = np.array([clip(x) for x in fill.flat], object).reshape(fill.shape)
     with np.errstate(all="ignore"):
@@ -148,7 +148,7 @@ def _holds(fill: np.ndarray, converted: np.ndarray) -> bool:
     """Whether the conversion did no more than round a float."""
     if _kind(converted.dtype) is _Kind.INTEGER:
         return fill.tolist() == converted.tolist()
-    with np.errstate(all="ignore"):  # Signalling NaNs warn.
+    with np.errstate(all="ignore"):  # Casting a signalling NaN would otherwise warn.
         before, after = fill.astype(complex), converted.astype(complex)
     same = lambda test: np.array_equal(test(before), test(after))
     keeps_imaginary_part = _kind(converted.dtype) is _Kind.COMPLEX or same(np.iscomplex)

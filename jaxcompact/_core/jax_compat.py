@@ -25,18 +25,19 @@ from jax.interpreters import partial_eval as pe
 Returned = TypeVar("Returned")
 
 NEWEST_TESTED_JAX = (0, 12, 2)
-NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # JAX's CUDA plugin may lag behind JAX.
-# Before this version, Mosaic GPU aborts the process when it compiles for a GPU below sm_90.
+NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # This may be older, since JAX's CUDA plugin can lag behind.
+# The oldest JAX on which our kernels run on Ampere GPUs. On an older JAX, Mosaic GPU aborts the
+# process when it compiles for a GPU below sm_90.
 OLDEST_FOR_AMPERE = (0, 11, 0)
-# Before this version of JAX, a failed kernel launch aborts the process. Mosaic GPU is documented
-# only from sm_80 on, so on Turing (sm_75) our trial launch may fail, and must be survivable.
+# The oldest JAX on which our kernels run on Turing (sm_75). Mosaic GPU is documented only from
+# sm_80 on, so our trial launch may fail on Turing, and an older JAX then aborts the process.
 OLDEST_FOR_TURING = (0, 11, 2)
-# Whether XLA:CPU compiles a loop to native code however large its body's arrays are.
+# Whether XLA:CPU compiles a loop to native code even if the arrays in the loop's body are large.
 WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
-# In this one version, each store in a native loop of XLA:CPU rewrites its whole array, so that the
-# loop takes quadratic time. An interpreted loop stores in place.
+# In JAX 0.11.1 only, each store in a loop that XLA:CPU compiles to native code rewrites its whole
+# array, so the loop takes quadratic time. A loop that XLA interprets still stores in place.
 NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
-# From this version on, `jnp.nonzero` is a primitive until JAX starts to lower it.
+# From JAX 0.12 on, `jnp.nonzero` traces to one primitive, which is expanded only during lowering.
 NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
 # The value of jit's `inline` argument that inlines during tracing. On older JAX it is True.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
@@ -147,7 +148,7 @@ def register_partial_eval(primitive: core.Primitive, rewrite: Callable[..., Any]
 
 def register_jet(primitive: core.Primitive, rule: Callable[..., Any]) -> None:
     """`rule(primals, series, **params)` returns the results, and each one's Taylor series."""
-    # jet is experimental, and a change in it must not break `import jaxcompact`.
+    # Ignore a failure, since jet is experimental and a change in it must not break our import.
     with contextlib.suppress(ImportError, AttributeError):
         _jet().jet_rules[primitive] = rule
 
@@ -252,14 +253,14 @@ def lower_custom_partitioning(
     partitioned.def_partition(partition, infer_shardings, None, False, rule)
     (equation,) = jaxpr_of(jax.make_jaxpr(partitioned)(*ctx.avals_in)).eqns
 
-    # The rule reads the devices from the lowering context, where JAX puts them only for its own
-    # primitives. So build a context that holds the caller's `devices`.
+    # JAX's lowering rule reads the devices from the lowering context, where JAX puts them only for
+    # its own primitives. So build a context that holds the caller's `devices`.
     module, made = ctx.module_context, list[Any]()
     stand_ins = private.sharding_impls.ShardingContext(len(devices), devices)
     inner = ctx.replace(module_context=module.replace(axis_context=stand_ins, keepalives=made))
     values = private._custom_partitioning_lowering_rule(inner, *operands, **equation.params)
-    # A JAX setting omits `backend_config` from the compilation cache's key. A second attribute
-    # keeps the name in that key, so that different callbacks never share an executable.
+    # Store `name` in a second attribute too, since a JAX setting drops `backend_config` from the
+    # compilation cache's key, and different callbacks must never share an executable.
     for attribute in "backend_config", "jaxcompact.callback":
         values[0].owner.attributes[attribute] = mlir.ir.StringAttr.get(name)
     module.add_keepalive(_KeptAlive(private._sharding_callbacks.setdefault(name.encode(), *made)))
@@ -317,7 +318,7 @@ def in_fresh_thread(work: Callable[[], Returned]) -> Returned:
     # Use a plain thread: a ThreadPoolExecutor refuses work once the main thread has ended.
     try:
         threading.Thread(target=run).start()
-    except RuntimeError:  # from Python 3.12.1 at shutdown, or a system that is out of threads
+    except RuntimeError:  # No thread can start at shutdown (Python 3.12.1+) or if none are left.
         with _settings_of_a_fresh_thread():
             contextvars.Context().run(run)
     return outcome.result()

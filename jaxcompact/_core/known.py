@@ -10,7 +10,7 @@ from jax import Array
 from jaxcompact._core.jax_compat import Tracer, core, eval_context
 from jaxcompact._core.types import NO_MESH, under_jit
 
-# Set by `explain`, so that a call with a traced mask and no `size` doesn't raise.
+# Set by `explain`. A call with a traced mask and no `size` then assumes a size, and doesn't raise.
 assuming_sizes = jax.make_user_context(None)
 
 
@@ -28,7 +28,7 @@ def computing_known(arrays: Any) -> Iterator[None]:
     """If `arrays` are concrete, runs the `with` block eagerly, even under jit."""
     with contextlib.ExitStack() as stack:
         if is_known(arrays) and under_jit():
-            # jit may transfer its constants under any transfer guard, so allow the same here.
+            # Lift the transfer guard, since jit too may move closed-over arrays under any guard.
             stack.enter_context(jax.transfer_guard_host_to_device("allow"))
             stack.enter_context(eval_context())
             if inside_shard_map():

@@ -12,7 +12,7 @@ from jaxcompact._core.plans import TILE, Backend, Switches
 BackendOption = Literal["auto", "pallas", "xla"]
 Algorithm = Literal["auto", "scan_scatter", "lookback"]
 
-# The backends, best first. `install_backends` sets them, since importing them would be a cycle.
+# The backends, best first. `install_backends` fills this list, to avoid an import cycle.
 _installed: list[Backend] = []
 ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by `Device.platform`
 
@@ -20,10 +20,11 @@ ALIGNMENTS: dict[str, int] = {}  # the alignment in bytes that kernels need, by 
 class Options(NamedTuple):
     backend: str = "auto"
     algorithm: str = "auto"
-    simd: bool | None = None  # whether to use vector kernels; None: if they load on a tested system
+    # Whether to use the CPU's vector kernels. None means: use them if they load on a tested system.
+    simd: bool | None = None
     insists_on_algorithm: bool = True
-    # Only tests and benchmarks set these: backends to try in place of the installed ones, such as
-    # one with another tuning or none at all, and the number of flags in a tile.
+    # Only tests and benchmarks set the next two fields. `candidates` replaces the installed
+    # backends, say by retuned ones or by none, and `tile` is the number of flags in a tile.
     candidates: tuple[Backend, ...] | None = None
     tile: int = TILE
 
@@ -65,7 +66,8 @@ def install_backends(backends: Sequence[Backend]) -> None:
     for backend in backends:
         ALIGNMENTS.update(backend.alignments)
         if current_options.value.simd:
-            backend.demand(must_load=False)  # A program on a GPU must run without the "simd" extra.
+            # Don't raise if the "simd" extra is missing, since a program on a GPU doesn't need it.
+            backend.demand(must_load=False)
 
 
 class _Default(str):

@@ -8,12 +8,12 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 
-# The number of flags in a tile, which one block of GPU threads handles. Half as many would add
-# memory traffic, and twice as many would lower occupancy.
+# The number of flags in a mask's tile, which one block of GPU threads handles. Half as many flags
+# would add memory traffic, and twice as many would lower occupancy.
 TILE = 8192
 
-# True while a plan is traced or lowered, so that its own calls of `lax.sort` and the like get JAX's
-# lowering even after `install`. JAX keys its trace caches on this value too.
+# True while one of our plans is traced or lowered. `install` then leaves the plan's own calls of
+# `lax.sort` and the like to JAX. This value is also part of the key of JAX's trace caches.
 in_a_plan = jax.make_user_context(False)
 
 
@@ -25,7 +25,7 @@ class Call:
     plan is then run on the same call with arrays in it. Leading axes are a batch.
     """
 
-    algorithm: str = "auto"  # one of the backend's `algorithms`
+    algorithm: str = "auto"  # the user's `algorithm` option, one of `Backend.algorithms`
     tile: int = TILE  # the number of flags in each tile of a mask
 
     def portable_plan(self) -> "Plan[Any]":
@@ -41,7 +41,7 @@ class Refusal:
     """Why a faster path can't serve a call. The next backend is tried, if the options allow."""
 
     reason: str
-    advice: str = ""  # a sentence on what would help
+    advice: str = ""  # a sentence that tells the user how to get the faster path
 
 
 class NextIsBest(Refusal):

@@ -54,8 +54,8 @@ class ShardwisePrimitive(core.Primitive):
         self.def_abstract_eval(lambda *avals, **kw: abstract_eval(*_on_one_mesh(avals), **kw))
         ad.primitive_jvps[self] = functools.partial(constant_jvp, self)
         jax_compat.register_jet(self, functools.partial(constant_jet, self))
-        # One rule for all platforms. With one each, an export for CPU and CUDA has two identical
-        # branches, which jaxlib 0.11.2 aborts on.
+        # Register one rule for all platforms. With a rule per platform, an export for CPU and CUDA
+        # would have two identical branches, on which jaxlib 0.11.2 aborts.
         mlir.register_lowering(self, self._lower)
 
     def apply(self, *operands: Array, **params: Any) -> list[Array]:
@@ -95,7 +95,7 @@ class ShardwisePrimitive(core.Primitive):
                 own = site._replace(types=[*types, *results])
                 return self.implementation(types, own, **params)(*arrays)
 
-        # Under `explain` the callback must run, so a random salt defeats the compilation cache.
+        # Under `explain`, salt the name to miss the compilation cache, so that XLA's callback runs.
         salt = uuid.uuid4() if is_recording() else None
         described = self.name, site.platforms, site.types, devices, sorted(params.items())
         assert not isinstance(labels, Refusal) and site.devices is not None
@@ -117,7 +117,7 @@ class ShardwisePrimitive(core.Primitive):
             return lower_on_shards(run, options, ctx, *operands)
         whole = [ShapedArray(aval.shape, aval.dtype) for aval in avals]
         run, mesh = self._on_auto_mesh(whole, Site.of(ctx), devices, **params), mesh_of(avals)
-        if mesh.explicit_axes:  # With every axis made auto, XLA infers all the shardings.
+        if mesh.explicit_axes:  # Make the explicit axes auto too, so that XLA infers all shardings.
             results = [NamedSharding(mesh, spec) for spec in _specs(ctx.avals_out)]
             run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=results)
             run = functools.partial(_under_mesh, mesh, run)
@@ -163,7 +163,7 @@ def _under_mesh(mesh: AbstractMesh, run: Run, *operands: Array) -> list[Array]:
 @contextlib.contextmanager
 def _tracing_a_plan(options: Options, types: Sequence[Any]) -> Iterator[None]:
     x64 = x64_if_needed(*(aval.dtype for aval in types))
-    # The leak checker would collect garbage after each of a kernel's many small traces.
+    # Turn off JAX's leak checker, which collects garbage after each of a kernel's many traces.
     with x64, jax.check_tracer_leaks(False), current_options(options), in_a_plan(True):
         yield
 
@@ -198,9 +198,9 @@ class PlannedPrimitive(ShardwisePrimitive):
     `inspect(producers, **params)` looks at the operands, and returns further parameters for it.
     """
 
-    # `plan_exchange(call, shards)` returns the code that runs a call whose scanned or searched axis
-    # is sharded, or None to make XLA gather that axis. That code imports this primitive to bind it,
-    # so to avoid a cycle the `sharded.py` beside the primitive sets this attribute later.
+    # `plan_exchange(call, shards)` returns one device's code for a call whose scanned or searched
+    # axis is sharded, or None to make XLA gather that axis. To avoid an import cycle, it is not a
+    # constructor argument: the `sharded.py` in the primitive's folder assigns it.
     plan_exchange: Callable[[Any, int], Exchange | None]
 
     def __init__(

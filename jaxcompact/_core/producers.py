@@ -18,7 +18,7 @@ from jaxcompact._core.jax_compat import INLINE_WHILE_TRACING, mlir
 
 Question = TypeVar("Question", bound=Callable[..., Any])
 
-# XLA writes these operations' results, and their regions' arguments, to memory instead of fusing.
+# XLA stores these operations' results and block arguments in memory, so `is_stored` holds for them.
 _STORING = frozenset(
     f"stablehlo.{name}"
     for name in (
@@ -27,9 +27,9 @@ _STORING = frozenset(
     )
 )
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
-# XLA moves no transpose across these operations, so a search for a memory order stops at them.
+# `Producer.orders` stops its search at these operations, since XLA moves no transpose across them.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
-# The most values that one search of producers visits, so that no scan walks all of a long program.
+# `Producer.orders` stops after visiting this many MLIR values, to stay fast in a long program.
 _MOST_VISITS = 200
 
 # A jit that is inlined while tracing. JAX lowers an ordinary inner jit before its caller, so a
@@ -55,7 +55,7 @@ class Producer(NamedTuple):
     """An MLIR value, and the `func.call`s that were entered to reach it, innermost last."""
 
     value: Any
-    module: Any  # JAX's context for the module, which has its functions
+    module: Any  # JAX's `ModuleContext`, in which a called function is looked up by name
     calls: tuple[Any, ...] = ()
 
     @classmethod

@@ -65,4 +65,5 @@ def keep_pickles_loading(package_name: str) -> None:
         # Leave classes alone: their metaclass already pickles them under their public names.
         if not isinstance(public := getattr(package, name), type):
             public.__module__ = package_name
-    sys.modules[f"{package_name}._compacted"] = package  # The oldest pickles name this module.
+    # Alias `jaxcompact._compacted` to the package, since old pickles look for their classes there.
+    sys.modules[f"{package_name}._compacted"] = package

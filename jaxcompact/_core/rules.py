@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxcompact._core.jax_compat import ad, core, register_batching, register_dce_rule, register_jet
 from jaxcompact._core.types import broadcast_sharded, spec_of
 
-Tangents = Mapping[int, Array]  # by operand index; a missing tangent is zero
+Tangents = Mapping[int, Array]  # tangents by operand index; a missing tangent is zero
 Series = Sequence[Sequence[Array]]  # for each operand or result, the terms of its Taylor series
 
 
@@ -66,7 +66,7 @@ def batch_at(
     def placed(k: int, x: Array, dim: int | None) -> Array:
         if dim is not None:
             return jnp.moveaxis(x, dim, batch_axis)
-        if k in broadcasting:  # Broadcasting in full would cost a launch to write the copies.
+        if k in broadcasting:  # Use length 1, since writing a copy per member would cost a launch.
             length, names = 1, None
         else:
             length, names = mapped.shape[mapped_dim], spec_of(mapped)[mapped_dim]

@@ -30,7 +30,7 @@ _reshard = jax.jit(jax.reshard, static_argnums=1)
 @dataclasses.dataclass(frozen=True)
 class Shards:
     mesh: AbstractMesh
-    names: Any  # the PartitionSpec's entry for the axis
+    names: Any  # the mesh axes that the array axis is sharded over, as in a PartitionSpec
 
     @classmethod
     def of(cls, axis: int, *arrays: Array) -> "Shards | None":

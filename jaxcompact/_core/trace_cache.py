@@ -15,9 +15,10 @@ import numpy as np
 from jaxcompact._core import jax_compat
 from jaxcompact._core.jax_compat import Tracer, core
 
-_REMEMBERED = 64  # the most jaxprs in each cache; few, since each keeps its executables alive
-# Equation parameters that a cache key omits unless the call may be differentiated. They are new
-# functions in every trace, so they would never match, and only derivatives read them.
+# The size of the two LRU caches below. It is small, since each entry keeps its executables alive.
+_REMEMBERED = 64
+# The equation parameters that hold derivative rules. They are new functions in every trace and
+# would never match, so `call_jitted` leaves them out of its key unless it may be differentiated.
 _DERIVATIVE_RULES = ("jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees")
 
 
@@ -28,7 +29,7 @@ def call_jitted(fn: Callable[..., Any], *args: Any) -> Any:
     jaxpr = jax_compat.without_constants(traced)
     description = _describe(jaxpr, ignored=() if differentiated else _DERIVATIVE_RULES)
     run = _jitted(_DescribedJaxpr((differentiated, description), jaxpr))
-    with jax.transfer_guard("allow"):  # As under jit, closed-over arrays may be transferred.
+    with jax.transfer_guard("allow"):  # Allow moving closed-over arrays, as jit itself does.
         constants = list(map(_free_of_its_device, traced.consts))
         results = run(*constants, *jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), results)

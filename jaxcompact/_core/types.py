@@ -152,7 +152,7 @@ def index_dtype() -> np.dtype:
 
 def clamp_to_index(x: Array, most: int) -> Array:
     """`x`, of any integer dtype, clamped to `[0, most]` and cast to the index dtype."""
-    # This avoids min and max, since jet's rules for those fail on integers.
+    # Clamp with `where`, since jet (Taylor mode) fails on the min and max of integers.
     x = jnp.where(x > jnp.zeros_like(x), x, jnp.zeros_like(x))
     unsigned = jnp.dtype(f"uint{8 * index_dtype().itemsize}")
     x, limit = x.astype(unsigned), jnp.asarray(most, unsigned)

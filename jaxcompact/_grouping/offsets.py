@@ -79,7 +79,8 @@ def _flag_starts(offsets: Array, *, length: int) -> list[Array]:
     """Flags each segment's first row, and each row outside all segments, for a scan to reset at."""
 
     def flag(offsets: Array) -> Array:
-        # Empty segments get distinct out-of-bounds indices, so a GPU's scatter needs no atomics.
+        # Give each empty segment its own out-of-bounds index, which the scatter drops. All indices
+        # are then unique, so a GPU needs no atomics.
         starts = offsets[:-1].astype(f"uint{8 * offsets.dtype.itemsize}")
         unused = jnp.asarray(length, starts.dtype) + lax.iota(starts.dtype, starts.shape[0])
         starts = jnp.where(offsets[:-1] < offsets[1:], starts, unused)

@@ -125,7 +125,7 @@ def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
     """Repeats each slice `count` times by a broadcast, so a sharded axis stays sharded."""
     if axis is None:  # A flattened array can stay sharded only along its first axis.
         a, axis = jnp.ravel(_replicated_from(1, a)), 0
-    if count == 0:  # JAX can't infer the sharding of a reshape of an empty array.
+    if count == 0:  # Slice instead, since JAX can't infer the sharding of an empty reshape.
         return lax.slice_in_dim(_replicated_from(0, a), 0, 0, axis=axis)
     before, length, after = a.shape[:axis], a.shape[axis], a.shape[axis + 1 :]
 
@@ -140,7 +140,7 @@ def _repeat_evenly(a: Array, count: int, axis: int | None) -> Array:
 @functools.partial(jax.jit, static_argnames=("axis", "total"))
 def _repeat(a: Array, counts: Array, axis: int | None, total: int) -> Array:
     a, along = _whole_axis(a, axis)
-    if a.shape[along] == 0:  # jnp ignores total_repeat_length if `a` has nothing to pad with.
+    if a.shape[along] == 0:  # As in jnp, ignore `total` if `a` has no slice to pad with.
         return a
     counts = jnp.broadcast_to(_whole_axis(counts, None)[0], (a.shape[along],))
     return repeat_slices(a, limited_counts(counts, total), total, along)

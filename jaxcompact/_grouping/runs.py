@@ -146,7 +146,7 @@ def _at_full_width(keys: Array) -> Array:
 @jax.jit
 def _starts_a_run(leaves: list[Array]) -> Array:
     differ = (_rows_differ(keys[:-1], keys[1:]) for keys in leaves)
-    # Row 0 always starts a run. Computing that True from the keys keeps their sharding under vmap.
+    # Row 0 always starts a run. Compute its True from the keys, to keep their sharding under vmap.
     first = ~_rows_differ(leaves[0][:1], leaves[0][:1])
     return jnp.concatenate([first, functools.reduce(jnp.logical_or, differ)])
 
@@ -183,7 +183,7 @@ def _run_numbers(is_start: Array) -> Array:
 def find_runs(is_start: Array | Selection, keys: list[Array], fills: Fills, size: int) -> Any:
     """Returns `((values, starts, lengths), count)` for the first `size` runs of `keys`."""
     selection = count_selected(is_start)
-    # Find one extra start, since the last run that is kept ends there.
+    # Find `size + 1` starts, since each run ends where the next one starts.
     firsts, starts, count = scatter_selected(
         selection, keys, fills, size + 1, selection.length, with_total=True
     )

@@ -59,7 +59,7 @@ def segment_reduce(
         >>> print(jaxcompact.segment_reduce(jnp.add, sales, offsets, init=0))
         [ 4  0 10]
     """
-    # Refuse scalar leaves first, or `check_elements` would blame an `axis` that this call lacks.
+    # Refuse scalar leaves here, since `check_elements` would report them as a bad `axis` argument.
     check_leaves(_NAME, "values", values, leading=None)
     elements = check_elements(_NAME, "values", fn, values, axis=0, init=init)
     if init is None:
@@ -88,7 +88,7 @@ def segment_reduce(
         are_ones = all(isinstance(x, int | float) and x == 1 for x in jax.tree.leaves(init))
         results = _by_the_primitive(operator, leaves, inits, offsets, are_ones)
     elif types.is_on_a_mesh(*leaves, offsets) and not types.under_jit():
-        # Run under jit, since only there do the scan's own arrays land on the operands' mesh.
+        # Run under jit, since an eager scan's temporary arrays wouldn't be on the operands' mesh.
         results = call_jitted(functools.partial(_by_a_scan, combine), leaves, inits, offsets)
     else:
         # An eager call moves `fn`'s Python constants to the device, so lift any transfer guard.
@@ -131,7 +131,7 @@ def _shown_to_checkify(offsets: Array, length: int) -> Array:
         return offsets
     indices = _as_indices(offsets, length + 1)
     decreases = jnp.concatenate([offsets[:1] < 0, offsets[1:] < offsets[:-1]])
-    # Build the indexed array from the offsets, so that under vmap it has their batch and sharding.
+    # Gather from a broadcast of `offsets[0]`, which under vmap has the offsets' batch and sharding.
     places = jnp.broadcast_to(offsets[0], length + 1).at[jnp.where(decreases, -1, indices)]
     return keep_alive_for_checkify(offsets, places.get(wrap_negative_indices=False))
 
@@ -208,8 +208,8 @@ def _by_the_primitive(
         )
         if own.names <= CHEAP:
             show_nans_to_checkify(own, lax.stop_gradient(reduced))
-        # Checkify can't see inside the primitive, so trace the same reduction as a scan, where it
-        # can find a division by zero too. Without checkify that scan is dead code, and is dropped.
+        # An operator with costly steps may also divide by zero, which checkify can't see inside the
+        # primitive. So trace the same reduction as a scan, which is dead code without checkify.
         else:
             _by_a_scan(own.by_steps, *lax.stop_gradient((own_leaves, own_inits)), offsets)
         results.update(zip(group, reduced, strict=True))
@@ -259,7 +259,7 @@ def _log_of_sums(values: Array, init: Array, offsets: Array) -> Array:
     peak = reduce(NamedScan.CUMMAX, *lax.stop_gradient((x.real, init.astype(wide).real)))
     start = broadcasts.broadcast_alike(init.astype(wide), peak)[0]
     terms, peaks = (x, start), (spread_over_rows(peak, offsets, length), peak)
-    # Terms that equal the maximum are counted apart, so that log1p keeps the others' last digits.
+    # Count the terms that equal the maximum separately, so log1p keeps the small terms' precision.
     ties = [(y == p.astype(wide)).astype(wide) for y, p in zip(terms, peaks, strict=True)]
     others = map(jnp.subtract, map(relative_weight, terms, peaks), ties)
     excess = reduce(NamedScan.CUMSUM, *others) + (reduce(NamedScan.CUMSUM, *ties) - 1)

@@ -40,7 +40,8 @@ from jaxcompact._operators.reader import named_operator, operator_with_resets
 from jaxcompact._scans.block_scan import block_scan
 from jaxcompact._scans.description import scan_widened
 
-# On a CPU, a repeat's gradient is fastest by XLA's scatter-add up to this mean repeat count.
+# On a CPU, `_sum_slices` (a repeat's gradient) uses XLA's scatter-add up to this mean repeat count.
+# Above it, a reduction of segments is faster.
 _FEW_COPIES = 6
 
 
@@ -115,8 +116,8 @@ def _by_block_scans(call: SegmentReduce) -> list[Array]:
             flagged, kept = [*leaves, with_rank(resets, leaves[0].ndim)], range(len(leaves))
             return block_scan(operator_with_resets(wide), flagged, [], Direction(0), kept)
 
-        # A product starts from its init, since the rows' product alone might overflow or underflow
-        # where the product with the init doesn't.
+        # Multiply the init into a product's first row, since the rows' product alone might overflow
+        # or underflow where the product with the init doesn't.
         starts_from_inits = wide.is_product and not call.inits_are_ones
         return reduce_by_scan(scan, wide.combine, leaves, inits, offsets, starts_from_inits)
 
@@ -234,7 +235,7 @@ def reduce_by_scan(
         goes_on = ~resets | is_outside(offsets, length)
         _, combined = _combine_with_inits(combine, by_row, leaves, goes_on)
         leaves = where_flagged(goes_on, leaves, combined)
-    # Find each segment's last row. An empty one reads some valid row, which its init replaces.
+    # Find each segment's last row. An empty segment reads any valid row, and gets its init below.
     lasts = stops - (stops > 0).astype(stops.dtype)
     totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
     combine = (lambda _, totals: list(totals)) if starts_from_inits else combine
@@ -246,8 +247,8 @@ def _combine_with_inits(
 ) -> tuple[list[Array], list[Array]]:
     """Returns the inits broadcast to the rows, and `combine(init, row)` for each row."""
     starts = list(map(broadcasts.broadcast_via_float32, inits, rows))
-    # This select always picks the inits. Under vmap it gives them the rows' batch sharding, since
-    # an operator that uses jnp.stack, for example, needs all its operands sharded alike.
+    # This select always picks the inits. Its purpose is to shard them like the rows under vmap,
+    # since an operator that calls jnp.stack, for example, needs its operands sharded alike.
     starts = where_flagged(lax.full_like(is_discarded, True), starts, rows)
     return starts, combine(
         *(broadcasts.stop_gradient_where(is_discarded, side) for side in (starts, rows))
@@ -328,7 +329,7 @@ def _transpose_slices(
     inverse: ShardwisePrimitive, cotangents: Sequence[Any], x: Any, counts: Array, **params: Any
 ) -> list[Array | None]:
     """A repeat and the sum of its copies are each other's transpose."""
-    if params["total"] == 0:  # With no copies the cotangent is zero, and a reduction needs a row.
+    if params["total"] == 0:  # An empty result has a zero cotangent, and `inverse` may need a row.
         return [None, None]
     (cotangent,), total = map(ad.instantiate_zeros, cotangents), x.aval.shape[params["axis"]]
     return [*inverse.apply(cotangent, counts, **params | {"total": total}), None]
@@ -349,8 +350,8 @@ ad.primitive_jvps[segment_reduce_p] = functools.partial(jvp_that_shows_nans, _jv
 ad.primitive_transposes[segment_reduce_p] = _transpose_sum
 register_jet(segment_reduce_p, _jet_of_reduction)
 
-# With label_axes=None, XLA partitions the repeat's gather itself. Its transpose, `sum_slices_p`,
-# needs labels: before JAX 0.12, XLA's partitioned scatter also adds up uneven shards' padding.
+# `repeat_slices_p` has no axis labels (None), so XLA partitions its gather itself. `sum_slices_p`
+# needs labels, since before JAX 0.12 XLA's partitioned scatter also adds uneven shards' padding.
 repeat_slices_p = ComposedPrimitive("repeat_slices", _type_of_repeat, _gather_slices, None)
 sum_slices_p = ComposedPrimitive("sum_slices", _type_of_repeat, _sum_slices, _label_axes)
 for _own, _inverse in (repeat_slices_p, sum_slices_p), (sum_slices_p, repeat_slices_p):

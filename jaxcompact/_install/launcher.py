@@ -53,8 +53,8 @@ class InstallAfterImport:
                 execute(module)
             finally:
                 self._unfinished_imports -= 1
-            # Wait for the outermost import: if jaxcompact is importing JAX, `install` isn't defined
-            # yet.
+            # Install only after the outermost import, since jaxcompact itself imports JAX before it
+            # has defined `install`.
             if not self._unfinished_imports:
                 self.install()
 
@@ -115,7 +115,7 @@ def launch(arguments: Sequence[str]) -> None:
     hook = InstallAfterImport(explains)
     sys.meta_path.insert(0, hook)
     if explains:
-        # Atexit runs handlers in reverse, so this prints after the program's own.
+        # atexit runs handlers in reverse, so the table prints after the program's own handlers.
         atexit.register(hook.print_choices)
     if "jax" in sys.modules:  # A sitecustomize module may have imported JAX already.
         hook.install()

@@ -5,17 +5,17 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
-    # The fewest elements in a call that is taken over. With fewer, JAX takes about a millisecond at
-    # most, and a short script would spend more on building the kernels than it could gain. `python
-    # -m benchmarks.hunt --installed` times calls on both sides of each of these limits.
+    # `install` leaves calls with fewer elements to JAX, which needs at most about a millisecond for
+    # them. A short script would lose more by building our kernels than it could gain. To time calls
+    # on both sides of each limit, run `python -m benchmarks.hunt --installed`.
     least_elements: int = 10_000
-    # The shortest axis of a sort that is taken over. Along a shorter one, XLA's insertion sort wins
-    # on keys that are in order already.
+    # `install` leaves sorts along a shorter axis to XLA, whose insertion sort is faster on short
+    # rows that are already in order.
     least_sorted_axis: int = 16
-    # The shortest sorted axis for boolean keys without a payload, which XLA sorts very quickly.
+    # The same limit for sorting boolean keys without a payload, which XLA does very quickly.
     least_axis_of_booleans: int = 256
-    # The shortest axis of a scan that is taken over. Along a shorter one, XLA's can be as fast.
+    # `install` leaves scans along a shorter axis to XLA, which can be as fast on those.
     least_scanned_axis: int = 9
 
 
-LIMITS = Limits()  # Tests replace it, so that small arrays reach the kernels.
+LIMITS = Limits()  # Tests swap in lower limits, so that small arrays reach the kernels.

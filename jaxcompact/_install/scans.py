@@ -30,8 +30,8 @@ class JaxScan(JaxCall):
         length = x.shape[self._direction.axis]
         if length < limits.LIMITS.least_scanned_axis:
             return "its scanned axis is short"
-        # Our serial scans keep narrower floats accurate by accumulating in float64. float64 itself
-        # has no wider dtype, so it is only as accurate as JAX's tree if the sum is compensated.
+        # Leave float64 arithmetic to JAX's more accurate tree, unless our scan compensates for
+        # rounding. Narrower floats are fine, since our serial scans accumulate them in float64.
         operator = named_operator(self._scan, x.dtype)
         rounds = any(step.rounds for step in operator.steps)
         if x.dtype == np.float64 and rounds and not needs_compensation(operator, length):
@@ -43,9 +43,8 @@ class JaxScan(JaxCall):
         return BlockScan(operator, self.types, [], self._direction)
 
     def run(self, *operands: Array) -> list[Array]:
-        # If the operand comes from top_k and our scan slices it, XLA merges the slices, no longer
-        # recognises the top_k, and runs a full sort. The barrier prevents that. It is
-        # unconditional, since jnp's scans are jitted functions of their own, which hides the
-        # operand's producer.
+        # Put a barrier before the scan. If the operand comes from top_k, XLA would merge our slices
+        # with top_k's, no longer recognise the top_k, and run a full sort. We can't test for that
+        # case, since jnp's scans are jitted separately, which hides the operand's producer.
         (x,) = lax.optimization_barrier(operands)
         return block_scan(named_operator(self._scan, x.dtype), [x], [], self._direction)

@@ -35,7 +35,8 @@ class Search(NamedTuple):
     keywords: tuple[tuple[str, Any], ...]  # `code`'s static keywords, which include `size`
     rank: int  # how many trailing axes are searched; any others are batch axes
     x64: bool
-    # Fills that are Python integers. They aren't operands, so they stay literals in JAX's jaxpr.
+    # Fill values that are Python integers. They are kept here and not as operands, so that JAX's
+    # own implementation still sees them as literals.
     literal_fills: tuple[int, ...]
     vmaps: tuple[tuple[int | None, ...], ...] = ()  # the `in_axes` of each vmap, innermost first
 
@@ -89,7 +90,7 @@ def _wrap_public_function(
             fills = () if fill_value is None else fills
             are_scalars = all(getattr(x, "ndim", 0) == 0 for x in fills)
             are_valid = are_scalars and (fill_value is None or len(fills) == a.ndim)
-            # Under vmap a tracer hides the batch axes, so a call that looks small may be large.
+            # A traced call may be larger than it looks (`may_grow`), since vmap hides batch axes.
             is_traced = under_jit() or not is_known(a)
             has_a_size = size is not None or not is_traced
             may_grow = is_traced or not is_known(fills)
@@ -109,8 +110,8 @@ def _can_stand_in(a: Any, fills: Sequence[Any], size: Any, rank: int, may_grow: 
         return False
     if not any(jnp.issubdtype(a.dtype, kind) for kind in (jnp.bool_, jnp.number)):
         return False
-    # XLA may or may not compare a subnormal bfloat16 as 0, depending on the fusion, so our result
-    # could differ from JAX's.
+    # Leave bfloat16 to JAX. Whether XLA compares a subnormal bfloat16 as 0 depends on how it fuses
+    # the comparison, so our result could differ from JAX's.
     if a.dtype == jnp.bfloat16:
         return False
     # Leave small eager calls to JAX. It runs them op by op, mostly from its compilation cache,
@@ -164,7 +165,7 @@ class JaxSearch(JaxCall):
 
     def _search_one(self, a: Array, *fills: Array) -> Any:
         if self.site.platforms == ("cuda",):
-            # Cast to get a fresh array, since JAX accepts misaligned ones but our kernels don't.
+            # Cast to get a new, aligned array, since our GPU kernels refuse a misaligned input.
             a = (a if a.dtype == jnp.bool_ else a != 0).astype(np.uint8)
         size, indices = dict(self._call.keywords)["size"], [x.astype(index_dtype()) for x in fills]
         return find_indices(a, indices or None, size, a.shape, "axes", False)[0]
@@ -180,9 +181,9 @@ def _abstract_eval(*avals: Any, **params: Any) -> list[Any]:
 
 
 def _lower_by_jax(ctx: mlir.LoweringRuleContext, *operands: Any, **params: Any) -> Any:
-    # `in_a_plan` stops `install` from taking over the cumsums inside JAX's nonzero. An export,
-    # which has no devices, takes nothing over. So leave the flag unset there, since it is part of
-    # JAX's cache keys, and the cumsums then share cached traces as in stock JAX.
+    # Set `in_a_plan`, so that `install` doesn't take over the cumsums inside JAX's nonzero. An
+    # export (no devices) takes nothing over, so don't set the flag for one: the flag is in JAX's
+    # cache keys, and would stop those cumsums from sharing cached traces as in stock JAX.
     with in_a_plan(in_a_plan.value or jax_compat.devices_of_lowering(ctx) is not None):
         return mlir.lower_fun(_wanted_by_jax)(ctx, *operands, **params)
 

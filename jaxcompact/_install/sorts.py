@@ -50,7 +50,7 @@ class JaxSort(JaxCall):
     def run(self, *operands: Array) -> list[Array]:
         if self._is_partition:
             return self._partition(*operands)
-        # Dead-code elimination drops the sort's unused indices, so no kernel computes them.
+        # Remove dead code, so that no kernel computes the argsort indices if nothing uses them.
         sort = functools.partial(without_dead_code, self._sort)
         if self._is_stable or not self._has_floats:
             return sort(*operands)

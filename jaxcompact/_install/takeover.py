@@ -22,8 +22,8 @@ from jaxcompact._install import limits
 is_installed = False
 
 _WAITING = "waiting for install()"
-# The most elements in a call that is taken over. A sort of booleans compacts a mask of twice its
-# length, which int32 must be able to index.
+# `install` leaves calls with more elements to JAX. A sort of booleans compacts a mask of twice the
+# array's length, and int32 must be able to index that mask.
 _MOST_ELEMENTS = (1 << 30) - 1
 
 
@@ -32,7 +32,7 @@ class JaxCall(abc.ABC):
 
     name: str  # the JAX function's name, as `explain` prints it
     axes: Sequence[int] = ()  # the first operand's axes that must not be sharded
-    platforms: ClassVar[tuple[str, ...]] = ("cpu",)  # where the call may be taken over
+    platforms: ClassVar[tuple[str, ...]] = ("cpu",)  # the platforms on which `install` applies
 
     def __init__(self, site: Site, count: int) -> None:
         """The site's first `count` types are those of the operands."""
@@ -77,7 +77,7 @@ def lower(
         record(call.name, site.types, "jax", f"left, as {reason}" if reason else _WAITING, [])
         return by_jax(ctx, *operands, **params)
     record(call.name, site.types, "jaxcompact", "taken over", [])
-    # The call is valid JAX, so options that force a backend or algorithm must not make it raise.
+    # Relax options that force a backend or algorithm, since a valid JAX call must never raise.
     backend = "auto" if options.backend == "pallas" else options.backend
     lenient = options._replace(backend=backend, insists_on_algorithm=False)
     return lower_on_shards(call.run, lenient, ctx, *operands)

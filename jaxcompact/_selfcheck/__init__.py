@@ -24,7 +24,7 @@ from jaxcompact._selfcheck import timings
 from jaxcompact._selfcheck.operations import Check, checks, installed_check
 
 _PACKAGES = re.compile(r"jax|jaxlib|numpy|llvmlite|libtpu|jax-.*-plugin")
-_MOST_NAMES = 3  # A report line names at most this many operations, and else gives their number.
+_MOST_NAMES = 3  # The most operations that a line of `_unusual` names. More are only counted.
 
 _TIMED = "nonzero", "nonzero, rows of 1,000", "compress", "cumsum"
 
@@ -98,7 +98,7 @@ def _devices() -> list[str]:
 def _choices(check: Check) -> list[Choice]:
     try:
         return choices_of(check.run, *check.arguments)
-    except Exception:  # Running the check has reported this error already.
+    except Exception:  # `_run` has already reported whatever this check raises.
         return []
 
 

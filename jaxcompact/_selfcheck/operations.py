@@ -122,7 +122,7 @@ def _value_checks(rng: np.random.Generator) -> Iterator[Check]:
 
 
 def _scan_checks(rng: np.random.Generator) -> Iterator[Check]:
-    # Small integers sum exactly in any order.
+    # Use small integers, whose float sums are exact in any order, so results compare exactly.
     small_integers = lambda shape, dtype: rng.integers(-99, 100, shape).astype(dtype)
     for shape, axis in (_LONG_ROWS, 1), (_SHORT_ROWS, 1), ((1001, 21), 1), ((3, 301, 37), 1):
         x = small_integers(shape, np.float32)

@@ -17,7 +17,7 @@ Race = tuple[Callable[..., Any], Callable[..., Any], Any]  # our function, JAX's
 _ROUNDS = 9
 _SHORT_ROW = 8
 _GROUPS = 64
-# A speed-up below this is reported as slower. Equal programs differ by 10 to 20% between runs.
+# `timing_table` marks a speed-up below this as slower. It allows for timing noise of 10 to 20%.
 _SLOWER = 0.8
 
 

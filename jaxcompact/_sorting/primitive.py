@@ -107,8 +107,8 @@ def ordered_bits(keys: Array, flushes_subnormals: bool) -> Array:
     else:
         raw = view(keys.astype(f"float{bits}"), unsigned)
     floats = view(raw, f"float{bits}")
-    # Map -0.0 to 0.0. To keep subnormals, test only for the bits of -0.0: LLVM would rewrite a test
-    # for the bits of either zero as `floats == 0`, which may be true for a subnormal.
+    # Find the keys that must sort as 0.0. Without flushing, match only the bits of -0.0: LLVM would
+    # rewrite a match of both zeros' bits as `floats == 0`, which may be true for a subnormal.
     is_zero = floats == 0 if flushes_subnormals else raw == sign
     flipped = jnp.where(raw < sign, raw | sign, ~raw)
     # The "fnuz" 8-bit floats have one NaN, whose sign bit is set, so XLA sorts it first.
@@ -161,7 +161,7 @@ def _as_pairs(call: Sort) -> list[Array] | None:
     second, which has at most 64 bits.
     """
     (keys,), axis = call.keys, call.axis % call.keys[0].ndim
-    # Float keys are packed too, since `ordered_bits` loses a zero's sign and a NaN's payload.
+    # Sorted float keys travel as a payload, since `ordered_bits` loses -0.0's sign and NaNs' bits.
     packs_keys = 0 in call.wanted and not jnp.issubdtype(keys.dtype, jnp.integer)
     indices = [lax.broadcasted_iota(call.dtype, keys.shape, axis)] if call.wants_indices else []
     moving = [*[keys] * packs_keys, *indices, *call.payloads]

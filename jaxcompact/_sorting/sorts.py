@@ -24,8 +24,8 @@ from jaxcompact._sorting.primitive import ordered_bits, sort_keys, take_along
 
 Keys = TypeVar("Keys")
 
-# The most keys that one sort compares. With more keys, a loop sorts by this many at a time, so that
-# the program doesn't grow with their number.
+# The most key arrays that `order_by` passes to one sort. With more, it sorts repeatedly by this
+# many at a time, so that the program for a stack of keys doesn't grow with their number.
 _KEYS_AT_ONCE = 16
 
 
@@ -204,8 +204,8 @@ def _check_holds_indices(name: str, dtype: np.dtype, length: int) -> None:
 @functools.partial(inlined_jit, static_argnums=(1, 2))
 def _lexsort(keys: Any, axis: int, batch_size: int) -> Array:
     is_stacked = isinstance(keys, Array) and keys.ndim > 0
-    # jnp.lexsort is traced only for its errors and result type. Two stacked keys are enough for
-    # that, and an older JAX would trace thousands one by one.
+    # jnp.lexsort is traced below only for its errors and result type. Show it at most two of the
+    # stacked keys, since an older JAX would trace thousands of keys one by one.
     shown = lambda shape: (min(shape[0], 2), *shape[1:]) if is_stacked else shape
     # jnp.lexsort refuses even a sharded batch axis, so trace it on unsharded types.
     unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(shown(x.shape), x.dtype), keys)

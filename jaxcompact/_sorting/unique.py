@@ -99,14 +99,14 @@ def unique(
     shape = ar.shape if axis is None else (-1,)
     inverse = _inverse(order, is_first, shape) if wanted.inverse else None
     values = jnp.moveaxis(values, 0, axis) if axis else values
-    if size in (None, 0) or fill_value is None:  # jnp keeps a weak type unless it pads with a fill.
+    if size in (None, 0) or fill_value is None:  # Like jnp, keep a weak type if no fill is used.
         values = with_weak_type_of(ar, values)
     others = [x for x in (index, inverse, counts) if x is not None]
     return (values, *others) if others else values
 
 
 def _length_along(ar: Array, axis: int) -> int:
-    if not -ar.ndim <= axis < ar.ndim:  # The message matches jnp's.
+    if not -ar.ndim <= axis < ar.ndim:  # Raise the same message as jnp.unique.
         raise ValueError(f"axis {axis} is out of bounds for array of dimension {ar.ndim}")
     return ar.shape[axis]
 
@@ -128,7 +128,7 @@ def _of_no_slices(ar: Array, wanted: _Wanted, axis: int, size: int | None, fill_
 def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) -> Any:
     """The sorted rows, their indices if `with_order`, and whether each is the first of its run."""
     rows = jnp.ravel(ar) if axis is None else jnp.moveaxis(ar, axis, 0)
-    # Tracing jnp.sort raises jnp's error for a sharded axis.
+    # Trace jnp.sort only so that a sharded axis raises the same error as in jnp.
     jax.eval_shape(functools.partial(jnp.sort, axis=0), rows)
     if rows.ndim == 1:
         (rows,), order = sort_keys([rows], 0)
@@ -140,7 +140,7 @@ def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) ->
         both_nan = jnp.isnan(before) & jnp.isnan(after) & equal_nan
         return ((before != after) & ~both_nan).any(range(1, rows.ndim))
 
-    # Row 0 always starts a run. Computing that True from the rows keeps their sharding under vmap.
+    # Row 0 always starts a run. Compute its True from the rows, to keep their sharding under vmap.
     first = differ(rows[:1], rows[:1]) | True
     is_first = jnp.concatenate([first, differ(rows[:-1], rows[1:])])
     return rows, order if with_order else None, is_first

@@ -35,15 +35,16 @@ class SplitCall:
     name: str  # a hash of what the call computes, for the compilation cache
     types: Sequence[ShapedArray]
     labels: Sequence[Labels]
-    # Stand-ins for the devices that XLA shards over. JAX doesn't say which; only the count matters.
+    # As many devices as XLA shards over. Any will do, since only their number matters.
     devices: tuple[Any, ...]
-    # Inside a shard_map over some axes, XLA numbers the devices of each group anew. The callback
-    # can then neither tell which shard it has, nor address another device.
+    # False inside a shard_map over only some mesh axes, where XLA renumbers each group's devices.
+    # The callback then can neither tell which shard it holds nor address another device.
     knows_its_devices: bool
-    # `run(shard, operands, result types)` is one device's code. `shard` is that device's `OwnShard`
-    # if the axis that the call scans or searches is sharded, and otherwise None.
+    # `run(shard, operands, result types)` is the code for one device. `shard` is that device's
+    # `OwnShard` if the axis that the call scans or searches is sharded, and otherwise None.
     run: Run
-    can_exchange: Callable[[int], bool]  # whether `run` allows that many shards of the scanned axis
+    # `can_exchange(n)` says whether `run` still works if the scanned axis is cut into n shards.
+    can_exchange: Callable[[int], bool]
 
 
 def bind_split_call(call: SplitCall, *operands: Array) -> list[Array]:
@@ -56,7 +57,7 @@ def has_partitioning_callbacks(lowered: jax.stages.Lowered) -> bool:
 
 def _lower_split_call(ctx: mlir.LoweringRuleContext, *operands: Any, call: SplitCall) -> Any:
     count = len(operands)
-    # `explain` records plans in a context variable, so the callback runs in a copy of this context.
+    # Hand XLA's callback a copy of this context, since `explain` logs plans in a context variable.
     partition = functools.partial(_partition, call, contextvars.copy_context())
 
     def result_shardings(_: Any, proposed: Sequence[Any], __: Any) -> tuple[Any, ...]:
@@ -117,8 +118,8 @@ def _proposals(call: SplitCall, labels: Labels, array: Any) -> dict[Hashable, np
     lengths, count = dict(zip(labels, array.shape, strict=True)), lambda k: int(shards[k].max()) + 1
     if WORKING in shards and not (call.knows_its_devices and call.can_exchange(count(WORKING))):
         pieces, piece = count(WORKING), shards.pop(WORKING)
-        # The scanned axis must stay whole. If the result has that axis, use the devices that XLA
-        # proposed for it to split a batch axis further.
+        # The scanned axis can't be sharded here. If the result has that axis too, cut a batch axis
+        # `pieces` times finer instead, so that the same devices still share the work.
         divisible = [k for k in shards if lengths[k] % (count(k) * pieces) == 0]
         if divisible and WORKING in call.labels[-1]:
             shards[divisible[0]] = shards[divisible[0]] * pieces + piece
@@ -176,8 +177,8 @@ def _lower_shard(run: Run, ctx: mlir.LoweringRuleContext, *shards: Any) -> Any:
         plain = ctx.replace(avals_in=avals[: len(shards)], avals_out=avals[len(shards) :])
         pruned = functools.partial(jax_compat.without_dead_code, run)
         results = mlir.lower_fun(pruned)(plain, *shards)
-    # XLA copies this module without its table of stack frames. Looking up the frame of a source
-    # location may then loop forever, so remove the locations.
+    # Strip the source locations, since XLA copies this module without its table of stack frames,
+    # and may then loop forever when it looks up a location's frame.
     jax_compat.strip_locations(ctx.module_context.module)
     return results
 

@@ -10,7 +10,7 @@ class AutoDevices(NamedTuple):
     """The devices over which XLA, and not JAX, splits a call's arrays."""
 
     number: int
-    are_all: bool  # whether these are all of the mesh's devices; not so inside a partial shard_map
+    are_all: bool  # whether these are all the mesh's devices; false inside a partial shard_map
 
     @classmethod
     def of(cls, ctx: mlir.LoweringRuleContext) -> "AutoDevices":

@@ -16,8 +16,8 @@ from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Refusal
 
 ADVICE = "Use jax.shard_map, or an explicit mesh."
-# The row length and the addends of a trial program that tests XLA's partitioning callbacks. The
-# compiled HLO is searched for them, so they are numbers that won't occur by chance.
+# The row length and the two addends of the trial program in `_check_two_calls`. That function
+# searches the compiled HLO for these numbers, so they are ones that won't occur by chance.
 _ROW, _TERMS = 7919, (15_485_863, 32_452_843)
 
 
@@ -30,7 +30,8 @@ def why_xla_cannot_call_back(devices: Sequence[Any] | None, are_all: bool) -> Re
         return Refusal("an exported program can't call back for its shards on an auto mesh", ADVICE)
     if jax_compat.under_compile_time_eval():
         return Refusal("an auto mesh has no callbacks under jax.ensure_compile_time_eval", ADVICE)
-    if not are_all and not jax_compat.uses_shardy():  # GSPMD would abort the process.
+    # XLA's older partitioner, GSPMD, would abort the process on a callback inside a shard_map.
+    if not are_all and not jax_compat.uses_shardy():
         return Refusal("only Shardy can call back inside a shard_map", "Map over every mesh axis.")
     if devices[0].platform == "cpu" and not jax_compat.is_newer_than_tested():
         return None

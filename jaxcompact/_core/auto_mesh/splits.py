@@ -17,7 +17,7 @@ import numpy as np
 
 WORKING = "working"  # the label of the axis that a call scans or searches
 
-Labels = tuple[Hashable | None, ...]  # one for each axis of an array
+Labels = tuple[Hashable | None, ...]  # an array's label for each of its axes
 
 
 def along(axis: int, rank: int, label: Hashable | None = None) -> Labels:
@@ -56,7 +56,8 @@ class Split:
                 continue
             beside = {other for labels in arrays if label in labels for other in labels}
             fits = _is_independent(indices, [taken[k] for k in taken if k in beside])
-            # Devices that communicate along the scanned axis must hold the same batch shards.
+            # Also require that the scanned axis is split independently of all other axes, since the
+            # devices that communicate along that axis must hold the same batch shards.
             others = taken | {label: indices}
             working = others.pop(WORKING, np.zeros_like(indices))
             if fits and _is_independent(working, list(others.values())):
