@@ -49,8 +49,8 @@ def plan_move(call: ColumnCall, tuning: GpuTuning) -> CompactionPlan:
         return CompactionPlan(tuning, call.tile)
     looks_back = call.algorithm == "lookback" and tiles > 1
     obstacle = predicate_obstacle(flags)
-    # Staging keeps a tile's elements in shared memory. With over 4 bytes each, they would take so
-    # much of it that few blocks could run at once.
+    # Staging keeps a tile's tested elements in shared memory, to move them without a second read.
+    # Stage only elements of up to 4 bytes, since wider ones would let few blocks run at once.
     can_stage = looks_back and not obstacle and flags.x.dtype.itemsize <= 4
     has_values = call.moves_tested and any(c.values is not None for c in call.columns)
     if can_stage and has_values and tuning.lookback_staged_tile:

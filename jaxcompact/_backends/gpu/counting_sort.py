@@ -34,7 +34,7 @@ from jaxcompact._grouping.group_by import Group, last_key, offsets_from
 # Receives a key's position in the tile, its bucket, and its rank in that bucket within its warp.
 OnKey = Callable[[Array, Array, Array], None]
 
-_PLACE_BITS = 16  # the low bits of `_pack`'s int32, which hold a rank or position below a bucket
+_PLACE_BITS = 16  # `_pack` puts a rank or a position in this many low bits, and a bucket above.
 
 
 class Tile:
@@ -154,7 +154,7 @@ def _count_of(bucket: Array, counts: Sequence[Array]) -> Array:
 
 def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list[Array]:
     keys = call.keys
-    if jax.dtypes.itemsize_bits(keys.dtype) < 8:  # XLA packs dtypes of under 8 bits.
+    if jax.dtypes.itemsize_bits(keys.dtype) < 8:  # Widen sub-byte keys, which XLA stores packed.
         keys = keys.astype(jnp.int8)
     ends = scan(_count(plan, keys))
     group_ends = ends.reshape(*keys.shape[:-1], plan.buckets, plan.tiles)[..., :-1, -1]
@@ -201,8 +201,8 @@ class _TileSorter:
 
     tile: Tile
     outputs: dict[str, Pointer]
-    # Shared memory:
-    warp_counts: Pointer  # each warp's count in each bucket, later replaced by its first slot there
+    # The remaining fields are arrays in shared memory.
+    warp_counts: Pointer  # each warp's key count per bucket, later the first slot for those keys
     totals: Pointer  # each warp's total, for the block-wide scan of the bucket counts
     shifts: Pointer  # for each bucket, the offset from its slots to its indices in the result
     ranked: Pointer  # for each key, its bucket and its rank in that bucket within its warp

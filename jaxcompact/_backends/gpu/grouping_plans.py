@@ -10,7 +10,7 @@ from jaxcompact._core.plans import Refusal
 from jaxcompact._core.types import ceil_div, round_up
 from jaxcompact._grouping.group_by import Group
 
-_MOST_KEYS = np.iinfo(np.int32).max  # The kernels index a row's keys with int32.
+_MOST_KEYS = np.iinfo(np.int32).max  # `check_keys` refuses longer rows, as indices are int32.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -132,8 +132,8 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
     most_items = max(1, tuning.scan_registers_per_thread // registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
         shortest, longest = tuning.scan_serial_tiles
-        # With a thread per slice, ptxas keeps only 6 of a thread's 8 loads in flight. If an element
-        # takes one register, a thread has room for more items, which brings that back to 8.
+        # Give each thread of a long slice more items if an element takes only one register. With 8
+        # items, ptxas keeps only 6 loads in flight, and more items bring that up to 8.
         if registers == 1 and length > shortest:
             most_items = tuning.scan_registers_per_run
         items = min(most_items, length)
@@ -149,7 +149,7 @@ def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTunin
 
 
 def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
-    # A thread scans a power-of-two number of items that fills 16-byte vectors, or else one item.
+    # `items` per thread is a power of two that fills whole 16-byte vectors, or else 1.
     length, items = shape[1], tuning.scan_registers_per_run >> (registers - 1).bit_length()
     items = items if items >= VECTOR_LENGTH else 1
     # With one item per thread, a block gets twice the threads, so that its tile is not too small.
@@ -165,7 +165,7 @@ def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) ->
 def _in_panels(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
     width = min(WARP, 1 << (shape[2] - 1).bit_length())
     items = max(1, tuning.scan_panel_registers // registers)
-    # Each thread stores a total in shared memory, so wide elements get half as many threads.
+    # Halve the threads for wide elements, since each thread stores a total in shared memory.
     threads = tuning.scan_panel_threads // (2 if items == 1 else 1)
     looks_back = LookBack(tuning.longest_pause_ns, tuning.scan_panel_radix)
     tile = threads // width * items

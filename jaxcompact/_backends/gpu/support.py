@@ -19,14 +19,14 @@ from jaxcompact._operators.program import Program, Step
 
 _TURING, _AMPERE, _HOPPER = (7, 5), (8, 0), (9, 0)  # compute capabilities
 _NEWEST_GENERATION = 12
-_DEVICE_SLOTS = 8  # Mosaic GPU keeps its devices in an array of this length.
-# The most 32-bit registers that one element of a scan may take. A thread has 255, and must hold
-# several elements and the operator's temporaries at once.
+_DEVICE_SLOTS = 8  # Mosaic GPU has a table of this many devices, and aborts on any further GPU.
+# `check_scan` refuses a scan whose element takes more 32-bit registers than this. A thread has 255
+# registers, which must hold several elements and the operator's temporaries at once.
 _MOST_ELEMENT_REGISTERS = 12  # enough for a scan of 3 x 3 float32 matrices, each with a vector
-_MOST_STEPS = 64  # the most scalar operations that a kernel's operator or predicate may have
-_MOST_SLICES = 1 << 27  # the most slices in a scan, as an int32 must number all of their tiles
-# The shortest row that a kernel tests itself if the predicate's scalar operands differ by row. Each
-# such row occupies a whole block, which a shorter row would leave mostly idle.
+_MOST_STEPS = 64  # The kernels refuse an operator or a predicate with more steps than this.
+_MOST_SLICES = 1 << 27  # `check_scan` refuses more slices, as an int32 numbers all their tiles.
+# If a predicate's scalar operands differ by row, XLA tests rows shorter than this. A kernel would
+# need a whole block for each such row, and a short row would leave that block mostly idle.
 _LEAST_ROW_WITH_SCALARS = 512
 
 _ANY_REAL = "add sub mul neg abs max min eq ne lt le gt ge select_n convert_element_type "
@@ -60,7 +60,7 @@ def check_devices(devices: Sequence[Any], insisted: bool) -> Refusal | None:
     gpu = f"this GPU is sm_{major}{minor}"
     if not served:
         return Refusal(f"the kernels compile for sm_75 to sm_{_NEWEST_GENERATION}x, and {gpu}")
-    # Mosaic GPU lowers for the default device, whichever one then runs the kernel.
+    # Require one GPU generation, since Mosaic GPU lowers every kernel for the default device.
     if {*found, _capability(jax_compat.get_default_device())} != {capability}:
         reason = "JAX's default device and its GPUs are not all of one GPU generation"
         advice = "Name GPUs of one generation in CUDA_VISIBLE_DEVICES, and make one the default."
@@ -153,7 +153,7 @@ def _lowers(step: Step, operands: list[np.dtype]) -> bool:
     source, target = operands[-1], step.dtype
     if step.name not in _STEPS[source.name]:
         return False
-    if step.name == "convert_element_type":  # XLA saturates float to int, and LLVM doesn't.
+    if step.name == "convert_element_type":  # Refuse float to int: XLA saturates, LLVM doesn't.
         to_integer = at_least_float32(source).kind == "f" and target.kind in "iu"
         return not to_integer and (target.kind != "c" or source.kind != "c")
     if step.name == "integer_pow":

@@ -28,7 +28,7 @@ class _PlainStep(NamedTuple):
     name: Annotated[str, frozenset({"constant"}).union(*STEPS.values())]
     dtype: np.dtype
     inputs: tuple[int, ...]
-    exponent: Annotated[int, range(-(1 << 63), 1 << 63)]  # Only integer_pow reads it.
+    exponent: Annotated[int, range(-(1 << 63), 1 << 63)]  # unused unless `name` is integer_pow
     constant_in_hex: str
 
 

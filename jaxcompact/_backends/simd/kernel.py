@@ -18,7 +18,7 @@ from jaxcompact._operators.program import Program, Step
 SomeRecord = TypeVar("SomeRecord", bound=lang.Record)
 FIELD_BYTES = 8  # A record's fields are int64.
 
-# Every kind of routine, by the name of its class. Defining a subclass of `Routine` enters it.
+# Every subclass of `Routine`, by class name. `Routine.__init_subclass__` fills this in.
 ROUTINES: dict[str, type["Routine"]] = {}
 
 
@@ -27,7 +27,7 @@ class Processor(NamedTuple):
     has_vbmi2: bool = False  # whether it has AVX-512 VBMI2, which can compress lanes of bytes
 
 
-Link = Callable[["Routine"], int]  # builds a routine that another calls, and gives its address
+Link = Callable[["Routine"], int]  # a function that compiles a callee and returns its address
 _target: contextvars.ContextVar[tuple[Processor, Link]] = contextvars.ContextVar("target")
 
 

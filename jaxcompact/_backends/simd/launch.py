@@ -76,7 +76,7 @@ class Launch:
     ) -> list[Array]:
         """Runs the kernels on `rows * row_items` work items, and returns the results in order."""
         tasks = self.tasks(rows, cost)
-        if tasks <= rows or not splits_rows:  # Short rows are fastest when no task splits them.
+        if tasks <= rows or not splits_rows:  # Keep rows whole, which is fastest for short rows.
             return self.run_in_tasks(rows * row_items, ceil_div(rows, tasks) * row_items)
         return self.run_in_tasks(rows * row_items, ceil_div(rows * row_items, tasks))
 
@@ -90,7 +90,7 @@ class Launch:
             kernels=len(self._kernels),
             is_conditional=len(self._condition),
         )
-        # The descriptions travel with the program, so that another process can build its kernels.
+        # Embed the kernels' descriptions in the program, so that another process can build them.
         kernels = "\n".join(dict.fromkeys(map(describe, self._kernels))).encode()
         records = tuple(map(int, [*header.flattened(), *self._records, *huge]))
         return _primitive_named(self._kernels[0].name).bind(

@@ -26,12 +26,12 @@ STEPS = {
 }
 
 
-# The largest estimate of a kernel's stack bytes that `check_stack` accepts. A kernel may take 32
-# KiB, and register spills are estimated only roughly, so this stays well below that.
+# `check_stack` refuses a kernel whose estimated stack use exceeds this many bytes. A kernel may
+# really take 32 KiB, and the margin allows for the rough estimate of register spills.
 _MOST_ESTIMATED_STACK = 24 << 10
-# The most stack bytes that LLVM 15 or 22 spilled for one array's pointer and strides.
+# The stack bytes that `check_stack` adds per array: the most that LLVM 15 or 22 spilled for one.
 _STACK_PER_ARRAY = 350
-_TESTED_LANES = 64  # A predicate runs on so many elements at once.
+_TESTED_LANES = 64  # the elements that a predicate tests at once, for estimating its stack use
 
 
 def check_stack(program: Program, lanes: int, arrays: int, held_bytes: int = 0) -> Refusal | None:

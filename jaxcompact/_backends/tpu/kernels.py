@@ -23,7 +23,7 @@ from jaxcompact._core.types import ceil_div, log2, round_up
 
 KEPT = 1 << 30  # the bit of a tag that marks a kept element: the highest below the sign
 
-# A tag has three fields. From the top: KEPT, the element's position in the tile, and its distance.
+# `_pack_tile`'s tags hold, from the top bit down: KEPT, a position in the tile, and a distance.
 _POSITION_SHIFT = log2(LANES)
 _POSITION_MASK = TILE - 1
 _DISTANCE_MASK = LANES - 1
@@ -73,7 +73,7 @@ def pack_short_rows(
     With `positions`, the last result holds the kept elements' original indices.
     """
     rows, length = mask.shape
-    # A row of up to 64 elements would leave half the lanes idle, so it lies along the sublanes.
+    # Lay rows of up to 64 elements along the sublanes, as they would leave half the lanes idle.
     axis = 0 if length <= LANES // 2 else 1
     along, across = (LANES, SUBLANES) if axis else (SUBLANES, LANES)
     width, kept = round_up(length, along), round_up(size, along)
@@ -86,7 +86,7 @@ def pack_short_rows(
     spec = lambda n: pl.BlockSpec(oriented(together, n), lambda block: oriented(block, 0))
     out = result_type(*oriented(blocks * together, kept))
     results, arrays = len(columns) + int(positions), [mask, *columns]
-    # 8-bit arrays need a multiple of 32 sublanes per block. Failing that, arrays become int32.
+    # Widen to int32 unless a block has a multiple of 32 sublanes, as 8-bit arrays require.
     if oriented(together, width)[0] % (4 * SUBLANES):
         arrays = [x.astype(jnp.int32) for x in arrays]
     packed = pl.pallas_call(
@@ -216,7 +216,7 @@ def _pack_tile(
     tags = KEPT | ((line * LANES + lane) << _POSITION_SHIFT) | (lane - before_in_line)
     tags, columns = close_gaps(jnp.where(keep, tags, 0), columns, axis=1)
 
-    # Rotates each line of 128 lanes so that elements reach their final lanes, and only change line.
+    # Rotate each line to put its elements in their final lanes. They then move only between lines.
     source = _lane_of(lane - in_earlier_lines - first_lane)
     turn = lambda x: jnp.take_along_axis(x, source, axis=1, mode="promise_in_bounds")
     tags, rise = turn(tags), line - _line_of(in_earlier_lines + source)

@@ -17,7 +17,7 @@ from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import WORD, Counted
 from jaxcompact._core.types import view
 
-# The arguments are a mask, columns, whether to return positions too, and how many elements to keep.
+# A function of (mask, columns, whether to return positions too, size), like `pack_short_rows`.
 Pack = Callable[[Array, Sequence[Array], bool, int], list[Array]]
 
 

@@ -44,7 +44,7 @@ def launch(
     arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
 
     def run(buffers: Sequence[Any], **scratch: Any) -> None:
-        # Offsets into large buffers need int64. Every other dtype in a kernel is explicit.
+        # Enable x64 for int64 offsets into large buffers. Kernels spell out all other dtypes.
         with jax.enable_x64(True):
             block = Block(lax.axis_index("block"), thread_index(), threads // WARP)
             pointers = list(map(Pointer, buffers))
@@ -59,11 +59,11 @@ def launch(
     if trees:
         shared = {**shared, "ticket": (1, jnp.int32)}
 
-    # Shared memory is allocated here, by run_scoped, as pl.kernel takes no scratch after JAX 0.10.
-    # plgpu.kernel is no alternative: on JAX 0.10 it takes no mutable ref, which look-back needs.
+    # Allocate shared memory with `run_scoped`, as `pl.kernel` takes no scratch after JAX 0.10.
+    # `plgpu.kernel` can't replace it: on JAX 0.10 it rejects the mutable ref that look-back needs.
     def entry(*buffers: Any) -> None:
         scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
-        if not scratch:  # Allocating shared memory costs a barrier.
+        if not scratch:  # Skip `run_scoped`, since it costs a barrier.
             return run(buffers)
         pl.run_scoped(lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch)
 
@@ -75,8 +75,8 @@ def launch(
         thread_name="warpgroup",
         kernel_name=name,
     )
-    # Under shard_map, Pallas requires each result to state the mesh axes over which it varies. None
-    # are stated here, since the jaxcompact primitive that calls the kernel declares them.
+    # Under shard_map, Pallas requires each result to declare the mesh axes over which it varies.
+    # Declare no axes, since the jaxcompact primitive that calls the kernel declares the real ones.
     out_types = [x.update(manual_axis_type=jax.sharding.ManualAxisType()) for x in out_types]
     kernel = pl.kernel(entry, out_types, mesh=mesh, compiler_params=_PARAMS, name=name)
     arrays = _in_own_buffers(arrays)

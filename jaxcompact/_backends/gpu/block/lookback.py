@@ -27,8 +27,8 @@ from jaxcompact._core.types import log2
 # The bit that marks a 64-bit cell of look-back's state as written. The cell's low half holds 32
 # bits of a total, so one atomic store publishes both, with no memory fence.
 _WRITTEN = 1 << 32
-_FIRST_PAUSE_NS = 32  # the pause after a first failed poll, which doubles after each further one
-Total = Callable[[], Element]  # Loads the tile's total when needed, so no register holds it.
+_FIRST_PAUSE_NS = 32  # the sleep after `_wait` first polls in vain; each later sleep doubles
+Total = Callable[[], Element]  # a function that loads a tile's total, to save holding registers
 _Sum = Callable[[Array, Array, Element], Element]  # (first node, count, zeros) -> the nodes' total
 _Poll = tuple[Array, Array, list[Array]]  # (ballot of waiting lanes, next pause, values read)
 
@@ -59,7 +59,7 @@ class Trees(NamedTuple):
 
 class TileOfSlice(NamedTuple):
     row: Array
-    tile: Array  # a scalar, not a per-thread value, since it bounds a loop
+    tile: Array  # the tile's index in its slice; a scalar, since it bounds a loop
     column: Array | int = 0
 
 

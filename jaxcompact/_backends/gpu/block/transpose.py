@@ -17,10 +17,10 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH, WARP
 from jaxcompact._core.types import ceil_div, log2
 
-# The most 32-bit items that a block transposes at once, so that they fit 18 KiB of shared memory. A
-# block with more items transposes those of half its lanes at a time.
+# The most 32-bit values that a block's `Transposer` moves in one round, through 18 KiB of shared
+# memory. A block with more values takes several rounds, each for some of the lanes of every warp.
 _MOST_LIMBS = 4096
-# Shared memory has 16 bytes of padding after every 128, so that no access has a bank conflict.
+# The 32-bit cells in a row of a `Transposer`'s shared memory: 32, plus 4 to avoid bank conflicts.
 _PADDED_LINE = WARP + VECTOR_LENGTH
 
 

@@ -30,12 +30,13 @@ class MoveKernel:
     """What differs between the kernels that move columns: scatter, expand and partition."""
 
     name: str
-    # Takes a RankedBlock and `shared`. With several rows per block, it must call `ranks.publish`.
+    # The kernel's code, called with a `RankedBlock` and the arrays of `shared`. If the block has
+    # several rows, `body` must call `ranks.publish`, since the rows' totals are read from `ranks`.
     body: Callable[..., None]
     shared: Mapping[str, tuple[int, DTypeLike]]
     size: int  # the length of an output row
     most_rows: int  # the most rows that may share a block
-    least_blocks: int = 1  # the fewest blocks for a row, which share out its padding
+    least_blocks: int = 1  # the fewest blocks per output row, so that they share its padding work
 
 
 def move_columns(
@@ -49,7 +50,7 @@ def move_columns(
     batch_axes, reader, mask = len(counted.batch), None, [counted.words, counted.ends]
     if plan.counting is Counting.SUMS_COUNTS:
         assert counted.flags is not None
-        # Each block reads many counts, so they are only 16 bits wide.
+        # Store the tiles' counts as uint16, since each block reads those of all earlier tiles.
         mask = tile_count(plan, counted.flags, jnp.uint16)
     elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
@@ -100,7 +101,7 @@ def _launch(
     shared = {**kernel.shared, **tiling.shared, "offset": (offset_terms, dtype)}
     if reader:
         shared |= reader.shared(tiling)
-    elif tiling.tiles == 1:  # No hits precede a row's only tile, so only the words are needed.
+    elif tiling.tiles == 1:  # A row's only tile has offset 0, so pass the words without the ends.
         mask = mask[:1]
     fills = [per_row(_to_buffer(column.fill), batch) for column in columns]
     values = [None if c.values is None else _to_buffer(c.values) for c in columns]

@@ -22,7 +22,7 @@ from jaxcompact._core.types import log2
 
 def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
     longest = max(column.rows(len(call.counted.batch)) for column in call.columns)
-    # A block's loads use int32 indices, relative to its first row.
+    # Limit the rows per block, since a block indexes the values of all its rows with an int32.
     most_rows = jnp.iinfo(jnp.int32).max // longest
     shared = {"shared_words": (plan.tile // WORD, jnp.uint32)}
     kernel = MoveKernel("expand", _expand, shared, call.size, most_rows)

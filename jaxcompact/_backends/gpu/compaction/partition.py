@@ -31,7 +31,7 @@ def partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array
     for name, (body, shared) in kernels.items():
         if name in call.wanted:
             kernel = MoveKernel(f"partition_{name}", body, shared, length, most_rows=1)
-            # A partition needs no fill value, so that argument carries the number of false keys.
+            # A partition has no padding, so use the column's fill to pass the number of false keys.
             (results[name],) = move_columns(kernel, plan, counted, [Column(None, falses)])
     return call.only_wanted(**results)
 

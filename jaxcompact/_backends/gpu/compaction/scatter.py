@@ -23,7 +23,7 @@ from jaxcompact._compaction.scatter import Scatter
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._core.types import ceil_div, log2
 
-_SECTOR_SLOTS = 8  # Memory moves in sectors of 32 bytes, which hold this many int32 slots.
+_SECTOR_SLOTS = 8  # the int32 slots in a 32-byte memory sector, to which `_write_vectors` aligns
 
 
 def scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:
@@ -51,8 +51,8 @@ def _write_tile(ranked: RankedBlock, hits: Hits) -> None:
     kept = jnp.minimum(count, clamp_to_int32(ranked.size - offset, tiling.tile))
     ranked.write(offset, kept, lambda k, where: Source(hits.at(k, where), real=True), origin)
 
-    # Each unset flag leaves one slot of padding, and those slots are assigned from the row's length
-    # downwards. So a tile can locate its share of the padding without the row's total of hits.
+    # Each tile writes one slot of padding for each of its unset flags. Tiles take those slots from
+    # the index `length` downwards, so a tile can find its own without knowing the row's total.
     length, unset = tiling.row_words * WORD, ranked.extent.words * WORD - count
     _pad(ranked, length - (origin - offset) - to_int64(unset), unset)
     if ranked.size > length:
@@ -66,7 +66,7 @@ def _pad(ranked: RankedBlock, first: Array, slots: Array) -> None:
 
 
 class _RowSpan(NamedTuple):
-    first_rank: Array  # the rank of the hit for the vector's first slot
+    first_rank: Array  # the rank of the hit that goes in the first slot of a 16-byte vector store
     end: Array  # the rank after the row's last hit
     fill: Array
 

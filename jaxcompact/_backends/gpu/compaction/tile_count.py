@@ -23,11 +23,11 @@ from jaxcompact._backends.gpu.tuning import VECTOR_BYTES, GpuTuning
 from jaxcompact._compaction.tile_count import WORD, Flags, word_count
 from jaxcompact._core.types import ceil_div, log2
 
-# The number of flags in a "half": half a word, which is held in shared memory as one uint16. Its 16
-# elements take one 16-byte load for each byte of their dtype.
+# The flags in a "half", which is half a word. `FlagReader` packs each half into one uint16 of
+# shared memory. A half's 16 elements fill whole 16-byte loads, whatever their dtype.
 _HALF = VECTOR_BYTES
-# Extra uint16s of shared memory for a tile's packed flags. An unaligned tile spans one more uint16
-# than an aligned one, and extracting its last word may read another.
+# The extra uint16s in `FlagReader`'s shared array of packed flags. An unaligned tile spans one more
+# uint16 than an aligned tile, and `_cut_word` may read one more after that.
 _SPARE_HALVES = 2
 
 
@@ -170,19 +170,19 @@ def _pack_halves(
     """Packs the `count` flags from index `first` on into at most `halves` uint16s of `bits`."""
     size, itemsize = math.prod(x.ref.shape), x.dtype.itemsize
     whole = size - size % _HALF
-    # Vector loads read groups of 16 elements. `ragged` is the offset from `first` at which the
-    # buffer's last complete group ends. It is clamped, beyond this block's range, to fit int32.
+    # Vector loads must stop before the buffer's last `size % 16` elements. `ragged` is where those
+    # elements start, relative to `first`. The clamp only makes a distant offset fit in int32.
     ragged = clamp_to_int32(whole - first, 2 * halves * _HALF)
     loadable = jnp.minimum(count, ragged)
     rounds = ceil_div(halves * itemsize, block.threads)
     iterations = ceil_div(rounds, tuning.most_vectors_in_flight)
     at_once, per_vector = ceil_div(rounds, iterations), VECTOR_BYTES // itemsize
-    place = block.thread & (itemsize - 1)  # the index among the lanes that share 16 flags
+    place = block.thread & (itemsize - 1)  # this lane's index among the lanes that pack one uint16
 
     def pack_vectors(number: Array, _: None) -> None:
         indices = [block.thread + (number * at_once + k) * block.threads for k in range(at_once)]
         wanted = [(index >> log2(itemsize)) * _HALF < loadable for index in indices]
-        # All loads go first, so that they are in flight together.
+        # Issue all loads before using any, so that they are in flight together.
         pairs = list(zip(indices, wanted, strict=True))
         vectors = [(x + first).load_vector(index * per_vector, where) for index, where in pairs]
         for (index, where), vector in zip(pairs, vectors, strict=True):
@@ -235,7 +235,7 @@ def _cut_word(bits: Pointer, start: Array, width: Array, whole_halves: bool) -> 
     word = half(0) | (half(1) << _HALF)
     if not whole_halves:
         shift_by = shift.astype(jnp.uint32)
-        # Two shifts are needed, since a single shift by 32 bits is undefined.
+        # Shift `half(2)` left in two steps, since one shift by a full 32 bits is undefined.
         word = (word >> shift_by) | ((half(2) << _HALF) << (_HALF - shift_by))
     spare = (WORD - jnp.maximum(width, 1)).astype(jnp.uint32)
     return (word << spare) >> spare

@@ -35,7 +35,7 @@ def _scan(
     carries: list[Array] = []
     if totals_plan := scan.plan.totals_plan:
         totals = _run_pass(scan, leaves, inits, [], kept=None)
-        # The totals are stored in the scan's own order, and already include any init.
+        # The totals are in scan order and include any init, so scan them forwards with no init.
         of_totals = Scan(totals_plan, scan.scanner.of_totals, totals_plan.shape, 1)
         carries = _scan(of_totals, totals, [], [True for _ in totals])
     return _run_pass(scan, leaves, inits, carries, kept)

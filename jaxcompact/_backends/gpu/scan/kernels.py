@@ -51,7 +51,7 @@ def _rows_in_a_stripe(block: Block, scan: Scan, buffers: ScanBuffers) -> None:
     items = scan.plan.items
     together = WARP // scan.plan.length
     row, position = divide(block.lane, scan.plan.length)
-    # The lanes left over get a position past the end, so they neither load nor store.
+    # Lanes beyond the last whole row get an out-of-range position, so they neither load nor store.
     position += (row >= together).astype(jnp.int32) * WARP
     numbers = ((block.warp * items + k) * together + row for k in range(items))
     pieces = [_piece(block, scan, buffers, number) for number in numbers]
@@ -90,8 +90,8 @@ def _block_per_tile(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Po
 
     def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
         run, of_run = scanner.start(elements)
-        # The first shared array of a product holds its totals' separate exponents. A scanner that
-        # uses plain floats has no such leaf, so the arrays are taken from the end.
+        # For a product, `by_leaf` starts with an extra array for the totals' exponents. Take the
+        # arrays from the end, so that a scanner in plain floats skips that extra array.
         carry, totals = piece.carry(), by_leaf[-len(of_run) :]
         before, total = block.exclusive_scan(scanner.combine_totals, of_run, totals)
         piece.store_total(total, block.thread == 0)

@@ -30,7 +30,7 @@ class Prefix(NamedTuple):
 class RunScanner:
     """Scans a thread's run of consecutive elements, whose total is an ordinary element."""
 
-    # dtypes of the leaves that a total has before an element's
+    # The dtypes of any extra leaves, such as an exponent, that come first in a run's total.
     added_dtypes: tuple[np.dtype, ...] = ()
 
     def __init__(self, combine: Combine) -> None:

@@ -27,7 +27,7 @@ class StridedView(NamedTuple):
     """The addresses, in one buffer, of the positions of a piece: one tile of one slice."""
 
     origin: Pointer  # the address of the tile's first element in scan order
-    stride: int  # from one position to the next
+    stride: int  # the distance in elements from one scan position to the next
     # The number of elements after the slice's last whole vector, or None if vectors can't be used.
     ragged: int | None
 
@@ -115,8 +115,8 @@ class _Place(NamedTuple):
 
     slice: Array  # the slice's index in this array
     origin: Array  # the offset in the array of the tile's first element in scan order
-    stride: int  # from one position to the next
-    is_aligned: bool  # whether each four positions form one aligned, contiguous vector
+    stride: int  # the distance in elements from one scan position to the next
+    is_aligned: bool  # whether every four consecutive positions form one aligned 16-byte vector
 
     def line(self, buffer: Pointer, length: int) -> StridedView:
         ragged = length % VECTOR_LENGTH if self.is_aligned and buffer.dtype.itemsize == 4 else None
@@ -163,7 +163,7 @@ class Piece:
 
     def load_run(self, transposer: Transposer) -> list[Element]:
         """Each thread's consecutive elements of the tile."""
-        loaded = []  # All loads go first, so that they are in flight together.
+        loaded = []  # Load every leaf before transposing any, so that the loads overlap.
         for line in self._leaves:
             width = 1 if self.scan.exclusive else _stripe_width(line, transposer)
             at = self._positions(*transposer.stripes(width))

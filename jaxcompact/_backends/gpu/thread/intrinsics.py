@@ -60,12 +60,12 @@ def rolled_loop(count: int, body: Callable[[Array, State], State], state: State)
     """Like `lax.fori_loop` from 0, but no compiler unrolls it, which would use more registers."""
 
     def iteration(number: Array, state: State) -> State:
-        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # for ptxas, not LLVM
+        per_thread(lambda: assembly('.pragma "nounroll";', "", [], []), [])  # stops ptxas unrolling
         return body(number, state)
 
     if count == 1:
         return body(jnp.int32(0), state)
-    # LLVM can't unroll a loop whose bound comes out of inline assembly.
+    # Pass the bound through inline assembly, so that LLVM can't see it and unroll the loop.
     hide = lambda value: assembly("mov.b32 $0, $1;", "=r,r", [value], [32], pure=True)
     (bound,) = per_thread(hide, [jnp.int32(count)], [jnp.int32], scalar=True)
     return lax.fori_loop(jnp.int32(0), bound, iteration, state)

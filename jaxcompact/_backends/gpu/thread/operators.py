@@ -157,7 +157,7 @@ def _run(
         return _constant(step.value.real), _constant(step.value.imag)
     if name == "constant":
         return _constant(step.value)
-    # support.py refuses a complex operand.
+    # This cast's input is real, since support.py refuses a cast from complex to complex.
     if name == "convert_element_type" and dtype.kind == "c":
         part = np.finfo(dtype).dtype
         return inputs[0].astype(part), _constant(np.zeros((), part))
@@ -176,8 +176,8 @@ def _run(
     if not jnp.issubdtype(dtype, jnp.floating):
         return _wrap(_REAL[name](*inputs), dtype)
     if name == "mul" and (side := side_with_flag(program, step)) is not None:
-        # A float times a boolean is a select, as in XLA, so that false times infinity is 0 and not
-        # NaN. Segmented sums rely on that.
+        # As in XLA, compute a float times a boolean as a select, so that false times infinity is 0
+        # and not NaN. Segmented sums rely on that 0.
         return select(inputs[side] == 0, inputs[side], inputs[1 - side])
     return exact.get(name, _REAL[name])(*inputs)
 

@@ -124,7 +124,7 @@ class Pointer:
             if shared:
                 start = arith.trunci(kind, start)
             else:
-                # Hides the buffer's alignment from LLVM, so that no access comes to rely on it.
+                # Copy the address in inline assembly, so that LLVM can't rely on its alignment.
                 (address,) = assembly("mov.b64 $0, $1;", "=l,l", [address], [64], pure=True)
                 index = arith.extsi(kind, index)
             for elements in start, index:

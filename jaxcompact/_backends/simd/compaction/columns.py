@@ -8,15 +8,15 @@ from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Buffer, Int, Variable, Vector
 
 VECTOR_WIDTHS = 1, 2, 4, 8  # Elements of these widths in bytes move a vector at a time.
-COPY_WIDTHS = 2, 4, 8, 16, 32  # the byte counts of the copies that move any other element
+COPY_WIDTHS = 2, 4, 8, 16, 32  # the sizes in bytes of the fixed copies that move other widths
 
 
 class ElementSize(NamedTuple):
     """What a kernel's code knows of an element's bytes. With neither field, it calls memcpy."""
 
     width: Annotated[int, VECTOR_WIDTHS] | None = None
-    # The bytes of each of two copies that together move one element: one copies its start, and the
-    # other its end. They may overlap, so the element is up to twice this wide.
+    # An element that can't move in vectors moves as two copies of this many bytes: its start and
+    # its end. The copies may overlap, so the element can have any width up to twice this.
     copy_width: Annotated[int, COPY_WIDTHS] | None = None
 
     @classmethod

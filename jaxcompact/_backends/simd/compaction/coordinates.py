@@ -21,10 +21,10 @@ from jaxcompact._compaction.columns import MaskAxis
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._core.types import ceil_div
 
-POSITION_BITS = 31  # the most bits in a flat index of the mask, which is divided in 32-bit lanes
+POSITION_BITS = 31  # the most bits in a mask's flat index that the kernel's 32-bit lanes can divide
 _LOW_HALF = (1 << 32) - 1
-# Without AVX-512 VBMI2, a tile with more flags per hit than this lists its hits by a bit scan. For
-# a denser tile, a table lookup is faster.
+# Without AVX-512 VBMI2, `list_word_pair` finds hits by a bit scan if the tile has more flags per
+# hit than this. In a denser tile it uses a table lookup, which is faster there.
 _SPARSE_FLAGS_PER_HIT = 24
 
 

@@ -18,7 +18,7 @@ class MaskRecord(lang.Record):
     row_words: Int
     row_tiles: Int
     tile_words: Int
-    row_stride: Int  # the stride, in rows, of `words` and `ends`: 1, or 0 if all share one mask
+    row_stride: Int  # the stride between rows in `words` and `ends`: 1, or 0 for a shared mask
     words: Buffer
     ends: Buffer  # for each tile, the number of hits up to its end
     unpacked: Buffer  # the elements that a predicate tests, or else the mask's bytes

@@ -49,8 +49,8 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
     if _is_small(call, tuning):
         return TOO_SMALL
     has_values = any(column.values is not None for column in call.columns)
-    # A kernel can't fuse the values' producer, so XLA must first store them in memory. That pays
-    # only if one flag selects few bytes, and `size` has room for every element.
+    # A kernel can't fuse the values' producer, so XLA would have to store them first. Accept that
+    # cost only if each element is narrow, and the result has room for all of the elements.
     pays_to_store = call.size >= mask_length(call) and _widest(call) <= tuning.widest_stored_bytes
     can_read = call.values_are_stored or pays_to_store
     if has_values and (not can_read or _suits_a_gather(call, tuning)):
@@ -79,8 +79,8 @@ def plan_expand(call: Expand, tuning: SimdTuning) -> Plan[Expand] | Refusal:
         return TOO_SMALL
     if _suits_a_gather(call, tuning) or _widest(call) > tuning.widest_expanded_bytes:
         return NextIsBest("XLA's gather moves these values faster")
-    # Only a backward pass comes without `flags`. Storing its values is acceptable at any size,
-    # since XLA has already stored the forward values, which are as large.
+    # `flags` is None only in a backward pass. Exempt that pass from the limit on stored values,
+    # since XLA has already stored the forward pass's values, which are just as large.
     is_computed = not call.values_are_stored and call.counted.flags is not None
     if is_computed and sum(nbytes(c.values) for c in call.columns) > tuning.most_computed_bytes:
         return NextIsBest("XLA's gather computes the values, and stores none")

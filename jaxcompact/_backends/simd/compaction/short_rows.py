@@ -13,12 +13,12 @@ from jaxcompact._backends.simd.compaction.masks import MaskRecord, words_of_row
 from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Int, IntLike, Variable
 
-# The most flags in a row that counts as short. From about twice this length on, the general scatter
-# and expand loops are faster.
+# The most flags in a row that this file's loops handle. Longer rows go to the general scatter and
+# expand loops, which are faster from about twice this length.
 _MOST_FLAGS = 128
 
-# Called as `append(to, row, position, bits)`, it stores one vector of results at the index `to`,
-# for the flags `bits` that start at `position`, and advances `to` by their hits.
+# A function `append(to, row, position, bits)` that stores one vector of results at the index `to`,
+# and advances `to` by their number. `bits` holds the row's flags from `position` on.
 AppendVector = Callable[[Variable, Int, Int, Int], None]
 
 
@@ -30,7 +30,7 @@ def scatter_short_rows(
 
     def scatter_rows(flags: IntLike, padding: IntLike) -> None:
         reach = permutes.reach(flags)
-        # A row's stores reach this far, since a whole row of fill values follows its hits.
+        # Stores may reach this far from a row's start, as `size` fill values follow its last hit.
         store_reach = size + reach + permutes.elements
         with _for_each_row(task, mask, column, start, store_reach, reach) as row:
             to = Variable(row * size)

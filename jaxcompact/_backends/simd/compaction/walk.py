@@ -20,13 +20,13 @@ from jaxcompact._backends.simd.lang import Buffer, Condition, Int, Variable
 from jaxcompact._compaction.tile_count import WORD
 from jaxcompact._operators.program import Program
 
-_WORDS_PER_CACHE_LINE = 16  # In a sparse tile, one vector load tests this many words for hits.
-_BLOCK_WORDS = 128  # Hits are listed in blocks of 64 word pairs, which get one bit each in an Int.
+_WORDS_PER_CACHE_LINE = 16  # `_list_hits` tests this many words for hits in one vector load.
+_BLOCK_WORDS = 128  # the most words per `_list_hits` call: 64 pairs, one per bit of an `Int`
 # The unroll factor of the loop that lists the hits in a pair of words (64 flags). With 2% of the
 # flags set, only 1 pair in 25 has more hits than this, and needs a second iteration.
 _HITS_PER_BRANCH = 3
-# The margin that is added to the mean number of hits in a pair of words (64 flags), to get a count
-# that at most 2% of a tile's pairs exceed.
+# `Density.usual_hits` adds this margin to the mean number of hits in a pair of words (64 flags), to
+# get a count that at most 2% of a tile's pairs exceed.
 _HITS_OVER_MEAN = 8
 
 
@@ -121,7 +121,7 @@ class HitWalker(abc.ABC):
 
     def _write_counted(self, counted: CountedRow, first_rank: Int, cursor: Cursor) -> None:
         (_, word, to, end), mask, tile = cursor, self.mask, Variable(0)
-        # An earlier task writes the row's first hits, so skip ahead to the hit of `first_rank`.
+        # If an earlier task writes the row's first hits, skip to the hit of rank `first_rank`.
         with lang.if_((first_rank > 0) & (to < end)):
             first_tile, first_word, bits = counted.find(first_rank)
             tile.set(first_tile)
@@ -142,12 +142,12 @@ class HitWalker(abc.ABC):
         """With no counts at hand, it takes each block to be as dense as the one before it."""
         (row, word, to, end), packer, row_words = cursor, self._packer, self.mask.row_words
         block = lang.on_stack(_BLOCK_WORDS, np.uint32)
-        # The first block has no predecessor, so guess that the row's hits just fill the result.
+        # For the first block, guess that the row has as many hits as the result has slots.
         hits = Variable(self.column.record.result_length * _BLOCK_WORDS // row_words)
         read = lambda flags: packer.pack(row, word, flags)
         with lang.while_(lambda: (word < row_words) & (to < end)):
             stop, block_start = lang.minimum(word + _BLOCK_WORDS, row_words), to.now()
-            words = block[-word:]  # This offset lets a word's index in the row address `block`.
+            words = block[-word:]  # Offset `block`, so that it is indexed by word within the row.
             density = Density(hits.now(), lang.as_int(_BLOCK_WORDS))
             self.start_tile(cursor, lang.minimum(stop, packer.whole_words), read, density)
             with lang.if_(packer.pack_range(row, word.now(), stop, words) > 0):

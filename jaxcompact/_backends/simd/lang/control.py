@@ -12,7 +12,7 @@ from jaxcompact._backends.simd.lang.memory import Buffer, byte_pointer
 from jaxcompact._backends.simd.lang.scalars import Condition, Int, IntLike, Variable
 from jaxcompact._backends.simd.lang.vectors import Vector, first_lanes
 
-# Instructions that may be hoisted even if the loop never runs: they neither touch memory nor trap.
+# `_hoist_invariants` may move these instructions out of a loop, as none touches memory or traps.
 _ON_INTEGERS = "add", "sub", "mul", "shl", "lshr", "ashr", "and", "or", "icmp", "zext", "trunc"
 _HOISTABLE = frozenset({*_ON_INTEGERS, "select", "bitcast", "shufflevector", "getelementptr"})
 
@@ -32,7 +32,7 @@ def function(
     entry, body = defined.append_basic_block("entry"), defined.append_basic_block()
     ir.IRBuilder(entry).branch(body)
     token = current_builder.set(ir.IRBuilder(body))
-    builder().loop_exits, builder().last_if = [], None  # for `break_` and `else_`
+    builder().loop_exits, builder().last_if = [], None  # the state that `break_` and `else_` read
     try:
         yield [kind(argument) for kind, argument in zip(parameters, defined.args, strict=True)]
         builder().ret(scalars.int_value(0))
@@ -42,7 +42,7 @@ def function(
 
 def return_(result: IntLike = 0) -> None:
     builder().ret(scalars.int_value(result))
-    builder().position_at_end(builder().append_basic_block())  # for any unreachable code
+    builder().position_at_end(builder().append_basic_block())  # Code after a return needs a block.
 
 
 def address_of(name: str) -> Int:
@@ -118,7 +118,7 @@ def break_() -> None:
     if not builder().loop_exits:
         raise TypeError("break_ must be inside a while_ or a for_")
     builder().branch(builder().loop_exits[-1])
-    builder().position_at_end(builder().append_basic_block())  # for any unreachable code
+    builder().position_at_end(builder().append_basic_block())  # Code after a break needs a block.
 
 
 def for_each_vector(
@@ -161,7 +161,7 @@ def _hoist_invariants(loop: Sequence[IrValue], preheader: IrValue) -> None:
             if instruction.opname in _HOISTABLE and is_invariant:
                 inside.remove(id(instruction))
                 instruction.parent = preheader
-                preheader.instructions.insert(-1, instruction)  # before its branch into the loop
+                preheader.instructions.insert(-1, instruction)  # before the preheader's branch
             else:
                 staying.append(instruction)
         block.instructions[:] = staying

@@ -21,7 +21,7 @@ class Buffer(Expression):
     counts back from the first element.
     """
 
-    __iter__ = None  # Python would otherwise call __getitem__ for ever.
+    __iter__ = None  # Forbid iteration, which would call `__getitem__` without end.
 
     def __init__(
         self, pointer: IrValue, dtype: DTypeLike = np.uint8, width: IntLike | None = None
@@ -121,7 +121,7 @@ class Buffer(Expression):
         """A small, constant size becomes a load and a store, and any other a call of memcpy."""
         operands = [self.value, source.value, int_value(count * self.width)]
         memcpy = builder().module.declare_intrinsic("llvm.memcpy", [x.type for x in operands])
-        builder().call(memcpy, [*operands, ir.IntType(1)(False)])  # The copy is not volatile.
+        builder().call(memcpy, [*operands, ir.IntType(1)(False)])  # False means not volatile.
 
     def prefetch(self, index: IntLike) -> None:
         """Asks for the element's cache line in the L2 cache. An invalid address is ignored."""

@@ -19,9 +19,9 @@ from jaxcompact._backends.simd.lang.vectors import Complex, Value, Vector, each_
 from jaxcompact._operators.precision import side_with_flag
 from jaxcompact._operators.program import Program, Step
 
-# By a float's size in bytes, how many terms of the series for exp and for log affect the result.
+# The number of Taylor terms that `exp` and `log` sum, by the float's size in bytes.
 _EXP_TERMS, _LOG_TERMS = {4: 7, 8: 13}, {4: 5, 8: 11}
-# log(2) as a sum. The first term has so few bits that its product with any exponent is exact.
+# log(2) as high + low. The high part has so few bits that its product with any exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.1219444005469058e-4
 _SATURATED = 40  # Above this x, expm1(x) rounds to exp(x) and tanh(x) to 1, even in float64.
 
@@ -66,9 +66,9 @@ def tanh(x: Vector) -> Vector:
 def _reduced_exp(x: Vector) -> tuple[Vector, Vector, Vector]:
     """exp(x) is (1 + excess) * 2**n. That power is in two halves, which can't overflow."""
     info = np.finfo(x.dtype)
-    limit = float(info.maxexp)  # exp has overflowed or vanished well before this.
+    limit = float(info.maxexp)  # Clamp x to this, well past where exp overflows or underflows.
     x = (x > limit).where(limit, (x < -limit).where(-limit, x))
-    # Adding `shifter` rounds a float to an integer, which it leaves in the sum's lowest bits.
+    # Adding `shifter` rounds a float to an integer, and leaves that integer in the sum's low bits.
     shifter = x.like(1.5 * 2.0**info.nmant)
     shifted = x * math.log2(math.e) + shifter
     n, integer = shifted - shifter, shifted.bits() - shifter.bits()
@@ -90,7 +90,7 @@ class Emitter(NamedTuple):
     """Emits the steps of a predicate or of a scan's operator."""
 
     program: Program
-    constants: Mapping[int, Value]  # the constants passed at run time, by step number; one lane
+    constants: Mapping[int, Value]  # one-lane values of the run-time constants, by step number
 
     def combine(self, left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
         """Applies a scan's operator to two elements, which have a value for each leaf."""
@@ -136,7 +136,7 @@ def _emit(program: Program, step: Step, inputs: list[Any]) -> Value:
     if isinstance(inputs[0], Complex):
         return _COMPLEX[name](*inputs)
     if name == "mul" and (side := side_with_flag(program, step)) is not None:
-        # As in XLA, false times infinity is 0. Segmented sums rely on that.
+        # As in XLA, a false flag times infinity is 0, not NaN. Segmented sums rely on that 0.
         return (inputs[side] == 0).where(0, inputs[1 - side])
     return _REAL[name](*inputs)
 
@@ -160,7 +160,7 @@ def _extreme(a: Vector, b: Vector, is_maximum: bool) -> Vector:
         return a_wins.where(a, b)
     wins_a_tie = b.bits() < 0 if is_maximum else a.bits() < 0
     winner = (a_wins | (a != a) | ((a == b) & wins_a_tie)).where(a, b)
-    # XLA's threads treat subnormal numbers as 0. A subnormal winner becomes a signed 0, to match.
+    # Flush a subnormal result to a signed 0, since XLA's threads treat subnormals as 0.
     zero = (winner.bits() & winner.like(-0.0).bits()).view(a.dtype)
     return (winner == 0).where(zero, winner)
 

@@ -10,9 +10,9 @@ from jaxcompact._backends.simd.lang.memory import constant
 from jaxcompact._backends.simd.lang.scalars import Int
 from jaxcompact._backends.simd.lang.vectors import Vector, type_suffix
 
-# The most flags that index a table of permutations. Its 2**8 rows stay in the L1 cache.
+# The most flags in one lookup in a table of permutations, so that its 2**8 rows fit the L1 cache.
 MOST_TABLE_FLAGS = 8
-# By a register's size in bytes, the lanes that one instruction can permute across all of it.
+# By register size in bytes, a lane dtype that one instruction can permute across the register.
 _PERMUTED_DTYPE = {16: np.uint8, 32: np.uint32, 64: np.uint64}
 
 
@@ -45,7 +45,7 @@ def compress(x: Vector, flags: Vector, others: Vector) -> Vector:
 
 def flagged_first(x: Vector, flags: Vector) -> Vector:
     """The lanes of one whole register in another order, with the flagged ones first."""
-    if x.lanes > MOST_TABLE_FLAGS:  # Only AVX-512 has so many lanes of 32 bits or more.
+    if x.lanes > MOST_TABLE_FLAGS:  # Too many lanes for a table, which happens only with AVX-512.
         return compress(x, flags, compress(x, ~flags, x).shuffled(reversed(range(x.lanes))))
     pieces = x.view(_PERMUTED_DTYPE[x.lanes * x.dtype.itemsize])
     table = in_narrower_lanes(set_bits_first(x.lanes), pieces.lanes // x.lanes)

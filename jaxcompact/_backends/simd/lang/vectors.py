@@ -57,7 +57,7 @@ class Vector(Expression):
         number = np.asarray(x, dtype)
         if number.dtype.kind != "f" and number != x:
             raise TypeError(f"a Vector of {number.dtype} can't hold {x!r}; use astype first")
-        # Going by the bits keeps -0.0 and NaN exact.
+        # Build the constant from its integer bits, so that -0.0 and NaN stay exact.
         bits = number if number.dtype.kind == "b" else number.view(f"int{8 * number.itemsize}")
         vector = Vector(vector_type(bits.dtype, lanes)([bits.item()] * lanes), bits.dtype)
         return vector.view(dtype)

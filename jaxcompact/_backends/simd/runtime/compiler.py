@@ -10,7 +10,7 @@ from llvmlite import ir
 from jaxcompact._backends.simd.kernel import Processor
 from jaxcompact._backends.simd.runtime.passes import run_passes
 
-# LLVM's names of x86 processors that a `SimdTuning` may ask for. Any other is taken to have AVX2.
+# Named x86 targets without AVX2, and with AVX-512 VBMI2. `_features_of` gives all others AVX2.
 _WITHOUT_AVX2 = ("x86-64", "x86-64-v2")
 _WITH_VBMI2 = ("icelake-server", "znver4")
 # Keeps every execution engine alive, since an engine owns its machine code, which one of XLA's

@@ -35,13 +35,13 @@ class _Header(ctypes.Structure):
     _fields_ = (
         ("tasks_taken", ctypes.c_int64),
         # The number of unfinished tasks, plus 1 until the calling thread has stored `future`. The
-        # thread that brings it to 0 completes the future, so the 1 keeps that from being too early.
+        # thread that counts down to 0 completes the future, which the extra 1 ensures exists.
         ("unfinished", ctypes.c_int64),
-        # A reference count of the caller and the helpers. The last one to leave frees the memory.
+        # The number of threads that still use this launch's memory. The last to leave frees it.
         ("holders", ctypes.c_int64),
         ("api", ctypes.c_void_p),
         ("future", ctypes.c_void_p),
-        ("buffers", ctypes.c_void_p),  # the first operand's entry in the table of addresses
+        ("buffers", ctypes.c_void_p),  # points at operand 0 in the table of buffer addresses
         ("scratch_bytes", ctypes.c_int64),  # the most scratch memory that any kernel needs
     )
 
@@ -124,7 +124,7 @@ class SharedLaunch(Struct):
 
     def _future_for_helpers(self) -> Int:
         future = Variable(0)
-        # If XLA can't make a future, this retries until the helpers' tasks have finished.
+        # While helpers still have tasks, ask XLA for a future. If XLA fails to make one, retry.
         with lang.while_(lambda: (future == 0) & (self.add("unfinished", 0) > 1)):
             future.set(Xla(self["api"]).new_future())
         with lang.if_(future != 0):

@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 # rotation leaves a loop with only one branch per iteration.
 _CLEAN_UP = "instruction_combine", "simplify_cfg"
 _PASSES = "constant_merge", "sroa", *_CLEAN_UP, "loop_rotate", *_CLEAN_UP
-# In llvmlite 0.44 only LLVM's legacy pass manager has SROA, and it names these passes otherwise.
+# The legacy pass manager's names for these passes. In llvmlite 0.44, only that manager has SROA.
 _LEGACY_NAMES = {
     "instruction_combine": "instruction_combining",
     "simplify_cfg": "cfg_simplification",

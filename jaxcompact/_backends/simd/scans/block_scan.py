@@ -17,9 +17,9 @@ from jaxcompact._backends.simd.scans.staging import Copying, Lanes, ScanBlock, S
 from jaxcompact._core.types import log2
 from jaxcompact._operators.program import Program
 
-# The bytes for all the buffers through which a block is copied: half of the smallest L1 cache.
+# The total size in bytes of a kernel's staging areas: half of the smallest L1 cache.
 _STAGING_BYTES = 1 << 14
-# A scan prefetches at most this many arrays. One with more is bound by arithmetic, not by memory.
+# The kernel prefetches only this many arrays, as a scan of more is bound by arithmetic anyway.
 _MOST_PREFETCHED_ARRAYS = 8
 
 
@@ -39,12 +39,12 @@ class ScanRecord(lang.Record):
     arrays, more follow for each carried leaf's carry, and for flags that say which slices have one.
     """
 
-    first_item: Int  # The launch's work items before this one belong to another record.
+    first_item: Int  # the index, among the launch's work items, of this record's first one
     items: Int
     length: Int  # the positions in a slice
-    block: Int  # the positions that one vector of slices advances before the next has its turn
+    block: Int  # the positions scanned in one vector of slices before moving to the next vector
     columns: Int
-    tile: Int  # the columns in a tile, but for the last one, which has all that are left
+    tile: Int  # the columns per tile; the last tile takes all the remaining columns
     tiles: Int
     outer: tuple[Int, Int, Int]  # the lengths of the other batch axes
 
@@ -62,7 +62,7 @@ class BlockScanKernel(Kernel):
     # Whether each slice is scanned without its carry, which is then combined with every result.
     # That takes twice the work of starting the scan from the carry.
     applies_carry_last: bool
-    fuses_products: bool  # whether a product and a sum may be rounded only once
+    fuses_products: bool  # whether LLVM may fuse a multiply and an add into an FMA
     # Whether the kernel also stores each slice's final state (its "end"). With
     # `applies_carry_last`, it instead stores whether any result in the slice was not finite.
     stores_ends: bool = False
@@ -210,7 +210,7 @@ class _BlockScanner:
                 target.store_components(0, values)
 
         def advance(position: Int) -> None:
-            # Blocks are copied in bursts, so prefetch the next one to keep memory busy meanwhile.
+            # Prefetch part of the next block at each position, to keep memory busy between copies.
             for array in list(rows)[:_MOST_PREFETCHED_ARRAYS] if scan.lanes > 1 else ():
                 rows[array].prefetch(position, scan.lanes, array.row_bytes)
             element = {}
@@ -228,8 +228,8 @@ class _BlockScanner:
             if not scan.exclusive:
                 store_results(position)
 
-        # With one lane, the loop is bound by the operator's latency. Peeling its first iteration
-        # off takes the test of `started` out of that chain of dependencies.
+        # With one lane, the operator's latency bounds the loop. Peel off the first iteration, so
+        # that the test of `started` drops out of the loop's dependency chain.
         if peeled := int(scan.lanes == 1):
             advance(lang.as_int(0))
         with lang.for_(peeled, block.positions) as position:

@@ -13,11 +13,11 @@ from jaxcompact._backends.simd.scans.staging import OUTER_AXES, Strides
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import Direction
 
-# The most positions in a block that is read straight from its array. Each position is a separate
-# stream of addresses, and the hardware prefetcher can follow this many.
+# The most positions in a block that the kernel reads in place, without staging. Each position is a
+# separate stream of addresses, and the hardware prefetcher can follow only this many streams.
 _IN_PLACE_BLOCK = 16
 _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't share cache lines
-_WANTED_TILES = 8  # Tiles are narrowed until there are this many for the threads to share.
+_WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.
 
 
 class Cut(NamedTuple):
@@ -83,7 +83,7 @@ def run_pass(
             launch.add_kernel(scan, record.replace(first_item=items), *strides)
             items += own_items
     elements = cut.length * math.prod(each.length for each in batch)
-    # A step of the operator costs about as much as moving its result.
+    # Estimate each step of the operator to cost as much as moving the bytes of its result.
     cost = launch.traffic + elements * sum(step.dtype.itemsize for step in scan.operator.steps)
     return launch.run(items, cost=cost)
 
@@ -150,7 +150,7 @@ def _scan_record(
         least = ceil_div(_LEAST_TILE_BYTES, scan.lanes * max(each.width for each in scan.arrays))
         most = min(most, max(least, vectors * math.prod(outer) // _WANTED_TILES))
         block = min(block, _IN_PLACE_BLOCK) if columns > scan.lanes else block
-    elif length > block:  # With one vector per tile, each slice is read from start to end.
+    elif length > block:  # Use one vector per tile, so that each slice is read from start to end.
         most = 1
     tiles = ceil_div(vectors, most)
     tile = ceil_div(vectors, tiles) * scan.lanes

@@ -43,25 +43,25 @@ from jaxcompact._operators.program import CHEAP, Program
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
-# The chunk length, 1,008, for a scan that must accumulate in float32. A long float32 sum grows so
-# large that new terms round away, which a sum of up to 1,024 terms avoids. The length is also an
-# odd number of cache lines, so the chunks in a vector's lanes fall into different cache sets.
+# The chunk length (1,008) for a scan that must accumulate in float32. A sum of up to 1,024 terms is
+# too short to stall. The length is also an odd number of cache lines, so that the chunks in a
+# vector's lanes fall into different cache sets.
 _SINGLE_PRECISION_CHUNK = 63 * 16
 _CACHE_LINE_ELEMENTS = 16  # the float32 elements in a cache line
-_LEAST_VECTOR_SLICES = 3  # Fewer slices than this are scanned faster one by one than in lanes.
+_LEAST_VECTOR_SLICES = 3  # With fewer slices, `_scan`'s serial repair pass is faster in one lane.
 
 
 @dataclasses.dataclass(frozen=True)
 class VectorScan:
     """A block scan, or an array scan that has been unrolled."""
 
-    operator: Operator  # in the dtypes that it is computed in
+    operator: Operator  # the scan's operator, widened to the dtypes that the kernel computes in
     arrays: Sequence[Any]  # the input arrays, whose scalars are the operator's leaves
-    shapes: Sequence[tuple[int, ...]]  # of the arrays, without the axes of an element
+    shapes: Sequence[tuple[int, ...]]  # each array's shape, without the axes within one element
     inits: Sequence[Array]  # each leaf's initial value, of length 1 along the axis; or empty
     direction: Direction
     kept: tuple[int, ...]  # the arrays whose results are wanted
-    keeps_its_rounding: bool  # whether each step must be rounded as it is written
+    keeps_its_rounding: bool  # whether each step must round in its own dtype, with no FMA
     may_stall: bool  # whether it must accumulate in float32, where a long sum rounds terms away
     # Whether the operator is a sum of floats. Such a sum scans a chunk alone and adds the carry
     # last, so that the chunk's last result is exactly the next chunk's carry.
@@ -139,7 +139,7 @@ class VectorScan:
             kept=tuple(map(read.index, needed)),
             # The last pass detects wrong carries, so this scan needs no check of its own.
             can_overflow_or_underflow=False,
-            # Only the short chunks of a float32 accumulation give enough totals to need vectors.
+            # Scan the totals in one lane. Only a scan that `may_stall` has enough for vectors.
             has_one_lane=not self.may_stall,
         )
 
@@ -229,9 +229,9 @@ def _scan(scan: VectorScan, tuning: SimdTuning, wants_more_slices: bool = True) 
     results, ends = outputs[: len(last.stored)], outputs[len(last.stored) :]
     if not scan.can_overflow_or_underflow:
         return results
-    # If a carry was wrong, a serial scan repairs the results. A chunk's final state should equal
-    # the next carry, but a pass that applies its carries last only reports non-finite results. Only
-    # those are then replaced, as its finite results are more accurate than a serial scan's.
+    # If any carry was wrong, a serial scan repairs the results. A carry is wrong if it differs from
+    # the previous chunk's final state. A pass that applies carries last reports non-finite results
+    # instead. The repair then replaces only those, as the finite ones are more accurate.
     if last.applies_carry_last:
         is_wrong = ends[0].any()
     else:

@@ -32,7 +32,7 @@ from jaxcompact._scans.description import BlockScan
 Element = list[Vector]  # a vector for each leaf
 
 _MOST_LANES = 64  # the most lanes in any vector: an AVX-512 register of bytes
-# What a chunk has published so far: first its own total, and then the row's prefix up to its end.
+# The values of a chunk's progress: it has published its own total, or its inclusive prefix too.
 _HAS_TOTAL, _HAS_PREFIX = 1, 2
 
 
@@ -80,8 +80,8 @@ def plan_row_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | None
         return None
     if any(x.shape != call.shape for x in call.leaves):
         return None
-    # A maximum or minimum of floats takes many instructions, unless it is the operator's only step.
-    # The kernel then compares the floats as integers.
+    # Refuse an operator with a float maximum or minimum, which takes many instructions. Allow it as
+    # the operator's only step, since the kernel then compares the floats as integers.
     is_slow = not _is_float_extreme(operator) and any(
         step.name in ("max", "min", "clamp") and step.dtype.kind == "f" for step in operator.steps
     )
@@ -113,7 +113,7 @@ def _scan_rows(tuning: SimdTuning, call: BlockScan) -> list[Array]:
         record = record.replace(
             chunk=chunk, chunks=chunks, statuses=launch.result_in_place_of(zeros)
         )
-    # Without inits, the kernel loads a leaf's first elements in their place, and ignores them.
+    # Without inits, pass the leaves as dummy init buffers, which the kernel loads but ignores.
     one_each = (*call.shape[:axis], 1, *call.shape[axis + 1 :])
     inits = [launch.operand(jnp.broadcast_to(x, one_each)) for x in call.inits] or leaves
     buffers = (
@@ -179,7 +179,7 @@ class _RowScanner:
 
     def _find_carry(self, row: Int, chunk: Int, carry: _RunningTotal) -> None:
         """Turns `carry` from the row's init into the chunk's carry, and fills in its status."""
-        # No chunk reads the last chunk's total. Skip it, as `_total` can't read a partial chunk.
+        # Skip the last chunk's total: no chunk needs it, and `_total` can't read a partial chunk.
         has_successor = chunk + 1 < self._record.chunks
         with lang.if_(has_successor):
             self._publish(row, chunk, _HAS_TOTAL, self._total(row, chunk))

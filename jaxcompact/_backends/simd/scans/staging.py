@@ -18,8 +18,8 @@ from jaxcompact._backends.simd.kernel import Routine, Task, processor
 from jaxcompact._backends.simd.lang import Buffer, Int, IntLike
 from jaxcompact._core.types import log2
 
-OUTER_AXES = 3  # the most batch axes that a kernel loops over, besides the one across its lanes
-Lanes = Annotated[int, (16, 8, 1)]  # the slices in one vector
+OUTER_AXES = 3  # the most batch axes that a kernel loops over, besides the axis in its lanes
+Lanes = Annotated[int, (16, 8, 1)]  # the number of slices in one vector, one in each lane
 _SQUARE_SIDES = 16, 8, 4  # the sizes of the square blocks that are transposed in registers
 
 
@@ -69,7 +69,7 @@ class BlockRows(lang.Record):
 
 class Copying(enum.IntEnum):
     NEVER = 0
-    UNLESS_IN_PLACE = 1  # An array whose slices lie side by side needs no staging.
+    UNLESS_IN_PLACE = 1  # Copy, unless the array's slices are adjacent and so can be used in place.
     ALWAYS = 2
 
 
@@ -103,14 +103,14 @@ class _Copy(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class StageBlock(Routine):
-    width: Annotated[int, range(1, 1025)]  # an element's bytes: up to 64 numbers of up to 16 each
+    width: Annotated[int, range(1, 1025)]  # an element's bytes: at most 64 scalars of 16 bytes
     lanes: Lanes
     inwards: bool  # whether it copies into the staging area, or else out of it
     has_positions: bool  # False if the array has only one element per slice, as a carry does
 
     @property
     def is_hot(self) -> bool:
-        return self.lanes > 1  # With one lane, this routine only copies a carry for each slice.
+        return self.lanes > 1  # With one lane, it copies too little to be worth optimising.
 
     def emit(
         self, copying: Int, record: Buffer, buffers: Buffer, at: Buffer, area: Buffer, rows: Buffer
@@ -127,8 +127,8 @@ class StageBlock(Routine):
         start = start[block.position * strides.position :]
         is_adjacent = (strides.column == self.width) | (self.lanes == 1)
         in_place = is_adjacent & (block.valid_lanes == self.lanes)
-        is_broadcast = strides.position == 0  # Then the array has only one position to copy.
-        # A block is prefetched row by row if it is in place or contiguous, and else slice by slice.
+        is_broadcast = strides.position == 0  # A broadcast array has only one position to copy.
+        # Prefetch the next block by rows if it is in place or contiguous, and otherwise by slices.
         is_contiguous = strides.column == block.positions * self.width
         row_stride = lang.select(is_contiguous, row_bytes, strides.position)
         next_offset = block.next_column * strides.column + block.next_position * strides.position
@@ -145,7 +145,7 @@ class StageBlock(Routine):
 
     def _copy(self, copy: _Copy) -> None:
         width, row_bytes = self.width, self.lanes * self.width
-        # A reversed block is walked from its other end, so that its addresses rise.
+        # For a reverse scan, copy the block from its last position, so that addresses increase.
         backwards = copy.position_stride < 0
         row_stride = lang.select(backwards, -row_bytes, row_bytes)
         first = lang.select(backwards, copy.positions - 1, 0)
@@ -163,7 +163,8 @@ class StageBlock(Routine):
             target, source = (staged, in_array) if self.inwards else (in_array, staged)
             target.copy_from(source, count * width)
 
-        # Adjacent slices that fill at least half a vector move as two halves, which may overlap.
+        # If the slices are adjacent and fill at least half a vector, copy each position's lanes as
+        # two half vectors, which may overlap.
         if half := self.lanes // 2:
             with lang.if_((copy.lane_stride == width) & (copy.valid_lanes >= half)):
                 with lang.for_(0, copy.positions) as k:
@@ -201,7 +202,7 @@ class StageBlock(Routine):
                 staged = [corner[k * row_stride :].view(dtype) for k in range(side)]
                 sources, targets = (in_array, staged) if self.inwards else (staged, in_array)
                 square = lang.transpose([source.load(0, side) for source in sources])
-                # Unused lanes share the last valid slice's address. So store from the last lane
-                # down, and that slice's real results overwrite their junk.
+                # Store the lanes in reverse order. Unused lanes share the last valid slice's
+                # address, so that slice's real results must be stored after their junk.
                 for target, vector in reversed(list(zip(targets, square, strict=True))):
                     target.store(0, vector)

@@ -33,8 +33,8 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
 _LEAST_TILE = 32  # the fewest rows in a tile; smaller tiles' totals would add much memory traffic
-# The most values per leaf that a reduction of one column holds at once, for estimating its stack.
-# Its tree reduction loads 64 rows, and also holds the 32 results of the first level.
+# For `check_stack`: the most values per leaf that the kernel holds at once when it reduces a single
+# column. Its tree reduction loads 64 rows, and also holds the first level's 32 results.
 _MOST_LANES_HELD = 96
 
 
@@ -86,7 +86,7 @@ def run_segment_passes(
         )
         kernel = SegmentKernel(operator, wide, offsets.dtype, lanes, of_tiles, is_compensated)
         launch.add_kernel(kernel, record, *leaves)
-        # Each segment adds a setup cost, which is about that of a row in a compaction.
+        # Charge each segment the same setup cost as a row of a compaction, which is about right.
         setups = 0 if of_tiles else batch * segments.per_matrix
         return launch.run(batch, items, cost=launch.traffic + setups * tuning.row_cost_bytes)
 

@@ -8,8 +8,8 @@ from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.lang import Buffer, Emitter, Int, IntLike, Value, Vector
 from jaxcompact._operators.precision import add_with_error
 
-SHORT_SEGMENT = 16  # A segment of up to so many rows is added up one row after another.
-_TREE_ROWS = 64, 16  # A longer segment is reduced in blocks of this many rows, each as a tree.
+SHORT_SEGMENT = 16  # A segment of up to this many rows is reduced serially, without a tree.
+_TREE_ROWS = 64, 16  # the block sizes, in rows, that `Total.add_rows` reduces as trees
 _COMMUTING = frozenset({"add", "mul", "max", "min", "and", "or", "xor"})
 
 
