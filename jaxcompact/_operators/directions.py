@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxcompact._core.broadcasts import length_along, where_flagged
 from jaxcompact._core.types import is_key, is_on_an_auto_mesh
 
-Leaves = Sequence[Array]  # the arrays of a scanned pytree, or one array for each of them
+Leaves = Sequence[Array]  # one array for each leaf of a scanned pytree
 # A scan's operator on arrays: combine(earlier leaves, later leaves) returns the combined leaves.
 Combine = Callable[[Sequence[Array], Sequence[Array]], list[Array]]
 
@@ -91,7 +91,7 @@ def _with_firsts(
     def joined(leaf: Array, first: Array, rest: Array) -> Array:
         if not is_on_an_auto_mesh(leaf) or is_key(leaf):
             return jnp.concatenate([rest, first] if direction.reverse else [first, rest], axis)
-        # To concatenate along a sharded axis XLA gathers it, but a pad sends only one position.
+        # Pad and select: a concatenation would gather a sharded axis, but a pad sends one position.
         padded = pad_the_end(rest, 1, direction.opposite)
         return where_flagged(is_first(leaves, direction), [first], [padded])[0]
 

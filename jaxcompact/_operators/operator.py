@@ -37,8 +37,8 @@ class NamedScan(enum.Enum):
         results = self.values(left, right)
         is_extreme = self in (NamedScan.CUMMAX, NamedScan.CUMMIN)
         if is_extreme and jnp.issubdtype(right[0].dtype, jnp.inexact):
-            # Select, so that a tie's whole gradient goes to the later operand. JAX's max would give
-            # half to the earlier one, which may be just an exclusive scan's identity.
+            # Select the result, so that a tie's whole gradient goes to the later operand. lax.max
+            # would give half to the earlier operand, which may be an exclusive scan's identity.
             (extreme,), (earlier,), (later,) = results, left, right
             return [broadcasts.choose((extreme == later) | (later != later), later, earlier)]
         return results
@@ -73,7 +73,7 @@ def _cutting_product(factor: Array, x: Array) -> Array:
 def _logaddexp(a: Array, b: Array) -> Array:
     if a.dtype.kind != "c":
         return jnp.logaddexp(a, b)
-    # On JAX 0.10.2, jnp.logaddexp of a complex -inf gives NaN.
+    # Select the other operand where one is -inf, for which complex logaddexp is NaN on JAX 0.10.2.
     total = broadcasts.choose(b.real == -np.inf, a, jnp.logaddexp(a, b))
     return broadcasts.choose(a.real == -np.inf, b, total)
 
@@ -172,8 +172,8 @@ class Operator(Program):
                 return self.named.combine(earlier, later)
             return self.by_steps([*earlier, left[-1]], [*later, right[-1]])[:-1]
 
-        # A linear scan may be transposed, and linear_transpose has no rule for stop_gradient. So it
-        # keeps derivatives from crossing a reset by zeroing the operands instead.
+        # Keep derivatives from crossing a reset. A linear scan does so by zeroing the operands,
+        # since it may be transposed, and linear_transpose has no rule for stop_gradient.
         isolate = broadcasts.stop_gradient_where if self.linear_leaf is None else broadcasts.zeroed
         return self.keeping_broadcasts(with_resets(within_a_segment, isolate), left, right)
 

@@ -21,7 +21,7 @@ from jaxcompact._operators.reader import CALLS
 # Placeholder primitives for an outline's steps, which are never bound. The first stands for a
 # closed-over array, the second for a literal array or a value whose dtype is not a NumPy dtype.
 _CLOSED_OVER, _OPAQUE = core.Primitive("closed_over"), core.Primitive("opaque")
-_SMALL_SIDE = 16  # the longest side for which a fused matrix product beats a library call
+_SMALL_SIDE = 16  # Up to this side length, `_sum_of_products` beats XLA's library call for a dot.
 _LIBRARY_SUM = 4096  # From this many terms on, XLA:CPU computes a sum by a library call.
 
 
@@ -114,8 +114,8 @@ def dot_factors(xp: Any, a: Any, b: Any, dimensions: Any) -> tuple[Any, Any]:
 def _sum_of_products(a: Array, b: Array, dimensions: Any) -> Array:
     """lax.dot_general as a fusion. XLA:CPU interprets any loop that calls a library."""
     a, b = dot_factors(jnp, a, b, dimensions)
-    # JAX 0.10.2 crashes on a reduction of products with seven axes, which vmap may produce here. So
-    # on a JAX without WIDE_LOOPS, or if XLA would call a library to reduce, add term by term.
+    # Use one reduction if possible. Add term by term if XLA would call a library for this sum,
+    # or before JAX 0.12.2 (not WIDE_LOOPS): 0.10.2 crashes if vmap gives the products seven axes.
     if WIDE_LOOPS and math.prod(jnp.broadcast_shapes(a.shape, b.shape)) < _LIBRARY_SUM:
         return (a * b).sum(0, a.dtype)
     return functools.reduce(jnp.add, (a[term] * b[term] for term in range(len(a))))

@@ -31,7 +31,7 @@ _WIDENING = CHEAP | COSTLY | {
     "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
 }
 # fmt: on
-# The longest float64 sum to run uncompensated. A longer one's relative error could exceed 1e-12.
+# A longer float64 sum uses compensated summation, since its relative error could exceed 1e-12.
 _LONGEST_PLAIN_SUM = 1 << 14
 _DOUBLE = {
     np.dtype(np.float32): np.dtype(np.float64),
@@ -189,8 +189,8 @@ def why_xla_may_differ(
     flags = {k for k, step in steps.items() if _is_flag(program, step)}
     narrowed = {k for k, step in steps.items() if _narrows_a_float(program, step)}
     decisive = program.values_behind(narrowed | {k for k, step in steps.items() if decides(step)})
-    # For each float value, count the additions (`terms`) and products (`factors`) leading to it
-    # that have an operand which is the same for every element. XLA may merge two of a kind.
+    # For each float value, count the additions (`terms`) and products (`factors`) behind it that
+    # have a uniform operand, such as a constant. XLA may fold two of these, as in v + 1 - 1.
     terms, factors = Counter[int](), Counter[int]()
     for number, step in steps.items():
         if uniform.issuperset(step.inputs):
@@ -214,7 +214,7 @@ def why_xla_may_differ(
             return "XLA may round a product and a sum only once, as in a * b + c"
         if number in narrowed and number not in uniform:
             return f"XLA may skip the rounding to {step.dtype}"
-        # Narrowing a uniform scalar, such as a Python number, is safe unless it is widened again.
+        # The check above allows narrowing a uniform scalar. Refuse that too if it is cast again.
         if step.name == "convert_element_type" and narrowed & program.values_behind(operands):
             return f"XLA may skip a rounding on the way back to {step.dtype}"
         if step.dtype == jnp.bfloat16 and step.name in _SUMS | _PRODUCTS:
@@ -237,8 +237,8 @@ def _narrows_a_float(program: Program, step: Step) -> bool:
     if step.name != "convert_element_type":
         return False
     (source,) = program.operand_dtypes(step)
-    # XLA and a kernel round an integer to a float alike, so that cast doesn't count. A cast to
-    # bfloat16 does, since XLA may keep a bfloat16 value in float32 and so skip the rounding.
+    # Exempt a cast from an integer, since XLA and a kernel round it alike. But don't exempt one to
+    # bfloat16, since XLA may keep a bfloat16 value in float32 and so skip the rounding.
     exempt = not jnp.issubdtype(source, jnp.floating) and step.dtype != jnp.bfloat16
     return narrows(source, step.dtype) and not exempt
 

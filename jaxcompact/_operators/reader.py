@@ -46,7 +46,7 @@ class Axis:
         return self.same_as.root if self.same_as else self
 
 
-Axes = Sequence[Axis | None]  # each axis of a value, or None where it doesn't vary along that axis
+Axes = Sequence[Axis | None]  # one entry per axis of a value: None if it is constant along the axis
 
 
 def axes_of_leaf(shape: Sequence[int]) -> Axes:
@@ -105,7 +105,7 @@ class Reading(NamedTuple):
 def trace_combine(combine: Combine, leaves: Sequence[Any], positions: int, axis: int) -> Any:
     """The jaxpr of `combine`, for operands like `leaves` but of length `positions` along `axis`."""
     types = [with_positions(jax.typeof(x), positions, axis) for x in leaves]
-    # A new function each time: a cached trace would miss a change in what `combine` closes over.
+    # Wrap `combine` in a new lambda, since a cached trace would miss a change in its closure.
     return jax.make_jaxpr(lambda left, right: combine(left, right))(types, types)
 
 
@@ -124,8 +124,8 @@ def read_operator(
         return str(reason)
     if any(shape[axis] != 1 for _, shape in constants):
         return "it closes over an array that varies along the scanned axis"
-    # The arguments are now the left leaves, the right leaves and the constants. Each constant is to
-    # be a leaf, which needs a left argument too, so insert unused ones after the left leaves.
+    # The program's arguments are the left leaves, the right leaves and the constants. Each constant
+    # becomes a leaf, so insert an unused left argument for it after the left leaves.
     count, extra = len(program.results), len(constants)
     renumber = lambda k: k if k < count else k + extra
     pass_through_leaves = range(2 * count, 2 * count + extra)
@@ -245,7 +245,8 @@ class _Reader:
             inner = called_jaxpr(eqn)
             outs = self._read(jaxpr_of(inner), inner.consts, inputs)
             if name == "custom_jvp_call" and not all(self._reads_all(out, inputs) for out in outs):
-                # The custom JVP may read an input that the steps ignore, so flag it separately.
+                # The JVP rule may read an input that the steps ignore. Record that under its own
+                # name, so that `read_function` falls back to an operator on arrays.
                 self.own_derivatives.add("surrogate custom_jvp")
             return outs
         if name in _UNCHANGING:

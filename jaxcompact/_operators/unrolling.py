@@ -23,10 +23,10 @@ from jaxcompact._operators.precision import decides
 from jaxcompact._operators.program import CHEAP, COSTLY, NotScalar, Step
 from jaxcompact._operators.reader import named_operator
 
-MOST_COMPONENTS = 64  # the most scalars in one element of a leaf, as in an 8 x 8 matrix
-# The most arguments and steps in an unrolled operator. More take a code generator seconds.
+MOST_COMPONENTS = 64  # An element with more scalars than this (an 8 x 8 matrix) is not unrolled.
+# Unrolling gives up beyond this many arguments and steps, since generating the code takes seconds.
 _MOST_VALUES = 1 << 13
-# The most elements in an operand of an operator to unroll. With more, XLA's own loop is efficient.
+# `unroll` refuses an operand with more elements than this, since XLA's own loop is then efficient.
 _MOST_LABELS = 1 << 16
 
 _REDUCTIONS = {
@@ -43,8 +43,8 @@ class Unrolled(NamedTuple):
     """An operator with a leaf for each scalar in an element, and in each closed-over array."""
 
     operator: Operator
-    batch_rank: int  # the number of leading axes, the scanned one included, outside an element
-    components: tuple[int, ...]  # the scalars in one element of each leaf and closed-over array
+    batch_rank: int  # how many leading axes index the elements, counting the scanned axis
+    components: tuple[int, ...]  # the scalars per element, for each leaf and closed-over array
 
     def scalars_of(
         self, leaves: Sequence[Array], closed_over: Sequence[Array]
@@ -96,7 +96,7 @@ class _Unroller:
         pairs = zip([*leaves, *closed_over], self._components, strict=True)
         self._dtypes = [aval.dtype for aval, components in pairs for _ in range(components)]
         self._values: dict[Step, int] = {}
-        self._reordered: set[int] = set()  # results of reductions, which XLA may order otherwise
+        self._reordered: set[int] = set()  # float reductions, whose terms XLA may order differently
 
     def run(self, outline: Operator) -> Unrolled:
         count, leaf_count = len(self._dtypes), len(self._leaves)
@@ -219,7 +219,7 @@ def _pad(x: np.ndarray, fill: np.ndarray, *, padding_config: Any) -> np.ndarray:
     return x
 
 
-# NumPy's spelling of each primitive that only moves elements.
+# For each primitive that only moves elements, the NumPy function that moves the labels alike.
 _MOVES: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),

@@ -21,7 +21,7 @@ from jaxcompact._operators.operator import NamedScan, Operator
 Parts = Sequence[Array]  # a real number, or the real and the imaginary part of a complex one
 
 EXPONENT = np.dtype(np.int32)
-_LARGEST_EXPONENT = 1 << 26  # Exponents are clipped to this, so that 16 add up within an int32.
+_LARGEST_EXPONENT = 1 << 26  # Exponents are clipped to this, so a sum of 16 of them fits an int32.
 
 
 class WideRange(NamedTuple):
@@ -88,7 +88,7 @@ class WideRange(NamedTuple):
         in_field = lambda biased_exponent: integer(biased_exponent << info.nmant)
         fields = (lax.bitcast_convert_type(x, integer) & in_field(2 * bias + 1) for x in number)
         field = functools.reduce(lambda a, b: self.select(a > b, a, b), fields)
-        # The cap on the exponent field. A higher power of two would have a subnormal reciprocal.
+        # Cap the exponent field, since a higher power of two would have a subnormal reciprocal.
         highest = in_field(2 * bias - 1)
         field = self.select(
             field == 0, in_field(bias), self.select(field < highest, field, highest)

@@ -17,7 +17,7 @@ from jaxcompact._operators.directions import Leaves
 from jaxcompact._scans.read_function import ScalarOperator, read_function
 from jaxcompact._scans.run_scan import one_position
 
-# For the name of a reduction or a scan, the operator that it applies.
+# If a user passes a reduction or a scan as `fn`, the error suggests this binary operator instead.
 _OPERATORS = {
     name: operator
     for operator, names in {
@@ -38,7 +38,7 @@ _OPERATORS = {
 class Combinable(NamedTuple):
     """A scan's input: a pytree whose leaves have one length along `axis`, and its operator."""
 
-    name: str  # of the public function, for errors
+    name: str  # the public function's name, for error messages
     argument: str  # the pytree's name in the public function's signature
     fn: Callable[[Any, Any], Any]
     tree: Any
@@ -82,7 +82,7 @@ class Combinable(NamedTuple):
         """Calls `fn`, and checks its result."""
         name, tree = self.name, self.tree
         results, structure = jax.tree.flatten(self.fn(tree.unflatten(left), tree.unflatten(right)))
-        # As in JAX, a list may stand for a tuple.
+        # Treat lists and tuples as the same structure, as lax.associative_scan does.
         if _as_tuples(structure) != _as_tuples(tree):
             raise TypeError(
                 f"{name}: fn must keep the structure of {self.argument}, {tree}, got {structure}"

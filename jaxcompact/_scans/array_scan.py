@@ -37,11 +37,11 @@ from jaxcompact._operators.unrolling import Unrolled, unroll
 from jaxcompact._scans.description import BlockScan, scan_by_tree
 from jaxcompact._scans.tangents import inclusive_tangents
 
-# The longest axis that lax.associative_scan scans serially. Up to this length, differentiating that
-# function is the cheapest way to differentiate a scan.
+# Up to this axis length, lax.associative_scan is serial, and differentiating it is cheapest. On a
+# longer axis (see `is_tiny`), the JVP rules solve recurrences for the tangents instead.
 _SERIAL_TREE = 3
-# Primitives whose derivative unrolling would change. Their custom rule would be lost, or for the
-# two reductions, the even split of a gradient among ties.
+# `array_scan` won't unroll an operator with these primitives, since its derivative would change: a
+# custom rule would be lost, and a max or min would no longer split its gradient evenly among ties.
 _LOST_BY_UNROLLING = *OWN_DERIVATIVE, "reduce_max", "reduce_min"
 TOO_SHORT: Refusal = NextIsBest("the axis is so short")
 
@@ -67,9 +67,9 @@ def array_scan(
     if types.is_on_a_mesh(*closed_over, *leaves):
         if not (unrolled := _for_any_shard(body, direction.axis)):
             return None
-        # On a mesh, JAX can't differentiate every `body`: it can't shard the reshape in a product's
-        # JVP, and in a shard_map all closed-over values must vary alike. The unrolled steps avoid
-        # both problems, so use them, unless unrolling would change the derivative.
+        # Replace `body` by its unrolled steps in two cases where JAX may fail to differentiate it:
+        # with explicit sharding, JAX can't shard the reshape in a product's JVP, and in a shard_map
+        # all closed-over values must vary alike. Give up if unrolling would change the derivative.
         is_explicit = types.mesh_of(list(map(jax.typeof, leaves))).explicit_axes
         if is_explicit or any(types.varying_axes(x) != everywhere for x in closed_over):
             if not outline_of(body, PLAIN_CALLS).names.isdisjoint(_LOST_BY_UNROLLING):
@@ -174,7 +174,7 @@ def _batch(operands: Sequence[Array], dims: Sequence[int | None], **params: Any)
     shared = {k for k in range(len(leaf_dims)) if not all_vary and batched.isdisjoint(reads(k))}
     # Keep the batch axis on its side of the scanned axis, so a time-major array isn't transposed.
     batch_axis = axis + 1 if any(dim is not None and dim > axis for dim in leaf_dims) else 0
-    # Pass all the operands, since a closed-over array may be the only batched one.
+    # Include the closed-over arrays: `batch_at` needs a batched operand, which may be one of those.
     leading = rules.batch_at(0, operands, dims, [*range(count), *(count + k for k in shared)])
     leaves = [jnp.moveaxis(x, 0, batch_axis) for x in leading[count:]]
     batch_axes = [None if k in shared else batch_axis for k in range(len(leaves))]
@@ -226,10 +226,11 @@ def _jvp(
     primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Any]]:
     call = _describe(*primals, **params)
-    # A custom derivative may read any argument of its call, so only plain calls are inlined.
+    # Inline only plain calls, since a call with a custom derivative may read any of its arguments.
     outline, count = outline_of(call.body, PLAIN_CALLS), len(call.leaves)
     by_the_tree = functools.partial(jvp_by_tree, array_scan_p, _by_tree, primals, tangents, params)
-    # Derivatives computed from results that are rounded to half floats would compound that error.
+    # `inclusive_tangents` reads the scan's results, so it would compound the rounding of half
+    # floats. Differentiate `lax.associative_scan` for those, for a custom VJP, or on request.
     if params["tree_derivative"] or outline.has_half_floats or "custom_vjp_call" in outline.names:
         return by_the_tree(Refusal("an operator on arrays has half floats or a custom derivative"))
     if is_tiny(call):

@@ -156,7 +156,7 @@ def _bind_batched(
     operator = params["operator"]
     count = len(operator.dtypes)
     whole = {*params["kept"], *(k % count for k, dim in enumerate(dims) if dim is not None)}
-    # `shared` leaves read no kept or batched leaf, so they get a batch axis of length 1.
+    # Leaves that depend on no kept or batched leaf are `shared`: their batch axis gets length 1.
     shared = {k for k in range(count) if whole.isdisjoint(operator.leaves_read([k]))}
     broadcasting = {k for k in range(len(operands)) if k % count in shared}
     batched = rules.batch_at(batch_axis, operands, dims, broadcasting)
@@ -198,7 +198,8 @@ def _jvp_by_recurrences(
     operator, count = call.operator, len(call.leaves)
     scan = functools.partial(block_scan, direction=call.direction, options=options)
     if operator.widened(half_float_widening(operator)) != operator:
-        # The derivative needs the results as they were before they were rounded to half floats.
+        # Differentiate the scan in float32, since the derivative needs results that aren't rounded
+        # to half floats.
         wide = lambda xs: call.only_kept(scan_widened(scan, operator, xs[:count], xs[count:]))
         return rules.results_and_tangents(wide, primals, rules.without_zeros(tangents))
 
@@ -240,7 +241,7 @@ def _jvp_of_linear_scan(
     if call.operator.is_recurrence and rules.has_tangent(tangents[DECAY]):
         start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
         (before,) = directions.shifted_in([states], [start], call.direction)
-        # The transpose sums over a broadcast decay's copies, and should do so in at least float32.
+        # Multiply in at least float32, since the transpose sums this product over a broadcast axis.
         wide = at_least_float32(before.dtype)
         product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
         by_decay = _unless_reset(call, product.astype(before.dtype))
@@ -273,7 +274,7 @@ def _transpose_sum(call: BlockScan, params: dict[str, Any]) -> tuple[Array, Arra
     inits = [full_position(cotangent, 0, axis)] if call.direction.exclusive else []
     backwards = params | {"direction": params["direction"].opposite}
     (to_leaf,) = block_scan_p.apply(cotangent, *inits, **backwards)
-    # The init is a term of every result, so its cotangent is the sum of theirs.
+    # The init is a term of every result, so its cotangent is the sum of the results' cotangents.
     to_init = cotangent.sum(axis, at_least_float32(cotangent.dtype), keepdims=True)
     return to_leaf, to_init.astype(cotangent.dtype)
 
@@ -295,11 +296,12 @@ def _transpose_recurrence(call: BlockScan, params: dict[str, Any]) -> tuple[Arra
     zero = full_position(to_results, 0, axis)
     if to_results.shape[axis] == 0:
         return to_results, zero
-    if exclusive:  # The init is the first result, and each element goes into the next one.
+    if exclusive:  # The init is result 0, and element i first enters result i + 1.
         (to_leaf,), to_first = directions.shifted_in([to_results], [zero], back), to_results
     else:
         to_leaf, to_first = to_results, _unless_reset(call, to_results)
-    if call.operator.is_recurrence:  # Callers have made any exclusive recurrence inclusive.
+    # The first decay multiplies a recurrence's init. Callers have made any recurrence inclusive.
+    if call.operator.is_recurrence:
         to_first = call.leaves[DECAY] * to_first
     return to_leaf, directions.at_position([to_first], 0, call.direction)[0]
 
@@ -320,7 +322,7 @@ def show_to_checkify(
     Nothing uses the outcome, so it is dropped before the program is compiled.
     """
     operands, results = lax.stop_gradient((vary_alike(*operands), results))
-    if scan := operator.scan_in_jax:  # JAX's scan of length 1 makes checkify see the results' NaNs.
+    if scan := operator.scan_in_jax:  # Run JAX's scan at length 1, so checkify sees NaN results.
         if jnp.issubdtype(results[0].dtype, jnp.inexact):
             scan(results[0][None], axis=0)
     elif operator.names <= CHEAP:

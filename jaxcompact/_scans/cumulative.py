@@ -173,7 +173,7 @@ def cumlogsumexp(
     return _like_lax("cumlogsumexp", a, axis, reverse, exclusive, resets)
 
 
-# XLA scans only numbers. On booleans a sum is "any", and a product is "all".
+# `_accumulate` scans booleans as bytes, where a sum ("any") is a max and a product ("all") a min.
 _ON_BOOLEANS = {NamedScan.CUMSUM: NamedScan.CUMMAX, NamedScan.CUMPROD: NamedScan.CUMMIN}
 
 

@@ -34,7 +34,7 @@ class BlockScan(Call):
     inits: Leaves  # empty, or one array for each leaf, of length 1 along the axis
     direction: Direction
     kept: tuple[int, ...] = (0,)
-    # If the leaves are computed from transposed arrays, the leaves' axes in memory order.
+    # If the leaves are computed from transposed arrays, this lists their axes in memory order.
     memory_order: tuple[int, ...] | None = None
     body: Any = None  # the jaxpr of an operator on arrays, for leaves of length 1 along the axis
     closed_over: Sequence[Array] = ()  # the values that `body` closes over: its first arguments

@@ -83,7 +83,7 @@ def _weighted_mean(
     exclusive = direction._replace(exclusive=True)
     (before,) = run_scan(NamedScan.CUMMAX, [real], least, exclusive, resets)
     peak = lax.max(before, real)
-    # At a reset `before`, the maximum of the earlier elements, is -inf, so the decay is 0.
+    # `before` is the maximum of the earlier elements. It is -inf at a reset, making the decay 0.
     decay, weight = (relative_weight(u, peak).astype(x.dtype) for u in (before, x))
 
     def decayed_sum(terms: Array) -> Array:
@@ -104,6 +104,6 @@ def _weighted_mean(
 def relative_weight(x: Array, peak: Array) -> Array:
     """exp(x - peak), which is 0 for -inf and 1 for inf, whatever the peak."""
     is_infinite, if_infinite = jnp.isinf(x.real), jnp.where(x.real > 0, 0, lax.stop_gradient(x))
-    # checkify would report the NaN of inf - inf, even if it is discarded.
+    # Zero the peak where `x` is infinite: checkify reports the NaN of inf - inf even if unused.
     peak = choose(is_infinite, np.zeros((), x.dtype), peak.astype(x.dtype))
     return jnp.exp(choose(is_infinite, if_infinite, x - peak))

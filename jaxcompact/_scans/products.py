@@ -24,13 +24,13 @@ from jaxcompact._operators.wide_range import WideRange, from_real_parts, real_pa
 Element = Sequence[Array]  # an array for each leaf
 _ScanTotals = Callable[[Sequence[Element]], Element]
 
-# The number of elements in a run, which is scanned serially in plain floats. A run's total takes
-# three arrays where a recurrence's element takes two, so runs of 8 add under a fifth to the memory
-# traffic.
+# `scan_product` cuts the axis into runs of this many elements, and scans each serially in plain
+# floats. Storing the runs' totals then adds under a fifth to the memory traffic, although a total
+# takes three arrays where a recurrence's element takes two.
 _PLAIN_RUN = 8
-# The run length, and the number of levels, for scanning the runs' totals with separate exponents.
-# These runs are short, since a combine with exponents is slow to compile. After two levels 1
-# element in 128 is left, few enough for a scan that does n log n work.
+# `_scan_lifted` scans the runs' totals, which have separate exponents, in this many levels of runs
+# of this length. Keep these runs short, since each combine with exponents is slow to compile. Two
+# levels leave 1 element in 128, few enough for the n log n work of `_scan_by_doubling`.
 _LIFTED_RUN, _LIFTED_LEVELS = 4, 2
 
 
@@ -51,7 +51,7 @@ def scan_product(
 def _scan_lifted(
     wide: WideRange, lifted: Element, direction: Direction, levels: int
 ) -> list[Array]:
-    # Without the barrier, XLA computes the totals again in each fusion that reads them.
+    # Store the totals in `lifted`. Without the barrier, XLA recomputes them in each fusion.
     lifted = lax.optimization_barrier(lifted)
     if levels == 0:
         return _scan_by_doubling(wide.combine, lifted, direction)
@@ -94,7 +94,7 @@ def _scan_in_runs(
 
     run = as_runs(leaves)
     if not is_one_run:
-        # The barrier makes XLA cut the leaves into runs again, instead of storing the first cut.
+        # The barrier makes XLA redo `as_runs(leaves)` below, rather than store its result above.
         ends, leaves = lax.optimization_barrier((scan_totals(run), leaves))
         run, is_first_run = as_runs(leaves), directions.is_first(ends, direction)
         carried = combine(directions.previous(ends, direction), run[0])
@@ -114,8 +114,8 @@ def _scan_by_doubling(combine: Combine, leaves: Element, direction: Direction) -
         earlier = [jnp.roll(x, -distance if reverse else distance, axis) for x in later]
         return where_flagged(predecessors >= distance, combine(earlier, later), later)
 
-    # The trip count is the bit length of the last index. XLA folds that to a constant even for a
-    # symbolic length, since that is known by the time that it compiles.
+    # The trip count is the bit length of the last index. A symbolic length is known by the time XLA
+    # compiles, so XLA folds the `clz` to a constant.
     last = length - 1
     levels = 32 - lax.clz(jnp.int32(last)) if is_symbolic(last) else last.bit_length()
     return lax.fori_loop(0, levels, double, list(leaves))

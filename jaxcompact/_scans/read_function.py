@@ -42,7 +42,8 @@ class ScalarOperator(NamedTuple):
         """Whether a scan of the scalar steps can honour the function's custom derivative."""
         if not self.has_own_derivative:
             return True
-        # Derivatives computed from results rounded to half floats would compound that error.
+        # A custom derivative needs an unsharded axis and one slope per leaf. It also rules out half
+        # floats, since tangents are computed from the results and would compound their rounding.
         return not (sharded or self.operator.has_half_floats) and has_scalar_slopes(self.operator)
 
 
@@ -51,9 +52,10 @@ def read_function(
 ) -> ScalarOperator | ArrayOperator:
     if isinstance(function, NamedScan):
         return ScalarOperator(named_operator(function, leaves[0].dtype), [])
-    # Trace with two positions, so that a value of length 1 along the axis can only be a constant.
+    # Trace with two positions, so that only a constant can have length 1 along the axis.
     traced = trace_combine(function, leaves, 2, axis)
-    # In an eager call, inlining a JAX scalar into the operator would recompile for each value.
+    # Inline closed-over JAX scalars as constants only under jit. An eager call would recompile for
+    # each new value.
     reading = read_operator(traced, axis, inlines_arrays=under_jit())
     if isinstance(reading, str):
         return ArrayOperator(function, reading)
@@ -71,6 +73,6 @@ def read_function(
 
 
 def _as_leaf(value: Any, shape: tuple[int, ...]) -> Array:
-    # An explicit transfer, which jax.transfer_guard allows.
+    # Move a NumPy value by device_put, since jax.transfer_guard may forbid an implicit transfer.
     array = align_argument(value) if isinstance(value, Array) else jax.device_put(value)
     return jnp.reshape(array, shape)

@@ -103,8 +103,8 @@ def _solve(
     direction: Direction,
     dtype: np.dtype,
 ) -> Array:
-    # Widen half floats if `a` is a Python number, since 0.999 could round to 1, or if `_from_init`
-    # adds the init to `b`, since that sum would be rounded before the scan.
+    # Widen half floats to float32 in two cases. If `a` is a Python number, 0.999 could round to 1.
+    # If `_from_init` adds the init to `b`, that sum would be rounded before the scan.
     folds_init = init is not None and resets is not None
     wide = at_least_float32(dtype) if jax.typeof(a).weak_type or folds_init else dtype
     a = lax.expand_dims(a.astype(wide), range(b.ndim - a.ndim))
@@ -124,6 +124,6 @@ def _from_init(a: Array, b: Array, init: Array, resets: Array, direction: Direct
     """The drive, with the decayed init added wherever a segment starts."""
     first = broadcasts.with_rank(is_first([b], direction), b.ndim)
     starts = flags_for(resets, [b], direction.axis) | first
-    # This select keeps a NaN decay inside a segment out of the init's gradient.
+    # Zero the decay except at the starts, so that a NaN elsewhere can't reach the init's gradient.
     decay = broadcasts.choose(starts, a, np.zeros((), a.dtype))
     return broadcasts.choose(starts, decay * init + b, b)

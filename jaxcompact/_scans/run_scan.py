@@ -78,7 +78,8 @@ def _scan_segments(
     if flags is None or not inits:
         return _scan_all_leaves(setup, leaves, inits, flags)
     starts = list(map(broadcasts.broadcast_via_float32, inits, leaves))
-    # Combine the init into each segment's first element. A built-in scan's init is its identity.
+    # Combine the init into each segment's first element. A named scan skips this, since its init is
+    # the identity.
     if not isinstance(setup.function, NamedScan):
         leaves = broadcasts.where_flagged(flags, setup.function(starts, leaves), leaves)
     results = _scan_all_leaves(setup, leaves, inits, flags)

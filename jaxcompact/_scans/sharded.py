@@ -30,7 +30,8 @@ from jaxcompact._scans.description import BlockScan, scan_by_tree, scan_widened
 from jaxcompact._scans.read_function import ArrayOperator
 from jaxcompact._scans.unsharded import scan_unsharded
 
-# The most mantissas to multiply before renormalising. So few can't overflow, even if complex.
+# `_product` multiplies at most this many mantissas before it splits off the exponent again. Their
+# parts are below 4, so a product of 16 can't overflow, even if it is complex.
 _PIECES = 16
 
 
@@ -74,7 +75,8 @@ def _scan_scalars(
     along: _ShardedAxis, operator: Operator, leaves: Leaves, inits: Leaves
 ) -> list[Array]:
     with along.shards.on_mesh():
-        # CUT_RECURRENCE, which only derivatives use, has decays of at most 1, and can't overflow.
+        # Products may overflow, so they need the separate exponents of `_scan_products`. The
+        # exception is CUT_RECURRENCE, which only derivatives use: its decays are at most 1.
         is_unbounded = operator.is_product and operator.named is not NamedScan.CUT_RECURRENCE
         scan = functools.partial(_scan_products if is_unbounded else _scan, along)
         return scan_widened(scan, operator, leaves, inits)
@@ -147,7 +149,7 @@ def _scan_products(
     if leaves[0].shape[axis] == 0:
         return leaves
     start = inits[scanned] if inits else full_position(leaves[scanned], 1 - scanned, axis)
-    # Without an init the first decay must have no effect, but NaN times 0 is NaN, so zero it.
+    # Without an init, the first decay multiplies a state of 0. Zero that decay, as it may be NaN.
     if operator.is_recurrence and not inits:
         decays, inner = shards.cut(leaves[0], axis), direction._replace(axis=axis + 1)
         (cleared,) = broadcasts.zeroed(directions.is_first([decays], inner), [decays])
@@ -231,8 +233,8 @@ def _product(x: Array, direction: Direction) -> list[Array]:
         scanned = scan_by_tree(wide.combine, wide.split(real_parts([x])), [], Direction(axis))
         return directions.at_position(scanned, 0, Direction(axis, reverse=True))
 
-    # Splitting off the exponents piece by piece lets XLA fuse the split into the product, whereas
-    # it would store a split of the whole array. The later, small arrays are split whole, which
+    # Cut `x` into pieces before splitting off the exponents, so that XLA fuses each split into the
+    # product instead of storing it. The loop below has small arrays, and splits them uncut, which
     # compiles faster.
     pieces = [wide.split(real_parts([piece])) for piece in _in_pieces(x, axis)]
     exponent = functools.reduce(jnp.add, (piece[0] for piece in pieces))
@@ -263,7 +265,7 @@ def _plan_exchange(call: BlockScan | SumCounts, shards: int) -> Exchange | None:
     if isinstance(call, SumCounts):
         return None
     # XLA pads uneven shards with zeros at the end, where a reverse scan starts. Those zeros would
-    # change the results of any scan but a sum.
+    # change the results of any reverse scan but a sum, so gather the axis instead.
     is_padded = broadcasts.length_along(call.leaves, call.direction.axis) % shards != 0
     if is_padded and call.direction.reverse and not call.operator.is_sum:
         return None

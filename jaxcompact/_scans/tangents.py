@@ -28,14 +28,14 @@ from jaxcompact._operators.directions import Combine, Direction, Leaves
 from jaxcompact._operators.operator import STATE, NamedScan, Operator
 from jaxcompact._operators.reader import named_operator
 
-# scan(operator, leaves, direction, kept) is inclusive, and returns the `kept` leaves.
+# A function `scan(operator, leaves, direction, kept)`: the `kept` leaves of an inclusive scan.
 KeptScan = Callable[[Any, Sequence[Array], Direction, Sequence[int]], list[Array]]
 _Apply = Callable[[Sequence[Array]], list[Array]]
 
-# With one of these steps, a complex leaf's derivative is not a product with one complex slope.
+# If an operator has one of these steps, a complex leaf's derivative needs a Jacobian, not a slope.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
-# Steps that select an operand, and so may discard the earlier result. The derivative must then
-# discard the earlier tangent too, even if it is NaN.
+# Steps that select an operand, and so may discard the earlier result. For these, `_solve_by_slopes`
+# uses CUT_RECURRENCE, in which a slope of 0 discards the earlier tangent too, even if it is NaN.
 _CHOICES = frozenset({"clamp", "max", "min", "select_n"})
 
 
@@ -95,7 +95,8 @@ def inclusive_tangents(
     if broadcasts.length_along(leaves, direction.axis) in (0, 1):
         return d_leaves
     first, passed_through = directions.is_first(leaves, direction), operator.pass_through_leaves
-    # Any leaf may depend on the extra arguments of `apply`, which `operator` doesn't track.
+    # For an operator on arrays, if an extra argument of `apply` has a tangent, assume that every
+    # leaf depends on it, since `leaves_read` doesn't track those arguments.
     all_vary = scan_scalars is None and len(tangents) > len(d_leaves)
     is_varied = lambda k: all_vary or not d_leaves.keys().isdisjoint(operator.leaves_read([k]))
 
@@ -216,7 +217,7 @@ def _solve_by_slopes(
 class _Range(NamedTuple):
     """A range of positions along the axis, as one element in the scan of the tangents."""
 
-    before: dict[int, Array]  # the results just before the range, for leaves the Jacobian reads
+    before: dict[int, Array]  # the result just before the range, for each leaf the Jacobian reads
     elements: list[Array]
     tangents: list[Array]  # the tangents of the leaves being solved for, or their cotangents
 
@@ -277,7 +278,7 @@ def _solve_coupled(
 
     def drives_of(tangents: list[Array]) -> list[Array]:
         """The linear map that `solve` inverts. JAX derives higher derivatives from it."""
-        # Compute `first` in here, since under shard_map this function may not close over it.
+        # Compute `first` inside `drives_of`, since under shard_map it can't be closed over.
         first = directions.is_first(leaves, direction)
         at = _Range(befores, _with_stand_ins(first, leaves, direction), tangents)
         carried = push_forward(at, directions.previous(tangents, direction))

@@ -35,7 +35,8 @@ def scan_unsharded(
     leaves = directions.start_from_init(operator.combine, leaves, inits, direction)
     inclusive, why = direction._replace(exclusive=False), operator.why_not_scalar
     length = leaves[0].shape[direction.axis]
-    # An eager call would compile a new loop each time, so it runs lax.associative_scan op by op.
+    # Use a loop only under jit, since an eager call would recompile it each time. A loop also needs
+    # a static length above 1. All other calls fall back to lax.associative_scan.
     suits_a_loop = under_jit() and not is_symbolic(length) and length > 1
     params = {"why": why, "tree_derivative": operator.has_own_derivative}
     scan = functools.partial(array_scan, operator.combine, leaves, inclusive, range(len(leaves)))
@@ -57,7 +58,7 @@ def _by_the_primitive(
 ) -> list[Array]:
     if operator.is_recurrence:
         return _solve_recurrence(operator, leaves, inits, direction)
-    # A segmented sum's values and flags are scanned separately, since only the values are linear.
+    # Bind a segmented sum's values apart from its flags, so the values' scan is linear in its leaf.
     groups = [[0], [1]] if operator.has_resets and operator.linear_leaf == 0 else [None]
     results = [y for kept in groups for y in block_scan(operator, leaves, inits, direction, kept)]
     show_to_checkify(operator, [*leaves, *inits], direction, results)
@@ -74,7 +75,7 @@ def _solve_recurrence(
     (states,) = block_scan(operator, leaves, inits, direction, kept=[STATE])
     a, _, *flags = leaves
     product = named_operator(NamedScan.CUMPROD, a.dtype)
-    # The product of the decays must restart at resets, or its gradient would carry NaN across one.
+    # Restart the decays' product at each reset, or its gradient would carry NaN between segments.
     if flags:
         a, product = broadcast_alike(a, *flags)[0], operator_with_resets(product)
     products, *flags = scan_unsharded(product, [a, *flags], [], direction)
@@ -90,8 +91,8 @@ def scan_with_own_derivative(
 
     The operator's steps compute the values. Their derivative may differ, so `combine` supplies it.
     """
-    # Under shard_map the results, which are fed back in as operands, all vary over the same mesh
-    # axes. So give the leaves that type from the start.
+    # Under shard_map, make all the leaves vary over the same mesh axes. The results will do so, and
+    # they are fed back in as operands, so the types must match.
     leaves = vary_alike(*directions.start_from_init(combine, leaves, inits, direction))
     count, inclusive = len(leaves), direction._replace(exclusive=False)
     # Capture the jaxpr and the options now: JAX may trace the JVP rule after either has changed.

@@ -21,14 +21,14 @@ from jaxcompact._compaction.tile_count import WORD, TileCount, count_tiles, pack
 from jaxcompact._core.types import is_true
 
 Progress = tuple[Array, Array, Array]  # (index of a row's next word, hits before it, result array)
-WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # (words, row, hit limit, start)
+WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # takes (words, row, limit, start)
 
 _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-# Row b lists the set bits of the byte b, lowest first.
+# Row b lists the positions of the set bits in the byte b, lowest first, and then the clear bits.
 _SET_BITS = np.argsort(1 - _BITS_OF_BYTES, axis=1, kind="stable")
-_GROUP = 8  # The number of hits that one iteration stores on a sparse row.
+_GROUP = 8  # the number of hits that `_by_hits` stores per iteration, in the pass for sparse rows
 _DENSE = 9  # From this many hits per word on, `_by_byte` is faster than `_by_hits`.
-_FEW_WORDS = 64  # Masks of up to this many words take microseconds even at one hit per iteration.
+_FEW_WORDS = 64  # Up to this many words, the one-hit loop takes microseconds, so it runs alone.
 _SHORT_ROW = 4  # For rows of up to this many words, a fusion is at least as fast as a loop.
 
 
@@ -39,7 +39,7 @@ def tile_count(call: TileCount) -> list[Array]:
     vectorises it even where it would not vectorise a sum of 32, such as after a concatenation.
     """
     flags = call.flags.as_bytes()
-    if call.merged_axes > 1:  # A reshape fused into the packing would cost a division per flag.
+    if call.merged_axes > 1:  # Store the reshaped flags: a fused reshape costs a division per flag.
         flags = lax.optimization_barrier(flags)
     flags = is_true(flags)
     in_bytes = reduce_groups(functools.partial(pack, dtype=jnp.uint8), flags, 8)
@@ -60,8 +60,8 @@ def has_short_rows(row_words: int) -> bool:
 
 
 def suits_a_fusion(rows: int, row_words: int, gathers: bool) -> bool:
-    # A few indices may serve a gather of many values. XLA would fuse the search into the gather and
-    # repeat it for every value, whereas a loop's result is computed once and stored.
+    # Prefer a loop, which stores its indices, if a small mask gathers values. Otherwise XLA would
+    # fuse the search for hits into the gather, and repeat it for each of the many values per index.
     return has_short_rows(row_words) and not (gathers and rows * row_words <= _FEW_WORDS)
 
 
@@ -133,7 +133,7 @@ def _by_byte(words: Array, row: Array, limit: Array, start: Progress) -> Progres
             out = write(out, read(table, byte) + first + 8 * k.astype(dtype), row, found)
             return found + lax.population_count(byte).astype(found.dtype), out
 
-        unroll = dtype.itemsize == 4  # With int64s, XLA would interpret the unrolled loop.
+        unroll = dtype.itemsize == 4  # Unroll only for int32: with int64, XLA would interpret it.
         found, out = lax.fori_loop(0, 4, write_byte, (found, out), unroll=unroll)
         return position + 1, found, out
 
@@ -145,7 +145,7 @@ def _by_hits(words: Array, row: Array, limit: Array, start: Progress, group: int
     ones = lambda bits: lax.population_count(bits).astype(limit.dtype)
 
     def pair_at(position: Array) -> Array:
-        # A read past the row's end repeats its last word, but the loop reaches `limit` first.
+        # A read past the row's end repeats its last word. That is harmless: `limit` stops the loop.
         low, high = (read(words, row, position + k).astype(jnp.uint64) for k in (0, 1))
         return low | (high << WORD)
 
@@ -155,7 +155,7 @@ def _by_hits(words: Array, row: Array, limit: Array, start: Progress, group: int
 
         def write_hit(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
             bits, out = state
-            # Subtracting 1 clears the lowest set bit, and sets the bits below it.
+            # `~bits & (bits - 1)` sets the bits below the lowest hit, so their count is its index.
             hit = (WORD * position + ones(~bits & (bits - 1))).astype(out.dtype)
             return bits & (bits - 1), write(out, hit, row, found + k.astype(found.dtype))
 
@@ -167,7 +167,7 @@ def _by_hits(words: Array, row: Array, limit: Array, start: Progress, group: int
     has_room = lambda state: state[2] + group <= limit
     first: tuple[Array, ...] = pair_at(start[0]), *start
     bits, position, found, out = lax.while_loop(has_room, write_group, first)
-    # The next pass restarts the current pair of words, so `found` excludes that pair's hits.
+    # The next pass restarts the current pair of words, so subtract the hits stored from that pair.
     return position, found - ones(pair_at(position) ^ bits), out
 
 

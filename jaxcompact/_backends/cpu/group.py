@@ -16,7 +16,7 @@ from jaxcompact._grouping.group_by import Group, buckets_of
 
 RecordMove = Callable[[Array, Array, Array], Array]  # (out, input index, sorted index) -> out
 
-_FEW_COUNTS = 2048  # Up to this many counters, counting costs less than starting a sort.
+_FEW_COUNTS = 2048  # Up to this many groups in all rows, counting always beats a comparison sort.
 
 
 def beats_a_sort(call: Group) -> bool:
@@ -57,7 +57,7 @@ def _count_and_sum(keys: Array, num_groups: int) -> tuple[Array, Array, Array, A
     """Each row's number, each key's bucket, and each bucket's count and first slot."""
     *batch, length = keys.shape
     rows, row_buckets = math.prod(batch), num_groups + 1
-    # dynamic_slice need not sign-extend an unsigned index, nor clamp it from below.
+    # Use unsigned indices, which dynamic_slice need not sign-extend or clamp from below.
     counter = np.dtype(np.uint32 if rows * max(length, row_buckets) < 2**32 else np.uint64)
     row = lax.iota(counter, rows).reshape(*batch, 1)
     buckets = row * row_buckets + buckets_of(keys, num_groups, counter)
@@ -95,7 +95,7 @@ def _place_keys(buckets: Array, starts: Array, record: RecordMove, out: Array) -
         cursors, out = state
         bucket = read(buckets, source).astype(source.dtype)
         cursors = _increment(cursors, bucket)
-        # Reading the cursor before its update would make XLA copy `cursors` in every iteration.
+        # Read the cursor after its update, or XLA would copy `cursors` in every iteration.
         return cursors, record(out, source, read(cursors, bucket) - 1)
 
     return count_up(buckets.size, starts.dtype, place_key, (starts, out))[1]

@@ -22,18 +22,19 @@ from jaxcompact._core.jax_compat import in_fresh_thread, is_newer_than_tested
 from jaxcompact._core.plans import Refusal
 from jaxcompact._grouping.group_by import Group
 
-# XLA's runtime interprets a list of "thunks", which a serialised executable holds as protocol
-# buffers. A native loop is a kernel there. An interpreted one is a thunk of the kind "while"
-# (field 1), whose info (field 2) starts with its instruction's name.
-# The HLO can't tell them apart: it keeps `xla_cpu_small_call` on a loop that ends up interpreted.
+# Finds the names of the interpreted loops in a serialised executable, which lists its operations
+# ("thunks") as protocol buffers. Only an interpreted loop has a thunk whose kind (field 1) is
+# "while", and that thunk's info (field 2) starts with the name. The HLO text is no substitute: its
+# mark for a native loop, `xla_cpu_small_call`, stays on loops that end up interpreted.
 _WHILE_THUNK = re.compile(rb"\n\x05while\x12.\n.(while[\w.]*)", re.S)
-# Matches the flags that set the size limit for native loops, or that can turn that XLA pass off.
+# Matches any of XLA_FLAGS that may change which loops XLA compiles to native code.
 _FLAG_ON_LOOPS = re.compile(r"\S*(small.while|hlo_passes|thunk_runtime)\S*")
 
-_LENGTH = 1 << 20  # the length of `_probe`'s arrays: XLA compiles fewer loops over large ones
+# `_probe` uses arrays this long, since XLA is more likely to interpret a loop over large arrays.
+_LENGTH = 1 << 20
 _INDEX = np.dtype(np.int32)
-# No warning is issued for this refusal: Colab ships JAX 0.11.1, and there most calls run in the
-# vector backend's kernels, which don't use XLA's loops.
+# `why_loops_are_slow` returns this without a warning. Colab ships JAX 0.11.1, and most calls on
+# Colab run in the vector backend's kernels, which don't use XLA's loops.
 _STORES_COPY = Refusal(
     "JAX 0.11.1 copies an array at each store of a native loop", "Take any other JAX."
 )
@@ -81,7 +82,7 @@ def _compile_and_read(fn: Callable[..., Any], *args: Any) -> list[str]:
         with jax.default_device(jax.local_devices(backend="cpu")[0]), jax.enable_x64(True):
             flat = [jax.ShapeDtypeStruct(*each) for each in types]
             lowered = jax.jit(lambda *flat: fn(*jax.tree.unflatten(tree, flat))).lower(*flat)
-            # XLA picks the native loops before LLVM runs, and level 0 halves the compile time.
+            # Level 0 halves the compile time. XLA picks the same native loops, before LLVM runs.
             return interpreted_loops(lowered.compile({"xla_backend_optimization_level": 0}))
 
     return in_fresh_thread(work)

@@ -22,19 +22,19 @@ from jaxcompact._scans.description import BlockScan, not_scalar
 
 ScanForm = Loop | Transposed | Chunks | OneFusion
 
-# Each threshold is roughly where the two forms that it separates were equally fast, on the machine
+# These thresholds choose a scan's form. Each is roughly a break-even point, measured on the machine
 # of docs/internals/measurements.md. `python -m benchmarks.hunt` draws cases on both sides of each.
-_TINY_AXIS = 4  # Up to this length, associative_scan beats a loop, which pre-fills its outputs.
+_TINY_AXIS = 4  # Up to this length, associative_scan beats a loop, which must pre-fill its outputs.
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
-_OVERLAPPING_SLICES = 4  # This many independent slices hide the latency of a cheap operator.
+_OVERLAPPING_SLICES = 4  # A loop scans this many slices at once, to hide the operator's latency.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
 _LONGEST_TRANSCENDENTAL_LOOP = 512  # On a longer axis, chunks beat a loop of exp, log and the like.
 _WIDE_ITERATION = 256  # From this many elements per iteration on, interpreting a loop costs little.
 
-_FEW_ELEMENTS = 1 << 15  # In a scan up to this size, a second thread costs more than it gains.
+_FEW_ELEMENTS = 1 << 15  # Only a larger scan gains from forms that XLA runs on several threads.
 
-# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. These are the numbers of
-# slices per iteration to try, until a body is small enough.
+# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. So `_first_native_loop`
+# tries these numbers of slices per iteration in turn, until the body is small enough.
 _NARROW_TILES = 8, 4, 1
 
 
@@ -44,7 +44,7 @@ def plan_scan(call: BlockScan) -> Plan[Any] | Refusal:
         return refusal
     forms = list(map(_choose_form, _independent_scans(scan.with_half_floats_widened())))
     in_chunks = [form for form in forms if isinstance(form, Chunks)]
-    if in_chunks and scan.operator.is_product:  # A chunk's product could over- or underflow.
+    if in_chunks and scan.operator.is_product:  # Refuse: a chunk's product may over- or underflow.
         return in_chunks[0].miss or NextIsBest("a tree keeps the products in range")
 
     def run(call: BlockScan) -> list[Array]:
@@ -116,8 +116,9 @@ def _choose_form(scan: CpuScan, needs_vectors: bool = True) -> ScanForm:
     if scan.operator.names & TRANSCENDENTAL:
         is_long = scan.length > _LONGEST_TRANSCENDENTAL_LOOP
         if most_elements < _VECTOR_SLICES and needs_vectors and is_long:
-            return Chunks(_scan_within_chunks)  # A loop over so few slices is latency-bound.
-        # On a short axis, an iteration should cover all slices: XLA splits it among the cores.
+            return Chunks(_scan_within_chunks)  # Too few slices to vectorise, so cut them up.
+        # Transpose if too few slices are adjacent in memory to fill a vector. On a short axis, ask
+        # for a whole wide iteration to be adjacent, since XLA splits that among the cores.
         wanted_adjacent = most_elements if scan.length <= _SHORT_AXIS else _VECTOR_SLICES
         adjacent = scan.shape[-1] if contiguous > 1 else 1
         if adjacent < wanted_adjacent and most_elements >= _VECTOR_SLICES and scan.has_columns():

@@ -18,7 +18,8 @@ from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.precision import half_float_widening, why_not_widened
 from jaxcompact._scans.description import BlockScan
 
-# The longest axis that a serial loop may sum in float32, for a relative error of about 1e-5.
+# Up to this axis length, a serial float32 sum has a relative error of about 1e-5. On a longer axis
+# `could_stall` is true, and the scan accumulates in float64 or in chunks.
 _LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 

@@ -30,11 +30,11 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators import precision
 from jaxcompact._operators.operator import Operator
 
-# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. These are the numbers of
-# columns per iteration to try, until a body is small enough.
+# Before JAX 0.12.2, XLA compiles only small loop bodies to native code. So `plan_segment_reduce`
+# tries these numbers of columns per iteration in turn, until the body is small enough.
 _NARROW_TILES = 16, 8, 4
-# Short segments are reduced together in one XLA fusion, and the rest in a loop. A segment is short
-# up to this many times the mean length, which covers 95% of segments with random ends.
+# A segment of up to this many times the mean length is reduced in the fusion, and a longer one in
+# the loop. With random segment ends, the fusion then covers 95% of the segments.
 _COVERING_FACTOR = 3
 _LONGEST_FUSED = 12  # A segment of more rows than this always goes to the serial loop.
 _LONGEST_FUSED_MEAN = 8  # Above this mean segment length, it is faster to loop over all segments.
@@ -66,7 +66,7 @@ def _choose_fused_length(length: int, segments: int) -> int:
 class Reduction(NamedTuple):
     operator: Operator
     fused_length: int  # Segments of up to this many rows are reduced without a loop.
-    tile: int  # the columns that a loop reduces at once
+    tile: int  # the number of columns that one iteration of the loop reduces
 
     def run(self, segments: Segments) -> list[Array]:
         # Without the barrier, XLA recomputes the leaves in each gather of `_reduce_short_segments`.
@@ -80,7 +80,7 @@ class Reduction(NamedTuple):
         """Reduces the first `fused_length` rows of each segment, in one matrix of the batch."""
         starts, stops = matrix.offsets[:-1], matrix.offsets[1:]
         results = [jnp.broadcast_to(x, (len(starts), x.shape[1])) for x in matrix.inits]
-        # With unsigned indices, XLA's gathers take two thirds of the time.
+        # Use unsigned indices, with which XLA's gathers take a third less time.
         firsts, last = starts.astype(f"uint{8 * starts.dtype.itemsize}"), len(matrix.leaves[0]) - 1
         for number in range(self.fused_length):
             rows = jnp.minimum(firsts + number, last)

@@ -25,7 +25,7 @@ Leaves = dict[int, Array]  # keyed by the leaf's index
 
 
 class Loop(NamedTuple):
-    width: int  # the most slices in a tile
+    width: int  # the most slices that one iteration processes, which form a tile
     stacks_carries: bool = False  # whether carries of one shape and dtype share an array
     description: str = "loop"
 
@@ -70,7 +70,9 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
     axis, reverse, exclusive = scan.direction
     length, tile = scan.length, loop.tile(scan)
     wide = scan
-    if scan.is_scalar or scan.could_stall:  # Matrix products are up to 2x slower in float64.
+    # Accumulate in float64. Widen an operator on arrays only if its sums could stall, since matrix
+    # products are up to 2x slower in float64.
+    if scan.is_scalar or scan.could_stall:
         operator = precision.in_double_precision(scan.operator, scan.could_stall)
         wide = dataclasses.replace(scan, operator=operator)
     is_compensated = scan.kept == (0,) and precision.needs_compensation(scan.operator, length)
@@ -94,9 +96,9 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
         source = {**starts, axis: position(number - 1 if exclusive else number)}
         carried = carry.extend(carried, widened([read(x, source) for x in scan.leaves]))
         if jax_compat.NATIVE_STORES_COPY:
-            # On JAX 0.11.1, each store in a loop that XLA compiles to machine code copies the whole
-            # array. The barrier makes the body exceed XLA's size limit for such loops if `outs` is
-            # large, so that XLA interprets the loop, which stores in place.
+            # On JAX 0.11.1, each store in a natively compiled loop copies the whole array, whereas
+            # an interpreted loop stores in place. If `outs` is large, this barrier pushes the body
+            # over XLA's size limit for native loops, so that XLA interprets it.
             outs = lax.optimization_barrier(outs)
         results, target = carry.results(carried), {**starts, axis: position(number)}
         return carried, [
@@ -113,8 +115,8 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
         one_tile = lambda k, outs: scan_tiles(inner, {**starts, outer: k * tile[outer]}, outs)
         return count_up(ceil_div(scan.shape[outer], tile[outer]), counter, one_tile, outs)
 
-    # XLA initialises a loop's outputs in any case. Filling them with the first position's results
-    # spares the loop a test for that position.
+    # XLA initialises a loop's outputs in any case, so fill them with the first position's results.
+    # The loop can then start at the second position, and needs no test for the first.
     at_first = lambda x: lax.index_in_dim(x, min(position(0), x.shape[axis] - 1), axis)
     firsts = widened(scan.inits if exclusive else list(map(at_first, scan.leaves)))
     if scan.inits and not exclusive:
@@ -127,17 +129,16 @@ def _scan(loop: Loop, scan: CpuScan) -> list[Array]:
 
 def _carry_for(scan: CpuScan, stacked: bool) -> _Carry:
     def extend(carried: Leaves, element: list[Array]) -> Leaves:
-        # The carry omits each leaf whose left operand no requested result depends on. `combine`
-        # still needs a value there, so the current element's leaf stands in.
+        # `carried` omits the leaves whose earlier results are not needed. `combine` still takes a
+        # left operand for each, so pass the current element's leaf as a placeholder.
         results = scan.combine([carried.get(k, x) for k, x in enumerate(element)], element)
         return {k: results[k] for k in carried}
 
     if not stacked:
         return _Carry(dict, extend, dict)
 
-    # XLA interprets a long loop body, rather than compiling it, if it has independent operations on
-    # large arrays. So carries of one shape and dtype are stacked into one array, whose update is a
-    # single fusion.
+    # Stack the carries of one shape and dtype into one array, so that one fusion updates them all.
+    # XLA interprets, rather than compiles, a long body with independent operations on large arrays.
     alike: dict[Any, list[int]] = {}
     for k in scan.carried:
         alike.setdefault((scan.leaves[k].shape, scan.operator.dtypes[k]), []).append(k)

@@ -17,7 +17,8 @@ from jaxcompact._operators.directions import shifted_in
 # Up to this axis length, OneFusion omits its optimisation barriers, as it repeats little work.
 _FUSED_LENGTH = 3
 
-# The most positions in a chunk. Longer ones were no faster: an iteration touches more cache lines.
+# The most positions in one of `Chunks`' chunks. Longer ones were no faster, since each iteration
+# then touches more cache lines.
 LONGEST_CHUNK = 64
 
 
@@ -54,7 +55,7 @@ class Chunks(NamedTuple):
     """
 
     scan_shorter: Callable[[CpuScan], list[Array]]  # scans the chunks, and then their totals
-    miss: Refusal | None = None  # why a plain loop can't be used, if it would be faster
+    miss: Refusal | None = None  # If a plain loop would be faster, this says why it can't be used.
     description: str = "chunks"
 
     def run(self, scan: CpuScan) -> list[Array]:
@@ -98,7 +99,7 @@ class Chunks(NamedTuple):
             pairs = zip(per_chunk, partials, strict=True)
             return [jnp.broadcast_to(jnp.expand_dims(x, axis + 1), y.shape) for x, y in pairs]
 
-        # The first chunk has no carry. Its own total is a placeholder, whose result is discarded.
+        # The first chunk has no carry, so its own total stands in, and that result is discarded.
         stand_ins = [lax.index_in_dim(x, -1 if reverse else 0, axis) for x in ends]
         carries = lax.optimization_barrier(shifted_in(ends, stand_ins, scan.direction))
         results = side_by_side.combine(spread(carries), partials)
