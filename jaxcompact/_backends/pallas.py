@@ -10,7 +10,6 @@ import dataclasses
 import functools
 import re
 import threading
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,10 +75,7 @@ class WrongAnswer(Exception):
     pass
 
 
-@functools.cache
-def _warn_once(refusal: Refusal) -> None:
-    message = f"jaxcompact: {refusal.reason}. Using the slower portable path. {refusal.advice}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+_warn_once = functools.cache(Refusal.warn)
 
 
 def advice_on_pallas() -> str:

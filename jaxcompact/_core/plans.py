@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
@@ -42,6 +43,11 @@ class Refusal:
 
     reason: str
     advice: str = ""  # a sentence that tells the user how to get the faster path
+
+    def warn(self, instead: str = "the slower portable path") -> "Refusal":
+        message = f"jaxcompact: {self.reason}. Using {instead}. {self.advice}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return self
 
 
 class NextIsBest(Refusal):

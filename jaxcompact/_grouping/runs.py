@@ -102,7 +102,7 @@ def run_lengths(keys: Values, *, size: int | None = None, fill_value: Any = 0) -
         subject = f"size is {size}, and finding where its last run ends takes one more"
         checks.check_indexable(_NAME, subject, size + 1)
     with computing_known(leaves) if size is None else contextlib.nullcontext():
-        is_start = _starts_a_run(list(map(_at_full_width, leaves)))
+        is_start = _starts_a_run(list(map(_as_exact_bits, leaves)))
     if size is None:
         run = lambda selection, size: find_runs(selection, leaves, None, size)[0]
         row_bytes = row_bytes_of(leaves, 1) + 2 * index_dtype().itemsize
@@ -131,7 +131,7 @@ def _check_keys(keys: Any) -> tuple[list[tuple[str, Array]], Any]:
     return labelled, tree
 
 
-def _at_full_width(keys: Array) -> Array:
+def _as_exact_bits(keys: Array) -> Array:
     """Views NumPy's 64-bit floats as pairs of uint32, since JAX without x64 would round them.
 
     The pairs are equal exactly where the floats are, with all NaNs equal. Other keys are unchanged.

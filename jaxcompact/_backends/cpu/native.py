@@ -6,7 +6,6 @@ A probe asks that once for the backend's own loops, where XLA's rules may have c
 import functools
 import os
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -107,10 +106,7 @@ def _probe() -> Refusal | None:
     else:
         return None
     fix = "Remove that flag" if "XLA_FLAGS" in cause else "Upgrade jaxcompact, or take an older JAX"
-    advice = f"{fix} to get the speed back."
-    message = f"jaxcompact: {reason}. Using slower forms on the CPU. {advice}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return Refusal(reason, advice)
+    return Refusal(reason, f"{fix} to get the speed back.").warn("slower forms on the CPU")
 
 
 def _sample_loops(words: Array, numbers: Array) -> list[Array]:

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,7 +15,6 @@ from jaxcompact._backends.simd.lang import Buffer, Int, Variable
 from jaxcompact._core.types import ceil_div, round_up
 from jaxcompact._operators.program import Program, Step
 
-SomeRecord = TypeVar("SomeRecord", bound=lang.Record)
 FIELD_BYTES = 8  # A record's fields are int64.
 
 # Every subclass of `Routine`, by class name. `Routine.__init_subclass__` fills this in.
@@ -109,7 +108,7 @@ class Task:
         self.records, self.start, self.stop = lang.RecordReader(records, buffers), start, stop
         self._scratch, self.scratch_bytes = scratch, 0
 
-    def read(self, kind: type[SomeRecord]) -> SomeRecord:
+    def read(self, kind: type[lang.SomeRecord]) -> lang.SomeRecord:
         """The next record, in the order in which the launch was given them."""
         return self.records.read(kind)
 

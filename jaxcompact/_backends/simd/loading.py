@@ -12,7 +12,6 @@ import platform
 import re
 import sys
 import threading
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +23,7 @@ from jaxcompact._core.plans import Refusal
 _OLDEST_LLVMLITE = 0, 44  # the first with LLVM's new pass manager
 _INSTALL = 'Install jaxcompact with its extra "simd": in a clone, that is pip install ".[simd]".'
 _loading = threading.Lock()
+warn_once = functools.cache(functools.partial(Refusal.warn, instead="XLA's loops"))
 
 
 class UnsupportedJax(Refusal):
@@ -42,12 +42,6 @@ def why_kernels_cannot_load(cpu: str | None) -> Refusal | None:
 def load_while_importing(cpu: str | None) -> None:
     """Loads in the calling thread. Another would deadlock on Python's lock on this package."""
     _library(cpu)
-
-
-@functools.cache
-def warn_once(refusal: UnsupportedJax) -> None:
-    message = f"jaxcompact: {refusal.reason}. Using XLA's loops. {refusal.advice}"
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def library_with(kernels: Iterable[Routine], cpu: str | None) -> Any:

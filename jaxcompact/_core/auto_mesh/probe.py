@@ -1,7 +1,6 @@
 """Checks that XLA calls the right callbacks, on a JAX or a runtime where that is untested."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -45,9 +44,7 @@ def _verdict(devices: tuple[Any, ...]) -> Refusal | None:
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
         reason = f"XLA could not partition a kernel over an auto mesh ({cause})"
-        message = f"jaxcompact: {reason}. Using the slower portable path. {ADVICE}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return Refusal(reason, ADVICE)
+        return Refusal(reason, ADVICE).warn()
     return None
 
 

@@ -13,7 +13,7 @@ from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice, Trees
 from jaxcompact._backends.gpu.block.warp import add, warp_scan
-from jaxcompact._backends.gpu.compaction.ranked_block import ColumnBuffers, RankedBlock
+from jaxcompact._backends.gpu.compaction.ranked_block import ColumnPointers, RankedBlock
 from jaxcompact._backends.gpu.compaction.tile_count import FlagReader, per_row, tile_count
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
@@ -125,14 +125,14 @@ def _launch(
             at = TileOfSlice(extent.row, extent.tile)
             block.in_first_warp(lambda: block.look_back(add, [count.astype(dtype)], at, [offset]))
 
-        def from_first_row(k: int) -> ColumnBuffers:
+        def from_first_row(k: int) -> ColumnPointers:
             source, length = values_in[k], 0
             if source is not None:
                 length = columns[k].rows(len(batch))
                 source += extent.row * length
                 source = reader.staged_row(tiling, extent, staged) if reader and staged else source
             out = outs[k] + extent.row * kernel.size
-            return ColumnBuffers(source, length, fills_in[k].at_row(extent.row), out)
+            return ColumnPointers(source, length, fills_in[k].at_row(extent.row), out)
 
         ranked = RankedBlock(
             block=block,

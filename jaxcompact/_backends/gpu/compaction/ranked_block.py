@@ -30,7 +30,7 @@ class Source(NamedTuple):
     row: Array | None = None  # the row's index in the block, if the block has several
 
 
-class ColumnBuffers(NamedTuple):
+class ColumnPointers(NamedTuple):
     """One column's buffers, each pointing at the block's first row."""
 
     values: Pointer | None
@@ -53,7 +53,7 @@ class RankedBlock:
     ranks: RowRanks  # valid only after `ranks.publish` and a barrier
     size: int  # the length of an output row
     offset_terms: Sequence[Pointer]  # in shared memory; after a barrier they sum to `offset()`
-    columns: Sequence[ColumnBuffers]
+    columns: Sequence[ColumnPointers]
 
     def offset(self) -> Array:
         """The number of hits in the row's earlier tiles."""
@@ -78,7 +78,7 @@ class RankedBlock:
         # of 32 elements and covers whole 32-byte memory sectors.
         skew = ((self.extent.row * self.size + first) & (WARP - 1)).astype(jnp.int32)
 
-        def sweep(columns: Sequence[ColumnBuffers]) -> None:
+        def sweep(columns: Sequence[ColumnPointers]) -> None:
             movers = [_mover(column, to_int64(origin), count, may_run_out) for column in columns]
 
             def write_slots(slots: list[Array]) -> None:
@@ -96,7 +96,7 @@ class RankedBlock:
         for start in range(0, len(self.columns), together):
             sweep(self.columns[start : start + together])
 
-    def _slots_in_flight(self, columns: Sequence[ColumnBuffers]) -> int:
+    def _slots_in_flight(self, columns: Sequence[ColumnPointers]) -> int:
         """Fewer slots for more or wider columns, since each slot needs registers per column."""
         if all(column.values is None for column in columns):
             return self.tuning.index_slots_in_flight
@@ -105,7 +105,7 @@ class RankedBlock:
 
 
 def _mover(
-    column: ColumnBuffers, origin: Array, count: Array, may_run_out: bool
+    column: ColumnPointers, origin: Array, count: Array, may_run_out: bool
 ) -> Callable[[Source, Array], Array]:
     """Returns a function that fetches this column's value for a `Source`."""
     # The fill value is loaded once, outside the loop.

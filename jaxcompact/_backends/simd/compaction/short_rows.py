@@ -51,11 +51,8 @@ def scatter_short_rows(
 
 def expand_short_rows(task: Task, mask: MaskRecord, column: ColumnBuffers) -> None:
     """Expands the task's leading rows if they are short, and takes them off the task."""
-    start, reach, record = (
-        Variable(task.start),
-        column.permutes.reach(mask.row_flags),
-        column.record,
-    )
+    start, record = Variable(task.start), column.record
+    reach = column.permutes.reach(mask.row_flags)
     with _for_each_row(task, mask, column, start, reach, reach) as row:
         result, fills = column.result[row * record.result_length :], column.fills(row)
         unread, stop = Variable(row * record.source_length), (row + 1) * record.source_length
