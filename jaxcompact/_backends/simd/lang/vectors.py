@@ -1,5 +1,6 @@
 """SIMD vectors of any length. LLVM fits them to the processor's registers."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -18,6 +19,12 @@ def vector_type(dtype: DTypeLike, lanes: int) -> IrType:
     if kind == "f":
         return ir.VectorType({4: ir.FloatType, 8: ir.DoubleType}[size](), lanes)
     return ir.VectorType(ir.IntType(1 if kind == "b" else 8 * size), lanes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(dtype: np.dtype, integers: tuple[int, ...]) -> IrValue:
+    """It is cached, since llvmlite makes and formats a Python object for every lane."""
+    return vector_type(dtype, len(integers))(integers)
 
 
 def _operator(symbol: str, **instructions: str) -> tuple[_Operator, _Operator]:
@@ -59,13 +66,12 @@ class Vector(Expression):
             raise TypeError(f"a Vector of {number.dtype} can't hold {x!r}; use astype first")
         # Build the constant from its integer bits, so that -0.0 and NaN stay exact.
         bits = number if number.dtype.kind == "b" else number.view(f"int{8 * number.itemsize}")
-        vector = Vector(vector_type(bits.dtype, lanes)([bits.item()] * lanes), bits.dtype)
-        return vector.view(dtype)
+        return Vector(_constant(bits.dtype, (bits.item(),) * lanes), bits.dtype).view(dtype)
 
     @staticmethod
     def iota(dtype: DTypeLike, lanes: int) -> "Vector":
         """The integers 0, 1, 2 and so on."""
-        return Vector(vector_type(dtype, lanes)(list(range(lanes))), dtype)
+        return Vector(_constant(np.dtype(dtype), tuple(range(lanes))), dtype)
 
     @staticmethod
     def from_bitmask(bits: Int, lanes: int) -> "Vector":
@@ -141,6 +147,18 @@ class Vector(Expression):
         cases = (like.like(case).value for case in (if_true, if_false))
         return Vector(builder().select(self.astype(bool).value, *cases), like.dtype)
 
+    def minimum(self, other: "Vector") -> "Vector":
+        """For integers."""
+        return self.intrinsic({"i": "smin", "u": "umin"}[self.dtype.kind], other)
+
+    def maximum(self, other: "Vector") -> "Vector":
+        """For integers."""
+        return self.intrinsic({"i": "smax", "u": "umax"}[self.dtype.kind], other)
+
+    def item(self) -> Int:
+        """The first lane, as `astype` would make it an int64."""
+        return Int(builder().bitcast(self.broadcast(1).astype(np.int64).value, ir.IntType(64)))
+
     def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits, in another dtype. A wider one has fewer lanes."""
         lanes = self.lanes * self.dtype.itemsize // np.dtype(dtype).itemsize
@@ -171,8 +189,10 @@ class Vector(Expression):
 
     def shuffled(self, lanes: Iterable[int], other: "Vector | None" = None) -> "Vector":
         """These lanes, of this vector followed by `other`."""
-        indices, second = list(lanes), self if other is None else self.like(other)
-        mask = vector_type(np.int32, len(indices))(indices)
+        indices, second = tuple(lanes), self if other is None else self.like(other)
+        if indices == tuple(range(self.lanes)):
+            return Vector(self.value, self.dtype)
+        mask = _constant(np.dtype(np.int32), indices)
         return Vector(builder().shuffle_vector(self.value, second.value, mask), self.dtype)
 
     def broadcast(self, lanes: int) -> "Vector":

@@ -23,6 +23,8 @@ def by_network(vectors: Sequence[Packed]) -> list[Packed]:
 
 def in_order(a: Packed, b: Packed) -> tuple[Packed, Packed]:
     """Lane by lane, the lesser key and the greater."""
+    if len(a) == 1:
+        return [a[0].minimum(b[0])], [a[0].maximum(b[0])]
     less = is_less(a, b)
     return list(map(less.where, a, b)), list(map(less.where, b, a))
 
@@ -37,5 +39,6 @@ def _exchange(vectors: list[Packed], lane_bits: int, vector_bits: int) -> None:
     for own in range(len(vectors)):
         if own <= (other := own ^ vector_bits):
             low, high = in_order(vectors[own], partners(vectors[other]))
-            vectors[other] = partners(blend(high, low))
+            if own < other:
+                vectors[other] = partners(blend(high, low))
             vectors[own] = blend(low, high)
