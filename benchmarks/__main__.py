@@ -17,6 +17,7 @@ from benchmarks.suites import (
     indices,
     scans,
     segments,
+    selection,
     simd,
     simd_scans,
     simd_wide,
@@ -34,6 +35,7 @@ SUITES = {
     "grouping": grouping,
     "segments": segments,
     "sorting": sorting,
+    "selection": selection,
     "wide": wide,
     "simd": simd,
     "simd-scans": simd_scans,
@@ -52,7 +54,7 @@ def parse_arguments(arguments):
     add(
         "--only",
         default="",
-        help="a regular expression for the cases of the wide and sorting suites",
+        help="a regular expression for the cases of the wide, sorting and selection suites",
     )
     add("--growth", action="store_true", help="in the wide suite, try ten times the longest length")
     add("--rounds", type=positive, default=11)

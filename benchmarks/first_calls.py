@@ -11,11 +11,14 @@ import statistics
 from devtools.processes import python
 
 _START = """import gc, os, signal, sys, threading, time, jax, numpy as np
-x = np.random.default_rng(0).random(10**6, np.float32)
+x = np.random.default_rng(0).random(10**5, np.float32)
 mask, on_device = jax.device_put((x < 0.5, x))
 calls = {
     "nonzero": (lambda: jaxcompact.nonzero(mask, size=9)[0], np.flatnonzero(x < 0.5)[:9]),
     "cumsum": (lambda: jaxcompact.cumsum(on_device), x.cumsum(dtype=np.float64)),
+    "sort": (lambda: jaxcompact.sort(on_device), np.sort(x)),
+    "argsort": (lambda: jaxcompact.argsort(on_device), x.argsort(stable=True)),
+    "top_k": (lambda: jaxcompact.top_k(on_device, 9)[0], np.sort(x)[:-10:-1]),
 }
 start = time.perf_counter()
 import jaxcompact
@@ -43,6 +46,7 @@ try:
 except BaseException as error:
     outcome = type(error).__name__
 print(outcome, "and then", "right" if np.allclose(call(), expected, 1e-5) else "WRONG")"""
+_CALLS = "nonzero", "cumsum", "sort", "argsort", "top_k"
 _SETTINGS = {"default": "", "off": "0"}
 
 
@@ -53,11 +57,12 @@ def run(code, setting, *arguments):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser("python -m benchmarks.first_calls", description=__doc__)
+    parser.add_argument("--calls", nargs="+", choices=_CALLS, default=_CALLS)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--operators", type=int, default=300)
     parser.add_argument("--interrupts", type=int, default=200)
     settings, first_seconds = parser.parse_args(arguments), {}
-    for name in "nonzero", "cumsum":
+    for name in settings.calls:
         rounds = [[run(_TIME, s, name).split() for s in _SETTINGS] for _ in range(settings.rounds)]
         for setting, times in zip(_SETTINGS, zip(*rounds, strict=True), strict=True):
             imports, calls = (statistics.median(map(float, t)) for t in zip(*times, strict=True))
@@ -67,7 +72,7 @@ def main(arguments=None):
         kept = float(run(_OPERATORS, setting, settings.operators))
         print(f"{setting}: {settings.operators} operators keep {kept:.0f} MB")
     outcomes = collections.Counter()
-    for name in random.choices(["nonzero", "cumsum"], k=settings.interrupts):
+    for name in random.choices(settings.calls, k=settings.interrupts):
         delay = random.uniform(0, first_seconds[name, "default"])
         outcomes[run(_INTERRUPT, "default", name, delay)] += 1
     print(f"interrupts: {dict(outcomes)}")

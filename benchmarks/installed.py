@@ -23,7 +23,7 @@ from devtools.tables import table
 
 CALLS = [
     *("sort", "argsort", "median", "percentile", "rankdata", "permutation", "unique_counts"),
-    *("compress", "flatnonzero", "BCOO.fromdense", "cumsum", "cummax"),
+    *("compress", "flatnonzero", "BCOO.fromdense", "cumsum", "cummax", "partition"),
 ]
 EXAMPLES = {
     "primes": "Primes below 10 million",
@@ -33,6 +33,7 @@ EXAMPLES = {
     "breadth_first_search": "Breadth-first search",
     "unedited_statistics": "Robust statistics",
     "voxel_downsampling": "Downsampling by voxel",
+    "nearest_neighbours": "Nearest neighbours",
     "neighbour_list": "Neighbour list",
     "min_gru": "Training a minGRU",
     "particle_filter": "Particle filter",

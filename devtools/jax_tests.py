@@ -23,14 +23,14 @@ from jaxcompact._install import limits
 
 # JAX's test files, and words in the names of those tests that reach a sort, a scan or a search.
 FILES = """
-    lax lax_autodiff lax_vmap lax_numpy lax_numpy_indexing lax_numpy_reducers lax_numpy_setops
+    ann lax lax_autodiff lax_vmap lax_numpy lax_numpy_indexing lax_numpy_reducers lax_numpy_setops
     lax_numpy_ufuncs random_lax scipy_stats sparse sparse_bcoo_bcsr
 """
 WORDS = """
     sort cumsum cumprod cumulative accumulate nonzero argwhere whereone compress extract unique
     union intersect setdiff setxor median quantile percentile repeat unwrap trimzeros
     booleanindexing permutation shuffle choice rankdata testmode fromdense dense_round_trip
-    sum_duplicates
+    sum_duplicates topk top_k partition approx
 """
 
 

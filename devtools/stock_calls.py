@@ -74,6 +74,12 @@ SORTS = {
     "argsort": Stock(lambda x, axis, _: jnp.argsort(x, axis), "fib"),
     "argsort, descending": Stock(lambda x, axis, _: jnp.argsort(x, axis, descending=True), "fib"),
     "lexsort": Stock(lambda x, axis, _: jnp.lexsort((x[::-1], x > 0), axis)),
+    "top_k": Stock(lambda x, axis, size: lax.top_k(x, size % x.shape[axis] + 1, axis=axis), "fib"),
+    "approx_max_k": Stock(
+        lambda x, axis, size: lax.approx_max_k(x.astype("f"), size % x.shape[axis] // 2 + 1, axis)
+    ),
+    "partition": Stock(lambda x, axis, size: jnp.partition(x, size % x.shape[axis], axis)),
+    "argpartition": Stock(lambda x, axis, size: jnp.argpartition(x, size % x.shape[axis], axis)),
     "sort_key_val": Stock(lambda x, axis, _: lax.sort_key_val(x, x[::-1], axis), "fib"),
     "sort_complex": Stock(lambda x, *_: jnp.sort_complex(x), "f"),
     "median": Stock(lambda x, axis, _: jnp.median(x, axis)),

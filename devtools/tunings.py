@@ -47,6 +47,10 @@ SMALL_TASKS = SimdTuning(
     least_sorted_groups=64,
     bucket_bytes=4096,
     longest_whole_row_bytes=16384,
+    least_surveyed_row=200,
+    least_filtered_row=128,
+    least_chunk_bytes=2000,
+    chunk_keys_per_selected_key=8,
     task_bytes=5000,
     least_shared_bytes=0,
 )

@@ -27,6 +27,7 @@ from jaxcompact._scans.cumulative import (
 )
 from jaxcompact._scans.recurrence import linear_recurrence
 from jaxcompact._sorting.sorts import argsort, lexsort, sort, sort_by
+from jaxcompact._sorting.top_k import top_k
 from jaxcompact._sorting.unique import unique
 
 __version__ = "0.3.0"
@@ -63,6 +64,7 @@ __all__ = [
     "segment_reduce",
     "sort",
     "sort_by",
+    "top_k",
     "uninstall",
     "unique",
     "where",

@@ -17,7 +17,7 @@ from benchmarks.harness.race import OURS, Case, Contender, jitted
 from benchmarks.hunt.sorts import SPREADS, draw_keys
 from benchmarks.suites.simd import both_paths
 
-DTYPES = "int32", "float32", "int64", "float64"
+DTYPES = "int8", "int16", "int32", "float32", "int64", "float64"
 _ROW_LENGTHS = 8, 64, 512, 4096
 
 

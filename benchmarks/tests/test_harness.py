@@ -26,6 +26,7 @@ EXPECTED = {
         "(sort|counts), float64, .9024., few",
         {"argsort, float64": {"XLA path", "jnp", "numpy", "polars"}},
     ),
+    "selection": ("float32, .9024., k=10$", {"top_k, float32": {"lax", "argpartition"}}),
     "wide": ("^(cumsum|nonzero), n=10$", {"nonzero": {"jnp"}, "cumsum": {"jnp"}}),
     "simd": ("", {"simd compress": {"XLA path", "numpy", "polars", "copy"}}),
     "simd-scans": ("", {"simd operators": {"XLA path", "numba"}}),
@@ -97,7 +98,7 @@ def test_the_races_on_meshes():
 @pytest.mark.slow
 @pytest.mark.linux
 def test_the_costs_of_first_calls():
-    small = "--rounds", "1", "--operators", "2", "--interrupts", "1"
+    small = "--rounds", "1", "--calls", "sort", "--operators", "2", "--interrupts", "1"
     output = python("-m", "benchmarks.first_calls", *small)
     assert "off: 2 operators keep" in output and "and then right': 1" in output
 

@@ -39,8 +39,16 @@ WIDE_LOOPS = jax.__version_info__ >= (0, 12, 2)
 NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
 # From JAX 0.12 on, `jnp.nonzero` traces to one primitive, which is expanded only during lowering.
 NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
+# From this version on, XLA:CPU's top-k orders bfloat16 NaNs by all their bits, not just by sign.
+TOP_K_ORDERS_BFLOAT16_NANS = jax.__version_info__ >= (0, 11)
 # The value of jit's `inline` argument that inlines during tracing. On older JAX it is True.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
+
+
+def top_k(x: Any, k: Any, axis: int, is_stable: bool) -> Sequence[Any]:
+    """On a JAX whose `top_k` has no `is_stable`, it is always stable."""
+    can_be_unstable = "is_stable" in inspect.signature(jax.lax.top_k).parameters
+    return jax.lax.top_k(x, k, axis=axis, **{"is_stable": is_stable} if can_be_unstable else {})
 
 
 def is_newer_than_tested() -> bool:

@@ -9,6 +9,7 @@ from jaxcompact._core.jax_compat import wrap_lowering, wrap_nonzero
 from jaxcompact._install import takeover
 from jaxcompact._install.scans import SCANS, JaxScan
 from jaxcompact._install.searches import JaxSearch, standing_in_for
+from jaxcompact._install.selections import JaxApproxTopK, JaxTopK
 from jaxcompact._install.sorts import JaxSort
 
 Undo = Callable[[], None]
@@ -24,6 +25,8 @@ def _lowering_by(name: str, describe: Callable[..., takeover.JaxCall]) -> Callab
 
 _HOOKS: dict[str, Callable[[], Undo]] = {
     JaxSort.name: _lowering_by("sort", JaxSort),
+    JaxTopK.name: _lowering_by("top_k", JaxTopK),
+    JaxApproxTopK.name: _lowering_by("approx_top_k", JaxApproxTopK),
     JaxSearch.name: functools.partial(wrap_nonzero, standing_in_for),
     **{f"lax.{s.value}": _lowering_by(s.value, functools.partial(JaxScan, s)) for s in SCANS},
 }

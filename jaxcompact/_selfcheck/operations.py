@@ -208,6 +208,8 @@ def _sort_checks(rng: np.random.Generator) -> Iterator[Check]:
     ids, order = rng.integers(0, 99, _LONG_ROW, np.int32), x.argsort(stable=True)
     yield Check("sort", jaxcompact.sort, (x,), x[order])
     yield Check("argsort", jaxcompact.argsort, (x,), order)
+    largest = (-x).argsort(stable=True)[:99]
+    yield Check("top_k", partial(jaxcompact.top_k, k=99), (x,), (x[largest], largest))
     yield Check("sort_by", jaxcompact.sort_by, (x, ids), (x[order], ids[order]))
     yield Check("lexsort", lambda *keys: jaxcompact.lexsort(keys), (x, ids), np.lexsort((x, ids)))
     values, counts = np.unique(ids, return_counts=True)

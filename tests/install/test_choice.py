@@ -16,7 +16,7 @@ from devtools.stock_calls import installed
 from jaxcompact._core import jax_compat
 from jaxcompact._core.choice import recording_choices
 from jaxcompact._explain import choices_of
-from jaxcompact._install import takeover
+from jaxcompact._install import selections, takeover
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM, EmulatedProgram
 from tests.support.reference import assert_same, flat_indices, random_mask
@@ -175,11 +175,12 @@ def test_xla_turns_none_of_jaxs_sorts_into_a_top_k():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("simd", [False, True])
-def test_a_top_k_stays_one_before_a_taken_scan(simd):
+def test_a_top_k_that_is_left_stays_one_before_a_taken_scan(simd, monkeypatch):
+    monkeypatch.setattr(selections.JaxTopK, "why_left", lambda _: "a test leaves it")
     sums = lambda x: jnp.cumsum(lax.top_k(x, 500)[0], 1)
     rows = jax.ShapeDtypeStruct((256, 4096), np.float32)
     with installed(), jaxcompact.options(simd=simd):
-        assert verdicts(sums, rows) == {"lax.cumsum": "taken over"}
+        assert verdicts(sums, rows)["lax.cumsum"] == "taken over"
         assert '"TopK"' in jax.jit(sums).lower(rows).compile().as_text()
 
 

@@ -14,7 +14,7 @@ from devtools.stock_calls import NO_LIMITS, STOCK, draw_array, draw_dtype, insta
 from jaxcompact._core.choice import recording_choices
 from tests.support.backends import forcing
 from tests.support.meshes import mesh_named, shard
-from tests.support.reference import random_bits
+from tests.support.reference import assert_same_bits, random_bits
 from tests.support.tiers import quick_first
 
 ROWS = np.random.default_rng(0).integers(-40, 40, (4, 600)).astype(np.float32)
@@ -57,7 +57,7 @@ MAY_BE_LEFT = {"add.accumulate", "sort_complex", "searchsorted", "isin", "BCOO.s
 
 @pytest.mark.simd
 @pytest.mark.parametrize(
-    "name", quick_first(STOCK, ["median", "compress", "cumsum", "BCOO.fromdense"])
+    "name", quick_first(STOCK, ["median", "partition", "compress", "cumsum", "BCOO.fromdense"])
 )
 def test_a_random_call(name):
     assert check_random_call(name, 0, "simd") or name in MAY_BE_LEFT
@@ -65,7 +65,7 @@ def test_a_random_call(name):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
-    "name", quick_first(["argsort", "extract", "cummax", "nonzero", "median"], ["nonzero"])
+    "name", quick_first(["argsort", "top_k", "extract", "cummax", "nonzero", "median"], ["nonzero"])
 )
 def test_without_the_vector_kernels(name):
     assert check_random_call(name, 1, "xla")
@@ -189,3 +189,31 @@ def test_errors_stay_jaxs(name):
 
     before, after, _ = before_and_after(error)
     assert before == after
+
+
+@pytest.mark.parametrize("dtype", quick_first(["bfloat16", "float16", "float32"], ["bfloat16"]))
+@pytest.mark.parametrize("backend", [pytest.param("simd", marks=pytest.mark.simd), "xla"])
+def test_a_top_k_keeps_xlas_bits_for_every_nan(dtype, backend):
+    x = random_bits((3, 4000), dtype)
+    x[:, 99:] = -np.inf  # The result then has NaNs and numbers alike.
+    before, after, taken = before_and_after(lambda: jax.lax.top_k(x, 60), backend)
+    assert_same_bits(after, before)
+    assert taken
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize(
+    "name, dtype, k, keywords, is_taken",
+    [
+        ("approx_max_k", "float32", 9, {}, True),
+        ("approx_max_k", "float32", 600, {}, False),
+        ("approx_max_k", "float32", 9, {"aggregate_to_topk": False}, False),
+        ("approx_max_k", "bfloat16", 9, {}, False),
+        ("approx_min_k", "float32", 9, {}, False),
+    ],
+)
+def test_an_approximate_top_k_is_left_where_xla_sorts_unstably(name, dtype, k, keywords, is_taken):
+    select = lambda: getattr(jax.lax, name)(ROWS.astype(dtype), k, **keywords)
+    before, after, taken = before_and_after(select)
+    assert_same_bits(after, before)
+    assert bool(taken) == is_taken

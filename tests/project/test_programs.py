@@ -18,6 +18,7 @@ from devtools.processes import ROOT, python
     [
         ("primes", "664,579 primes below 10,000,000; the last is 9,999,991"),
         ("neighbour_list", "regrowing to"),
+        ("nearest_neighbours", "codes matched NumPy"),
         ("dense_to_sparse", "of 4,000,000 weights kept"),
         ("breadth_first_search", "frontiers matched SciPy"),
         ("min_gru", "The loss fell from"),

@@ -32,3 +32,13 @@ def comparable(keys, flushes_subnormals=True):
 
 def order_of(keys, axis=-1, flushes_subnormals=True):
     return np.argsort(comparable(keys, flushes_subnormals), axis, stable=True)
+
+
+def top_k_of(keys, k, axis=-1):
+    """The largest keys by IEEE 754's total order, and their indices. The first of equals wins."""
+    ordered = keys
+    if jnp.issubdtype(keys.dtype, jnp.floating):
+        bits = keys.view(f"int{8 * keys.itemsize}")
+        ordered = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+    indices = np.take(np.argsort(~ordered, axis, stable=True), range(k), axis)
+    return np.take_along_axis(keys, indices, axis), indices.astype(np.int32)

@@ -12,6 +12,7 @@ from jaxcompact._backends.cpu.native import why_loops_are_slow
 from jaxcompact._backends.cpu.scan import plan_scan
 from jaxcompact._backends.cpu.segment_reduce import plan_segment_reduce
 from jaxcompact._backends.cpu.sort import plan_sort
+from jaxcompact._backends.cpu.top_k import plan_top_k
 from jaxcompact._compaction.gathering import distinct_masks, searching_once
 from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
 from jaxcompact._compaction.tile_count import TileCount
@@ -21,6 +22,7 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan, in_memory_order
 from jaxcompact._sorting.primitive import Sort
+from jaxcompact._sorting.top_k import TopK
 
 
 def _plan_scatter(call: Scatter) -> Plan[Scatter] | Refusal:
@@ -56,6 +58,7 @@ _PLANNERS: Planners = {
     Group: _plan_group,
     SegmentReduce: plan_segment_reduce,
     Sort: plan_sort,
+    TopK: plan_top_k,
 }
 
 

@@ -5,6 +5,7 @@ Long rows of such pairs take a radix sort, whose passes are the loops of `group`
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,7 +31,7 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
     first, *others = call.keys
     if call.length >= 2**32:
         return Refusal("an index must fit 32 bits")
-    by_digits = call.length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
+    by_digits = suits_a_radix_sort(call.length)
     has_floats = any(jnp.issubdtype(x.dtype, jnp.floating) for x in call.keys)
     packs_with_index = any(x.dtype.itemsize <= 4 for x in call.keys)
     is_ordered_by_index = bool(others or call.payloads) or call.wants_indices
@@ -42,6 +43,15 @@ def plan_sort(call: Sort) -> Plan[Sort] | Refusal:
     run = functools.partial(by_single_keys, sort_rows)
     needs_order = is_ordered_by_index or first.dtype.itemsize < 4
     return Plan(run, "radix sort" if by_digits and needs_order else "XLA's sort, on integers")
+
+
+def suits_a_radix_sort(length: int) -> bool:
+    return length >= _LEAST_RADIX_ROW and not why_loops_are_slow()
+
+
+def stable_order(keys: Array) -> Array:
+    """The indices that sort each row of a matrix of integers."""
+    return _order(suits_a_radix_sort(keys.shape[1]), ordered_bits(keys, False))
 
 
 def _sort_rows(
@@ -71,21 +81,26 @@ def _as_floats(bits: Array, dtype: np.dtype) -> Array:
 
 def _order(by_digits: bool, bits: Array) -> Array:
     order = lax.broadcasted_iota(np.uint32, bits.shape, 1)
-    sort_pairs = _by_digits if by_digits else functools.partial(lax.sort, is_stable=False)
 
-    def refined(order: Array, half: Array) -> Array:
-        pairs = half.astype(np.uint64) << _HALF | order.astype(np.uint64)
-        return sort_pairs(pairs).astype(np.uint32)
+    def find(sort_pairs: Callable[[Array], Array]) -> Array:
+        def refined(order: Array, half: Array) -> Array:
+            pairs = half.astype(np.uint64) << _HALF | order.astype(np.uint64)
+            return sort_pairs(pairs).astype(np.uint32)
 
-    def find() -> Array:
-        if bits.dtype == np.uint32:
-            return refined(order, bits)
         by_low = refined(order, bits)
-        return refined(by_low, take_along(bits >> _HALF, by_low, 1))
+        is_wide = bits.dtype == np.uint64
+        return refined(by_low, take_along(bits >> _HALF, by_low, 1)) if is_wide else by_low
+
+    def by_xla() -> Array:
+        if bits.dtype == np.uint64:
+            return lax.sort((bits, order), num_keys=1)[1]
+        return find(functools.partial(lax.sort, is_stable=False))
 
     if not by_digits:
-        return find() if bits.dtype == np.uint32 else lax.sort((bits, order), num_keys=1)[1]
-    return lax.cond(_ascend(bits), lambda: order, find)
+        return by_xla()
+    # On falling keys XLA's comparisons are predictable, and then beat the radix sort.
+    case = jnp.where(_ascend(bits), 0, jnp.where(_ascend(~bits), 1, 2))
+    return lax.switch(case, [lambda: order, by_xla, lambda: find(_by_digits)])
 
 
 def _by_digits(pairs: Array) -> Array:

@@ -31,6 +31,7 @@ from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import NOTHING_TO_SCAN, BlockScan, not_scalar
 from jaxcompact._sorting.primitive import Sort
+from jaxcompact._sorting.top_k import TopK
 
 # What `explain` prints for a TileCount or SumCounts whose work the scatter or expand kernel does.
 # Such a call still traces its plain XLA code, but nothing reads the results, so XLA removes it.
@@ -139,6 +140,7 @@ _PLANNERS: Planners = {
     BlockScan: _plan_scan,
     Group: _plan_group,
     Sort: lambda call, tuning: LeftToXla("XLA hands a sort to CUB"),
+    TopK: lambda call, tuning: LeftToXla("XLA has its own kernels for a top-k"),
 }
 
 

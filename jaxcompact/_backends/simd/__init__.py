@@ -26,6 +26,7 @@ from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
 from jaxcompact._sorting.primitive import Sort
+from jaxcompact._sorting.top_k import TopK
 
 _TURN_ON = 'To turn them on, install the extra "simd" and set JAXCOMPACT_SIMD=1 or simd=True.'
 
@@ -40,6 +41,7 @@ _PLANNERS: Planners = {
     SegmentReduce: segments.plan_segment_reduce,
     Sort: sorting.plan_sort,
     Group: sorting.plan_group,
+    TopK: sorting.plan_top_k,
 }
 
 

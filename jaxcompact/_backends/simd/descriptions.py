@@ -13,6 +13,7 @@ import types
 import typing
 from typing import Annotated, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -20,7 +21,7 @@ from jaxcompact._backends.simd.kernel import FIELD_BYTES, ROUTINES, Kernel, Rout
 from jaxcompact._backends.simd.support import STEPS
 from jaxcompact._operators.program import Program, Step
 
-_DTYPES = {dtype.name: dtype for dtype in STEPS}
+_DTYPES = {dtype.name: dtype for dtype in (*STEPS, np.dtype(np.float16), np.dtype(jnp.bfloat16))}
 _PLAIN_INTEGERS = range(1 << 20)
 
 

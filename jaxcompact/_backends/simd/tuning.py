@@ -96,6 +96,22 @@ class SimdTuning:
     # For sizing tasks: sorting one byte costs about as much as moving this many bytes.
     sorted_byte_cost: int = 16
 
+    # Look for sorted or countable keys only in rows of at least this length.
+    least_surveyed_row: int = 1 << 14
+    # Use a counting sort if a row has at least this many keys for each value in their range.
+    keys_per_digit: int = 4
+    # For sizing tasks: a counting sort's pass over one key costs as much as moving this many bytes.
+    counted_key_cost: int = 32
+
+    # A top-k filters a row of at least `least_filtered_row` keys, if it has `keys_per_filtered_key`
+    # for each that is selected. Otherwise it sorts the row, and skips the ranges that it drops.
+    least_filtered_row: int = 512
+    keys_per_filtered_key: int = 4
+    # Threads share the filtering of a row in chunks of at least `least_chunk_bytes`, with at least
+    # `chunk_keys_per_selected_key` keys for each that is selected.
+    least_chunk_bytes: int = 1 << 20
+    chunk_keys_per_selected_key: int = 256
+
     # With at least this many rows, whole rows keep all threads busy, so no row need be split.
     many_rows: int = 16
     # The bytes that one task moves. That takes some 20 µs, so the threads finish close together.

@@ -21,6 +21,7 @@ from jaxcompact._core.types import ceil_div
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
 from jaxcompact._sorting.primitive import Sort
+from jaxcompact._sorting.top_k import TopK
 
 _CHIPS = {f"TPU {v}" for v in ("v4", "v5 lite", "v5e", "v5", "v5p", "v6 lite", "v6e")} | {"TPU7x"}
 _NO_INT64 = Refusal("the TPU kernels have no int64, which x64 makes indices", "Turn x64 off.")
@@ -69,6 +70,7 @@ _PLANNERS: Planners = {
     # By the TPU compiler's estimates, a scan kernel would gain at most 1.4x, and only for integers.
     BlockScan: lambda call: NextIsBest("on a TPU a kernel would gain little over XLA's own scan"),
     Sort: lambda call: LeftToXla("there is no TPU kernel for a sort"),
+    TopK: lambda call: LeftToXla("there is no TPU kernel for a top-k"),
 }
 
 

@@ -54,6 +54,7 @@ OF_FLOATS = {
     "operator": with_gradient(lambda x: jaxcompact.associative_scan(compose, (x, x))[1]),
     "repeat": with_gradient(lambda x: jaxcompact.repeat(x, np.int32(X), total_repeat_length=9999)),
     "sort": with_gradient(jaxcompact.sort),
+    "top_k": lambda x: jaxcompact.top_k(x, 9),
     "many keys": lambda x: jaxcompact.lexsort(jnp.stack([x] * 5), batch_size=2),
     "symbolic cumprod": exported_for_any_length(jaxcompact.cumprod),
 }

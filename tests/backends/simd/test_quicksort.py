@@ -31,7 +31,7 @@ def passes_to_sort(limbs):
         quicksort.Quicksort(kind), "sort", lambda _: ctypes.cast(counting, ctypes.c_void_p).value
     )
     expected = limbs[:, np.lexsort(limbs[::-1])]
-    sort(limbs.ctypes.data, limbs.shape[1], limbs.shape[1], 0, 0)
+    sort(limbs.ctypes.data, limbs.shape[1], limbs.shape[1], 0, limbs.shape[1])
     np.testing.assert_array_equal(limbs, expected)
     return sum(counts) / limbs.shape[1]
 

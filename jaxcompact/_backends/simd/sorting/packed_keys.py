@@ -6,6 +6,7 @@ A packed key has one or two *limbs*. Those lie in arrays of their own, and compa
 import dataclasses
 from typing import Annotated, Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcompact._backends.simd import lang
@@ -14,7 +15,9 @@ from jaxcompact._backends.simd.lang import Buffer, Int, IntLike, Vector
 
 Packed = list[Vector]  # packed keys in registers: a vector for each limb
 
-_SCRATCH_BYTES = 1 << 18  # half of a small L2 cache
+_SCRATCH_BYTES = 1 << 18  # A thread sorts up to this much in scratch: half of a small L2 cache.
+# The golden ratio's fractional part, in 16 bits. Its multiples, modulo 1, are spread evenly.
+_GOLDEN_RATIO = 40503
 
 
 class PackedType(NamedTuple):
@@ -79,25 +82,34 @@ def is_less(a: Packed, b: Packed) -> Vector:
 class SortType(NamedTuple):
     """What a sort reads and writes."""
 
-    key_dtype: np.dtype  # of 32 or 64 bits
+    key_dtype: np.dtype
     index_dtype: np.dtype | None  # None if no indices are wanted
     stores_keys: bool
+    is_top_k: bool = False  # whether the largest keys come first, and floats order by their bits
 
     @property
     def key_bits(self) -> np.dtype:
         return np.dtype(f"int{8 * self.key_dtype.itemsize}")
 
     @property
+    def is_float(self) -> bool:
+        return bool(jnp.issubdtype(self.key_dtype, jnp.floating))
+
+    @property
     def packed(self) -> PackedType:
-        """A key of 32 bits and its index are the two halves of one limb."""
+        """A key of up to 32 bits and its index are the two halves of one limb."""
         if self.index_dtype is None:
-            return PackedType(self.key_bits)
-        return PackedType(np.dtype(np.int64), self.key_dtype.itemsize // 4)
+            return PackedType(np.promote_types(self.key_bits, np.int32))
+        return PackedType(np.dtype(np.int64), 2 if self.key_dtype.itemsize == 8 else 1)
 
     @property
     def alters_keys(self) -> bool:
         """Packing gives all zeros one form, and all NaNs, so a sort's keys may need restoring."""
-        return self.stores_keys and self.key_dtype.kind == "f"
+        return self.stores_keys and self.is_float and not self.is_top_k
+
+    def of_keys_alone(self) -> "SortType":
+        """For a kernel that packs no indices, so that all sorts of one dtype share its build."""
+        return self._replace(index_dtype=None, stores_keys=True)
 
 
 class SortRecord(lang.Record):
@@ -105,13 +117,15 @@ class SortRecord(lang.Record):
 
     rows: Int
     length: Int
-    chunks: Int  # in a row
-    least_nonzero: Int  # the bits of the least positive float that doesn't count as 0
+    kept: Int  # how many of a row's first keys are wanted, once it is sorted
+    chunks: Int  # how many chunks each row is cut into, for the threads
+    least_nonzero: Int  # Floats whose magnitude, as bits, is below this sort as 0: it flushes them.
     keys: Buffer
     sorted_keys: Buffer
     indices: Buffer
     altered: Buffer  # for each chunk, whether it has a zero or a NaN that must be restored
-    spare: Buffer  # room for packed keys with indices, where they don't fit the scratch memory
+    spare: Buffer  # room for packed keys that don't fit the scratch memory
+    spare_limb_stride: Int
 
 
 class KeyPacker:
@@ -121,14 +135,18 @@ class KeyPacker:
         self.kind, self.record, self._task = kind, task.read(SortRecord), task
         self.keys = self.record.keys.view(kind.key_bits)
 
-    def for_every_key(self, buffer: Buffer) -> PackedArray:
-        """Views a buffer that has a packed key for each key of each row."""
-        return PackedArray(self.kind.packed, buffer, self.record.rows * self.record.length)
+    def chunk_start(self, chunk: Int) -> Int:
+        return chunk * self.record.length // self.record.chunks
+
+    def locate_chunk(self, item: Int) -> tuple[Int, Int, Int]:
+        """For a work item that is a chunk: its row, and where in the row it starts and stops."""
+        row, chunk = item // self.record.chunks, item % self.record.chunks
+        return row, self.chunk_start(chunk), self.chunk_start(chunk + 1)
 
     def room_to_sort(self, first: Int, count: Int) -> PackedArray:
         """Scratch memory if the keys fit, since that stays cached and takes no fresh pages."""
-        kind, has_indices = self.kind.packed, self.kind.index_dtype is not None
-        large = self.for_every_key(self.record.spare if has_indices else self.record.sorted_keys)
+        kind = self.kind.packed
+        large = PackedArray(kind, self.record.spare, self.record.spare_limb_stride)
         fits = count <= kind.most_in_scratch
         scratch = self._task.scratch(kind.most_in_scratch * kind.limbs, kind.dtype)
         limb_stride = lang.select(fits, kind.most_in_scratch, large.limb_stride)
@@ -146,37 +164,53 @@ class KeyPacker:
         lang.for_each_vector(count, to.kind.dtype, lanes, pack)
         return lang.as_int(lost.any())
 
+    def draw_sample(self, to: PackedArray, row: Int, start: Int, length: Int, size: Int) -> None:
+        """Packs one key from each of `size` equal ranges, at places that follow no short period."""
+        keys = self.keys[row * self.record.length :]
+        stride = (length << 16) // size  # in fixed point, with 16 bits of fraction
+        with lang.for_(0, size) as k:
+            jitter = lang.low_bits(k * _GOLDEN_RATIO, 16) * stride >> 16
+            index = start + ((k * stride + jitter) >> 16)
+            to.store(k, self.pack(keys.load(index, lanes=1), index))
+
+    def ordered_at(self, keys: PackedArray, index: Int) -> Int:
+        """What `ordered` gave for the key that has been packed at `index`."""
+        shares_a_limb = self.kind.index_dtype is not None and keys.kind.limbs == 1
+        return keys.limbs[0][index] >> (32 if shares_a_limb else 0)
+
     def unpack_range(self, source: PackedArray, first: Int, count: Int) -> None:
         unpack = lambda k, mask: self.store_results(first + k, source.load(k, mask=mask), mask)
         lang.for_each_vector(count, source.kind.dtype, source.kind.lanes, unpack)
 
     def pack(self, keys: Vector, first_index: IntLike) -> Packed:
-        ordered = self.ordered(keys)
+        ordered = self.ordered(keys).astype(self.kind.packed.dtype)
         if self.kind.index_dtype is None:
             return [ordered]
         indices = Vector.iota(np.int64, keys.lanes) + first_index
         if self.kind.packed.limbs == 1:
-            return [ordered.astype(np.int64) << 32 | indices]
+            return [ordered << 32 | indices]
         return [ordered, indices]
 
     def store_results(self, index: Int, packed: Packed, mask: Vector | None) -> None:
         kind, keys, indices = self.kind, packed[0], packed[-1]
         if kind.index_dtype is not None:
             if kind.packed.limbs == 1:
-                keys, indices = (keys >> 32).astype(np.int32), indices & 0xFFFFFFFF
+                keys, indices = keys >> 32, indices & 0xFFFFFFFF
             indices = indices.astype(kind.index_dtype)
             self.record.indices.view(kind.index_dtype).store(index, indices, mask)
         if kind.stores_keys:
-            self.record.sorted_keys.view(kind.key_bits).store(index, self._key_of(keys), mask)
+            keys = self._key_of(keys.astype(kind.key_bits))
+            self.record.sorted_keys.view(kind.key_bits).store(index, keys, mask)
 
     def lost_bits(self, keys: Vector) -> Vector:
         return keys ^ (self._key_of(self.ordered(keys)) if self.kind.alters_keys else keys)
 
     def ordered(self, keys: Vector) -> Vector:
-        """Signed integers in the keys' order. All zeros get one value, and so do all NaNs."""
-        limits, dtype = np.iinfo(self.kind.key_bits), self.kind.key_dtype
-        if dtype.kind != "f":
-            return keys ^ limits.min if dtype.kind == "u" else keys
+        """Signed integers in the wanted order. A sort takes all zeros as equal, and all NaNs."""
+        limits = np.iinfo(self.kind.key_bits)
+        if self.kind.is_top_k or not self.kind.is_float:
+            ascending = self._flipped(keys)
+            return ~ascending if self.kind.is_top_k else ascending
         size = keys & limits.max
         signed = (size < self.record.least_nonzero).where(0, (keys < 0).where(-size, size))
         return (size > self.bits_of(np.inf)).where(self.bits_of(np.nan), signed)
@@ -185,6 +219,13 @@ class KeyPacker:
         return int(np.asarray(number, self.kind.key_dtype).view(self.kind.key_bits))
 
     def _key_of(self, ordered: Vector) -> Vector:
-        if self.kind.key_dtype.kind != "f":
-            return self.ordered(ordered)  # For integers, `ordered` is its own inverse.
+        if self.kind.is_top_k or not self.kind.is_float:
+            return self._flipped(~ordered if self.kind.is_top_k else ordered)
         return (ordered < 0).where(-ordered | np.iinfo(self.kind.key_bits).min, ordered)
+
+    def _flipped(self, bits: Vector) -> Vector:
+        """Turns the keys' bits into two's complement order, and back."""
+        limits = np.iinfo(self.kind.key_bits)
+        if self.kind.is_float:
+            return bits ^ ((bits >> (limits.bits - 1)) & limits.max)
+        return bits ^ limits.min if self.kind.key_dtype.kind == "u" else bits

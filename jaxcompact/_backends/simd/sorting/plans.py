@@ -1,27 +1,25 @@
-"""Chooses between the kernels and XLA for a sort, and launches its passes."""
+"""Chooses between the kernels and XLA for a sort or a top-k, and among the kernels."""
 
 import functools
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxcompact._backends.simd.kernel import Kernel
-from jaxcompact._backends.simd.launch import Launch
-from jaxcompact._backends.simd.sorting import sample_sort
-from jaxcompact._backends.simd.sorting.packed_keys import SortRecord, SortType
-from jaxcompact._backends.simd.sorting.restore import SortRestoreKernel
-from jaxcompact._backends.simd.sorting.whole_rows import SHORT_ROW_LANES, SortRowsKernel
+from jaxcompact._backends.simd.launch import nbytes
+from jaxcompact._backends.simd.sorting import counting_sort, top_k
+from jaxcompact._backends.simd.sorting.launches import RowSort
+from jaxcompact._backends.simd.sorting.packed_keys import SortType
 from jaxcompact._backends.simd.support import TOO_SMALL
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
-from jaxcompact._core.types import ceil_div
 from jaxcompact._grouping.group_by import Group, buckets_of, from_order
-from jaxcompact._sorting.primitive import Sort
+from jaxcompact._sorting.primitive import Sort, take_along
 from jaxcompact._sorting.single_keys import by_single_keys
+from jaxcompact._sorting.top_k import INDEX, TopK, by_rows
 
-_LONGEST_ROW = 1 << 32  # A key of 32 bits shares an integer of 64 with its index.
+_LONGEST_ROW = 1 << 32  # An index must fit 32 bits, since it is packed beside its key in 64.
 _TOO_LONG = Refusal("the vector kernels hold a key's index in 32 bits")
 
 
@@ -31,7 +29,7 @@ def plan_sort(call: Sort, tuning: SimdTuning) -> Plan[Sort] | Refusal:
     if call.length > _LONGEST_ROW:
         return _TOO_LONG
     by_kernel = functools.partial(sort_rows, tuning, flushes_subnormals=call.flushes_subnormals)
-    return Plan(functools.partial(by_single_keys, by_kernel), "kernel")
+    return Plan(functools.partial(by_single_keys, by_kernel, takes_narrow_keys=True), "kernel")
 
 
 def plan_group(call: Group, tuning: SimdTuning) -> Plan[Group] | Refusal:
@@ -52,6 +50,15 @@ def plan_group(call: Group, tuning: SimdTuning) -> Plan[Group] | Refusal:
     return Plan(run, "kernel that sorts")
 
 
+def plan_top_k(call: TopK, tuning: SimdTuning) -> Plan[TopK] | Refusal:
+    if call.length == 1 or call.keys.size <= tuning.few_sorted_keys:
+        return TOO_SMALL
+    if not call.has_plain_keys:
+        return Refusal(f"the vector kernels have no keys of {call.keys.dtype}")
+    form = "kernel that filters" if _filters(call.length, call.k, tuning) else "kernel that sorts"
+    return Plan(functools.partial(by_rows, functools.partial(top_k_of_rows, tuning)), form)
+
+
 def sort_rows(
     tuning: SimdTuning,
     keys: Array,
@@ -59,60 +66,44 @@ def sort_rows(
     stores_keys: bool,
     flushes_subnormals: bool = True,
 ) -> tuple[Any, Any]:
-    (rows, length), kind = keys.shape, SortType(keys.dtype, index_dtype, stores_keys)
-    chunks, buckets = _choose_chunks_and_buckets(kind, rows, length, tuning)
-    flushes = keys.dtype.kind == "f" and flushes_subnormals
-    least_nonzero = 1 << np.finfo(keys.dtype).nmant if flushes else 1  # the least normal float
-    sizes = {"rows": rows, "length": length, "chunks": chunks, "least_nonzero": least_nonzero}
-    limb, limbs = kind.packed
-    types: dict[str, Any] = {
-        "sorted_keys": (keys.shape, keys.dtype),
-        "indices": (keys.shape, index_dtype),
-        "altered": ((rows, chunks), bool),
-        "spare": ((limbs, rows, length), limb),
-        "partitioned": ((limbs, rows, length), limb),
-        "samples": ((limbs, rows, buckets * sample_sort.OVERSAMPLING), limb),
-        "offsets": ((rows, chunks, buckets + 1), np.int64),
-    }
-    arrays, full_cost = {"keys": keys}, keys.size * kind.packed.bytes * tuning.sorted_byte_cost
-
-    def run(kernel: Kernel, items: int, cost: int, reads: list[str], writes: list[str]) -> None:
-        launch = Launch(tuning)
-        buffers = {name: launch.operand(arrays[name]) for name in reads}
-        for name in writes:
-            in_place = name in arrays
-            buffers[name] = (
-                launch.result_in_place_of(arrays[name]) if in_place else launch.result(*types[name])
-            )
-        of_buckets = {name: buffers.pop(name, 0) for name in ("samples", "partitioned", "offsets")}
-        buckets_record = sample_sort.BucketsRecord(buckets=buckets, **of_buckets)
-        launch.add_kernel(kernel, SortRecord(**sizes, **buffers), buckets_record)
-        arrays.update(zip(writes, launch.run(items, cost=cost), strict=True))
-
-    results = ["sorted_keys"] * stores_keys + ["indices"] * (index_dtype is not None)
-    # Packed keys that don't fit the scratch are sorted in the result, unless they hold indices too.
-    if index_dtype is not None and length > kind.packed.most_in_scratch:
-        results.append("spare")
-    if buckets == 1:
-        row_lanes = next((lanes for lanes in SHORT_ROW_LANES if length <= lanes), None)
-        run(SortRowsKernel(kind, row_lanes), rows, full_cost, ["keys"], [*results, "altered"])
-    else:
-        split = ["partitioned", "offsets"]
-        run(sample_sort.SortSampleKernel(kind), rows, 0, ["keys"], ["samples"])
-        kernel = sample_sort.SortSplitKernel(kind)
-        run(kernel, rows * chunks, full_cost, ["keys", "samples"], [*split, "altered"])
-        run(sample_sort.SortBucketsKernel(kind), rows * buckets, full_cost, split, results)
-    if kind.alters_keys:
-        run(SortRestoreKernel(kind), rows, 0, ["keys", "altered"], ["sorted_keys"])
-    return arrays.get("sorted_keys"), arrays.get("indices")
+    """The sorted keys and their indices, each of which is None if it is not wanted."""
+    length, kind = keys.shape[1], SortType(keys.dtype, index_dtype, stores_keys)
+    sort = RowSort(tuning, kind, keys, kept=length, flushes_subnormals=flushes_subnormals)
+    # Skip the survey for wide keys without indices: the quicksort is then fast by itself, both on
+    # few values and on sorted keys.
+    gains_by_shortcuts = index_dtype is not None or keys.dtype.itemsize < 4
+    if not (gains_by_shortcuts and tuning.least_surveyed_row <= length < 1 << 31):
+        return sort.by_comparisons()
+    most_digits = min(counting_sort.MOST_DIGITS, length // tuning.keys_per_digit)
+    verdict, rule = sort.survey(most_digits)
+    iota = lambda: index_dtype and lax.broadcasted_iota(index_dtype, keys.shape, 1)
+    branches = [
+        lambda: (keys if stores_keys else None, iota()),
+        lambda: sort.by_counting(rule, most_digits),
+    ]
+    if most_digits < 1 << 8 * keys.dtype.itemsize:
+        branches.append(sort.by_comparisons)
+    return lax.switch(verdict, branches)  # The branches are in the order of `survey.Verdict`.
 
 
-def _choose_chunks_and_buckets(
-    kind: SortType, rows: int, length: int, tuning: SimdTuning
-) -> tuple[int, int]:
-    row_bytes = length * kind.packed.bytes
-    longest = tuning.longest_whole_row_bytes if rows >= tuning.many_rows else tuning.bucket_bytes
-    if row_bytes <= longest or length <= SHORT_ROW_LANES[-1]:
-        return 1, 1
-    wanted = min(ceil_div(row_bytes, tuning.bucket_bytes), tuning.most_buckets)
-    return max(wanted // 2, 2), 1 << (wanted - 1).bit_length()
+def _filters(length: int, k: int, tuning: SimdTuning) -> bool:
+    return length >= max(tuning.least_filtered_row, k * tuning.keys_per_filtered_key)
+
+
+def top_k_of_rows(
+    tuning: SimdTuning, keys: Array, k: int, wants_values: bool, wants_indices: bool
+) -> tuple[Any, Any]:
+    (rows, length), index_dtype = keys.shape, INDEX if wants_indices else None
+    kind = SortType(keys.dtype, index_dtype, wants_values, is_top_k=True)
+    if not _filters(length, k, tuning):
+        return RowSort(tuning, kind, keys, kept=k).by_comparisons()
+    # Each chunk selects k keys of its own, so it must be far longer than that.
+    least_chunk = max(k * tuning.chunk_keys_per_selected_key, top_k.MOST_BLOCK_KEYS)
+    chunks = min(tuning.many_rows // rows, nbytes(keys) // tuning.least_chunk_bytes)
+    chunks = min(chunks, length // least_chunk)
+    if chunks <= 1 or nbytes(keys) < tuning.least_shared_bytes:
+        return RowSort(tuning, kind, keys, kept=k).by_filter(chunks=1)
+    best, indices = RowSort(tuning, kind._replace(stores_keys=True), keys, kept=k).by_filter(chunks)
+    # Equal keys are still in the order of their indices, so the second selection is stable too.
+    values, places = top_k_of_rows(tuning, best, k, wants_values, wants_indices)
+    return values, take_along(indices, places, 1) if wants_indices else None

@@ -13,19 +13,29 @@ import numpy as np
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.kernel import Routine, processor
-from jaxcompact._backends.simd.lang import Buffer, Condition, Int, Variable, Vector, VectorVariable
+from jaxcompact._backends.simd.lang import (
+    Buffer,
+    Condition,
+    Int,
+    IntLike,
+    Variable,
+    Vector,
+    VectorVariable,
+)
 from jaxcompact._backends.simd.sorting.network import by_network, in_order
 from jaxcompact._backends.simd.sorting.packed_keys import Packed, PackedArray, PackedType, is_less
 
-# The most ranges that wait. The shorter side is sorted first, so each is twice as long as the next.
+# The depth of the stack of unsorted ranges. The shorter side of a partition is sorted first, so
+# each push at least halves the current range.
 _DEEPEST = 64
 _LOPSIDED = 8  # A partition is lopsided if it takes less than one key in this many off a range.
 # Knuth's linear congruential generator, which picks the places that pivots are drawn from.
 MULTIPLIER, INCREMENT = 6364136223846793005, 1442695040888963407
 
 
-def sort(keys: PackedArray, count: Int) -> None:
-    Quicksort(keys.kind).call(keys.memory, keys.limb_stride, count)
+def sort(keys: PackedArray, count: Int, first: IntLike, last: IntLike) -> None:
+    """Fills `keys[first:last]` as a full sort would, with lesser keys before and greater after."""
+    Quicksort(keys.kind).call(keys.memory, keys.limb_stride, count, first, last)
 
 
 def partition(keys: PackedArray, count: Int, pivot: PackedArray) -> Int:
@@ -54,7 +64,7 @@ def _network_vectors(kind: PackedType) -> int:
 class Quicksort(Routine):
     kind: PackedType
 
-    def emit(self, memory: Buffer, limb_stride: Int, count: Int) -> None:
+    def emit(self, memory: Buffer, limb_stride: Int, count: Int, first: Int, last: Int) -> None:
         keys, lanes = PackedArray(self.kind, memory, limb_stride), self.kind.lanes
         longest = _network_vectors(self.kind) * lanes
         with lang.if_(count > longest), lang.if_(are_sorted(keys, count)):
@@ -63,8 +73,10 @@ class Quicksort(Routine):
         waiting, depth = [lang.on_stack(_DEEPEST, np.int64) for _ in current], Variable(0)
         sample, seed = PackedArray.on_stack(self.kind, lanes), Variable(count)
         pivot = sample[lanes // 2 :]
+        # Skipping the ranges outside `first:last` turns the quicksort into a quickselect.
+        is_wanted = lambda: (start < last) & (stop > first)
         with lang.while_(lambda: depth >= 0):
-            with lang.while_(lambda: stop - start > longest):
+            with lang.while_(lambda: (stop - start > longest) & is_wanted()):
                 own, length = keys[start:], stop - start
                 with lang.if_(was_lopsided != 0):
                     pivot.store(0, _midpoint(own, length))
@@ -84,7 +96,8 @@ class Quicksort(Routine):
                     waiting[2][depth] = is_lopsided(stop - start)
                     was_lopsided.set(0)
                     depth += 1
-            _sort_short_range(keys[start:], stop - start, _network_vectors(self.kind))
+            with lang.if_(is_wanted()):
+                _sort_short_range(keys[start:], stop - start, _network_vectors(self.kind))
             depth -= 1
             for variable, stack in zip(current, waiting, strict=True):
                 variable.set(stack[lang.maximum(depth, 0)])
@@ -104,17 +117,16 @@ def _sample(keys: PackedArray, count: Int, seed: Variable) -> Packed:
 
 def _midpoint(keys: PackedArray, count: Int) -> Packed:
     """A pivot that halves the span of the first limb in which the keys differ, if any does."""
-    lesser, greater = (lambda a, b: (a < b).where(a, b)), (lambda a, b: (a < b).where(b, a))
     lows, highs = (list(map(VectorVariable, keys.load(0))) for _ in range(2))
     with lang.for_(0, count, lanes := keys.kind.lanes) as wanted:
         limbs = keys.load(lang.minimum(wanted, count - lanes))
         for limb, low, high in zip(limbs, lows, highs, strict=True):
-            low.set(lesser(low, limb))
-            high.set(greater(high, limb))
+            low.set(low.minimum(limb))
+            high.set(high.maximum(limb))
     pivot, is_split = [], Vector.full(False, bool, 1)
     for low, high in zip(lows, highs, strict=True):
-        least, most = low.reduce(lesser), high.reduce(greater)
-        middle = most - ((most - least).bits("uint") >> 1).bits()  # `least` stays below this.
+        least, most = low.reduce(Vector.minimum), high.reduce(Vector.maximum)
+        middle = most - ((most - least).bits("uint") >> 1).bits()  # the mean, rounded up
         pivot.append(is_split.where(least, middle))
         is_split = is_split | (least < most)
     return pivot
@@ -201,7 +213,8 @@ class Partition(Routine):
             set_aside.set(unread_end - unread + 2 * block)
         with lang.else_():
             aside.copy_from(keys, count)
-        # Single keys go first. The gap is then whole vectors, and the last two stores coincide.
+        # Distribute the leftover single keys first. The gap between `front` and `back` is then
+        # whole vectors, so the last vector's two stores coincide and overwrite no key.
         in_vectors = set_aside & -lanes
         with lang.for_(in_vectors, set_aside) as k:
             distribute(aside.load(k, lanes=1))

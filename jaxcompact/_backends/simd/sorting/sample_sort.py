@@ -17,13 +17,12 @@ from jaxcompact._backends.simd.sorting.packed_keys import KeyPacker, PackedArray
 
 # The keys in a row's sample for each bucket. A bucket's size then deviates from the mean by 18%.
 OVERSAMPLING = 32
-_SCRAMBLER = 2654435761  # Knuth's multiplicative hash, so that a sample misses no periodic pattern
 
 
 class BucketsRecord(lang.Record):
-    """It follows the `SortRecord`."""
+    """The kernels read it after the `SortRecord`."""
 
-    buckets: Int  # in a row; a power of two
+    buckets: Int  # how many buckets each row is split into: a power of two
     samples: Buffer  # each row's sorted sample, as packed keys
     partitioned: Buffer  # each chunk's packed keys, bucket by bucket
     offsets: Buffer  # for each chunk, where its buckets start within it, and its length
@@ -33,21 +32,18 @@ class _Buckets(KeyPacker):
     def __init__(self, kind: SortType, task: Task) -> None:
         super().__init__(kind, task)
         self._own = task.read(BucketsRecord)
-        self.count, self.partitioned = self._own.buckets, self.for_every_key(self._own.partitioned)
+        self.count, every_key = self._own.buckets, self.record.rows * self.record.length
+        self.partitioned = PackedArray(kind.packed, self._own.partitioned, every_key)
         self.sample_size = self.count * OVERSAMPLING
 
     def sample(self, row: Int) -> PackedArray:
         limb_stride = self.record.rows * self.sample_size
-        return PackedArray(self.kind.packed, self._own.samples, limb_stride)[
-            row * self.sample_size :
-        ]
+        samples = PackedArray(self.kind.packed, self._own.samples, limb_stride)
+        return samples[row * self.sample_size :]
 
     def offsets(self, row: Int, chunk: Int) -> Buffer:
         number = row * self.record.chunks + chunk
         return self._own.offsets.view(np.int64)[number * (self.count + 1) :]
-
-    def chunk_start(self, chunk: Int) -> Int:
-        return chunk * self.record.length // self.record.chunks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,13 +56,8 @@ class SortSampleKernel(Kernel):
         buckets = _Buckets(self.kind, task)
         length, count = buckets.record.length, buckets.sample_size
         with lang.for_(task.start, task.stop) as row:
-            with lang.for_(0, count) as k:
-                index = k * length // count + (k * _SCRAMBLER >> 8) % lang.maximum(
-                    length // count, 1
-                )
-                key = buckets.keys.load(row * length + index, lanes=1)
-                buckets.sample(row).store(k, buckets.pack(key, index))
-            quicksort.sort(buckets.sample(row), count)
+            buckets.draw_sample(buckets.sample(row), row, lang.as_int(0), length, count)
+            quicksort.sort(buckets.sample(row), count, 0, count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +70,9 @@ class SortSplitKernel(Kernel):
         buckets = _Buckets(self.kind, task)
         record = buckets.record
         with lang.for_(task.start, task.stop) as item:
-            row, chunk = item // record.chunks, item % record.chunks
-            start = buckets.chunk_start(chunk)
-            length = buckets.chunk_start(chunk + 1) - start
-            keys, offsets = (
-                buckets.partitioned[row * record.length + start :],
-                buckets.offsets(row, chunk),
-            )
+            row, start, stop = buckets.locate_chunk(item)
+            keys, length = buckets.partitioned[row * record.length + start :], stop - start
+            offsets = buckets.offsets(row, item % record.chunks)
             record.altered[item] = buckets.pack_range(keys, row, start, length)
             is_sorted = quicksort.are_sorted(keys, length)
             offsets[0], offsets[buckets.count] = 0, length
@@ -96,7 +83,7 @@ class SortSplitKernel(Kernel):
                     first = offsets[bucket - half]
                     own, count = keys[first:], offsets[bucket + half] - first
                     splitter = buckets.sample(row)[bucket * OVERSAMPLING :]
-                    with lang.if_(is_sorted):  # A partition would spoil the order.
+                    with lang.if_(is_sorted):  # Search sorted keys, as a partition would mix them.
                         offsets[bucket] = first + _count_less(own, count, splitter)
                     with lang.else_():
                         offsets[bucket] = first + quicksort.partition(own, count, splitter)
@@ -119,17 +106,23 @@ class SortBucketsKernel(Kernel):
         record = buckets.record
         with lang.for_(task.start, task.stop) as item:
             row, bucket = item // buckets.count, item % buckets.count
-            first, count, gathered = Variable(row * record.length), Variable(0), Variable(0)
+            first, count = Variable(0), Variable(0)
             with lang.for_(0, record.chunks) as chunk:
                 offsets = buckets.offsets(row, chunk)
                 first += offsets[bucket]
                 count += offsets[bucket + 1] - offsets[bucket]
-            room = buckets.room_to_sort(first, count)
-            with lang.for_(0, record.chunks) as chunk:
-                offsets = buckets.offsets(row, chunk)
-                start = row * record.length + buckets.chunk_start(chunk) + offsets[bucket]
-                length = offsets[bucket + 1] - offsets[bucket]
-                room[gathered:].copy_from(buckets.partitioned[start:], length)
-                gathered += length
-            quicksort.sort(room, count)
-            buckets.unpack_range(room, first, count)
+            with lang.if_((kept := lang.minimum(count, record.kept - first)) > 0):
+                room = buckets.room_to_sort(row * record.length + first, count)
+                _gather(buckets, row, bucket, room)
+                quicksort.sort(room, count, 0, kept)
+                buckets.unpack_range(room, row * record.kept + first, kept)
+
+
+def _gather(buckets: _Buckets, row: Int, bucket: Int, to: PackedArray) -> None:
+    gathered = Variable(0)
+    with lang.for_(0, buckets.record.chunks) as chunk:
+        offsets = buckets.offsets(row, chunk)
+        start = row * buckets.record.length + buckets.chunk_start(chunk) + offsets[bucket]
+        length = offsets[bucket + 1] - offsets[bucket]
+        to[gathered:].copy_from(buckets.partitioned[start:], length)
+        gathered += length

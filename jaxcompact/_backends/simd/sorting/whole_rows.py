@@ -11,7 +11,7 @@ from jaxcompact._backends.simd.sorting import quicksort
 from jaxcompact._backends.simd.sorting.network import by_network
 from jaxcompact._backends.simd.sorting.packed_keys import KeyPacker, SortType
 
-SHORT_ROW_LANES = 2, 4, 8, 16, 32  # A row of up to so many keys is sorted in one vector.
+SHORT_ROW_LANES = 2, 4, 8, 16, 32  # the vector lengths in which a short row is sorted whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,17 +23,19 @@ class SortRowsKernel(Kernel):
 
     def emit(self, task: Task) -> None:
         packer = KeyPacker(self.kind, task)
-        length, altered = packer.record.length, packer.record.altered
+        length, kept, altered = packer.record.length, packer.record.kept, packer.record.altered
         with lang.for_(task.start, task.stop) as row:
-            if self.row_lanes:  # In memory, a load would have to wait for a masked store.
+            # Sort a short row in registers. Through memory, loads would stall on masked stores.
+            if self.row_lanes:
                 mask = lang.first_lanes(length, self.kind.key_bits, self.row_lanes)
                 keys = packer.keys.load(row * length, self.row_lanes, mask)
                 greatest = np.iinfo(self.kind.packed.dtype).max
                 packed = [mask.where(limb, greatest) for limb in packer.pack(keys, 0)]
-                packer.store_results(row * length, by_network([packed])[0], mask)
+                is_kept = lang.first_lanes(kept, self.kind.key_bits, self.row_lanes)
+                packer.store_results(row * kept, by_network([packed])[0], is_kept)
                 altered[row] = lang.as_int(packer.lost_bits(keys).any())
             else:
                 room = packer.room_to_sort(row * length, length)
                 altered[row] = packer.pack_range(room, row, lang.as_int(0), length)
-                quicksort.sort(room, length)
-                packer.unpack_range(room, row * length, length)
+                quicksort.sort(room, length, 0, kept)
+                packer.unpack_range(room, row * kept, kept)
