@@ -44,7 +44,7 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> str:
     """
     if not callable(fn):
         raise TypeError(f"explain: fn must be a function, got {type(fn).__name__}")
-    # Hook JAX's lowering rules to list its own sorts and scans too. Only `install` replaces those.
+    # Hook JAX's lowering rules, to list its sorts and scans. Without `install`, hooks only record.
     with hooks.held():
         return format_choices(choices_of(fn, *args, **kwargs))
 

@@ -41,6 +41,8 @@ NATIVE_STORES_COPY = jax.__version_info__ == (0, 11, 1)
 NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
 # From this version on, XLA:CPU's top-k orders bfloat16 NaNs by all their bits, not just by sign.
 TOP_K_ORDERS_BFLOAT16_NANS = jax.__version_info__ >= (0, 11)
+# From this version on, XLA:CPU's sort keeps all the bits of a bfloat16 NaN, not just its sign.
+SORT_KEEPS_BFLOAT16_NANS = jax.__version_info__ >= (0, 12)
 # The value of jit's `inline` argument that inlines during tracing. On older JAX it is True.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 

@@ -27,6 +27,11 @@ def spec_of(aval: Any) -> tuple[Any, ...]:
     return spec + (None,) * (aval.ndim - len(spec))
 
 
+def is_reduced_or_unreduced(aval: Any) -> bool:
+    """Whether the array's type says that it, or its cotangent, awaits a sum over mesh axes."""
+    return any(x.reduced or x.unreduced for x in (aval.sharding.spec, aval.manual_axis_type))
+
+
 def mesh_axes(names: Any) -> tuple[Any, ...]:
     """One entry of a PartitionSpec, as a tuple."""
     if isinstance(names, tuple):

@@ -165,7 +165,7 @@ class JaxSearch(JaxCall):
 
     def _search_one(self, a: Array, *fills: Array) -> Any:
         if self.site.platforms == ("cuda",):
-            # Cast to get a new, aligned array, since our GPU kernels refuse a misaligned input.
+            # `a` may be a misaligned DLPack view, which our GPU kernels refuse. A cast copies it.
             a = (a if a.dtype == jnp.bool_ else a != 0).astype(np.uint8)
         size, indices = dict(self._call.keywords)["size"], [x.astype(index_dtype()) for x in fills]
         return find_indices(a, indices or None, size, a.shape, "axes", False)[0]

@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcompact._core.choice import Site
 from jaxcompact._core.jax_compat import TOP_K_ORDERS_BFLOAT16_NANS
 from jaxcompact._core.plans import Call
-from jaxcompact._core.types import view
-from jaxcompact._install.takeover import JaxCall
+from jaxcompact._install.takeover import JaxCall, with_xlas_nans
 from jaxcompact._sorting.top_k import INDICES, VALUES, TopK, top_k_p
 
 _UNSTABLE = "XLA orders its equal keys in a way that only XLA can reproduce"
@@ -34,14 +32,14 @@ class JaxTopK(JaxCall):
     def run(self, *operands: Array) -> list[Array]:
         (keys,), axis = operands, self.axes[0] - self.types[0].ndim
         if not TOP_K_ORDERS_BFLOAT16_NANS:
-            keys = _with_xlas_nans(keys)
+            keys = with_xlas_nans(keys)
         wanted = VALUES, INDICES
         values, indices = top_k_p.apply(keys, k=self._k, axis=axis, wanted=wanted, is_stable=True)
-        return [_with_xlas_nans(values), indices]
+        return [with_xlas_nans(values), indices]
 
 
 class JaxApproxTopK(JaxTopK):
-    """A CPU runs it as an unstable sort. XLA turns that into a top-k only for maxima of float32."""
+    """A CPU runs it as an unstable sort. XLA turns that into a top-k only in some cases."""
 
     name = "lax.approx_max_k"
 
@@ -57,17 +55,8 @@ class JaxApproxTopK(JaxTopK):
         recall_target: float,
         reduction_input_size_override: Any,
     ) -> None:
-        keys = site.types[0]
+        keys, axis = site.types[0], reduction_dimension % site.types[0].ndim
         is_top_k = is_max_k and aggregate_to_topk and keys.dtype == np.float32
-        is_top_k = is_top_k and k != keys.shape[reduction_dimension]
-        super().__init__(site, count, k=k, axis=reduction_dimension % keys.ndim, is_stable=is_top_k)
+        is_top_k = is_top_k and axis == keys.ndim - 1 and k not in (1, keys.shape[axis])
+        super().__init__(site, count, k=k, axis=axis, is_stable=is_top_k)
         self.name = self.name if is_max_k else "lax.approx_min_k"
-
-
-def _with_xlas_nans(x: Array) -> Array:
-    """XLA:CPU moves bfloat16 by way of float32, after which a NaN has only its sign left."""
-    if x.dtype != jnp.bfloat16:
-        return x
-    bits, sign = view(x, np.uint16), np.uint16(0x8000)
-    infinity, nan = np.array([np.inf, np.nan], x.dtype).view(np.uint16)
-    return view(jnp.where((bits & ~sign) > infinity, bits & sign | nan, bits), x.dtype)

@@ -8,12 +8,12 @@ from jax import Array, lax
 
 from jaxcompact._compaction.tile_count import Flags, TileCount
 from jaxcompact._core.choice import Site
-from jaxcompact._core.jax_compat import without_dead_code
+from jaxcompact._core.jax_compat import SORT_KEEPS_BFLOAT16_NANS, without_dead_code
 from jaxcompact._core.plans import Call
 from jaxcompact._core.types import view
 from jaxcompact._grouping.group_by import group_p
 from jaxcompact._install import limits
-from jaxcompact._install.takeover import JaxCall
+from jaxcompact._install.takeover import JaxCall, with_xlas_nans
 from jaxcompact._sorting.primitive import Sort, sort_keys, take_along
 
 _INDEX = np.dtype(np.int32)
@@ -48,6 +48,10 @@ class JaxSort(JaxCall):
         return Sort(self._keys, axis, wanted, _INDEX, payloads=self._payloads)
 
     def run(self, *operands: Array) -> list[Array]:
+        results = self._run(*operands)
+        return results if SORT_KEEPS_BFLOAT16_NANS else list(map(with_xlas_nans, results))
+
+    def _run(self, *operands: Array) -> list[Array]:
         if self._is_partition:
             return self._partition(*operands)
         # Remove dead code, so that no kernel computes the argsort indices if nothing uses them.

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcompact._core.auto_mesh.devices import AutoDevices
@@ -16,7 +17,13 @@ from jaxcompact._core.jax_compat import ShapedArray, mlir, under_compile_time_ev
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, in_a_plan
 from jaxcompact._core.primitive import lower_on_shards
-from jaxcompact._core.types import is_symbolic, spec_of, type_of_shard
+from jaxcompact._core.types import (
+    is_reduced_or_unreduced,
+    is_symbolic,
+    spec_of,
+    type_of_shard,
+    view,
+)
 from jaxcompact._install import limits
 
 is_installed = False
@@ -96,6 +103,8 @@ def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) 
         return "taking it over could change how XLA shards the program on an auto mesh"
     if any(is_symbolic(aval.size) or aval.size > _MOST_ELEMENTS for aval in site.types):
         return f"it may have over {_MOST_ELEMENTS:,} elements"
+    if any(map(is_reduced_or_unreduced, site.types)):
+        return "it has an array whose sharding is reduced or unreduced"
     if any(spec_of(site.types[0])[axis] for axis in call.axes):
         return "its axis is sharded"
     if any(aval.memory_space != jax.memory.Space.Device for aval in site.types):
@@ -117,6 +126,15 @@ def _is_plain(aval: ShapedArray) -> bool:
 def _why_no_backend(call: JaxCall, site: Site, options: Options) -> str | None:
     found = ask_backends(call.main_call(), site, options)
     return None if isinstance(found, Found) else found[-1].reason
+
+
+def with_xlas_nans(x: Array) -> Array:
+    """XLA:CPU moves bfloat16 by way of float32, after which a NaN has only its sign left."""
+    if x.dtype != jnp.bfloat16:
+        return x
+    bits, sign = view(x, np.uint16), np.uint16(0x8000)
+    infinity, nan = np.array([np.inf, np.nan], x.dtype).view(np.uint16)
+    return view(jnp.where((bits & ~sign) > infinity, bits & sign | nan, bits), x.dtype)
 
 
 @functools.cache

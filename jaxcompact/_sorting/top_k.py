@@ -7,6 +7,7 @@ is less than 0.0, and a NaN is the greatest or the least of all by its sign.
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,14 +17,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcompact._core import jax_compat, rules
-from jaxcompact._core.alignment import align_argument
+from jaxcompact._core import checks, jax_compat, rules
 from jaxcompact._core.auto_mesh.splits import Labels, along
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.plans import Call, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import inlined_jit
-from jaxcompact._core.types import is_symbolic, is_true, spec_of
+from jaxcompact._core.types import is_reduced_or_unreduced, is_symbolic, is_true, spec_of
 from jaxcompact._sorting.primitive import take_along
 from jaxcompact._sorting.single_keys import PLAIN_DTYPES
 
@@ -35,9 +35,7 @@ VALUES, INDICES = 0, 1  # the numbers of the results
 SelectRows = Callable[[Array, int, bool, bool], tuple[Any, Any]]
 
 
-def top_k(
-    operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True
-) -> tuple[Array, Array]:
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True) -> list[Array]:
     """The `k` largest elements along an axis and their indices, like `lax.top_k`.
 
     The largest comes first. Unlike in `sort`, -0.0 is less than 0.0, and a NaN is the largest of
@@ -57,22 +55,29 @@ def top_k(
         >>> print(values, indices)
         [9 9 4] [1 3 0]
     """
-    if isinstance(k, Array | np.ndarray):
-        k = jax_compat.core.concrete_or_error(int, k, "top_k: k must be static, not traced.")
-    return _top_k(align_argument(operand), k, axis, bool(is_stable))
+    operand = checks.check_array("top_k", "operand", operand)
+    k = k if is_symbolic(k) else _static_integer("k", k)
+    return _top_k(operand, k, _static_integer("axis", axis), bool(is_stable))
+
+
+def _static_integer(argument: str, x: Any) -> int:
+    x = jax_compat.core.concrete_or_error(None, x, f"top_k: {argument} must be static, not traced.")
+    try:
+        return operator.index(x)
+    except TypeError:
+        raise TypeError(f"top_k: {argument} must be an integer, got {x!r}") from None
 
 
 @functools.partial(inlined_jit, static_argnums=(1, 2, 3))
-def _top_k(operand: Array, k: int, axis: int, is_stable: bool) -> tuple[Array, Array]:
-    usual = lambda: tuple(jax_compat.top_k(operand, k, axis, is_stable))
-    values, _ = jax.eval_shape(usual)  # It raises lax's errors.
-    is_keys = jax.dtypes.issubdtype(operand.dtype, jax.dtypes.extended)
-    if is_keys or spec_of(jax.typeof(operand))[axis]:  # JAX knows how to merge the shards' results.
+def _top_k(operand: Array, k: int, axis: int, is_stable: bool) -> list[Array]:
+    usual = lambda: list(jax_compat.top_k(operand, k, axis, is_stable))
+    jax.eval_shape(usual)  # This raises lax's errors.
+    aval, has_prng_keys = jax.typeof(operand), jnp.issubdtype(operand.dtype, jax.dtypes.extended)
+    # Leave a sharded axis to JAX, which knows how to merge the shards' results.
+    if has_prng_keys or is_reduced_or_unreduced(aval) or spec_of(aval)[axis]:
         return usual()
-    k = values.shape[axis] if is_symbolic(values.shape[axis]) else int(values.shape[axis])
     params = {"k": k, "axis": axis % operand.ndim - operand.ndim, "is_stable": is_stable}
-    found, indices = top_k_p.apply(operand, wanted=(VALUES, INDICES), **params)
-    return found, indices
+    return list(top_k_p.apply(operand, wanted=(VALUES, INDICES), **params))
 
 
 @dataclasses.dataclass(frozen=True)

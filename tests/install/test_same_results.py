@@ -202,10 +202,20 @@ def test_a_top_k_keeps_xlas_bits_for_every_nan(dtype, backend):
 
 
 @pytest.mark.simd
+def test_a_sort_keeps_xlas_bits_for_every_bfloat16_nan():
+    keys, payload = random_bits((2, 4000), "bfloat16")
+    before, after, taken = before_and_after(lambda: jax.lax.sort((keys, payload)))
+    assert_same_bits(after, before)
+    assert taken
+
+
+@pytest.mark.simd
 @pytest.mark.parametrize(
     "name, dtype, k, keywords, is_taken",
     [
         ("approx_max_k", "float32", 9, {}, True),
+        ("approx_max_k", "float32", 1, {}, False),
+        ("approx_max_k", "float32", 2, {"reduction_dimension": 0}, False),
         ("approx_max_k", "float32", 600, {}, False),
         ("approx_max_k", "float32", 9, {"aggregate_to_topk": False}, False),
         ("approx_max_k", "bfloat16", 9, {}, False),

@@ -12,6 +12,7 @@ from jax.experimental import checkify, jet
 
 import jaxcompact
 from devtools.hlo import collectives
+from devtools.stock_calls import installed
 from tests.support.backends import forcing
 from tests.support.choices import choices_of
 from tests.support.cpu_executables import compile_on_cpu
@@ -60,13 +61,14 @@ def test_short_rows_along_another_axis(build, length):
 @pytest.mark.parametrize("dtype", quick_first(["float32", "float8_e4m3fn"], ["float32"]))
 def test_the_reference_and_lax_agree_on_nans_zeros_and_ties(live_backend, dtype):
     for x in varied_keys((3, 400), dtype):
-        assert_same_bits(jaxcompact.top_k(x, 40), tuple(lax.top_k(x, 40)))
+        assert_same_bits(jaxcompact.top_k(x, 40), lax.top_k(x, 40))
 
 
-@pytest.mark.parametrize(
-    "x, k, axis",
-    [(X, 171, -1), (X, -1, -1), (X, 2.5, -1), (X, 1, 3), (X[0, 0, 0], 1, -1), (X * 1j, 1, -1)],
-)
+BAD_OPERANDS = [(x, 1, -1) for x in (X[0, 0, 0], X * 1j, [1, 2])]
+BAD_KS = [(X, k, -1) for k in (171, -1, 2.5, np.array(2.7), [3])]
+
+
+@pytest.mark.parametrize("x, k, axis", [*BAD_OPERANDS, *BAD_KS, (X, 1, 3)])
 def test_errors_are_laxs(x, k, axis):
     with pytest.raises(Exception) as theirs:
         lax.top_k(x, k, axis=axis)
@@ -75,7 +77,7 @@ def test_errors_are_laxs(x, k, axis):
 
 
 def test_k_may_be_a_known_array_but_not_a_traced_one():
-    assert_same(jaxcompact.top_k(X, jnp.int32(3)), top_k_of(X, 3))
+    assert_same(jaxcompact.top_k(X, jnp.int32(3), axis=np.array(-1)), top_k_of(X, 3))
     with pytest.raises(TypeError, match="k must be static"):
         jax.jit(jaxcompact.top_k)(X, 3)
 
@@ -133,6 +135,34 @@ def test_a_sharded_batch_takes_the_kernel_and_needs_no_communication(how):
         assert not collectives(jax.jit(fn).lower(x).compile())
         found = jax.jit(fn)(x), jax.jit(jax.grad(total))(x)
     assert_same(found, (top_k_of(X, 9), jax.grad(lambda x: lax.top_k(x, 9)[0].sum())(X)))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", quick_first(["explicit", "auto"], ["explicit"]))
+def test_xlas_top_k_of_blocks_can_be_partitioned(name):
+    rows = X.reshape(4, -1)
+    with jax.set_mesh(mesh := mesh_named(name)), jaxcompact.options(simd=False):
+        assert_same(jaxcompact.top_k(shard(mesh, rows, "i"), 3), top_k_of(rows, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_shard_map", [False, True])
+def test_a_reduced_sharding_is_left_to_lax(in_shard_map):
+    reduced = jax.P(reduced={"i"})
+
+    def outcome(module):
+        fn = lambda x: module.top_k(x, 3)[1]
+        fn = jax.shard_map(fn, in_specs=reduced, out_specs=jax.P()) if in_shard_map else fn
+        try:
+            return np.asarray(jax.jit(fn)(jax.device_put(np.tile(X, 9), reduced)))
+        except Exception as error:  # An older lax refuses.
+            return type(error).__name__
+
+    with jax.set_mesh(mesh_named("explicit")):
+        expected = outcome(lax)
+        np.testing.assert_equal(outcome(jaxcompact), expected)
+        with installed():
+            np.testing.assert_equal(outcome(lax), expected)
 
 
 @pytest.mark.slow

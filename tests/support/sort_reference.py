@@ -41,4 +41,4 @@ def top_k_of(keys, k, axis=-1):
         bits = keys.view(f"int{8 * keys.itemsize}")
         ordered = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
     indices = np.take(np.argsort(~ordered, axis, stable=True), range(k), axis)
-    return np.take_along_axis(keys, indices, axis), indices.astype(np.int32)
+    return [np.take_along_axis(keys, indices, axis), indices.astype(np.int32)]

@@ -21,7 +21,9 @@ from jaxcompact._compaction.tile_count import WORD, TileCount, count_tiles, pack
 from jaxcompact._core.types import is_true
 
 Progress = tuple[Array, Array, Array]  # (index of a row's next word, hits before it, result array)
-WriteRow = Callable[[Array, Array, Array, Progress], Progress]  # takes (words, row, limit, start)
+# A function (words, row, limit, progress) that stores the indices of one row's hits. It resumes
+# from `progress`, writes only slots below `limit`, and returns how far it got.
+WriteRow = Callable[[Array, Array, Array, Progress], Progress]
 
 _BITS_OF_BYTES = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 # Row b lists the positions of the set bits in the byte b, lowest first, and then the clear bits.

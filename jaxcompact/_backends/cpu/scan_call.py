@@ -61,7 +61,7 @@ class CpuScan(BlockScan):
         if self.is_scalar:
             return self.operator.by_steps(left, right)
         widened = None if why_not_widened(outline_of(self.body)) else self.operator
-        # `self.body` was traced without the batch axes, which all precede the scanned axis.
+        # `self.body` was traced without the batch axes, so vmap it over them. They precede `axis`.
         unbatched = Direction(self.direction.axis - len(self.batch_axes))
         by_body = dataclasses.replace(self, direction=unbatched).by_body
         combine: Combine = functools.partial(by_body, widened=widened)

@@ -79,7 +79,8 @@ def _by_heap(ordered: Array, k: int) -> tuple[Array, Array]:
     """XLA's top-k orders float32 by their bits, so every int32 has a float in its place."""
     # Without the barrier, a slice of the result could merge with the top-k and make it a sort.
     floats = view(_in_order(ordered, np.float32), np.float32)
-    best, indices = lax.optimization_barrier(lax.top_k(floats, k))
+    # Each result needs its own, since XLA's partitioner aborts on a barrier that takes the pair.
+    best, indices = map(lax.optimization_barrier, lax.top_k(floats, k))
     return _in_order(view(best, np.int32), np.float32), indices
 
 

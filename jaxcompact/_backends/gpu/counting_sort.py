@@ -206,7 +206,7 @@ class _TileSorter:
     totals: Pointer  # each warp's total, for the block-wide scan of the bucket counts
     shifts: Pointer  # for each bucket, the offset from its slots to its indices in the result
     ranked: Pointer  # for each key, its bucket and its rank in that bucket within its warp
-    in_order: Pointer  # for each slot, its key's bucket and position
+    in_order: Pointer  # for each slot, its key's bucket and index in the unsorted tile
 
     def run(self, ends: Pointer) -> None:
         note = lambda position, bucket, rank: self.ranked.store(position, _pack(bucket, rank))

@@ -85,5 +85,5 @@ def test_top_k_reads_the_row_again_if_its_sample_misleads():
     keys = np.random.default_rng(0).random((1, length), np.float32)
     keys[0, (j * stride + (j * packed_keys._GOLDEN_RATIO % 65536 * stride >> 16)) >> 16] += 1
     with running_guarded(None, "end") as ran:
-        assert_same_bits(top_k_of_rows(SMALL_TASKS, keys, k, True, True), top_k_of(keys, k))
+        assert_same_bits(list(top_k_of_rows(SMALL_TASKS, keys, k, True, True)), top_k_of(keys, k))
     assert [kernel.name for kernel in ran] == ["top_k"] and size < k

@@ -13,8 +13,8 @@ from jaxcompact._backends.simd.scans.staging import OUTER_AXES, Strides
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import Direction
 
-# The most positions in a block that the kernel reads in place, without staging. Each position is a
-# separate stream of addresses, and the hardware prefetcher can follow only this many streams.
+# Where slices are adjacent in memory, one sweep across them advances the scan by at most this many
+# positions. Each is a separate stream of addresses, and the prefetcher can follow only so many.
 _IN_PLACE_BLOCK = 16
 _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't share cache lines
 _WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.

@@ -62,7 +62,7 @@ class VectorScan:
     direction: Direction
     kept: tuple[int, ...]  # the arrays whose results are wanted
     keeps_its_rounding: bool  # whether each step must round in its own dtype, with no FMA
-    may_stall: bool  # whether it must accumulate in float32, where a long sum rounds terms away
+    may_stall: bool  # whether its float32 steps can't be widened to float64, so a sum may stall
     # Whether the operator is a sum of floats. Such a sum scans a chunk alone and adds the carry
     # last, so that the chunk's last result is exactly the next chunk's carry.
     is_float_sum: bool

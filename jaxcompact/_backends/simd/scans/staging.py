@@ -110,7 +110,7 @@ class StageBlock(Routine):
 
     @property
     def is_hot(self) -> bool:
-        return self.lanes > 1  # With one lane, it copies too little to be worth optimising.
+        return self.lanes > 1  # With one lane, it copies too little to repay LLVM's compile time.
 
     def emit(
         self, copying: Int, record: Buffer, buffers: Buffer, at: Buffer, area: Buffer, rows: Buffer

@@ -33,7 +33,7 @@ from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.precision import in_double_precision, needs_compensation
 
 _LEAST_TILE = 32  # the fewest rows in a tile; smaller tiles' totals would add much memory traffic
-# For `check_stack`: the most values per leaf that the kernel holds at once when it reduces a single
+# For estimating the kernel's stack use: the most lanes per leaf that it holds at once on a single
 # column. Its tree reduction loads 64 rows, and also holds the first level's 32 results.
 _MOST_LANES_HELD = 96
 

@@ -15,7 +15,8 @@ from jaxcompact._backends.simd.kernel import Kernel, Task, processor
 from jaxcompact._backends.simd.lang import Buffer, Int, Variable, Vector, VectorVariable
 from jaxcompact._backends.simd.sorting.packed_keys import KeyPacker, SortType
 
-# The most distinct values that count as few. Each costs two comparisons for every key.
+# Keys in a wide range are still countable if they have at most this many distinct values. Every key
+# is compared with each value twice: to list the values, and then to find its digit.
 MOST_VALUES = 32
 # Each distinct value is compared with this many keys at once, to pay for loading the value.
 COMPARED_KEYS = 64
