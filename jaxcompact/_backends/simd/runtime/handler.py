@@ -26,6 +26,9 @@ HANDLER = "handler"
 ATTRIBUTES = "kernels", "records"  # the FFI call's attributes, sorted by name as XLA passes them
 FIRST_ENTRY = "entry"  # the name of the global that heads the linked list of `KernelEntry`s
 
+# The caller polls this many times, or about 100 µs, for the helpers to finish their last tasks. Only
+# then does it return a future, since XLA resumes the program from that on another thread.
+_MOST_POLLS = 20_000
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
 _NO_MEMORY = "jaxcompact's vector kernels could not allocate memory for a launch"
 _NOT_BUILT = "this program calls a vector kernel of jaxcompact that this process could not build"
@@ -123,7 +126,9 @@ class SharedLaunch(Struct):
                 self.add("holders", -1)
 
     def _future_for_helpers(self) -> Int:
-        future = Variable(0)
+        future, polls = Variable(0), Variable(0)
+        with lang.while_(lambda: (polls < _MOST_POLLS) & (self.add("unfinished", 0) > 1)):
+            polls += 1
         # While helpers still have tasks, ask XLA for a future. If XLA fails to make one, retry.
         with lang.while_(lambda: (future == 0) & (self.add("unfinished", 0) > 1)):
             future.set(Xla(self["api"]).new_future())
