@@ -4,7 +4,6 @@ from typing import Annotated, NamedTuple
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.compaction.permutes import TablePermutes
-from jaxcompact._backends.simd.kernel import Task
 from jaxcompact._backends.simd.lang import Buffer, Int, Variable, Vector
 
 VECTOR_WIDTHS = 1, 2, 4, 8  # Elements of these widths in bytes move a vector at a time.
@@ -39,14 +38,16 @@ class ColumnRecord(lang.Record):
 class ColumnBuffers:
     """Indices into `source` and `result` count elements, across all rows."""
 
-    def __init__(self, size: ElementSize, record: ColumnRecord, rows: Int, task: Task) -> None:
+    def __init__(
+        self, size: ElementSize, record: ColumnRecord, rows: Int, result_stop: Int
+    ) -> None:
         self.size, self.record = size, record
         self.source, self.result, self._fill = (
             x.view(f"uint{8 * size.width}") if size.width else x.view_opaque(record.width)
             for x in (record.source, record.result, record.fill)
         )
         # Loads must stay below the index `source_stop`, and stores below `result_stop`.
-        self.source_stop, self.result_stop = rows * record.source_length, task.stop
+        self.source_stop, self.result_stop = rows * record.source_length, result_stop
 
     @property
     def permutes(self) -> TablePermutes:

@@ -72,7 +72,8 @@ class _CoordinateWalker(HitWalker):
     @contextlib.contextmanager
     def _for_each_axis(self) -> Iterator[tuple[AxisRecord, ColumnBuffers]]:
         with self.task.records.for_each(AxisRecord, self._axes) as axis:
-            yield axis, ColumnBuffers(self.column.size, axis, self.mask.rows, self.task)
+            size, stop = self.column.size, self.column.result_stop
+            yield axis, ColumnBuffers(size, axis, self.mask.rows, stop)
 
     def start_tile(
         self, cursor: Cursor, stop: Int, read: Callable[[int], Int], density: Density

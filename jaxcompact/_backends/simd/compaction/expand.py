@@ -22,11 +22,11 @@ class ExpandKernel(Kernel):
 
     def emit(self, task: Task) -> None:
         mask = task.read(MaskRecord)
-        column = ColumnBuffers(self.size, task.read(ColumnRecord), mask.rows, task)
+        column = ColumnBuffers(self.size, task.read(ColumnRecord), mask.rows, task.stop)
         if self.size.width:
             expand_short_rows(task, mask, column)
         with task.for_each_row(column.record.result_length) as span:
-            _RowWriter(column, CountedRow(mask, self.count_dtype, span.row), span).run()
+            _RowWriter(column, CountedRow.of(mask, self.count_dtype, span.row), span).run()
 
 
 class _RowWriter:

@@ -91,9 +91,13 @@ def words_of_row(mask: MaskRecord, row: Int) -> Buffer:
 class CountedRow:
     """A row of a counted mask. A hit's rank is the number of hits before it."""
 
-    def __init__(self, mask: MaskRecord, count_dtype: np.dtype, row: Int) -> None:
-        self._mask, self.words = mask, words_of_row(mask, row)
-        self.ends = mask.ends.view(count_dtype)[row * mask.row_stride * mask.row_tiles :]
+    def __init__(self, mask: MaskRecord, words: Buffer, ends: Buffer) -> None:
+        self._mask, self.words, self.ends = mask, words, ends
+
+    @classmethod
+    def of(cls, mask: MaskRecord, count_dtype: np.dtype, row: Int) -> "CountedRow":
+        ends = mask.ends.view(count_dtype)[row * mask.row_stride * mask.row_tiles :]
+        return cls(mask, words_of_row(mask, row), ends)
 
     def total(self) -> Int:
         return self.ends[self._mask.row_tiles - 1]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.simd.compaction import coordinates
+from jaxcompact._backends.simd.compaction import chunks, coordinates
 from jaxcompact._backends.simd.compaction.columns import ColumnRecord, ElementSize
 from jaxcompact._backends.simd.compaction.expand import ExpandKernel
 from jaxcompact._backends.simd.compaction.masks import MaskRecord, PredicateScalar
@@ -103,21 +103,14 @@ def _is_small(call: ColumnCall, tuning: SimdTuning) -> bool:
 
 
 def _suits_one_pass(call: Scatter | Coordinates, tuning: SimdTuning) -> bool:
-    """Whether the scatter should pack the flags, so that XLA drops tile count and block scan.
-
-    Only a task that has a whole row can do without the counts.
-    """
-    flags, rows = call.counted.flags, math.prod(call.counted.batch)
+    """Whether the scatter should pack the flags, so that XLA drops tile count and block scan."""
+    flags = call.counted.flags
     if flags is None or not call.flags_are_stored or (flags.test and check_predicate(flags.test)):
         return False
     has_one_kernel = isinstance(call, Coordinates) or len(call.columns) == 1
     if not has_one_kernel or call.with_total or call.copied_axes or call.algorithm != "auto":
         return False
-    moved = sum(call.size + (0 if x is None else mask_length(call)) for x, _ in call.columns)
-    # `traffic` is the bytes that the tile count or the scatter moves, whichever is more.
-    traffic = max(nbytes(flags.x), rows * moved * _widest(call))
-    has_whole_rows = traffic < tuning.least_shared_bytes or rows >= tuning.many_rows
-    return has_whole_rows and mask_length(call) >= tuning.shortest_long_row
+    return mask_length(call) >= tuning.shortest_long_row
 
 
 def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
@@ -209,8 +202,22 @@ def scatter_in_one_pass(tuning: SimdTuning, call: Scatter | Coordinates) -> list
     flags, rows, launch = call.counted.flags, math.prod(call.counted.batch), Launch(tuning)
     assert flags is not None
     mask = _with_unpacked_flags(launch, _mask_record(call), flags)
-    _add_kernels(launch, call, mask, count_dtype=None, test=flags.test)
-    return launch.run(rows, call.size, splits_rows=False)
+    fields = {"count_dtype": None, "test": flags.test}
+    written = call.size * _widest(call) * len(call.columns)  # the bytes in each row
+    moved = nbytes(flags.x) // rows + written
+    moved += sum(nbytes(x) // rows for x, _ in call.columns if x is not None)
+    if rows >= tuning.many_rows or rows * moved < tuning.least_shared_bytes:
+        _add_kernels(launch, call, mask, **fields)
+        return launch.run(rows, call.size, splits_rows=False)
+    tiles = call.counted.ends.shape[-1]
+    chunk_tiles = ceil_div(tiles * tuning.task_bytes, moved)
+    chunk_tiles = min(chunk_tiles, chunks.MOST_CHUNK_WORDS * WORD // call.tile)
+    count, padders = ceil_div(tiles, chunk_tiles), ceil_div(written, tuning.task_bytes)
+    mask.append(chunks.ChunksRecord(chunks=count, chunk_tiles=chunk_tiles, padders=padders))
+    _add_kernels(
+        launch, call, mask + [chunks.Status()] * (rows * count), shares_rows=True, **fields
+    )
+    return launch.run_in_tasks(rows * (count + padders), 1)
 
 
 def _mask_record(call: ColumnCall) -> MaskRecord:

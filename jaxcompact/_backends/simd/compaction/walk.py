@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.compaction import masks, permutes
+from jaxcompact._backends.simd.compaction.chunks import Chunks
 from jaxcompact._backends.simd.compaction.columns import ColumnBuffers, ColumnRecord, ElementSize
 from jaxcompact._backends.simd.compaction.masks import WORD_PAIR, CountedRow, FlagPacker
 from jaxcompact._backends.simd.kernel import Kernel, Task, processor
@@ -36,9 +37,10 @@ class WalkingKernel(Kernel):
 
     size: ElementSize
     # The dtype of the tiles' hit counts, or None if the mask has not been counted. The kernel then
-    # packs the flags itself, and a task must consist of whole rows.
+    # packs the flags itself, and a task must consist of whole rows, unless it `shares_rows`.
     count_dtype: np.dtype | None
     test: Program | None = None  # the predicate that computes the flags, if the kernel packs them
+    shares_rows: bool = False  # If so, a work item is one of a `ChunksRecord`'s chunks or padders.
 
 
 class Density(NamedTuple):
@@ -71,7 +73,8 @@ class HitWalker(abc.ABC):
         test = task.read_constants(kernel.test) if kernel.test else None
         self.task, self.mask = task, task.read(masks.MaskRecord)
         self._count_dtype, self._packer = kernel.count_dtype, FlagPacker(task, self.mask, test)
-        self.column = ColumnBuffers(kernel.size, task.read(ColumnRecord), self.mask.rows, task)
+        self._chunks = Chunks(task, self.mask, self._packer) if kernel.shares_rows else None
+        self.column = ColumnBuffers(kernel.size, task.read(ColumnRecord), self.mask.rows, task.stop)
 
     @abc.abstractmethod
     def write_hit(self, to: Int, row: Int, position: Int) -> None: ...
@@ -108,26 +111,49 @@ class HitWalker(abc.ABC):
         to += written
 
     def run(self) -> None:
+        if self._chunks:
+            return self._write_chunks(self._chunks)
         with self.task.for_each_row(size := self.column.record.result_length) as (row, start, stop):
             to, end = Variable(row * size + start), row * size + stop
             if self._count_dtype is None:
                 self._write_in_one_pass(Cursor(row, Variable(0), to, end))
                 hits_end = lang.minimum(to, end)
             else:
-                counted = CountedRow(self.mask, self._count_dtype, row)
+                counted = CountedRow.of(self.mask, self._count_dtype, row)
                 hits_end = row * size + lang.clamp(counted.total(), start, stop)
                 self._write_counted(counted, start, Cursor(row, Variable(0), to, hits_end))
             self.pad(hits_end, end, row)
 
+    def _write_chunks(self, chunks: Chunks) -> None:
+        record, size = chunks.record, self.column.record.result_length
+        with lang.for_(self.task.start, self.task.stop) as item:
+            row_items = record.chunks + record.padders
+            row, chunk = item // row_items, item % row_items
+            with lang.if_(chunk < record.chunks):
+                counted, before, hits = chunks.count(row, chunk)
+                self.column.result_stop = end = row * size + lang.minimum(before + hits, size)
+                tile = Variable(chunk * record.chunk_tiles)
+                word, to = Variable(tile * self.mask.tile_words), Variable(row * size + before)
+                self._write_tiles(counted, tile, Cursor(row, word, to, end))
+            with lang.else_():
+                share = lambda k: row * size + size * (chunk - record.chunks + k) // record.padders
+                hits_end = row * size + chunks.hits_before(row, record.chunks)
+                self.column.result_stop = share(1)
+                self.pad(lang.maximum(share(0), hits_end), share(1), row)
+
     def _write_counted(self, counted: CountedRow, first_rank: Int, cursor: Cursor) -> None:
-        (_, word, to, end), mask, tile = cursor, self.mask, Variable(0)
+        (_, word, to, end), tile = cursor, Variable(0)
         # If an earlier task writes the row's first hits, skip to the hit of rank `first_rank`.
         with lang.if_((first_rank > 0) & (to < end)):
             first_tile, first_word, bits = counted.find(first_rank)
             tile.set(first_tile)
             word.set(first_word)
             self._append_singly(cursor, bits)
+        self._write_tiles(counted, tile, cursor)
 
+    def _write_tiles(self, counted: CountedRow, tile: Variable, cursor: Cursor) -> None:
+        """Writes hits from the cursor on, which lies in `tile`, until the cursor's end."""
+        (_, word, to, end), mask = cursor, self.mask
         read = lambda flags: masks.read_flags(counted.words, word, flags)
         with lang.while_(lambda: (tile < mask.row_tiles) & (to < end)):
             stop = lang.minimum((tile + 1) * mask.tile_words, mask.row_words)
