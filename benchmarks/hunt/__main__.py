@@ -24,10 +24,8 @@ from jaxcompact._core.options import Options
 
 OFF = "simd off"
 LOSS, CLIFF = 0.8, 0.5  # JAX's time over ours
-INSTALLED_LOSS, INSTALLED_CLIFF = (
-    0.9,
-    0.7,
-)  # `install` may leave a call to JAX, so it must do better.
+# `install` may leave a call to JAX, so it must do better.
+INSTALLED_LOSS, INSTALLED_CLIFF = 0.9, 0.7
 NOISE_MS = 0.03  # A smaller difference is no loss.
 _ROUNDS, _ROUNDS_AFTER_A_LOSS = 5, 31
 _HOPELESS = 3  # A rival that takes this many times as long as the best at first is not timed again.

@@ -131,8 +131,11 @@ def group_job(rng, length, groups, row=(), dtype="float32"):
 
 def _run_lengths(rng, elements):
     row = pick(rng, [(), (), (log_uniform(rng, 2, 16),)])
-    share, size = _share_and_size(rng, length := max(elements // math.prod(row), 2))
+    length = max(elements // math.prod(row), 2)
+    return runs_job(rng, length, *_share_and_size(rng, length), row)
 
+
+def runs_job(rng, length, share, size, row=()):
     def ours(keys):
         runs = jaxcompact.run_lengths(keys, size=size)
         return runs.starts, runs.lengths
