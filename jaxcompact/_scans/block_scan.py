@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,6 +36,7 @@ from jaxcompact._operators.precision import half_float_widening
 from jaxcompact._operators.program import CHEAP, Step
 from jaxcompact._scans.array_scan import TOO_SHORT, is_tiny, jvp_by_tree, scan_tangent_arrays
 from jaxcompact._scans.description import BlockScan, scan_widened
+from jaxcompact._scans.memory_order import tangent_in_memory_order
 from jaxcompact._scans.tangents import KeptScan, has_scalar_slopes, inclusive_tangents
 
 Entry = TypeVar("Entry")
@@ -234,22 +235,49 @@ def _without_init(call: BlockScan, tangents: Tangents) -> tuple[Sequence[Array],
 def _jvp_of_linear_scan(
     primals: Sequence[Array], tangents: Sequence[Any], **params: Any
 ) -> tuple[list[Array], list[Array]]:
-    """dh[i] = a[i] * dh[i - 1] + (da[i] * h[i - 1] + db[i]). The init of `a` is always 1."""
     call, (states,) = _unpack(*primals, **params), block_scan_p.bind(*primals, **params)
     (linear,), count = call.kept, len(call.leaves)
-    drive = ad.instantiate_zeros(tangents[linear])
-    if call.operator.is_recurrence and rules.has_tangent(tangents[DECAY]):
-        start = call.inits[linear] if call.inits else full_position(states, 0, call.direction.axis)
-        (before,) = directions.shifted_in([states], [start], call.direction)
-        # Multiply in at least float32, since the transpose sums this product over a broadcast axis.
-        wide = at_least_float32(before.dtype)
-        product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
-        by_decay = _unless_reset(call, product.astype(before.dtype))
-        drive = by_decay + drive if rules.has_tangent(tangents[linear]) else by_decay
-    leaves, inits = _replacing(call.leaves, linear, drive), []
-    if call.direction.exclusive or (call.inits and rules.has_tangent(tangents[count + linear])):
-        inits = _replacing(call.inits, linear, ad.instantiate_zeros(tangents[count + linear]))
-    return [states], block_scan_p.apply(*leaves, *inits, **params)
+    # A recurrence's init of `a` is always 1, so its tangent is ignored.
+    decay = [DECAY] if call.operator.is_recurrence else []
+    varied = tuple(
+        k for k in (*decay, linear, count + linear) if k in rules.without_zeros(tangents)
+    )
+    tangent = _LinearScanTangent(varied, tuple(params.items()))
+    arrays = [states, *(x for k, x in enumerate(primals) if k != linear)]
+    arguments = arrays, [tangents[k] for k in varied], call.direction.axis
+    reads_the_states = call.operator.is_recurrence and DECAY in varied
+    found = (
+        tangent_in_memory_order(tangent, *arguments) if reads_the_states else tangent(*arguments)
+    )
+    return [states], [found]
+
+
+class _LinearScanTangent(NamedTuple):
+    """dh[i] = a[i] * dh[i - 1] + (da[i] * h[i - 1] + db[i]), or the same without `a` for a sum."""
+
+    varied: tuple[int, ...]  # the indices of the scan's operands that have tangents
+    params: tuple[tuple[str, Any], ...]
+
+    def __call__(self, arrays: Sequence[Array], tangents: Sequence[Array], axis: int) -> Array:
+        """`arrays` are the scan's result, and then its operands without the linear leaf."""
+        (states, *others), params = arrays, dict(self.params)
+        params["direction"] = params["direction"]._replace(axis=axis - states.ndim)
+        (linear,), known = params["kept"], dict(zip(self.varied, tangents, strict=True))
+        call = _unpack(*others[:linear], states, *others[linear:], **params)
+        drive = known[linear] if linear in known else jnp.zeros_like(states)
+        if call.operator.is_recurrence and DECAY in known:
+            start = call.inits[linear] if call.inits else full_position(states, 0, axis)
+            (before,) = directions.shifted_in([states], [start], call.direction)
+            # Multiply in at least float32, as the transpose sums this product over broadcast axes.
+            wide = at_least_float32(before.dtype)
+            product = known[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
+            by_decay = _unless_reset(call, product.astype(before.dtype))
+            drive = by_decay + drive if linear in known else by_decay
+        leaves, inits, init = _replacing(call.leaves, linear, drive), [], len(call.leaves) + linear
+        if call.direction.exclusive or init in known:
+            start = known[init] if init in known else jnp.zeros_like(call.inits[linear])
+            inits = _replacing(call.inits, linear, start)
+        return block_scan_p.apply(*leaves, *inits, **params)[0]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:

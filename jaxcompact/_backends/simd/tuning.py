@@ -42,9 +42,6 @@ class SimdTuning:
     short_axis: int = 16
     # Leave an outer-axis scan to XLA if its adjacent slices fill less than this share of a vector.
     least_filled_lanes: float = 1
-    # Leave an outer-axis scan with a cheap operator to XLA's loop, which vectorises it too, if it
-    # has at least the first number of adjacent slices and fewer slices in all than the second.
-    streamed_slices: tuple[int, int] = (64, 4096)
     # Leave a scan to XLA if it has fewer than `many_slices` slices, and more than `most_only_read`
     # scalars per element that are read but not carried, such as the matrix in A @ h + b. The kernel
     # would spend too long transposing those scalars into its lanes.
@@ -56,10 +53,9 @@ class SimdTuning:
     # Leave a single-threaded scan to XLA's loop, which is as fast, if it has at least this many
     # slices but too few to fill half a vector.
     overlapped_slices: int = 3
-    # If a scan has at least `least_threaded_scalars` scalars, but its slices fill fewer than
-    # `least_vectors` vectors, cut it into up to `most_chunks` chunks for the threads to share.
+    # If a scan has at least `least_threaded_scalars` scalars, but its slices don't fill a vector,
+    # cut it into up to `most_chunks` chunks for the threads to share.
     least_threaded_scalars: int = 1 << 19
-    least_vectors: int = 2
     most_chunks: int = 128
 
     # `RowScanKernel` applies the operator five times per element. Use it only for operators of up

@@ -13,9 +13,6 @@ from jaxcompact._backends.simd.scans.staging import OUTER_AXES, Strides
 from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import Direction
 
-# Where slices are adjacent in memory, one sweep across them advances the scan by at most this many
-# positions. Each is a separate stream of addresses, and the prefetcher can follow only so many.
-_IN_PLACE_BLOCK = 16
 _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't share cache lines
 _WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.
 
@@ -149,7 +146,6 @@ def _scan_record(
     if side_by_side:
         least = ceil_div(_LEAST_TILE_BYTES, scan.lanes * max(each.width for each in scan.arrays))
         most = min(most, max(least, vectors * math.prod(outer) // _WANTED_TILES))
-        block = min(block, _IN_PLACE_BLOCK) if columns > scan.lanes else block
     elif length > block:  # Use one vector per tile, so that each slice is read from start to end.
         most = 1
     tiles = ceil_div(vectors, most)

@@ -27,7 +27,6 @@ from jaxcompact._backends.simd.scans.row_scan import plan_row_scan
 from jaxcompact._backends.simd.scans.staging import OUTER_AXES
 from jaxcompact._backends.simd.support import TOO_SMALL, check_operator, check_stack
 from jaxcompact._backends.simd.tuning import SimdTuning
-from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.directions import Direction
@@ -39,7 +38,7 @@ from jaxcompact._operators.precision import (
     why_it_may_stall,
     why_not_widened,
 )
-from jaxcompact._operators.program import CHEAP, Program
+from jaxcompact._operators.program import Program
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
@@ -195,7 +194,7 @@ def choose_cut(scan: VectorScan, tuning: SimdTuning, wants_more_slices: bool = T
         return Cut(length, _SINGLE_PRECISION_CHUNK, length // _SINGLE_PRECISION_CHUNK)
     lanes, slices = scan.one_pass().lanes, elements // length
     is_large = is_threaded(scan, tuning)
-    wanted_slices = lanes * tuning.least_vectors if is_large else lanes // 2
+    wanted_slices = lanes if is_large else lanes // 2
     if slices >= wanted_slices or not wants_more_slices:
         return _uncut(scan)
     count = min(tuning.most_chunks if is_large else lanes, length // 2)
@@ -299,10 +298,6 @@ def check_scan_shapes(scan: VectorScan, tuning: SimdTuning) -> Refusal | None:
     carried, slices = len(kernel.carried), math.prod(batch)
     if any(carried > most and slices < least for most, least in tuning.slices_for_carried):
         return NextIsBest("XLA's loop is faster on a few slices of large matrices")
-    is_cheap = carried == 1 and scan.operator.names <= CHEAP and not scan.may_stall
-    fewest, most = tuning.streamed_slices
-    if WIDE_LOOPS and is_cheap and not is_last and fewest <= batch[-1] and slices < most:
-        return NextIsBest("XLA's loop streams such rows in vectors too, and from end to end")
     if tuning.overlapped_slices <= slices < kernel.lanes // 2 and not is_threaded(scan, tuning):
         return NextIsBest("XLA's loop is as fast on a few short slices")
     loaded = (leaf for k in kernel.loaded for leaf in kernel.leaves_of(k))
