@@ -29,7 +29,13 @@ from jaxcompact._core.plans import Call
 from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import Producer, memory_order
 from jaxcompact._core.rules import Narrowed, Series
-from jaxcompact._core.types import result_type, varying_axes, without_axis, x64_if_needed
+from jaxcompact._core.types import (
+    is_symbolic,
+    result_type,
+    varying_axes,
+    without_axis,
+    x64_if_needed,
+)
 from jaxcompact._operators.program import Program
 
 
@@ -76,11 +82,24 @@ class ColumnCall(Call):
     # Whether the columns' values are in memory already. If they aren't, XLA can fuse the operation
     # that computes them into a gather, and so compute only the gathered elements.
     values_are_stored: bool = True
+    values_read_a_gather: bool = False  # whether that operation includes a gather
     flags_are_stored: bool = True  # whether the mask (or predicate's input) is in memory already
     # Whether the values are a transpose of an array in memory, as under vmap along a later axis.
     values_are_reordered: bool = False
     with_total: bool = False  # whether a scatter returns the number of set flags after the columns
     mask_axes: tuple[MaskAxis, ...] = ()  # if results are coordinates, the mask axis of each one
+
+    @property
+    def should_store_values(self) -> bool:
+        """Whether a backward pass should store the cotangents that it gathers most rows of.
+
+        If they come from a gather themselves, XLA would fuse both into one loop that it can't
+        vectorise. The forward pass has stored arrays as large, so this adds little memory.
+        """
+        rows = (c.rows(len(self.counted.batch)) for c in self.columns if c.values is not None)
+        is_dense = lambda length: not is_symbolic(length + self.size) and length <= 2 * self.size
+        is_backward = self.counted.flags is None
+        return is_backward and self.values_read_a_gather and all(map(is_dense, rows))
 
 
 class ResultKind(enum.IntEnum):
@@ -276,7 +295,8 @@ def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) 
     values: list[Any] = [c.values for c in operands.columns if c.values is not None]
     return {
         "values_are_stored": all(x.is_stored for x in values),
-        "flags_are_stored": all(x.is_stored for x in operands.flags[:1]),
+        "values_read_a_gather": any(x.reads_a_gather for x in values),
+        "flags_are_stored": all(x.is_best_stored for x in operands.flags[:1]),
         "values_are_reordered": any(memory_order([x]) for x in values),
     }
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -21,12 +21,18 @@ SomeColumnCall = TypeVar("SomeColumnCall", bound=ColumnCall)
 
 def scatter_by_index(find: Callable[[Array], Array], call: ColumnCall) -> list[Array]:
     """Runs a scatter as gathers. `find(fill)` returns the hits' indices, padded with `fill`."""
-    counted, columns, ends = call.counted, call.columns, call.counted.ends
+    counted, columns, ends = call.counted, columns_to_gather(call), call.counted.ends
     fills = [column.fills(counted.batch) for column in columns if column.values is None]
     indices = find(fills[0] if fills else jnp.zeros_like(ends[..., 0]))
     is_valid = lax.broadcasted_iota(ends.dtype, indices.shape, indices.ndim - 1) < ends[..., -1:]
     moved = [indices if c.values is None else take_rows(c, indices, is_valid) for c in columns]
     return [*moved, counted.total] if call.with_total else moved
+
+
+def columns_to_gather(call: ColumnCall) -> Sequence[Column]:
+    if not call.should_store_values:
+        return call.columns
+    return [c._replace(values=lax.optimization_barrier(c.values)) for c in call.columns]
 
 
 @jax.jit  # jit lets columns of the same shape and dtype share one trace.

@@ -21,7 +21,12 @@ from jaxcompact._compaction.columns import (
     bind_columns,
     define_column_primitive,
 )
-from jaxcompact._compaction.gathering import scatter_by_index, searching_once, take_rows
+from jaxcompact._compaction.gathering import (
+    columns_to_gather,
+    scatter_by_index,
+    searching_once,
+    take_rows,
+)
 from jaxcompact._compaction.tile_count import WORD, Counted
 from jaxcompact._core.broadcasts import over_batch
 from jaxcompact._core.jax_compat import ad
@@ -150,7 +155,8 @@ def _expand_portably(call: Expand) -> list[Array]:
     ranks = word_ends[..., None] - lax.population_count(from_here).astype(dtype)
     flatten = lambda x: x.reshape(*words.shape[:-1], words.shape[-1] * WORD)[..., : call.size]
     ranks, selected = flatten(ranks), flatten((from_here & 1) == 1)
-    return [take_rows(c, ranks, selected & (ranks < c.rows(axis))) for c in call.columns]
+    columns = columns_to_gather(call)
+    return [take_rows(c, ranks, selected & (ranks < c.rows(axis))) for c in columns]
 
 
 def _scatter_call(*arrays: Array, layout: OperandLayout, **params: Any) -> ColumnCall:

@@ -143,7 +143,7 @@ def _batch(
 
 
 def _inspect(producers: Sequence[Producer], **_: Any) -> dict[str, Any]:
-    return {"is_stored": producers[0].is_stored, "merged_axes": producers[0].merged_axes}
+    return {"is_stored": producers[0].is_best_stored, "merged_axes": producers[0].merged_axes}
 
 
 def _count_portably(call: TileCount) -> list[Array]:

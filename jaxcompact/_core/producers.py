@@ -29,7 +29,7 @@ _STORING = frozenset(
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
 # `Producer.orders` stops its search at these operations, since XLA moves no transpose across them.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
-# `Producer.orders` stops after visiting this many MLIR values, to stay fast in a long program.
+# A search through producers stops after visiting this many values, to stay fast in a long program.
 _MOST_VISITS = 200
 
 # A jit that is inlined while tracing. JAX lowers an ordinary inner jit before its caller, so a
@@ -74,6 +74,30 @@ class Producer(NamedTuple):
         if operation.name in _SAME_BYTES:
             return source._replace(value=operation.operands[0]).is_stored
         return operation.name in _STORING
+
+    @property
+    @_on_any_error(False)
+    def is_best_stored(self) -> bool:
+        """Whether a mask is in memory or is a concatenation, which fuses into a branch per flag."""
+        source, operation = self._resolved()
+        if operation is not None and operation.name in _SAME_BYTES:
+            return source._replace(value=operation.operands[0]).is_best_stored
+        return self.is_stored or (operation and operation.name) == "stablehlo.concatenate"
+
+    @property
+    @_on_any_error(False)
+    def reads_a_gather(self) -> bool:
+        """Whether a gather is among the operations that XLA could fuse into the value's reader."""
+        waiting, seen = [self], set()
+        while waiting and len(seen) < _MOST_VISITS:
+            source, operation = waiting.pop()._resolved()
+            if operation is None or operation.name in _STORING or source.value in seen:
+                continue
+            if operation.name == "stablehlo.gather":
+                return True
+            seen.add(source.value)
+            waiting += (source._replace(value=x) for x in operation.operands)
+        return False
 
     @property
     @_on_any_error(0)

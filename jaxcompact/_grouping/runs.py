@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcompact._compaction.exact_size import at_exact_size
 from jaxcompact._compaction.selection import (
@@ -145,10 +146,19 @@ def _as_exact_bits(keys: Array) -> Array:
 
 @jax.jit
 def _starts_a_run(leaves: list[Array]) -> Array:
-    differ = (_rows_differ(keys[:-1], keys[1:]) for keys in leaves)
-    # Row 0 always starts a run. Compute its True from the keys, to keep their sharding under vmap.
-    first = ~_rows_differ(leaves[0][:1], leaves[0][:1])
-    return jnp.concatenate([first, functools.reduce(jnp.logical_or, differ)])
+    return flag_run_starts(leaves, _rows_differ)
+
+
+def flag_run_starts(leaves: list[Array], rows_differ: Callable[[Array, Array], Array]) -> Array:
+    """Flags row 0, and each row that differs from the one before it in any leaf."""
+    # A CPU can't vectorise the comparison if XLA fuses it with a slice of a loop's input, or with
+    # the concatenation below. So store the comparison's operands and its result there.
+    stored = lambda x: lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+    leaves = stored(lax.stop_gradient(leaves))
+    differ = functools.reduce(jnp.logical_or, (rows_differ(x[:-1], x[1:]) for x in leaves))
+    # Compute row 0's True from the keys, to keep their sharding under vmap.
+    first = rows_differ(leaves[0][:1], leaves[0][:1]) | True
+    return jnp.concatenate([first, stored(differ)])
 
 
 def _rows_differ(before: Array, after: Array) -> Array:

@@ -22,7 +22,7 @@ from jaxcompact._core.jax_compat import core
 from jaxcompact._core.known import computing_known
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import index_dtype, is_symbolic, with_weak_type_of
-from jaxcompact._grouping.runs import find_runs
+from jaxcompact._grouping.runs import find_runs, flag_run_starts
 from jaxcompact._scans.cumulative import cumsum
 from jaxcompact._sorting.primitive import sort_keys
 from jaxcompact._sorting.sorts import align_if_array, has_real_dtype, order_by
@@ -140,10 +140,7 @@ def _in_order(ar: Array, axis: int | None, equal_nan: bool, with_order: bool) ->
         both_nan = jnp.isnan(before) & jnp.isnan(after) & equal_nan
         return ((before != after) & ~both_nan).any(range(1, rows.ndim))
 
-    # Row 0 always starts a run. Compute its True from the rows, to keep their sharding under vmap.
-    first = differ(rows[:1], rows[:1]) | True
-    is_first = jnp.concatenate([first, differ(rows[:-1], rows[1:])])
-    return rows, order if with_order else None, is_first
+    return rows, order if with_order else None, flag_run_starts([rows], differ)
 
 
 @functools.partial(inlined_jit, static_argnames=("size", "wanted"))

@@ -52,7 +52,7 @@ def plan_scatter(call: Scatter, tuning: SimdTuning) -> Plan[Scatter] | Refusal:
     # A kernel can't fuse the values' producer, so XLA would have to store them first. Accept that
     # cost only if each element is narrow, and the result has room for all of the elements.
     pays_to_store = call.size >= mask_length(call) and _widest(call) <= tuning.widest_stored_bytes
-    can_read = call.values_are_stored or pays_to_store
+    can_read = call.values_are_stored or pays_to_store or call.should_store_values
     if has_values and (not can_read or _suits_a_gather(call, tuning)):
         if mask_length(call) <= tuning.short_gathered_row:
             return NextIsBest("one fusion gathers from so short a row, and stores no index")
