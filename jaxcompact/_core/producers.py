@@ -26,6 +26,7 @@ _STORING = frozenset(
         *("optimization_barrier", "scatter", "sort", "while"),
     )
 )
+_JOINING = frozenset({"stablehlo.concatenate", "stablehlo.pad"})
 _SAME_BYTES = frozenset({"stablehlo.reshape", "sdy.sharding_constraint"})
 # `Producer.orders` stops its search at these operations, since XLA moves no transpose across them.
 _FIXING_THE_ORDER = frozenset({"stablehlo.concatenate", "stablehlo.reshape"})
@@ -78,11 +79,11 @@ class Producer(NamedTuple):
     @property
     @_on_any_error(False)
     def is_best_stored(self) -> bool:
-        """Whether a mask is in memory or is a concatenation, which fuses into a branch per flag."""
+        """Whether a mask is in memory, or is joined from pieces, which would fuse into branches."""
         source, operation = self._resolved()
         if operation is not None and operation.name in _SAME_BYTES:
             return source._replace(value=operation.operands[0]).is_best_stored
-        return self.is_stored or (operation and operation.name) == "stablehlo.concatenate"
+        return self.is_stored or (operation and operation.name) in _JOINING
 
     @property
     @_on_any_error(False)

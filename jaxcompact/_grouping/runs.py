@@ -151,14 +151,12 @@ def _starts_a_run(leaves: list[Array]) -> Array:
 
 def flag_run_starts(leaves: list[Array], rows_differ: Callable[[Array, Array], Array]) -> Array:
     """Flags row 0, and each row that differs from the one before it in any leaf."""
-    # A CPU can't vectorise the comparison if XLA fuses it with a slice of a loop's input, or with
-    # the concatenation below. So store the comparison's operands and its result there.
-    stored = lambda x: lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
-    leaves = stored(lax.stop_gradient(leaves))
+    # On a CPU, keep XLA from fusing a slice of a loop's input into the comparison, which it could
+    # then not vectorise. Nor could it with a concatenation in place of the padding.
+    barrier, unchanged = lax.optimization_barrier, lambda x: x
+    leaves = lax.platform_dependent(lax.stop_gradient(leaves), cpu=barrier, default=unchanged)
     differ = functools.reduce(jnp.logical_or, (rows_differ(x[:-1], x[1:]) for x in leaves))
-    # Compute row 0's True from the keys, to keep their sharding under vmap.
-    first = rows_differ(leaves[0][:1], leaves[0][:1]) | True
-    return jnp.concatenate([first, stored(differ)])
+    return lax.pad(differ, True, [(leaves[0].shape[0] - differ.shape[0], 0, 0)])
 
 
 def _rows_differ(before: Array, after: Array) -> Array:

@@ -165,8 +165,7 @@ class _RowScanner:
                 self._find_carry(row.now(), chunk.now(), carry)
             position = Variable(chunk * record.chunk)
             stop = lang.minimum(position + record.chunk, record.length)
-            for lanes in self._lanes, 1:
-                self._scan_by(lanes, row.now(), position, stop, carry)
+            self._scan_range(row.now(), position, stop, carry)
             chunk += 1
             with lang.if_(chunk == record.chunks):
                 row += 1
@@ -224,9 +223,9 @@ class _RowScanner:
     def _total(self, row: Int, chunk: Int) -> Element:
         """Combines neighbouring lanes of the totals so far and of the next vector, in order."""
         lanes, first = self._lanes, chunk * self._record.chunk
-        totals = list(map(lang.VectorVariable, self._read(row, first, lanes)))
+        totals = list(map(lang.VectorVariable, self._read(row, first)))
         with lang.for_(first + lanes, first + self._record.chunk, lanes) as position:
-            pairs = list(zip(totals, self._read(row, position, lanes), strict=True))
+            pairs = list(zip(totals, self._read(row, position), strict=True))
             evens, odds = (
                 [a.shuffled(range(k, 2 * lanes, 2), b) for a, b in pairs] for k in (0, 1)
             )
@@ -234,30 +233,30 @@ class _RowScanner:
                 total.set(value)
         return _lanes_of(self._scan_lanes([total.now() for total in totals]), [lanes - 1])
 
-    def _scan_by(
-        self, lanes: int, row: Int, position: Variable, stop: Int, carry: _RunningTotal
-    ) -> None:
-        """Advances `position` and `carry` by as many whole vectors as there are before `stop`."""
+    def _scan_range(self, row: Int, position: Variable, stop: Int, carry: _RunningTotal) -> None:
+        lanes = self._lanes
         running = _RunningTotal(self, _lanes_of(carry.now(), [0] * lanes), carry.has_started != 0)
         has_vector = lambda: position + lanes <= stop
 
-        def advance() -> None:
+        def advance(mask: Vector | None = None) -> None:
             before = running.now()
-            results = running.followed_by(self._scan_lanes(self._read(row, position, lanes)))
+            results = running.followed_by(self._scan_lanes(self._read(row, position, mask)))
             running.set(_lanes_of(results, [lanes - 1] * lanes))
             if self._scan.exclusive:
                 shifted = range(lanes - 1, 2 * lanes - 1)
                 results = [a.shuffled(shifted, b) for a, b in zip(before, results, strict=True)]
-            index, results = self._index(row, position, lanes), self._in_order(results)
+            index, results = self._index(row, position), self._in_order(results)
             for leaf in self._scan.stored:
-                self._store(leaf, self._buffers[leaf].result, index, results[leaf])
+                self._store(leaf, self._buffers[leaf].result, index, results[leaf], mask)
             position.set(position + lanes)
 
         with lang.if_(has_vector()):
             advance()  # Peeling one iteration lets LLVM drop the loop's test of `has_started`.
             with lang.while_(has_vector):
                 advance()
-            carry.set(_lanes_of(running.now(), [0]))
+        with lang.if_(position < stop):
+            is_in_range = lang.first_lanes(stop - position, self._dtypes[0], lanes)
+            advance(*self._in_order([is_in_range]))
 
     def _scan_lanes(self, element: Element) -> Element:
         """Sklansky's scan. Its first rounds stay within a register's halves, which is cheapest."""
@@ -268,29 +267,34 @@ class _RowScanner:
             element = self.combine(_lanes_of(element, ends_of_lower_halves), element, is_upper)
         return element
 
-    def _index(self, row: Int, position: Int, lanes: int) -> Int:
+    def _index(self, row: Int, position: Int) -> Int:
         """Where in memory the vector starts that the scan reaches at `position`."""
-        length = self._record.length
+        length, lanes = self._record.length, self._lanes
         return row * length + (length - position - lanes if self._scan.reverse else position)
 
     def _in_order(self, element: Element) -> Element:
         """Turns lanes in the order of memory into the scan's order, and back."""
         return _lanes_of(element, range(element[0].lanes)[::-1]) if self._scan.reverse else element
 
-    def _read(self, row: Int, position: Int, lanes: int) -> Element:
-        leaves, index = [each.leaf for each in self._buffers], self._index(row, position, lanes)
-        return self._in_order(self._load(leaves, index, lanes))
+    def _read(self, row: Int, position: Int, mask: Vector | None = None) -> Element:
+        leaves, index = [each.leaf for each in self._buffers], self._index(row, position)
+        return self._in_order(self._load(leaves, index, self._lanes, mask))
 
-    def _load(self, buffers: Sequence[Buffer], index: lang.IntLike, lanes: int) -> Element:
-        element = [x.view(d).load(index, lanes) for x, d in zip(buffers, self._dtypes, strict=True)]
+    def _load(
+        self, buffers: Sequence[Buffer], index: lang.IntLike, lanes: int, mask: Vector | None = None
+    ) -> Element:
+        pairs = zip(buffers, self._dtypes, strict=True)
+        element = [x.view(dtype).load(index, lanes, mask) for x, dtype in pairs]
         if self._compares_as_integers:
             return [_as_ordered_integers(element[0], self._scan.operator.only_step == "max")]
         return element
 
-    def _store(self, leaf: int, buffer: Buffer, index: lang.IntLike, x: Vector) -> None:
+    def _store(
+        self, leaf: int, buffer: Buffer, index: lang.IntLike, x: Vector, mask: Vector | None = None
+    ) -> None:
         dtype = self._dtypes[leaf]
         x = _flipped_if_negative(x).view(dtype) if self._compares_as_integers else x
-        buffer.view(dtype).store(index, x)
+        buffer.view(dtype).store(index, x, mask)
 
 
 def _lanes_of(element: Element, lanes: Sequence[int]) -> Element:
