@@ -60,9 +60,19 @@ class Outcome(NamedTuple):
         return self.compile_s[OURS] > limit
 
 
-def draw(seed, number, most_elements, has_hazards=False):
+def draw(seed, number, most_elements, has_hazards=False, half_gradients=False):
     """Each case has a generator of its own, so that it can be drawn again alone."""
     rng = np.random.default_rng([seed, number])
+    if not half_gradients:
+        return _draw(rng, most_elements, has_hazards)
+    wants_gradient = number % 2 == 1
+    while True:  # Some jobs have no gradient.
+        job = _draw(rng, most_elements, has_hazards, gradient_share=wants_gradient)
+        if ("its gradient" in job.label) == wants_gradient:
+            return job
+
+
+def _draw(rng, most_elements, has_hazards, **keywords):
     elements = log_uniform(rng, min(10_000 if has_hazards else 1000, most_elements), most_elements)
     batch = log_uniform(rng, 2, elements // 8) if rng.random() < 0.3 else 1
     steps = log_uniform(rng, 2, min(1000, elements // batch // 8)) if rng.random() < 0.15 else 1
@@ -70,7 +80,7 @@ def draw(seed, number, most_elements, has_hazards=False):
     family = draw_reduction if share < 0.1 else draw_scan if share < 0.62 else draw_compaction
     family = draw_sort if share > 0.88 else family
     job = family(rng, max(elements // batch // steps, 4))
-    return surround(rng, add_hazards(rng, job) if has_hazards else job, batch, steps)
+    return surround(rng, add_hazards(rng, job) if has_hazards else job, batch, steps, **keywords)
 
 
 def draw_installed(seed, number, most_elements):
@@ -192,6 +202,7 @@ def parse_arguments(arguments):
     add("--only", type=int, nargs="+", help="the numbers of the cases to run again")
     add("--known", action="store_true", help="race the known cliffs in place of random calls")
     add("--elements", type=int, default=1 << 21, help="the most elements in one array")
+    add("--half-gradients", action="store_true", help="differentiate every other case")
     add("--no-simd", action="store_true", help="turn the vector kernels off")
     add("--against-off", action="store_true", help="race them on against off, with harder draws")
     add("--installed", action="store_true", help="race JAX's own calls, installed against stock")
@@ -202,7 +213,7 @@ def main(arguments=None):
     settings = parse_arguments(arguments)
     known = known_cliffs(np.random.default_rng(settings.seed)) if settings.known else []
     rerun = f"python -m benchmarks.hunt --seed {settings.seed} --elements {settings.elements}"
-    switches = "known", "no_simd", "against_off", "installed"
+    switches = "known", "no_simd", "against_off", "installed", "half_gradients"
     rerun += "".join(f" --{s.replace('_', '-')}" for s in switches if getattr(settings, s))
     outcomes = []
     loss, cliff = (INSTALLED_LOSS, INSTALLED_CLIFF) if settings.installed else (LOSS, CLIFF)
@@ -211,9 +222,8 @@ def main(arguments=None):
         if settings.installed:
             outcome = run_installed(job := draw_installed(*drawn), settings)
         else:
-            outcome = run(
-                job := known[number] if known else draw(*drawn, settings.against_off), settings
-            )
+            flags = settings.against_off, settings.half_gradients
+            outcome = run(job := known[number] if known else draw(*drawn, *flags), settings)
         outcomes.append(outcome)
         print(f"[{number}] {job.label}: {describe(outcome, loss)}", flush=True)
         if (

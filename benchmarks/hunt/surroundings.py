@@ -139,7 +139,7 @@ def draw_vmap_axes(rng, job):
     return tuple(None if shared(k) else min(axis, x.ndim) for k, x in enumerate(arrays))
 
 
-def surround(rng, job, batch, steps):
+def surround(rng, job, batch, steps, gradient_share=0.35):
     """`batch` is the size of a vmap and `steps` the length of a loop, or 1 for none."""
     if rng.random() < 0.35:
         producers = [after_a_concatenation, after_a_transpose, after_a_product]
@@ -151,6 +151,6 @@ def surround(rng, job, batch, steps):
         job = under_vmap(job, batch, draw_vmap_axes(rng, job))
     # Half floats tie for a maximum where the reference doesn't, which moves the gradient elsewhere.
     ties = consumer is before_a_maximum and any(x.dtype == jnp.bfloat16 for x in job.arrays())
-    if rng.random() < 0.35 and not ties and can_be_differentiated(job):
+    if rng.random() < gradient_share and not ties and can_be_differentiated(job):
         job = with_its_gradient(job)
     return in_a_loop(job, steps) if steps > 1 else job

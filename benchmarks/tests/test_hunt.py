@@ -32,7 +32,8 @@ def test_a_case_is_the_same_when_drawn_alone():
         pytest.param(4, ["--against-off"], marks=[pytest.mark.slow, pytest.mark.simd]),
         pytest.param(6, ["--installed", "--elements", "99999"], marks=pytest.mark.slow),
         pytest.param(150, ["--seed", "77"], marks=pytest.mark.sweep),
-        pytest.param(15, ["--known"], marks=pytest.mark.sweep),
+        pytest.param(24, ["--known"], marks=pytest.mark.sweep),
+        pytest.param(4, ["--half-gradients"], marks=pytest.mark.slow),
     ],
 )
 def test_every_value_is_right(cases, flags, capsys):

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import jet
 from jax.test_util import check_grads
 
 import jaxcompact
@@ -88,6 +89,35 @@ def test_to_the_third_order(a_shape):
         run = jax.jit(lambda a, b, init: jaxcompact.linear_recurrence(a, b, init=init))
         check_grads(run, args, order=2)
         check_grads(run, args, order=3, modes=["rev"])
+
+
+def transposed_twice(pull_back, x):
+    return jax.linear_transpose(pull_back, x)((x, x + 1))
+
+
+def second_term(pull_back, x):
+    return jet.jet(pull_back, (x,), ((x + 1, x * 2),))[1]
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda pull_back, x: jax.vmap(pull_back, 2, 1)(jnp.stack([x, x + 1], 2)),
+        pytest.param(transposed_twice, marks=SLOW),
+        pytest.param(second_term, marks=SLOW),
+    ],
+    ids=["vmap", "transpose", "jet"],
+)
+def test_the_backward_pass_can_be_transformed(transform):
+    a, b = signs_and_drives((8, 3), (8, 3))
+    by_tree = lambda *pair: jax.lax.associative_scan(
+        lambda x, y: (x[0] * y[0], y[0] * x[1] + y[1]), pair
+    )[1]
+    ours, theirs = (
+        jax.jit(lambda a, b, f=f: transform(jax.vjp(f, a, b)[1], b))(a, b)
+        for f in (jaxcompact.linear_recurrence, by_tree)
+    )
+    assert_same(ours, theirs)
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(4, marks=SLOW)])

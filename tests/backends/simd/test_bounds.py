@@ -1,7 +1,6 @@
 """Each kernel gives NumPy's result, stays inside its buffers, and writes only its work items."""
 
 import dataclasses
-import functools
 import subprocess
 import sys
 
@@ -112,7 +111,11 @@ def check_case(rng, cpu, count_dtype=COUNT):
         check(found, keep, expected.astype(dtype), fill)
 
     uncounted = counted._replace(flags=Flags(flags))
-    in_one_pass = functools.partial(compaction.scatter_in_one_pass, tuning)
+    # With so high a threshold, a task has whole rows. With 0, tasks share them in chunks.
+    tuning = dataclasses.replace(tuning, least_shared_bytes=int(rng.choice([0, 1 << 40])))
+    in_one_pass = lambda call: compaction.scatter_in_one_pass(
+        tuning, dataclasses.replace(call, tile=tile)
+    )
     for column in (c for c in columns if c.values.shape[-1] in ONE_PASS_WIDTHS):
         check(*in_one_pass(Scatter(uncounted, [column], size)), keep, *column)
     (found,) = in_one_pass(Scatter(uncounted, [Column(None, fill)], size))

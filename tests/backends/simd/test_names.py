@@ -35,7 +35,7 @@ def compiled_for_a_cpu(fn, *args):
             {"scan_totals", "block_scan"},
         ),
         (
-            functools.partial(jaxcompact.flatnonzero, size=ROW.size),
+            functools.partial(jaxcompact.flatnonzero, size=ROW.size, return_count=True),
             [ROW > 9],
             {"tile_count", "sum_counts", "indices"},
         ),

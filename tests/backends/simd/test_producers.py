@@ -126,6 +126,41 @@ def test_a_time_major_batch_is_scanned_as_it_lies(name, simd):
     assert_same(found, lax.map(lambda pair: solve(*pair, c), (a.T, b.T)).T)
 
 
+@pytest.mark.parametrize("simd", [True, False])
+def test_the_gradient_of_a_time_major_batch_is_not_transposed(simd):
+    a, b = np.random.default_rng(0).random((2, 70, 300), np.float32)
+    c = np.linspace(0.5, 1, 70, dtype=np.float32)
+
+    def gradient(solve):
+        batched = jax.vmap(lambda a, b, c: solve(a * c, b * c), (1, 1, None), 1)
+        return jax.grad(lambda *arrays: (batched(*arrays) ** 2).sum(), (0, 1))
+
+    by_a_loop = lambda a, b: lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, 0.0, (a, b))[1]
+    with jaxcompact.options(simd=simd):
+        compiled = compile_on_cpu(gradient(jaxcompact.linear_recurrence), a, b, c)
+    assert " transpose(" not in compiled.as_text()
+    np.testing.assert_allclose(compiled(a, b, c), gradient(by_a_loop)(a, b, c), 1e-4)
+
+
+def test_a_concatenated_mask_is_stored_for_the_kernel():
+    find = lambda mask: jaxcompact.flatnonzero(jnp.concatenate([~mask, mask]), size=MASK.size)
+    assert last_path(find, MASK) == ("simd", MOVED)
+    assert_same(jax.jit(find)(MASK), np.int32(np.flatnonzero(np.concatenate([~MASK, MASK]))))
+
+
+@pytest.mark.parametrize("simd", [True, False])
+def test_a_backward_pass_stores_a_cotangent_that_was_gathered(simd):
+    mask, x = MASK[:300], X[: 300 * 64].reshape(300, 64) / X.size
+    update = lambda x: jaxcompact.expand(mask, 2 * jnp.exp(x), into=jnp.exp(x))
+    by_indices = lambda x: jnp.exp(x).at[mask].set(2 * jnp.exp(x)[: mask.sum()])
+    gradient = lambda fn: jax.grad(lambda x: (fn(x) ** 2).sum())
+    with jaxcompact.options(simd=simd):
+        compiled = compile_on_cpu(gradient(update), x)
+    fusions = compiled.as_text().split("\n\n")
+    assert max(len(re.findall(r"\[300,1,64\]\S* gather\(", text)) for text in fusions) == 1
+    np.testing.assert_allclose(compiled(x), gradient(by_indices)(x), 1e-5)
+
+
 def test_three_axes_are_put_back_in_their_order():
     x = odd_maps((20, 30, 40))[1]
     scan = lambda x: jaxcompact.cumsum(x.transpose(2, 0, 1) + 1, axis=1, exclusive=True)

@@ -21,11 +21,15 @@ KERNELS = (
     TileCountKernel(COUNT),
     SumCountsKernel(COUNT),
     *(
-        kind(ElementSize(width), count_dtype)
+        kind(ElementSize(width), count_dtype, shares_rows=shares_rows)
         for kind in (IndicesKernel, CoordinatesKernel)
         for width in INDEX_WIDTHS
-        for count_dtype in (COUNT, None)
+        for count_dtype, shares_rows in ((COUNT, False), (None, False), (None, True))
     ),
-    *(ScatterKernel(ElementSize.of(width), None) for width in ONE_PASS_WIDTHS),
+    *(
+        ScatterKernel(ElementSize.of(width), None, shares_rows=shares_rows)
+        for width in ONE_PASS_WIDTHS
+        for shares_rows in (False, True)
+    ),
     *(kind(size, COUNT) for kind in (ScatterKernel, ExpandKernel) for size in SIZES),
 )

@@ -32,7 +32,7 @@ class Status(lang.Record):
     value: Int
 
 
-class Chunks:
+class ChunkCounter:
     def __init__(self, task: Task, mask: MaskRecord, packer: FlagPacker) -> None:
         self.record, self._mask, self._packer = task.read(ChunksRecord), mask, packer
         self._statuses = task.records.skip(mask.rows * self.record.chunks)

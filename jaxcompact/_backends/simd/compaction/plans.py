@@ -110,7 +110,23 @@ def _suits_one_pass(call: Scatter | Coordinates, tuning: SimdTuning) -> bool:
     has_one_kernel = isinstance(call, Coordinates) or len(call.columns) == 1
     if not has_one_kernel or call.with_total or call.copied_axes or call.algorithm != "auto":
         return False
-    return mask_length(call) >= tuning.shortest_long_row
+    # Threads can share a row only in whole tiles, which very wide elements make too large.
+    has_small_tiles = _bytes_per_row(call) <= tuning.task_bytes * call.counted.ends.shape[-1]
+    keeps_threads_busy = has_small_tiles or not _shares_rows(call, tuning)
+    return keeps_threads_busy and mask_length(call) >= tuning.shortest_long_row
+
+
+def _bytes_per_row(call: ColumnCall) -> int:
+    """What one pass reads and writes for each row of the batch."""
+    assert call.counted.flags is not None
+    inputs = [call.counted.flags.x, *(x for x, _ in call.columns if x is not None)]
+    read = sum(map(nbytes, inputs)) // math.prod(call.counted.batch)
+    return read + call.size * _widest(call) * len(call.columns)
+
+
+def _shares_rows(call: ColumnCall, tuning: SimdTuning) -> bool:
+    rows = math.prod(call.counted.batch)
+    return rows < tuning.many_rows and rows * _bytes_per_row(call) >= tuning.least_shared_bytes
 
 
 def _suits_a_gather(call: ColumnCall, tuning: SimdTuning) -> bool:
@@ -203,20 +219,17 @@ def scatter_in_one_pass(tuning: SimdTuning, call: Scatter | Coordinates) -> list
     assert flags is not None
     mask = _with_unpacked_flags(launch, _mask_record(call), flags)
     fields = {"count_dtype": None, "test": flags.test}
-    written = call.size * _widest(call) * len(call.columns)  # the bytes in each row
-    moved = nbytes(flags.x) // rows + written
-    moved += sum(nbytes(x) // rows for x, _ in call.columns if x is not None)
-    if rows >= tuning.many_rows or rows * moved < tuning.least_shared_bytes:
+    if not _shares_rows(call, tuning):
         _add_kernels(launch, call, mask, **fields)
         return launch.run(rows, call.size, splits_rows=False)
     tiles = call.counted.ends.shape[-1]
-    chunk_tiles = ceil_div(tiles * tuning.task_bytes, moved)
+    chunk_tiles = ceil_div(tiles * tuning.task_bytes, _bytes_per_row(call))
     chunk_tiles = min(chunk_tiles, chunks.MOST_CHUNK_WORDS * WORD // call.tile)
-    count, padders = ceil_div(tiles, chunk_tiles), ceil_div(written, tuning.task_bytes)
-    mask.append(chunks.ChunksRecord(chunks=count, chunk_tiles=chunk_tiles, padders=padders))
-    _add_kernels(
-        launch, call, mask + [chunks.Status()] * (rows * count), shares_rows=True, **fields
-    )
+    count = ceil_div(tiles, chunk_tiles)
+    padders = ceil_div(call.size * _widest(call), tuning.task_bytes)
+    mask += [chunks.ChunksRecord(chunks=count, chunk_tiles=chunk_tiles, padders=padders)]
+    mask += [chunks.Status()] * (rows * count)
+    _add_kernels(launch, call, mask, shares_rows=True, **fields)
     return launch.run_in_tasks(rows * (count + padders), 1)
 
 

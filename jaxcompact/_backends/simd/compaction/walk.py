@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.compaction import masks, permutes
-from jaxcompact._backends.simd.compaction.chunks import Chunks
+from jaxcompact._backends.simd.compaction.chunks import ChunkCounter
 from jaxcompact._backends.simd.compaction.columns import ColumnBuffers, ColumnRecord, ElementSize
 from jaxcompact._backends.simd.compaction.masks import WORD_PAIR, CountedRow, FlagPacker
 from jaxcompact._backends.simd.kernel import Kernel, Task, processor
@@ -73,7 +73,7 @@ class HitWalker(abc.ABC):
         test = task.read_constants(kernel.test) if kernel.test else None
         self.task, self.mask = task, task.read(masks.MaskRecord)
         self._count_dtype, self._packer = kernel.count_dtype, FlagPacker(task, self.mask, test)
-        self._chunks = Chunks(task, self.mask, self._packer) if kernel.shares_rows else None
+        self._chunks = ChunkCounter(task, self.mask, self._packer) if kernel.shares_rows else None
         self.column = ColumnBuffers(kernel.size, task.read(ColumnRecord), self.mask.rows, task.stop)
 
     @abc.abstractmethod
@@ -124,7 +124,7 @@ class HitWalker(abc.ABC):
                 self._write_counted(counted, start, Cursor(row, Variable(0), to, hits_end))
             self.pad(hits_end, end, row)
 
-    def _write_chunks(self, chunks: Chunks) -> None:
+    def _write_chunks(self, chunks: ChunkCounter) -> None:
         record, size = chunks.record, self.column.record.result_length
         with lang.for_(self.task.start, self.task.stop) as item:
             row_items = record.chunks + record.padders
