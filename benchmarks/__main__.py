@@ -51,11 +51,7 @@ def parse_arguments(arguments):
     add("--large", action="store_true", help="add 64M elements, as on a GPU")
     add("--rows", type=positive, default=4096, help="rows of 1,000 in the vmap cases")
     add("--scan-elements", type=positive, default=1 << 22, help="a multiple of 65,536")
-    add(
-        "--only",
-        default="",
-        help="a regular expression for the cases of the wide, sorting and selection suites",
-    )
+    add("--only", default="", help="a regular expression for the wide, sorting or selection cases")
     add("--growth", action="store_true", help="in the wide suite, try ten times the longest length")
     add("--rounds", type=positive, default=11)
     add("--output", type=pathlib.Path, default="benchmark-results", help="a folder")

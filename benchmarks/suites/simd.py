@@ -63,6 +63,8 @@ def _nonzero_case(label, mask, polars):
     contenders = both_paths(lambda mask: jaxcompact.nonzero(mask, size=expected.size)[0], mask)
     contenders["numpy"] = from_peer(NUMPY, np.nonzero, mask, fetch=np.ravel)
     contenders["polars"] = _from_polars(lambda: polars.Series(mask).arg_true())
+    padded = functools.partial(jaxcompact.flatnonzero, size=2 * expected.size)
+    contenders["padded to twice"] = Contender(jitted(padded, mask, options=SIMD).call, fetch=None)
     contenders |= c_peer.contenders("flatnonzero", [mask], expected)
     return Case("simd nonzero", label, expected, {**contenders, "copy": _copy(mask, expected)})
 

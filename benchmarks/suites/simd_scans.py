@@ -23,6 +23,8 @@ def cases(settings, _peers):
         for dtype in np.float32, np.int32:
             for length in n, 32, 1024:
                 yield _named_case(name, ufunc, (n // length, length), dtype)
+    for name, ufunc, length in ("cumsum", np.add, 450), ("cummax", np.maximum, 31):
+        yield _named_case(name, ufunc, (n // length, length), np.float32)  # rows of odd lengths
     yield from _cases_with_numba(n)
     for shape, axis in training.shapes(settings):
         yield _gradient_case(shape, axis)

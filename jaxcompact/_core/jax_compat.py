@@ -25,7 +25,7 @@ from jax.interpreters import partial_eval as pe
 Returned = TypeVar("Returned")
 
 NEWEST_TESTED_JAX = (0, 12, 2)
-NEWEST_TESTED_WITH_PALLAS = (0, 12, 1)  # This may be older, since JAX's CUDA plugin can lag behind.
+NEWEST_TESTED_WITH_PALLAS = (0, 12, 2)  # This may be older, since JAX's CUDA plugin can lag behind.
 # The oldest JAX on which our kernels run on Ampere GPUs. On an older JAX, Mosaic GPU aborts the
 # process when it compiles for a GPU below sm_90.
 OLDEST_FOR_AMPERE = (0, 11, 0)

@@ -89,7 +89,8 @@ class Producer(NamedTuple):
     @_on_any_error(False)
     def reads_a_gather(self) -> bool:
         """Whether a gather is among the operations that XLA could fuse into the value's reader."""
-        waiting, seen = [self], set()
+        waiting = [self]
+        seen: set[Any] = set()
         while waiting and len(seen) < _MOST_VISITS:
             source, operation = waiting.pop()._resolved()
             if operation is None or operation.name in _STORING or source.value in seen:

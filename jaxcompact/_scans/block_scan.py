@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -252,7 +252,8 @@ def _jvp_of_linear_scan(
     return [states], [found]
 
 
-class _LinearScanTangent(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _LinearScanTangent:
     """dh[i] = a[i] * dh[i - 1] + (da[i] * h[i - 1] + db[i]), or the same without `a` for a sum."""
 
     varied: tuple[int, ...]  # the indices of the scan's operands that have tangents

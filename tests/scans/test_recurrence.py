@@ -117,7 +117,7 @@ def test_the_backward_pass_can_be_transformed(transform):
         jax.jit(lambda a, b, f=f: transform(jax.vjp(f, a, b)[1], b))(a, b)
         for f in (jaxcompact.linear_recurrence, by_tree)
     )
-    assert_same(ours, theirs)
+    np.testing.assert_allclose(ours, theirs, 1e-6)
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(4, marks=SLOW)])

@@ -11,6 +11,7 @@ from jax import lax
 
 import jaxcompact
 from jaxcompact._core import producers
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._explain import choices_of
 from tests.support.choices import last_path
 from tests.support.cpu_executables import compile_on_cpu
@@ -148,8 +149,9 @@ def test_a_concatenated_mask_is_stored_for_the_kernel():
     assert_same(jax.jit(find)(MASK), np.int32(np.flatnonzero(np.concatenate([~MASK, MASK]))))
 
 
-@pytest.mark.parametrize("simd", [True, False])
+@pytest.mark.parametrize("simd", [True, False] if WIDE_LOOPS else [True])
 def test_a_backward_pass_stores_a_cotangent_that_was_gathered(simd):
+    """An older XLA fuses through the barrier that stores it without the kernels."""
     mask, x = MASK[:300], X[: 300 * 64].reshape(300, 64) / X.size
     update = lambda x: jaxcompact.expand(mask, 2 * jnp.exp(x), into=jnp.exp(x))
     by_indices = lambda x: jnp.exp(x).at[mask].set(2 * jnp.exp(x)[: mask.sum()])
