@@ -153,8 +153,8 @@ def flag_run_starts(leaves: list[Array], rows_differ: Callable[[Array, Array], A
     """Flags row 0, and each row that differs from the one before it in any leaf."""
     # On a CPU, keep XLA from fusing a slice of a loop's input into the comparison, which it could
     # then not vectorise. Nor could it with a concatenation in place of the padding.
-    barrier, unchanged = lax.optimization_barrier, lambda x: x
-    leaves = lax.platform_dependent(lax.stop_gradient(leaves), cpu=barrier, default=unchanged)
+    stored = lambda x: lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+    leaves = list(map(stored, lax.stop_gradient(leaves)))
     differ = functools.reduce(jnp.logical_or, (rows_differ(x[:-1], x[1:]) for x in leaves))
     return lax.pad(differ, True, [(leaves[0].shape[0] - differ.shape[0], 0, 0)])
 

@@ -3,7 +3,7 @@
 Under vmap, JAX's elementwise operations move a batch axis to the front, and a CPU's scan moves it
 back, so that XLA cancels the two transposes. But XLA can't cancel them across the shifts and the
 products of a derivative, and would copy every array. So this primitive holds a whole derivative
-until lowering, when the order in memory is known. Under any other transformation it is inlined.
+until lowering, when the order in memory is known. vmap, jvp and jet inline it.
 """
 
 import functools
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcompact._core import jax_compat, rules
 from jaxcompact._core.jax_compat import ShapedArray, ad, core, mlir, xla
@@ -53,7 +53,13 @@ def tangent_in_memory_order(
         return tangent(arrays, tangents, axis)
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in tangents)
     derivative = _Derivative(tangent, axis, len(arrays), types)
-    return _derivative_p.bind(*arrays, *tangents, derivative=derivative)[0]
+    (found,) = _derivative_p.bind(*arrays, *map(_checked, tangents), derivative=derivative)
+    return _checked(found)
+
+
+def _checked(x: Array) -> Array:
+    """checkify can't see into the primitive, but finds NaNs in this empty pad, which XLA drops."""
+    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * x.ndim)
 
 
 def _abstract_eval(*avals: ShapedArray, derivative: _Derivative) -> list[ShapedArray]:

@@ -10,6 +10,7 @@ import pytest
 import jaxcompact
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.grouping_reference import random_runs, runs
+from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, assert_same_bits
 
 KEYS = random_runs(999, 9)
@@ -123,3 +124,12 @@ def test_unused_results_cost_nothing():
 
     assert "s32[99999]" not in compiled("lengths") and "f32[77" not in compiled("lengths")
     assert "s32[99999]" in compiled("ids") and "[778]" not in compiled("ids")
+
+
+@pytest.mark.slow
+def test_leaves_may_vary_over_different_mesh_axes():
+    lengths = lambda *keys: jaxcompact.run_lengths(keys, size=3).lengths
+    specs = {"in_specs": (jax.P("i"), jax.P()), "out_specs": jax.P("i")}
+    with jax.set_mesh(mesh := make_mesh(2)):
+        keys = shard(mesh, np.int32([1, 1, 2, 3, 3, 3]), "i"), jnp.array([1, 1, 2])
+        assert jax.shard_map(lengths, **specs)(*keys).tolist() == [2, 1, 0, 2, 1, 0]

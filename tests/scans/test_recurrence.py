@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import jet
+from jax.experimental import checkify, jet
 from jax.test_util import check_grads
 
 import jaxcompact
@@ -89,6 +89,19 @@ def test_to_the_third_order(a_shape):
         run = jax.jit(lambda a, b, init: jaxcompact.linear_recurrence(a, b, init=init))
         check_grads(run, args, order=2)
         check_grads(run, args, order=3, modes=["rev"])
+
+
+@pytest.mark.parametrize("mode", ["reverse", pytest.param("forward", marks=SLOW)])
+def test_checkify_finds_a_nan_that_only_the_derivative_has(mode):
+    a, b = jnp.full((3, 2), 0.5), jnp.ones((3, 2)).at[0].set(np.inf)
+    run = lambda a: jaxcompact.linear_recurrence(a, b)[0]
+    derivative = (
+        jax.grad(lambda a: run(a).sum())
+        if mode == "reverse"
+        else lambda a: jax.jvp(run, (a,), (0 * a,))
+    )
+    assert "nan" in checkify.checkify(derivative, checkify.nan_checks)(a)[0].get()
+    assert checkify.checkify(run, checkify.nan_checks)(a)[0].get() is None
 
 
 def transposed_twice(pull_back, x):
