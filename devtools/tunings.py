@@ -25,6 +25,7 @@ SMALL_TASKS = SimdTuning(
     few_elements=0,
     flags_per_searched_element=1,
     tiny_row=0,
+    least_streamed_slices=1 << 30,
     most_computed_bytes=1 << 60,
     short_gathered_row=0,
     overlapped_slices=1 << 30,

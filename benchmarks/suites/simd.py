@@ -15,6 +15,8 @@ from benchmarks.harness import c_peer
 from benchmarks.harness.peers import NUMPY
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
 from benchmarks.suites.indices import ROW_LENGTH, grid
+from jaxcompact._backends.simd import SimdBackend
+from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.options import Options
 
 XLA_PATH = "XLA path"
@@ -30,10 +32,14 @@ def both_paths(fn, *args):
 def cases(settings, _peers):
     import polars  # Only this suite needs it.
 
+    has_avx512 = c_peer.load() and c_peer.load().instructions().startswith(b"AVX-512")
     for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
         yield _nonzero_case(label, x < selectivity, polars)
     for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
         yield _compress_case(label, x < selectivity, x, polars)
+    for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
+        for cpu in [None, "haswell"] if has_avx512 else [None]:  # Most laptops have only AVX2.
+            yield from _cases_against_c_alone(label, x < selectivity, x, cpu)
     for shape in (-1, 1000), (-1, 40, 25):
         for label, x, selectivity in grid(settings.lengths, _FROM_SPARSE_TO_DENSE):
             yield _coordinates_case(
@@ -63,8 +69,6 @@ def _nonzero_case(label, mask, polars):
     contenders = both_paths(lambda mask: jaxcompact.nonzero(mask, size=expected.size)[0], mask)
     contenders["numpy"] = from_peer(NUMPY, np.nonzero, mask, fetch=np.ravel)
     contenders["polars"] = _from_polars(lambda: polars.Series(mask).arg_true())
-    padded = functools.partial(jaxcompact.flatnonzero, size=2 * expected.size)
-    contenders["padded to twice"] = Contender(jitted(padded, mask, options=SIMD).call, fetch=None)
     contenders |= c_peer.contenders("flatnonzero", [mask], expected)
     return Case("simd nonzero", label, expected, {**contenders, "copy": _copy(mask, expected)})
 
@@ -76,6 +80,27 @@ def _compress_case(label, mask, x, polars):
     contenders["polars"] = _from_polars(lambda: series.filter(polars.Series(mask)))
     contenders |= c_peer.contenders("compress", [mask, x], expected)
     return Case("simd compress", label, expected, {**contenders, "copy": _copy(mask, x, expected)})
+
+
+def _cases_against_c_alone(label, mask, x, cpu):
+    """With no slow contender between two calls, the arrays stay in the L3 cache if they fit."""
+    backend = SimdBackend(SimdTuning(cpu))
+    tuned = Options(candidates=tuple(backend if b.name == "simd" else b for b in SIMD.backends))
+    calls = (
+        ("flatnonzero", [mask], np.int32(np.flatnonzero(mask))),
+        ("compress", [mask, x], x[mask]),
+    )
+    for name, arrays, expected in calls:
+        exact, padded = (
+            jitted(functools.partial(getattr(jaxcompact, name), size=size), *arrays, options=tuned)
+            for size in (expected.size, 2 * expected.size)
+        )
+        contenders = {OURS: exact, **c_peer.contenders(name, arrays, expected, cpu or "native")}
+        group = f"simd {name} for {cpu or 'the host'}"
+        yield Case(f"{group}, against C alone", label, expected, contenders)
+        if cpu is None:
+            contenders = {OURS: exact, "twice the size": Contender(padded.call, fetch=None)}
+            yield Case(f"{group}, padded", label, expected, contenders)
 
 
 def _coordinates_case(label, mask):

@@ -42,6 +42,9 @@ class SimdTuning:
     short_axis: int = 16
     # Leave an outer-axis scan to XLA if its adjacent slices fill less than this share of a vector.
     least_filled_lanes: float = 1
+    # Leave an outer-axis scan with a cheap operator to XLA's loop, which vectorises it too, if it
+    # is too small for threads and has at least this many adjacent slices.
+    least_streamed_slices: int = 64
     # Leave a scan to XLA if it has fewer than `many_slices` slices, and more than `most_only_read`
     # scalars per element that are read but not carried, such as the matrix in A @ h + b. The kernel
     # would spend too long transposing those scalars into its lanes.

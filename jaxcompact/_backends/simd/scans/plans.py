@@ -27,6 +27,7 @@ from jaxcompact._backends.simd.scans.row_scan import plan_row_scan
 from jaxcompact._backends.simd.scans.staging import OUTER_AXES
 from jaxcompact._backends.simd.support import TOO_SMALL, check_operator, check_stack
 from jaxcompact._backends.simd.tuning import SimdTuning
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.directions import Direction
@@ -38,7 +39,7 @@ from jaxcompact._operators.precision import (
     why_it_may_stall,
     why_not_widened,
 )
-from jaxcompact._operators.program import Program
+from jaxcompact._operators.program import CHEAP, Program
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
@@ -298,6 +299,10 @@ def check_scan_shapes(scan: VectorScan, tuning: SimdTuning) -> Refusal | None:
     carried, slices = len(kernel.carried), math.prod(batch)
     if any(carried > most and slices < least for most, least in tuning.slices_for_carried):
         return NextIsBest("XLA's loop is faster on a few slices of large matrices")
+    is_cheap = carried == 1 and scan.operator.names <= CHEAP and not scan.may_stall
+    is_streamed = WIDE_LOOPS and not is_last and batch[-1] >= tuning.least_streamed_slices
+    if is_cheap and is_streamed and not is_threaded(scan, tuning):
+        return NextIsBest("XLA's loop streams such rows in vectors too, and from end to end")
     if tuning.overlapped_slices <= slices < kernel.lanes // 2 and not is_threaded(scan, tuning):
         return NextIsBest("XLA's loop is as fast on a few short slices")
     loaded = (leaf for k in kernel.loaded for leaf in kernel.leaves_of(k))
