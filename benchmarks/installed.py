@@ -130,8 +130,8 @@ def draw(examples, picture):
         for place, ratio in zip(places + shift, ratios, strict=True):
             if not np.isnan(ratio):
                 ax.text(max(ratio, 1), place, f" {ratio:.1f}x", va="center", size=8)
-    ax.set(xscale="log", xlim=(0.9, 70), xlabel="stock JAX's time over ours, with the extra simd")
-    ax.set_xticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
+    ax.set(xscale="log", xlim=(0.9, 130), xlabel="stock JAX's time over ours, with the extra simd")
+    ax.set_xticks(ticks := [1, 2, 5, 10, 20, 50, 100], map(str, ticks))
     ax.set_yticks(places, [EXAMPLES[name] for name in examples])
     ax.minorticks_off()
     ax.invert_yaxis()

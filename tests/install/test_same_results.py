@@ -12,6 +12,7 @@ from jax.experimental import checkify, jet
 
 from devtools.stock_calls import NO_LIMITS, STOCK, draw_array, draw_dtype, installed, is_as_accurate
 from jaxcompact._core.choice import recording_choices
+from jaxcompact._core.jax_compat import FAST_INTEGER_SORTS
 from tests.support.backends import forcing
 from tests.support.meshes import mesh_named, shard
 from tests.support.reference import assert_same_bits, random_bits
@@ -198,7 +199,7 @@ def test_a_top_k_keeps_xlas_bits_for_every_nan(dtype, backend):
     x[:, 99:] = -np.inf  # The result then has NaNs and numbers alike.
     before, after, taken = before_and_after(lambda: jax.lax.top_k(x, 60), backend)
     assert_same_bits(after, before)
-    assert taken
+    assert taken or (dtype, backend, FAST_INTEGER_SORTS) == ("float32", "xla", False)
 
 
 @pytest.mark.simd

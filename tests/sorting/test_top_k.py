@@ -140,7 +140,7 @@ def test_a_sharded_batch_takes_the_kernel_and_needs_no_communication(how):
 @pytest.mark.cpu
 @pytest.mark.parametrize("name", quick_first(["explicit", "auto"], ["explicit"]))
 def test_xlas_top_k_of_blocks_can_be_partitioned(name):
-    rows = X.reshape(4, -1)
+    rows = X.reshape(4, -1).astype(np.int32)
     with jax.set_mesh(mesh := mesh_named(name)), jaxcompact.options(simd=False):
         assert_same(jaxcompact.top_k(shard(mesh, rows, "i"), 3), top_k_of(rows, 3))
 
@@ -186,7 +186,8 @@ def test_without_the_kernels_xla_sorts_no_whole_row_even_before_a_scan(dtype, k)
     program = lambda x: jaxcompact.cumsum(jaxcompact.top_k(x, k)[0], axis=-1)
     text = compile_on_cpu(program, np.zeros((8, 4000), dtype)).as_text()
     sorted_lengths = re.findall(r"\[8,(\d+)\]\S* sort\(", text)
-    assert 0 < max(map(int, sorted_lengths)) <= (k if k == 10 else 4000 // 8)
+    assert max(map(int, sorted_lengths), default=0) <= (k if k == 10 else 4000 // 8)
+    assert sorted_lengths or '"TopK"' in text
 
 
 @pytest.mark.gpu

@@ -22,8 +22,8 @@ from jaxcompact._scans.description import BlockScan, not_scalar
 
 ScanForm = Loop | Transposed | Chunks | OneFusion
 
-# These thresholds choose a scan's form. Each is roughly a break-even point, measured on the machine
-# of docs/internals/measurements.md. `python -m benchmarks.hunt` draws cases on both sides of each.
+# These thresholds choose a scan's form. Each is roughly a break-even point, measured on two cores
+# of an AMD EPYC with AVX2. `python -m benchmarks.hunt` draws cases on both sides of each.
 _TINY_AXIS = 4  # Up to this length, associative_scan beats a loop, which must pre-fill its outputs.
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
 _OVERLAPPING_SLICES = 4  # A loop scans this many slices at once, to hide the operator's latency.

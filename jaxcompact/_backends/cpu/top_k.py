@@ -15,6 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.cpu import sort
+from jaxcompact._core.jax_compat import FAST_INTEGER_SORTS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._core.types import ceil_div, log2, view
 from jaxcompact._sorting.top_k import INDEX, TopK, by_rows
@@ -30,17 +31,21 @@ _LEAST_LENGTH_OVER_K = 16
 # From this length over k on, blocks also beat XLA's sort of short rows of 8-bit or 16-bit keys, and
 # XLA's heap beats a sort within the blocks if k is at most `_MOST_IN_HEAP`.
 _LARGE_LENGTH_OVER_K, _MOST_IN_HEAP = 64, 16
+_XLA_IS_AS_FAST = NextIsBest("XLA's own top-k is as fast")
 
 
 def plan_top_k(call: TopK) -> Plan[TopK] | Refusal:
     width, is_k_small = call.keys.dtype.itemsize, call.length >= call.k * _LARGE_LENGTH_OVER_K
     is_tiny = call.keys.size <= _FEW_KEYS or call.length < _LEAST_ROW
     xla_sorts_well = width < 4 and not (is_k_small or sort.suits_a_radix_sort(call.length))
-    is_one_float = call.keys.dtype == np.float32 and call.k == 1  # Its heap costs nothing.
-    if not call.has_plain_keys or is_tiny or xla_sorts_well or is_one_float:
-        return NextIsBest("XLA's own top-k is as fast")
+    if not call.has_plain_keys or is_tiny or xla_sorts_well:
+        return _XLA_IS_AS_FAST
+    if call.keys.dtype == np.float32 and call.k == 1:  # XLA's heap of one key costs nothing.
+        return _XLA_IS_AS_FAST
     if call.length < call.k * _LEAST_LENGTH_OVER_K:
         return _on_ordered_integers(_by_sorting, "sort")
+    if call.keys.dtype == np.float32 and not FAST_INTEGER_SORTS:
+        return _XLA_IS_AS_FAST
     select = _by_heap if is_k_small and call.k <= _MOST_IN_HEAP and width <= 4 else _by_sorting
     return _on_ordered_integers(functools.partial(_by_blocks, select), "maxima of blocks")
 
