@@ -26,7 +26,10 @@ EXPECTED = {
         "(sort|counts), float64, .9024., few",
         {"argsort, float64": {"XLA path", "jnp", "numpy", "polars"}},
     ),
-    "selection": ("float32, .9024., k=10$", {"top_k, float32": {"lax", "argpartition"}}),
+    "selection": (
+        "float32, normal, .9024., k=10$",
+        {"top_k, float32, normal": {"lax", "argpartition"}},
+    ),
     "wide": ("^(cumsum|nonzero), n=10$", {"nonzero": {"jnp"}, "cumsum": {"jnp"}}),
     "simd": ("", {"simd compress": {"XLA path", "numpy", "polars", "copy"}}),
     "simd-scans": ("", {"simd operators": {"XLA path", "numba"}}),

@@ -231,11 +231,11 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
     [
         ("self.source_stop = self.source_stop + 8", "Segmentation fault"),
         (
-            "self.result_stop = task.stop + select(task.stop == record.result_length, 8, 0)",
+            "self.result_stop = stop + select(stop == record.result_length, 8, 0)",
             "Segmentation fault",
         ),
         (
-            "self.result_stop = task.stop + select(task.stop < record.result_length, 8, 0)",
+            "self.result_stop = stop + select(stop < record.result_length, 8, 0)",
             "AssertionError",
         ),
     ],
@@ -245,8 +245,8 @@ def test_a_planted_fault_is_caught(fault, outcome):
 from jaxcompact._backends.simd.compaction.columns import ColumnBuffers
 from jaxcompact._backends.simd.lang import select
 sound = ColumnBuffers.__init__
-def faulty(self, size, record, rows, task):
-    sound(self, size, record, rows, task)
+def faulty(self, size, record, rows, stop):
+    sound(self, size, record, rows, stop)
     {fault}
 ColumnBuffers.__init__ = faulty
 import runpy
