@@ -46,8 +46,8 @@ BY_NAME = {
 LARGER = {
     # Each lane of the first warp holds and polls several totals of 32 bytes.
     ("8 sums", "outer axis, look-back"): (80, 0.375),
-    # Its tile of values in shared memory leaves room for only 7 blocks.
-    ("compact by a predicate", "look-back"): (72, 7 / 16),
+    # Its tile of values in shared memory leaves room for 7 blocks. JAX 0.12.2's code leaves 6.
+    ("compact by a predicate", "look-back"): (80, 0.375),
     # A thread holds 16 pairs in place of 8, so more loads are in flight though fewer threads are.
     ("linear_recurrence", "long row"): (72, 7 / 16),
     ("linear_recurrence", "long row in vectors"): (80, 0.375),

@@ -235,7 +235,7 @@ def test_words_and_ends_of_junk_do_no_harm(cpu, side):
             "Segmentation fault",
         ),
         (
-            "self.result_stop = stop + select(stop < record.result_length, 8, 0)",
+            "self.result_stop = stop + select(stop + 8 < record.result_length, 8, 0)",
             "AssertionError",
         ),
     ],
