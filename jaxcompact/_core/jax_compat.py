@@ -42,9 +42,9 @@ NONZERO_IS_A_PRIMITIVE = jax.__version_info__ >= (0, 12)
 # From this version on, XLA:CPU's top-k orders bfloat16 NaNs by all their bits, not just by sign.
 TOP_K_ORDERS_BFLOAT16_NANS = jax.__version_info__ >= (0, 11)
 # From this version on, XLA:CPU's sort keeps all the bits of a bfloat16 NaN, not just its sign.
-SORT_KEEPS_BFLOAT16_NANS = jax.__version_info__ >= (0, 12)
-# From this version on, XLA:CPU sorts integers several times as fast as before.
-FAST_INTEGER_SORTS = jax.__version_info__ >= (0, 12)
+SORT_KEEPS_BFLOAT16_NANS = jax.__version_info__ >= (0, 11, 2)
+# From this version on, XLA:CPU sorts integers over twice as fast as JAX 0.11.1 does.
+FAST_INTEGER_SORTS = jax.__version_info__ >= (0, 12, 1)
 # The value of jit's `inline` argument that inlines during tracing. On older JAX it is True.
 INLINE_WHILE_TRACING: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
