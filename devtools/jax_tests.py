@@ -15,10 +15,9 @@ import dataclasses
 import pytest
 
 import jaxcompact
-from devtools.tunings import SMALL_TASKS
-from jaxcompact._backends.simd import SimdBackend
+from devtools.tunings import SMALL_TASKS, simd_options
 from jaxcompact._core.choice import record_everything
-from jaxcompact._core.options import Options, current_options
+from jaxcompact._core.options import current_options
 from jaxcompact._install import limits
 
 # JAX's test files, and words in the names of those tests that reach a sort, a scan or a search.
@@ -64,9 +63,9 @@ class Installed:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self):
         limits.LIMITS = limits.Limits(**dict.fromkeys(dataclasses.asdict(limits.LIMITS), 0))
-        backends = (SimdBackend(SMALL_TASKS) if b.name == "simd" else b for b in Options().backends)
+        backends = simd_options(SMALL_TASKS).candidates
         jaxcompact.install()
-        with current_options(current_options.value._replace(candidates=tuple(backends))):
+        with current_options(current_options.value._replace(candidates=backends)):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -1,7 +1,10 @@
 """Other tunings, to compare with the default ones."""
 
+import functools
+
 from jaxcompact._backends.gpu import GpuBackend
 from jaxcompact._backends.gpu.tuning import GpuTuning
+from jaxcompact._backends.simd import SimdBackend
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.options import Options
 
@@ -54,6 +57,13 @@ SMALL_TASKS = SimdTuning(
     task_bytes=5000,
     least_shared_bytes=0,
 )
+
+
+@functools.cache
+def simd_options(tuning):
+    """Options that demand the vector kernels, under this `SimdTuning`."""
+    candidates = (SimdBackend(tuning) if b.name == "simd" else b for b in Options().backends)
+    return Options(simd=True, candidates=tuple(candidates))
 
 
 def tuned(knob, value):

@@ -45,7 +45,7 @@ def draw_sort(rng, elements):
             x, return_inverse=descending, return_counts=True, size=size
         ),
         "sort_by": _by_key,
-        "top_k": lambda m, x: list((lax if m is jnp else m).top_k(x, k, axis=axis)),
+        "top_k": lambda m, x: (lax if m is jnp else m).top_k(x, k, axis=axis),
     }[name]
     count = 2 if name in ("lexsort", "sort_by") else 1
     arrays = lambda: [draw_keys(rng, spread, shape, dtype) for _ in range(count)]

@@ -35,8 +35,8 @@ def cases(settings, _peers):
 
 
 def _case(group, label, keys, k):
-    contenders = both_paths(lambda x: list(jaxcompact.top_k(x, k)), keys)
-    contenders["lax"] = jitted(lambda x: list(lax.top_k(x, k)), keys)
+    contenders = both_paths(lambda x: jaxcompact.top_k(x, k), keys)
+    contenders["lax"] = jitted(lambda x: lax.top_k(x, k), keys)
     if keys.dtype.kind in "fi":
         by_numpy = functools.partial(np.argpartition, keys, -k)
         contenders["argpartition"] = Contender(by_numpy, None, on_device=False)

@@ -15,7 +15,7 @@ from benchmarks.harness import c_peer
 from benchmarks.harness.peers import NUMPY
 from benchmarks.harness.race import OURS, Case, Contender, from_peer, jitted
 from benchmarks.suites.indices import ROW_LENGTH, grid
-from jaxcompact._backends.simd import SimdBackend
+from devtools.tunings import simd_options
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.options import Options
 
@@ -84,21 +84,19 @@ def _compress_case(label, mask, x, polars):
 
 def _cases_against_c_alone(label, mask, x, cpu):
     """With no slow contender between two calls, the arrays stay in the L3 cache if they fit."""
-    backend = SimdBackend(SimdTuning(cpu))
-    tuned = Options(candidates=tuple(backend if b.name == "simd" else b for b in SIMD.backends))
+    tuned = simd_options(SimdTuning(cpu))
     calls = (
         ("flatnonzero", [mask], np.int32(np.flatnonzero(mask))),
         ("compress", [mask, x], x[mask]),
     )
     for name, arrays, expected in calls:
-        exact, padded = (
-            jitted(functools.partial(getattr(jaxcompact, name), size=size), *arrays, options=tuned)
-            for size in (expected.size, 2 * expected.size)
-        )
+        call = getattr(jaxcompact, name)
+        exact = jitted(functools.partial(call, size=expected.size), *arrays, options=tuned)
         contenders = {OURS: exact, **c_peer.contenders(name, arrays, expected, cpu or "native")}
         group = f"simd {name} for {cpu or 'the host'}"
         yield Case(f"{group}, against C alone", label, expected, contenders)
         if cpu is None:
+            padded = jitted(functools.partial(call, size=2 * expected.size), *arrays, options=tuned)
             contenders = {OURS: exact, "twice the size": Contender(padded.call, fetch=None)}
             yield Case(f"{group}, padded", label, expected, contenders)
 

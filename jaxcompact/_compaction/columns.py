@@ -82,7 +82,8 @@ class ColumnCall(Call):
     # Whether the columns' values are in memory already. If they aren't, XLA can fuse the operation
     # that computes them into a gather, and so compute only the gathered elements.
     values_are_stored: bool = True
-    values_read_a_gather: bool = False  # whether that operation includes a gather
+    # Whether this is a backward pass, and a gather is among the operations that compute its values.
+    moves_gathered_cotangents: bool = False
     flags_are_stored: bool = True  # whether the mask (or predicate's input) is in memory already
     # Whether the values are a transpose of an array in memory, as under vmap along a later axis.
     values_are_reordered: bool = False
@@ -98,8 +99,7 @@ class ColumnCall(Call):
         """
         rows = (c.rows(len(self.counted.batch)) for c in self.columns if c.values is not None)
         is_dense = lambda length: not is_symbolic(length + self.size) and length <= 2 * self.size
-        is_backward = self.counted.flags is None
-        return is_backward and self.values_read_a_gather and all(map(is_dense, rows))
+        return self.moves_gathered_cotangents and all(map(is_dense, rows))
 
 
 class ResultKind(enum.IntEnum):
@@ -295,7 +295,8 @@ def _inspect(producers: Sequence[Producer], *, layout: OperandLayout, **_: Any) 
     values: list[Any] = [c.values for c in operands.columns if c.values is not None]
     return {
         "values_are_stored": all(x.is_stored for x in values),
-        "values_read_a_gather": any(x.reads_a_gather for x in values),
+        # Only a backward pass has no flags.
+        "moves_gathered_cotangents": not operands.flags and any(x.reads_a_gather for x in values),
         "flags_are_stored": all(x.is_best_stored for x in operands.flags[:1]),
         "values_are_reordered": any(memory_order([x]) for x in values),
     }

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxcompact._core.auto_mesh.devices import AutoDevices
 from jaxcompact._core.choice import Found, Site, ask_backends, is_empty, is_recording, record
-from jaxcompact._core.jax_compat import ShapedArray, mlir, under_compile_time_eval
+from jaxcompact._core.jax_compat import mlir, under_compile_time_eval
 from jaxcompact._core.options import Options, current_options
 from jaxcompact._core.plans import Call, in_a_plan
 from jaxcompact._core.primitive import lower_on_shards
@@ -25,6 +25,7 @@ from jaxcompact._core.types import (
     view,
 )
 from jaxcompact._install import limits
+from jaxcompact._sorting.single_keys import is_plain
 
 is_installed = False
 
@@ -111,16 +112,8 @@ def _why_site_is_left(call: JaxCall, ctx: mlir.LoweringRuleContext, site: Site) 
         return "it has an array in the host's memory"
     if call.types[0].size < limits.LIMITS.least_elements:
         return f"it has under {limits.LIMITS.least_elements:,} elements"
-    unusual = (aval.dtype for aval in site.types if not _is_plain(aval))
+    unusual = (aval.dtype for aval in site.types if not is_plain(aval.dtype))
     return next((f"it has an array of {dtype}" for dtype in unusual), None)
-
-
-def _is_plain(aval: ShapedArray) -> bool:
-    """Booleans, and real numbers of 8 bits or more. Floats have 16 or more."""
-    if jnp.issubdtype(aval.dtype, jnp.floating):
-        return aval.dtype.itemsize >= 2
-    integers = (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-    return aval.dtype in (jnp.bool_, *integers)
 
 
 def _why_no_backend(call: JaxCall, site: Site, options: Options) -> str | None:

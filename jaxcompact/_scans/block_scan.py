@@ -239,17 +239,14 @@ def _jvp_of_linear_scan(
     (linear,), count = call.kept, len(call.leaves)
     # A recurrence's init of `a` is always 1, so its tangent is ignored.
     decay = [DECAY] if call.operator.is_recurrence else []
-    varied = tuple(
-        k for k in (*decay, linear, count + linear) if k in rules.without_zeros(tangents)
-    )
+    nonzero = rules.without_zeros(tangents)
+    varied = tuple(k for k in (*decay, linear, count + linear) if k in nonzero)
     tangent = _LinearScanTangent(varied, tuple(params.items()))
     arrays = [states, *(x for k, x in enumerate(primals) if k != linear)]
-    arguments = arrays, [tangents[k] for k in varied], call.direction.axis
-    reads_the_states = call.operator.is_recurrence and DECAY in varied
-    found = (
-        tangent_in_memory_order(tangent, *arguments) if reads_the_states else tangent(*arguments)
-    )
-    return [states], [found]
+    arguments = arrays, [nonzero[k] for k in varied], call.direction.axis
+    if call.operator.is_recurrence and DECAY in varied:  # Only then does the tangent read `states`.
+        return [states], [tangent_in_memory_order(tangent, *arguments)]
+    return [states], [tangent(*arguments)]
 
 
 @dataclasses.dataclass(frozen=True)

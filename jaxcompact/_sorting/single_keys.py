@@ -20,6 +20,11 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 PLAIN_DTYPES = frozenset(map(jnp.dtype, [*_INTEGERS, "bfloat16", "float16", "float32", "float64"]))
 
 
+def is_plain(dtype: Any) -> bool:
+    """Booleans, and real numbers of 8 bits or more. Floats have 16 or more."""
+    return dtype == jnp.bool_ or dtype in PLAIN_DTYPES
+
+
 def by_single_keys(sort_rows: SortRows, call: Sort, takes_narrow_keys: bool = False) -> list[Array]:
     """`sort_rows` gets keys of 32 or 64 bits, or with `takes_narrow_keys` any `PLAIN_DTYPES`."""
     if call.payloads:

@@ -7,7 +7,6 @@ is less than 0.0, and a NaN is the greatest or the least of all by its sign.
 import dataclasses
 import functools
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ from jaxcompact._core.primitive import PlannedPrimitive
 from jaxcompact._core.producers import inlined_jit
 from jaxcompact._core.types import is_reduced_or_unreduced, is_symbolic, is_true, spec_of
 from jaxcompact._sorting.primitive import take_along
-from jaxcompact._sorting.single_keys import PLAIN_DTYPES
+from jaxcompact._sorting.single_keys import is_plain
 
 INDEX = np.dtype(np.int32)  # as in lax, even with x64
 VALUES, INDICES = 0, 1  # the numbers of the results
@@ -56,16 +55,10 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True)
         [9 9 4] [1 3 0]
     """
     operand = checks.check_array("top_k", "operand", operand)
-    k = k if is_symbolic(k) else _static_integer("k", k)
-    return _top_k(operand, k, _static_integer("axis", axis), bool(is_stable))
-
-
-def _static_integer(argument: str, x: Any) -> int:
-    x = jax_compat.core.concrete_or_error(None, x, f"top_k: {argument} must be static, not traced.")
-    try:
-        return operator.index(x)
-    except TypeError:
-        raise TypeError(f"top_k: {argument} must be an integer, got {x!r}") from None
+    k = k if is_symbolic(k) else checks.check_static_count("top_k", "k", k)
+    # Leave a scalar to lax, whose error for it is of another type than that for a bad axis.
+    axis = checks.check_axis("top_k", "operand", axis, operand.ndim) if operand.ndim else -1
+    return _top_k(operand, k, axis, bool(is_stable))
 
 
 @functools.partial(inlined_jit, static_argnums=(1, 2, 3))
@@ -76,7 +69,7 @@ def _top_k(operand: Array, k: int, axis: int, is_stable: bool) -> list[Array]:
     # Leave a sharded axis to JAX, which knows how to merge the shards' results.
     if has_prng_keys or is_reduced_or_unreduced(aval) or spec_of(aval)[axis]:
         return usual()
-    params = {"k": k, "axis": axis % operand.ndim - operand.ndim, "is_stable": is_stable}
+    params = {"k": k, "axis": axis - operand.ndim, "is_stable": is_stable}
     return list(top_k_p.apply(operand, wanted=(VALUES, INDICES), **params))
 
 
@@ -96,7 +89,7 @@ class TopK(Call):
 
     @property
     def has_plain_keys(self) -> bool:
-        return self.keys.dtype == jnp.bool_ or self.keys.dtype in PLAIN_DTYPES
+        return is_plain(self.keys.dtype)
 
     def portable_plan(self) -> Plan["TopK"]:
         def run(call: TopK) -> list[Array]:

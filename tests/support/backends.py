@@ -5,9 +5,8 @@ import functools
 
 import jax
 
-from devtools.tunings import SMALL_TASKS
+from devtools.tunings import SMALL_TASKS, simd_options
 from jaxcompact._backends.gpu import support
-from jaxcompact._backends.simd import SimdBackend
 from jaxcompact._core.options import Options, current_options
 from tests.support.emulator import compiler
 from tests.support.emulator.program import EmulatedProgram
@@ -28,14 +27,8 @@ def no_kernels():
     return missing and f"no GPU, and the emulator lacks {missing}: pip install '.[emulator]'"
 
 
-@functools.cache
-def _simd_options(tuning):
-    candidates = (SimdBackend(tuning) if b.name == "simd" else b for b in Options().backends)
-    return Options(simd=True, candidates=tuple(candidates))
-
-
 def using_simd(tuning):
-    return current_options(_simd_options(tuning))
+    return current_options(simd_options(tuning))
 
 
 def forcing(backend, algorithm="auto"):

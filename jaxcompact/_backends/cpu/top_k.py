@@ -82,9 +82,9 @@ def _by_blocks(select: _Select, ordered: Array, k: int) -> tuple[Array, Array]:
 
 def _by_heap(ordered: Array, k: int) -> tuple[Array, Array]:
     """XLA's top-k orders float32 by their bits, so every int32 has a float in its place."""
-    # Without the barrier, a slice of the result could merge with the top-k and make it a sort.
     floats = view(_in_order(ordered, np.float32), np.float32)
-    # Each result needs its own, since XLA's partitioner aborts on a barrier that takes the pair.
+    # Without a barrier, a slice of a result could merge with the top-k and make it a sort. Each
+    # result needs its own, since XLA's partitioner aborts on a barrier that takes the pair.
     best, indices = map(lax.optimization_barrier, lax.top_k(floats, k))
     return _in_order(view(best, np.int32), np.float32), indices
 

@@ -237,6 +237,11 @@ def first_lanes(count: Int, dtype: np.dtype, lanes: int) -> Vector:
     return Vector.iota(f"int{8 * dtype.itemsize}", lanes) < minimum(count, lanes)
 
 
+def flipped_if_negative(bits: Vector) -> Vector:
+    """Turns a float's sign and magnitude into two's complement order, and back."""
+    return (bits < 0).where(bits ^ np.iinfo(bits.dtype.name).max, bits)
+
+
 class Complex(Expression):
     """A vector of complex numbers. `operators.py` has their arithmetic."""
 

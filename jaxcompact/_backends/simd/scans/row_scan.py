@@ -293,7 +293,7 @@ class _RowScanner:
         self, leaf: int, buffer: Buffer, index: lang.IntLike, x: Vector, mask: Vector | None = None
     ) -> None:
         dtype = self._dtypes[leaf]
-        x = _flipped_if_negative(x).view(dtype) if self._compares_as_integers else x
+        x = lang.flipped_if_negative(x).view(dtype) if self._compares_as_integers else x
         buffer.view(dtype).store(index, x, mask)
 
 
@@ -309,9 +309,4 @@ def _as_ordered_integers(x: Vector, is_maximum: bool) -> Vector:
     limits = np.iinfo(x.bits().dtype.name)
     flushed = (x == 0).where(x.bits() & limits.min, x.bits())
     nan = limits.max if is_maximum else limits.min  # Either limit converts back to a NaN's bits.
-    return (x != x).where(nan, _flipped_if_negative(flushed))
-
-
-def _flipped_if_negative(bits: Vector) -> Vector:
-    """Turns a float's sign and magnitude into two's complement order, and back."""
-    return (bits < 0).where(bits ^ np.iinfo(bits.dtype.name).max, bits)
+    return (x != x).where(nan, lang.flipped_if_negative(flushed))

@@ -225,7 +225,6 @@ class KeyPacker:
 
     def _flipped(self, bits: Vector) -> Vector:
         """Turns the keys' bits into two's complement order, and back."""
-        limits = np.iinfo(self.kind.key_bits)
         if self.kind.is_float:
-            return bits ^ ((bits >> (limits.bits - 1)) & limits.max)
-        return bits ^ limits.min if self.kind.key_dtype.kind == "u" else bits
+            return lang.flipped_if_negative(bits)
+        return bits ^ np.iinfo(self.kind.key_bits).min if self.kind.key_dtype.kind == "u" else bits
