@@ -91,6 +91,13 @@ def test_sorts(dtype):
     assert most_stack_bytes("znver4", both, *rows) <= MOST_STACK_BYTES
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_top_k(dtype):
+    select = lambda x: jaxcompact.top_k(x, 99)
+    assert most_stack_bytes("znver4", select, Array((99_999,), dtype)) <= MOST_STACK_BYTES
+
+
 @pytest.mark.parametrize("cpu", PROCESSORS)
 def test_compactions(cpu):
     assert max(stack_bytes(kernel, cpu) for kernel in KERNELS) <= MOST_STACK_BYTES

@@ -130,7 +130,8 @@ def compaction(rng):
 
 def sort(rng):
     keys = numbers(rng, pick(rng, [(9001,), (9, 700), (99, 13)]), pick(rng, REALS))
-    return pick(rng, [jaxcompact.sort, jaxcompact.argsort]), keys
+    top_k = lambda x: jaxcompact.top_k(x, 9)
+    return pick(rng, [jaxcompact.sort, jaxcompact.argsort, top_k]), keys
 
 
 def build_everywhere(call, *args):
