@@ -15,7 +15,7 @@ from jaxcompact._backends.simd.lang import Int, Variable
 MOST_CHUNK_WORDS = 1 << 13  # A chunk's words then take 32 KiB, and stay in the nearest caches.
 # A chunk's status is 0 at first. Later it has one of these tags in its low bits, below a number.
 _HAS_COUNT, _HAS_RUNNING_TOTAL, _TAG_BITS = 1, 2, 2
-_MOST_POLLS = 2000  # of a missing count. That is about as long as it takes to count a chunk.
+_MOST_POLLS = 2000  # A thread polls this often for a missing count, and then computes it itself.
 
 
 class ChunksRecord(lang.Record):

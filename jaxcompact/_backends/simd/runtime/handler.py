@@ -26,7 +26,7 @@ HANDLER = "handler"
 ATTRIBUTES = "kernels", "records"  # the FFI call's attributes, sorted by name as XLA passes them
 FIRST_ENTRY = "entry"  # the name of the global that heads the linked list of `KernelEntry`s
 
-# The caller polls this many times, about 100 µs, for the helpers to finish their last tasks. Only
+# The caller polls this many times for the helpers to finish their last tasks, which are short. Only
 # then does it return a future, since that makes XLA resume the program on another thread.
 _MOST_POLLS = 20_000
 _MADV_HUGEPAGE = 14  # from Linux's mman-common.h; not every Python's mmap module has it
