@@ -1,17 +1,17 @@
 """The kernels of a counting sort: a histogram for each tile, and after a scan, the scatter.
 
-The histogram needs no atomics. Lane l of a warp counts the buckets l, l + 32 and so on, in its
-registers. The warp votes on each bit of its 32 keys. From those votes any lane can tell which lanes
-hold a key of any one bucket.
+The histogram is counted by atomic additions in shared memory, whose order can't affect an integer.
 
-The scatter kernel sorts its tile in shared memory first, so that a group's stores coalesce.
+The scatter kernel sorts its tile in shared memory first, so that a group's stores coalesce. To keep
+equal keys in order, a warp ranks 32 keys at a time. It votes on each bit of their buckets, and from
+those votes each lane can tell which lanes hold a key of its own bucket.
 """
 
 import dataclasses
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -22,17 +22,19 @@ from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.launch import launch
 from jaxcompact._backends.gpu.block.warp import add
 from jaxcompact._backends.gpu.grouping_plans import GroupPlan
-from jaxcompact._backends.gpu.thread import intrinsics
 from jaxcompact._backends.gpu.thread.integers import divide, to_int64
-from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, popcount, select
-from jaxcompact._backends.gpu.thread.mlir import spread
+from jaxcompact._backends.gpu.thread.intrinsics import (
+    barrier,
+    lanes_with_same_bit,
+    popcount,
+    rolled_loop,
+    select,
+    warp_barrier,
+)
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP
-from jaxcompact._core.types import ceil_div, log2
+from jaxcompact._core.types import ceil_div
 from jaxcompact._grouping.group_by import Group, last_key, offsets_from
-
-# Receives a key's position in the tile, its bucket, and its rank in that bucket within its warp.
-OnKey = Callable[[Array, Array, Array], None]
 
 _PLACE_BITS = 16  # `_pack` puts a rank or a position in this many low bits, and a bucket above.
 
@@ -40,11 +42,8 @@ _PLACE_BITS = 16  # `_pack` puts a rank or a position in this many low bits, and
 class Tile:
     """One block's keys. Each warp owns a contiguous range of them."""
 
-    def __init__(
-        self, plan: GroupPlan, block: Block, keys: Pointer, warp_counts: Pointer, ranked: Pointer
-    ) -> None:
-        """`ranked` is shared memory for each key's bucket, which an `OnKey` may overwrite."""
-        self.plan, self.block, self._warp_counts, self._ranked = plan, block, warp_counts, ranked
+    def __init__(self, plan: GroupPlan, block: Block, keys: Pointer) -> None:
+        self.plan, self.block = plan, block
         self.row, self.number = divide(block.index, plan.tiles)
         self.first = self.number * plan.tile
         self.length = jnp.minimum(plan.length - self.first, plan.tile)
@@ -62,94 +61,21 @@ class Tile:
         """The indices of each thread's buckets. Some may be past the last bucket."""
         return self.block.positions(ceil_div(self.plan.buckets, self.block.threads))
 
-    def warp_cell(self, warp: Any, bucket: Array) -> Array:
-        return warp * self.plan.buckets + bucket
+    def load_buckets(self) -> list[tuple[Array, Array]]:
+        """The bucket of each key at the thread's `positions`, and whether that key exists."""
+        first = self.block.positions(self.plan.items)[0]
+        own_keys, left = self._keys + first, self.length - first
+        offsets = range(0, self.plan.items * WARP, WARP)
+        # Issue all loads before using any, so that they are in flight together.
+        keys = [((own_keys + offset).load(0, offset < left), offset < left) for offset in offsets]
+        return [(self._bucket_of(key, exists), exists) for key, exists in keys]
 
-    def histogram(self, on_key: OnKey | None = None) -> list[list[Array]]:
-        """Returns each warp's count for each of `own_buckets`. Costs one barrier."""
-        block, buckets = self.block, self.plan.buckets
-        for k, count in enumerate(self._count_in_warp(on_key)):
-            bucket = block.lane + k * WARP
-            self._warp_counts.store(self.warp_cell(block.warp, bucket), count, bucket < buckets)
-        barrier()
-        load = lambda warp, k: self._warp_counts.load(self.warp_cell(warp, k), k < buckets)
-        return [[load(warp, k) for warp in range(block.warps)] for k in self.own_buckets()]
-
-    def _count_in_warp(self, on_key: OnKey | None) -> list[Array]:
-        plan, lane = self.plan, self.block.lane
-        first = self.block.positions(plan.items)[0]
-        self._stage_buckets(first)
-
-        def count_keys(number: Array, carried: list[Array]) -> list[Array]:
-            counts = list(map(spread, carried))
-            start = first + number * (plan.items_at_once * WARP)
-            positions = [start + k * WARP for k in range(plan.items_at_once)]
-            buckets = list(map(self._ranked.load, positions))
-            for position, bucket in zip(positions, buckets, strict=True):
-                votes = _Votes(bucket, position < self.length, plan.num_groups.bit_length())
-                if on_key:
-                    on_key(position, bucket, _count_of(bucket, counts) + votes.before(bucket, lane))
-                counts = list(map(operator.add, counts, votes.counts(lane, len(counts))))
-            return list(map(as_scalar, counts))
-
-        zeros = [as_scalar(lane * 0)] * ceil_div(plan.buckets, WARP)
-        counts = intrinsics.rolled_loop(plan.items // plan.items_at_once, count_keys, zeros)
-        return list(map(spread, counts))
-
-    def _stage_buckets(self, first: Array) -> None:
-        """Each thread loads all of its keys at once, and keeps their buckets in shared memory.
-
-        Inside the counting loop, ptxas would serialise the loads, each after the previous use.
-        """
-        offsets, left = range(0, self.plan.items * WARP, WARP), self.length - first
-        own_keys, own_buckets = self._keys + first, self._ranked + first
-        keys = [(own_keys + offset).load(0, offset < left) for offset in offsets]
-        for offset, key in zip(offsets, keys, strict=True):
-            (own_buckets + offset).store(0, self._bucket_of(key))
-
-    def _bucket_of(self, key: Array) -> Array:
-        """Keys are compared as unsigned, so one comparison also finds the negative ones."""
+    def _bucket_of(self, key: Array, exists: Array) -> Array:
+        """The last bucket takes the keys of no group, and the positions past the row's end."""
+        # Compare the keys as unsigned, so that one comparison also finds the negative ones.
         key = key.astype(f"uint{8 * key.dtype.itemsize}")
-        has_group = key <= last_key(self._keys.dtype, self.plan.num_groups)
+        has_group = exists & (key <= last_key(self._keys.dtype, self.plan.num_groups))
         return select(has_group, key.astype(jnp.int32), jnp.int32(self.plan.num_groups))
-
-
-class _Votes:
-    """For each bit of a bucket index, a ballot of the lanes whose bucket has that bit set."""
-
-    def __init__(self, bucket: Array, has_key: Array, bits: int) -> None:
-        self._with_keys = ballot(has_key)
-        self._by_bit = [ballot(((bucket >> bit) & 1) != 0) for bit in range(bits)]
-
-    def before(self, bucket: Array, lane: Array) -> Array:
-        """The number of earlier lanes with this bucket."""
-        earlier = (jnp.uint32(1) << lane.astype(jnp.uint32)) - 1
-        return popcount(self._matching(bucket, self._by_bit) & earlier)
-
-    def counts(self, lane: Array, registers: int) -> list[Array]:
-        """The key counts of buckets `lane`, `lane + 32` and so on, which share their low bits."""
-        low_bits, high_bits = self._by_bit[: log2(WARP)], self._by_bit[log2(WARP) :]
-        alike = self._matching(lane, low_bits)
-
-        def count(k: int) -> Array:
-            masks = (votes if (k >> bit) & 1 else ~votes for bit, votes in enumerate(high_bits))
-            return popcount(functools.reduce(operator.and_, masks, alike))
-
-        return list(map(count, range(registers)))
-
-    def _matching(self, bucket: Array, by_bit: Sequence[Array]) -> Array:
-        lanes = self._with_keys
-        for bit, votes in enumerate(by_bit):
-            lanes &= select(((bucket >> bit) & 1) != 0, votes, ~votes)
-        return lanes
-
-
-def _count_of(bucket: Array, counts: Sequence[Array]) -> Array:
-    """Fetches a bucket's count from the lane that holds it."""
-    count, *others = (intrinsics.shuffle("idx", each, bucket & (WARP - 1)) for each in counts)
-    for register, other in enumerate(others, 1):
-        count = select(bucket >> log2(WARP) == register, other, count)
-    return count
 
 
 def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) -> list[Array]:
@@ -167,29 +93,38 @@ def counting_sort(plan: GroupPlan, scan: Callable[[Array], Array], call: Group) 
 
 
 def _count(plan: GroupPlan, keys: Array) -> Array:
-    def body(block: Block, keys: Pointer, counts: Pointer, **shared: Pointer) -> None:
-        tile = Tile(plan, block, keys, **shared)
-        for bucket, by_warp in zip(tile.own_buckets(), tile.histogram(), strict=True):
-            total = sum(by_warp[1:], by_warp[0])
-            tile.in_counts(counts).store(bucket * plan.tiles, total, bucket < plan.buckets)
+    def body(block: Block, keys: Pointer, counts: Pointer, histogram: Pointer) -> None:
+        tile = Tile(plan, block, keys)
+        loaded = tile.load_buckets()
+        for bucket in tile.own_buckets():
+            histogram.store(bucket, jnp.int32(0), bucket < plan.buckets)
+        barrier()
+        for bucket, exists in loaded:
+            histogram.add_atomically(bucket, jnp.int32(1), exists)
+        barrier()
+        for bucket in tile.own_buckets():
+            is_real = bucket < plan.buckets
+            tile.in_counts(counts).store(
+                bucket * plan.tiles, histogram.load(bucket, is_real), is_real
+            )
 
     counts = jax.ShapeDtypeStruct(plan.counts_shape, jnp.int32)
-    return _launch(plan, "group_count", body, keys, counts)
+    return _launch(plan, "group_count", body, keys, counts, histogram=plan.buckets)
 
 
 def _scatter(plan: GroupPlan, keys: Array, ends: Array, types: dict[str, Any]) -> dict[str, Array]:
     def body(block: Block, inputs: Any, outputs: dict[str, Pointer], **shared: Pointer) -> None:
         keys, ends = inputs
-        tile = Tile(plan, block, keys, shared["warp_counts"], shared["ranked"])
-        _TileSorter(tile, outputs, **shared).run(ends)
+        _TileSorter(Tile(plan, block, keys), outputs, **shared).run(ends)
 
-    lengths = {"totals": plan.threads // WARP, "shifts": plan.buckets, "in_order": plan.tile}
+    warps = plan.threads // WARP
+    lengths = {"warp_counts": warps * plan.buckets, "totals": warps, "shifts": plan.buckets}
+    lengths |= {"ranked": plan.tile, "in_order": plan.tile}
     return _launch(plan, "group_scatter", body, [keys, ends], types, **lengths)
 
 
 def _launch(plan: GroupPlan, name: str, *body_and_buffers: Any, **lengths: int) -> Any:
-    """Launches a block per tile, with `Tile`'s shared int32 arrays and others of `lengths`."""
-    lengths = {"warp_counts": plan.threads // WARP * plan.buckets, "ranked": plan.tile, **lengths}
+    """Launches a block per tile, with shared int32 arrays of these `lengths`."""
     shared = {key: (length, jnp.int32) for key, length in lengths.items()}
     blocks = plan.rows * plan.tiles
     return launch(*body_and_buffers, name=name, blocks=blocks, threads=plan.threads, shared=shared)
@@ -209,47 +144,82 @@ class _TileSorter:
     in_order: Pointer  # for each slot, its key's bucket and index in the unsorted tile
 
     def run(self, ends: Pointer) -> None:
-        note = lambda position, bucket, rank: self.ranked.store(position, _pack(bucket, rank))
-        self._place_buckets(self.tile.histogram(note), self.tile.in_counts(ends))
+        tile, plan = self.tile, self.tile.plan
+        own_counts = self.warp_counts + tile.block.warp * plan.buckets
+        self._stage_buckets()
+        for bucket in (tile.block.lane + first for first in range(0, plan.buckets, WARP)):
+            own_counts.store(bucket, jnp.int32(0), bucket < plan.buckets)
+        warp_barrier()
+        self._for_own_keys(functools.partial(self._rank_key, own_counts))
         barrier()
-        self._for_each_key(self._place_key)
+        self._place_buckets(tile.in_counts(ends))
+        barrier()
+        self._for_own_keys(functools.partial(self._place_key, own_counts))
         if "indices" in self.outputs:
             barrier()
-            self._for_each_key(self._write_index)
+            tile.block.sweep(0, tile.length, plan.items_at_once, self._write_indices)
 
-    def _place_buckets(self, histogram: Sequence[Sequence[Array]], ends: Pointer) -> None:
-        tile, plan = self.tile, self.tile.plan
-        warp_ends = [list(itertools.accumulate(by_warp)) for by_warp in histogram]
+    def _stage_buckets(self) -> None:
+        """Loads the keys before the loop over them, in which ptxas would serialise the loads."""
+        own = self.ranked + self.tile.block.positions(self.tile.plan.items)[0]
+        for number, (bucket, _) in enumerate(self.tile.load_buckets()):
+            own.store(number * WARP, bucket)
+
+    def _for_own_keys(self, visit: Callable[[Array, Array], None]) -> None:
+        """Calls `visit` with each of the thread's positions in turn, and its entry of `ranked`."""
+        plan = self.tile.plan
+        first = self.tile.block.positions(plan.items)[0]
+
+        def visit_some(number: Array, _: None) -> None:
+            start = first + number * (plan.items_at_once * WARP)
+            positions = [start + k * WARP for k in range(plan.items_at_once)]
+            entries = list(map(self.ranked.load, positions))
+            for position, entry in zip(positions, entries, strict=True):
+                visit(position, entry)
+
+        rolled_loop(plan.items // plan.items_at_once, visit_some, None)
+
+    def _rank_key(self, own_counts: Pointer, position: Array, bucket: Array) -> None:
+        bits = range(self.tile.plan.num_groups.bit_length())
+        alike = functools.reduce(operator.and_, (lanes_with_same_bit(bucket, bit) for bit in bits))
+        own_bit = jnp.uint32(1) << self.tile.block.lane.astype(jnp.uint32)
+        rank = own_counts.load(bucket) + popcount(alike & (own_bit - 1))
+        self.ranked.store(position, _pack(bucket, rank))
+        warp_barrier()
+        is_last_alike = (alike ^ own_bit) < own_bit
+        own_counts.store(bucket, rank + 1, is_last_alike)
+        warp_barrier()
+
+    def _place_buckets(self, ends: Pointer) -> None:
+        tile, plan, buckets = self.tile, self.tile.plan, self.tile.own_buckets()
+        of_warps = [self.warp_counts + warp * plan.buckets for warp in range(tile.block.warps)]
+        counts = [[each.load(k, k < plan.buckets) for each in of_warps] for k in buckets]
+        warp_ends = [list(itertools.accumulate(by_warp)) for by_warp in counts]
         slot_ends, _ = tile.block.scan(add, [[each[-1]] for each in warp_ends], [self.totals])
-        buckets = tile.own_buckets()
         for bucket, by_warp, (slot_end,) in zip(buckets, warp_ends, slot_ends, strict=True):
             is_real, start = bucket < plan.buckets, slot_end - by_warp[-1]
-            self.shifts.store(bucket, ends.load(bucket * plan.tiles, is_real) - slot_end, is_real)
-            for warp, first in enumerate([start, *(start + end for end in by_warp[:-1])]):
-                self.warp_counts.store(tile.warp_cell(warp, bucket), first, is_real)
+            # The positions past the row's end take the last slots, and are not counted in `ends`.
+            shift = ends.load(bucket * plan.tiles, is_real) - jnp.minimum(slot_end, tile.length)
+            self.shifts.store(bucket, shift, is_real)
+            firsts = [start, *(start + end for end in by_warp[:-1])]
+            for of_warp, first in zip(of_warps, firsts, strict=True):
+                of_warp.store(bucket, first, is_real)
 
-    def _for_each_key(self, visit: Callable[[Array, Array], None]) -> None:
-        def visit_all(places: list[Array]) -> None:
-            for place in places:
-                visit(place, place < self.tile.length)
-
-        self.tile.block.sweep(0, self.tile.length, self.tile.plan.items_at_once, visit_all)
-
-    def _place_key(self, position: Array, is_real: Array) -> None:
-        tile = self.tile
-        bucket, rank = _unpack(self.ranked.load(position, is_real))
-        warp, _ = divide(position, tile.plan.items * WARP)
-        slot = self.warp_counts.load(tile.warp_cell(warp, bucket), is_real) + rank
+    def _place_key(self, first_slots: Pointer, position: Array, entry: Array) -> None:
+        bucket, rank = _unpack(entry)
+        slot = first_slots.load(bucket) + rank
         if "indices" in self.outputs:
-            self.in_order.store(slot, _pack(bucket, position), is_real)
+            self.in_order.store(slot, _pack(bucket, position))
         if "positions" in self.outputs:
-            place = slot + self.shifts.load(bucket, is_real)
-            self._write("positions", tile.first + position, place, is_real)
+            place = slot + self.shifts.load(bucket)
+            self._write("positions", self.tile.first + position, place, position < self.tile.length)
 
-    def _write_index(self, slot: Array, is_real: Array) -> None:
-        bucket, position = _unpack(self.in_order.load(slot, is_real))
-        place = slot + self.shifts.load(bucket, is_real)
-        self._write("indices", place, self.tile.first + position, is_real)
+    def _write_indices(self, slots: list[Array]) -> None:
+        for slot in slots:
+            is_real = slot < self.tile.length
+            bucket, position = _unpack(self.in_order.load(slot, is_real))
+            place = slot + self.shifts.load(bucket)
+            self._write("indices", place, self.tile.first + position, is_real)
 
     def _write(self, name: str, index: Array, value: Array, where: Array) -> None:
         out = self.tile.in_row(self.outputs[name])

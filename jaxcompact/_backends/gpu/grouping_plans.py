@@ -60,7 +60,6 @@ def plan_group(call: Group, tuning: GpuTuning) -> GroupPlan | Refusal:
         return Refusal(f"the kernels count up to {tuning.most_groups} groups")
     if refusal := check_keys(call, tuning):
         return refusal
-    threads = tuning.group_threads
-    at_once = next(keys for most, keys in tuning.group_keys_at_once if call.num_groups <= most)
+    threads, at_once = tuning.group_threads, tuning.group_keys_at_once
     items = min(tuning.group_keys_per_thread, round_up(ceil_div(length, threads), at_once))
     return GroupPlan(math.prod(batch), length, call.num_groups, threads, items, at_once)

@@ -13,9 +13,13 @@ import numpy as np
 from jax import Array
 
 from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH, WARP, WARPGROUP, GpuTuning, registers_for
-from jaxcompact._core.types import ceil_div, round_up
+from jaxcompact._core.types import ceil_div, log2, round_up
 from jaxcompact._operators.unrolling import Unrolled
 from jaxcompact._scans.description import BlockScan
+
+_Shape = tuple[int, int, int]  # (outer, length, inner), where the scan is along the middle axis
+# The length of a run in a panel. It is odd, so that an odd number of runs makes an odd span.
+_PANEL_RUN = 3
 
 
 class ScanKernel(enum.Enum):
@@ -33,6 +37,27 @@ class LookBack(NamedTuple):
     radix: int  # the children per node in the tree of tile totals
 
 
+class Staging(NamedTuple):
+    """How a block keeps a piece in shared memory, with a span of it for each of some threads."""
+
+    span: int  # an odd number of runs, so that neighbouring threads read different banks
+    spans: int
+    copied_at_once: int  # the elements that a thread loads before it stores any
+
+    @property
+    def length(self) -> int:
+        return self.span * self.spans
+
+
+class _ElementSize(NamedTuple):
+    limbs: int  # the element's 32-bit values
+    registers: int  # its limbs, doubled if the operator needs about as many temporaries
+    has_wide_leaves: bool  # whether any leaf has 64 bits
+
+    def with_exponent(self) -> "_ElementSize":
+        return self._replace(limbs=self.limbs + 1, registers=self.registers + 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class ScanPlan:
     """A scan along the middle axis of (outer, length, inner), cut into tiles of `tile` positions.
@@ -41,12 +66,13 @@ class ScanPlan:
     writes each tile's total, `totals_plan` scans those, and a last pass reads them as carries.
     """
 
-    shape: tuple[int, int, int]
+    shape: _Shape
     kernel: ScanKernel
     tile: int
-    items: int  # the elements that a thread holds at once
+    items: int  # the length of a run: the elements that a thread holds at once
     pieces_per_block: int
     threads: int = WARPGROUP
+    staging: Staging | None = None
     looks_back: LookBack | None = None
     totals_plan: "ScanPlan | None" = None
 
@@ -63,7 +89,7 @@ class ScanPlan:
         return ceil_div(self.length, self.tile)
 
     @property
-    def totals_shape(self) -> tuple[int, int, int]:
+    def totals_shape(self) -> _Shape:
         return self.shape[0], self.tiles, self.inner
 
     @property
@@ -84,8 +110,9 @@ class ScanPlan:
 
     @property
     def has_whole_rows(self) -> bool:
-        """Whether a warp or a block holds all of a row's elements in its registers at once."""
-        return self.tiles == 1 and self.kernel is not ScanKernel.THREAD_PER_SLICE
+        """Whether a warp or a block holds all of a row's elements at once."""
+        along_slices = ScanKernel.THREAD_PER_SLICE, ScanKernel.BLOCK_PER_PANEL
+        return self.tiles == 1 and self.kernel not in along_slices
 
     @property
     def passes(self) -> int:
@@ -100,76 +127,114 @@ class ScanPlan:
 def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
     axis = call.direction.axis
     shape = math.prod(call.shape[:axis]), call.shape[axis], math.prod(call.shape[axis + 1 :])
-    registers = _registers_per_item(call)
-    plan = _choose_kernel(shape, registers, tuning)
-    if call.operator.is_product and call.operator.is_recurrence and not plan.has_whole_rows:
-        plan = _choose_kernel(shape, registers, tuning.for_recurrences())
-    if plan.tiles == 1 or call.algorithm != "lookback":
-        exponents = int(call.operator.is_product)  # A product's total has a separate exponent.
-        return _with_totals(plan, registers + exponents, tuning)
-    if plan.kernel is ScanKernel.BLOCK_PER_TILE:
-        return dataclasses.replace(plan, looks_back=LookBack(tuning.longest_pause_ns, WARP))
-    return _in_panels(shape, registers, tuning)
+    element = _element_size(call)
+    plan = _choose_kernel(shape, element, tuning)
+    is_recurrence = call.operator.is_product and call.operator.is_recurrence
+    if is_recurrence and plan.kernel is ScanKernel.THREAD_PER_SLICE:
+        # Double the runs, since each run's total has a costly exponent.
+        plan = _in_serial_tiles(shape, 2 * plan.items, tuning)
+    total = element.with_exponent() if call.operator.is_product else element
+    if plan.tiles == 1 or call.algorithm == "scan_scatter":
+        return _with_totals(plan, total, tuning)
+    radix = WARP
+    if plan.inner > 1:
+        plan = _in_panels(shape, element, tuning)
+        radix = max(2, 1 << log2(tuning.scan_polled_values // total.limbs + 1))
+    looks_back = LookBack(tuning.longest_pause_ns, radix) if plan.tiles > 1 else None
+    return dataclasses.replace(plan, looks_back=looks_back)
 
 
-def _registers_per_item(call: BlockScan) -> int:
-    """An element's registers, doubled if the operator needs about as many temporaries."""
+def _element_size(call: BlockScan) -> _ElementSize:
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
-    widens_and_looks_back = call.algorithm == "lookback" and any(d.itemsize == 2 for d in dtypes)
-    return sum(map(registers_for, dtypes)) * (2 if is_costly or widens_and_looks_back else 1)
+    limbs = sum(map(registers_for, dtypes))
+    has_wide_leaves = any(d.itemsize // (2 if d.kind == "c" else 1) == 8 for d in dtypes)
+    return _ElementSize(limbs, limbs * (2 if is_costly else 1), has_wide_leaves)
 
 
-def _with_totals(plan: ScanPlan, registers: int, tuning: GpuTuning) -> ScanPlan:
+def _with_totals(plan: ScanPlan, total: _ElementSize, tuning: GpuTuning) -> ScanPlan:
     if plan.tiles == 1:
         return plan
-    totals_plan = _choose_kernel(plan.totals_shape, registers, tuning)
-    return dataclasses.replace(plan, totals_plan=_with_totals(totals_plan, registers, tuning))
+    totals_plan = _choose_kernel(plan.totals_shape, total, tuning)
+    return dataclasses.replace(plan, totals_plan=_with_totals(totals_plan, total, tuning))
 
 
-def _choose_kernel(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
+def _choose_kernel(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
     _, length, inner = shape
-    most_items = max(1, tuning.scan_registers_per_thread // registers)
+    most_items = max(1, tuning.scan_registers_per_thread // element.registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
-        shortest, longest = tuning.scan_serial_tiles
         # Give each thread of a long slice more items if an element takes only one register. With 8
         # items, ptxas keeps only 6 loads in flight, and more items bring that up to 8.
-        if registers == 1 and length > shortest:
-            most_items = tuning.scan_registers_per_run
-        items = min(most_items, length)
-        tile = min(max(math.prod(shape) // tuning.scan_threads_wanted, shortest), longest, length)
-        return ScanPlan(shape, ScanKernel.THREAD_PER_SLICE, round_up(tile, items), items, WARPGROUP)
+        is_doubled = element.registers == 1 and length > tuning.scan_serial_tiles[0]
+        return _in_serial_tiles(shape, most_items * (2 if is_doubled else 1), tuning)
     warps = WARPGROUP // WARP
     if length <= WARP:
         rows = warps * most_items * (WARP // length)
         return ScanPlan(shape, ScanKernel.ROWS_IN_A_STRIPE, length, most_items, rows)
     if length <= WARP * most_items:
         return ScanPlan(shape, ScanKernel.WARP_PER_ROW, length, ceil_div(length, WARP), warps)
-    return _in_tiles(shape, registers, tuning)
+    return _in_tiles(shape, element, tuning)
 
 
-def _in_tiles(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
-    # `items` per thread is a power of two that fills whole 16-byte vectors, or else 1.
-    length, items = shape[1], tuning.scan_registers_per_run >> (registers - 1).bit_length()
-    items = items if items >= VECTOR_LENGTH else 1
-    # With one item per thread, a block gets twice the threads, so that its tile is not too small.
-    threads = tuning.scan_tile_threads * (2 if items == 1 else 1)
-    if length > tuning.scan_tiles_in_one_block * threads * items:
-        return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, threads * items, items, 1, threads)
-    threads = round_up(ceil_div(length, items), WARPGROUP)
-    while items > VECTOR_LENGTH and threads * items >= 2 * length:
-        items //= 2
-    return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, length, items, 1, threads)
+def _in_serial_tiles(shape: _Shape, most_items: int, tuning: GpuTuning) -> ScanPlan:
+    (shortest, longest), length = tuning.scan_serial_tiles, shape[1]
+    items = min(most_items, length)
+    tile = min(max(math.prod(shape) // tuning.scan_threads_wanted, shortest), longest, length)
+    return ScanPlan(shape, ScanKernel.THREAD_PER_SLICE, round_up(tile, items), items, WARPGROUP)
 
 
-def _in_panels(shape: tuple[int, int, int], registers: int, tuning: GpuTuning) -> ScanPlan:
-    width = min(WARP, 1 << (shape[2] - 1).bit_length())
-    items = max(1, tuning.scan_panel_registers // registers)
-    # Halve the threads for wide elements, since each thread stores a total in shared memory.
-    threads = tuning.scan_panel_threads // (2 if items == 1 else 1)
-    looks_back = LookBack(tuning.longest_pause_ns, tuning.scan_panel_radix)
-    tile = threads // width * items
-    return ScanPlan(shape, ScanKernel.BLOCK_PER_PANEL, tile, items, width, threads, looks_back)
+def _in_tiles(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+    # A run is one 16-byte vector of each leaf, or a single element if that would be too large.
+    fits_vectors = element.registers <= VECTOR_LENGTH and not element.has_wide_leaves
+    length, items = shape[1], VECTOR_LENGTH if fits_vectors else 1
+    short_span = _odd_runs_within(tuning.scan_registers_in_flight // element.limbs, items)
+    threads = round_up(ceil_div(length, short_span), WARPGROUP)
+    if threads <= tuning.scan_most_row_threads:
+        span = _odd_runs_covering(ceil_div(length, threads), items)
+    else:
+        threads = tuning.scan_tile_threads
+        span = _span_in_tiles(shape, threads, items, element, tuning)
+    staging = _staging(span, threads, element, tuning)
+    tile = min(staging.length, length)
+    return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, tile, items, 1, threads, staging)
+
+
+def _in_panels(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+    """A panel is one tile of several adjacent slices."""
+    width, threads = min(WARP, 1 << (shape[2] - 1).bit_length()), tuning.scan_tile_threads
+    items = (
+        _PANEL_RUN if _PANEL_RUN * element.registers <= 2 * tuning.scan_registers_per_thread else 1
+    )
+    span = _span_in_tiles(shape, threads // width, items, element, tuning)
+    staging = _staging(span, threads // width, element, tuning)
+    tile = min(staging.length, shape[1])
+    return ScanPlan(shape, ScanKernel.BLOCK_PER_PANEL, tile, items, width, threads, staging)
+
+
+def _span_in_tiles(
+    shape: _Shape, spans: int, items: int, element: _ElementSize, tuning: GpuTuning
+) -> int:
+    """As long as shared memory allows, unless that leaves few blocks or a last tile half empty."""
+    wanted = math.prod(shape) // (tuning.scan_blocks_wanted * tuning.scan_tile_threads)
+    wanted = max(wanted, tuning.scan_registers_in_flight // element.limbs)
+    longest = _odd_runs_within(min(wanted, tuning.scan_values_per_thread // element.limbs), items)
+    tiles = ceil_div(shape[1], longest * spans)
+    return _odd_runs_covering(ceil_div(shape[1], tiles * spans), items)
+
+
+def _odd_runs_within(elements: int, items: int) -> int:
+    return (max(elements // items - 1, 0) | 1) * items
+
+
+def _odd_runs_covering(elements: int, items: int) -> int:
+    return (ceil_div(elements, items) | 1) * items
+
+
+def _staging(span: int, spans: int, element: _ElementSize, tuning: GpuTuning) -> Staging:
+    most = max(1, tuning.scan_registers_in_flight // element.limbs)
+    width = VECTOR_LENGTH if min(most, span) >= VECTOR_LENGTH else 1
+    rounds = ceil_div(span, most - most % width)
+    return Staging(span, spans, round_up(ceil_div(span, rounds), width))
 
 
 def as_block_scan(unrolled: Unrolled, call: BlockScan) -> BlockScan:

@@ -8,6 +8,7 @@ WARP = 32  # threads
 WARPGROUP = 128  # Mosaic GPU makes blocks of whole groups of this many threads.
 VECTOR_BYTES = 16  # the widest load of one thread
 VECTOR_LENGTH = VECTOR_BYTES // 4  # the 32-bit values in a 16-byte vector
+CACHE_LINE_BYTES = 128  # also the width of shared memory's 32 banks
 ALIGNMENT = 256  # Mosaic GPU checks at launch that each buffer's address is a multiple of this.
 
 
@@ -45,11 +46,15 @@ class GpuTuning:
 
     # The 32-bit registers per thread that hold elements, when a warp or a thread scans a slice.
     scan_registers_per_thread: int = 8
-    # The 32-bit registers per thread that hold elements, when a whole block scans a tile.
-    scan_registers_per_run: int = 16
-    scan_tile_threads: int = 256
-    # A row of up to this many tiles is scanned in one pass, by one block with more threads.
-    scan_tiles_in_one_block: int = 2
+    # The 32-bit values that a thread of a scan copies to or from shared memory at once.
+    scan_registers_in_flight: int = 24
+    scan_tile_threads: int = 128
+    # The most 32-bit values of a tile per thread. With 128 threads they take 30 KiB of shared
+    # memory, so that an H100's multiprocessor holds seven blocks, and a T4's two.
+    scan_values_per_thread: int = 60
+    # A scan shortens its tiles to have this many blocks, which is about what an H100 runs at once.
+    scan_blocks_wanted: int = 900
+    scan_most_row_threads: int = 512  # the most threads of a block that scans a whole row
     # With at least this many adjacent slices, a scan gives each slice its own thread, since the
     # threads' reads then fill 32-byte memory sectors.
     scan_least_columns: int = 8
@@ -57,36 +62,17 @@ class GpuTuning:
     scan_serial_tiles: tuple[int, int] = (64, 1024)
     # The thread count that a scan with one thread per tile aims for. An H100 runs 270,336 at once.
     scan_threads_wanted: int = 1 << 18
-    # The threads per block in a scan with look-back along an outer axis. Each block scans a panel:
-    # one tile of several adjacent slices.
-    scan_panel_threads: int = 512
-    # The registers per thread for a panel's elements. At 16, some shapes fit only one block per SM.
-    scan_panel_registers: int = 12
-    # The radix of a panel's look-back tree. It is small, as one lane reads all siblings in turn.
-    scan_panel_radix: int = 4
+    # The most 32-bit values that a lane polls at once, in look-back along an outer axis.
+    scan_polled_values: int = 9
 
-    # The counting sort refuses more groups than this. Every 32 groups cost one more register per
-    # lane, and one more shuffle per key.
+    # The counting sort refuses more groups than this. With more, a tile's keys of one group would
+    # fill too few memory sectors, and its counts would rival the keys in size.
     most_groups: int = 256
     # A counting sort's threads per block, and keys per thread. Their product is a tile of 4,096
     # keys, so that with 64 groups a block stores an average of 256 contiguous bytes per group.
     group_threads: int = 256
     group_keys_per_thread: int = 16
-    # Pairs of (groups, keys): with up to that many groups, a counting sort's thread has enough
-    # registers to process that many keys at once.
-    group_keys_at_once: tuple[tuple[int, int], ...] = ((7, 4), (127, 2), (most_groups, 1))
+    group_keys_at_once: int = 4  # the keys per thread in one iteration of a counting sort's loops
     # The counting sort refuses more rows than this if they are shorter than `group_threads`. Each
     # row would leave its block partly idle, and an H100 runs only about this many blocks at once.
     most_short_group_rows: int = 512
-
-    def for_recurrences(self) -> "GpuTuning":
-        """Halves the threads and doubles their runs, since each run's total has a costly exponent.
-
-        A recurrence has two leaves, so its runs are then as long as those of `cumprod`.
-        """
-        return dataclasses.replace(
-            self,
-            scan_registers_per_thread=2 * self.scan_registers_per_thread,
-            scan_registers_per_run=2 * self.scan_registers_per_run,
-            scan_tile_threads=max(self.scan_tile_threads // 2, WARPGROUP),
-        )

@@ -238,6 +238,20 @@ def _load(step):
     return None
 
 
+@_handles("prefetch")
+def _prefetch(step):
+    memory, addresses = step.address(0)
+    memory.check_bounds(addresses)
+
+
+@_handles("red")
+def _add_atomically(step):
+    if step.opcode[1:] != ("shared", "add", "u32"):
+        step.unsupported()
+    memory, addresses = step.address(0)
+    memory.add_atomically(addresses, step.source(1), step.threads)
+
+
 @_handles("st")
 def _store(step):
     memory, addresses = step.address(0)

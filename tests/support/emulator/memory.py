@@ -7,8 +7,10 @@ from tests.support.emulator.ptx import Fault
 SECTOR = 32
 _BANKS = 32
 _BUFFER_SHIFT = 40
-# Who has accessed a byte of shared memory: a thread's number, one of these, or `_whole_warp`.
+# Who has accessed a byte of shared memory: a thread's number, one of these, `_whole_warp` or
+# `_several_lanes`.
 _NOBODY, _MANY = -1, -2
+_MOST_WARPS = 32  # in a block
 
 
 def buffer_address(index):
@@ -23,6 +25,16 @@ def is_state(buffer, inputs, outputs):
 def _whole_warp(threads):
     """After a warp's barrier, its earlier accesses are open to its own lanes only."""
     return _MANY - 1 - threads // 32
+
+
+def _several_lanes(threads):
+    """Accesses by several lanes of a warp are closed to all, until that warp's barrier."""
+    return _whole_warp(threads) - _MOST_WARPS
+
+
+def _warp_of(who):
+    """The one warp that made the accesses, or else -1."""
+    return np.select([who >= 0, who < _MANY], [who // 32, (_MANY - 1 - who) % _MOST_WARPS], -1)
 
 
 def _cells(offsets, width, limit):
@@ -99,6 +111,11 @@ class GlobalMemory:
         self.written[k][cells] = True
         self.buffers[k][cells] = data
 
+    def check_bounds(self, addresses):
+        """For a prefetch, which moves no byte that a load doesn't move anyway."""
+        k = int(addresses[0] >> _BUFFER_SHIFT) - 1
+        _cells(addresses - buffer_address(k), 1, self.buffers[k].size)
+
     def check_complete(self):
         for k, written in self.written.items():
             if not written.all():
@@ -126,33 +143,42 @@ class SharedMemory:
         self.threads_per_block, self.size, self.profile = threads_per_block, size, profile
         self.data = np.zeros(blocks * size, np.uint8)
         self.initialised = np.zeros(blocks * size, bool)
-        self.reader, self.writer = np.full((2, blocks * size), _NOBODY, np.int16)
+        self.logs = np.full((3, blocks * size), _NOBODY, np.int16)
+        self.reader, self.writer, self.adder = self.logs
 
     def load(self, addresses, width, threads):
-        cells = self._claim(addresses, width, threads, self.reader, [self.writer])
+        cells = self._claim(addresses, width, threads, self.reader, [self.writer, self.adder])
         if not self.initialised[cells].all():
             raise Fault("race or bad index: shared memory is read before it is written")
         return self.data[cells]
 
     def store(self, addresses, data, threads):
-        conflicts = [self.writer, self.reader]
-        cells = self._claim(addresses, data.shape[1], threads, self.writer, conflicts)
-        if (self.writer[cells] == _MANY).any():
+        cells = self._claim(addresses, data.shape[1], threads, self.writer, self.logs)
+        if (self.writer[cells] < 0).any():
             raise Fault("race: threads store to one shared address")
         self.initialised[cells] = True
         self.data[cells] = data
 
+    def add_atomically(self, addresses, values, threads):
+        """Atomic additions may meet each other, but no other thread's load or store."""
+        cells = self._claim(addresses, 4, threads, self.adder, [self.writer, self.reader])
+        if not self.initialised[cells].all():
+            raise Fault("race or bad index: shared memory is added to before it is written")
+        np.add.at(self.data.view(np.uint32), cells[:, 0] // 4, values)
+
     def synchronise(self, blocks):
-        for log in self.reader, self.writer:
+        for log in self.logs:
             log.reshape(len(blocks), self.size)[blocks] = _NOBODY
 
     def synchronise_warps(self, threads):
         blocks, warps = np.divmod(threads[::32] // 32, self.threads_per_block // 32)
         for block in np.unique(blocks):
-            for log in self.reader, self.writer:
+            for log in self.logs:
                 own = log[block * self.size :][: self.size]
-                passed = np.isin(own // 32, warps[blocks == block])
-                own[passed] = _whole_warp(own[passed])
+                (used,) = np.nonzero(own != _NOBODY)
+                by = _warp_of(own[used])
+                passed = np.isin(by, warps[blocks == block])
+                own[used[passed]] = _whole_warp(32 * by[passed])
 
     def _count_conflicts(self, cells, threads):
         """A warp's request takes a pass for each distinct word in its busiest bank.
@@ -177,6 +203,13 @@ class SharedMemory:
         for other in conflicts:
             if not is_open(other[cells]).all():
                 raise Fault("race: no barrier since another thread's access to shared memory")
-        log[cells] = np.where(is_open(log[cells]), me, _MANY)
-        log[cells[log[cells] != me]] = _MANY  # Several threads in this one access.
+        earlier, me = log[cells], np.broadcast_to(me, cells.shape)
+        log[cells] = me
+        # Of the threads in this one access, the last has left its number.
+        for rival in (earlier, log[cells]):
+            meets = ~is_open(rival)
+            cell, lane = cells[meets], me[meets]
+            is_one_warp = (_warp_of(rival[meets]) == lane // 32) & (log[cell] != _MANY)
+            log[cell[is_one_warp]] = _several_lanes(lane[is_one_warp])
+            log[cell[~is_one_warp]] = _MANY
         return cells

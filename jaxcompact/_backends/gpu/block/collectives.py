@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -11,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.block import warp
 from jaxcompact._backends.gpu.block.lookback import Chain, TileOfSlice
-from jaxcompact._backends.gpu.thread.integers import join_limbs, to_limbs
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
@@ -90,38 +88,28 @@ class Block:
     def in_first_warp(self, run: Callable[[], None]) -> None:
         pl.when(as_scalar(self.warp) == 0)(run)
 
-    def in_first_warp_with_spill(
-        self, run: Callable[[], None], held: Sequence[Element], scratch: Pointer
-    ) -> list[Element]:
-        """Calls `run` in warp 0, with `held` spilled to shared memory to free its registers."""
-        leaves, tree = jax.tree.flatten(list(held))
+    def in_starting_order(self, prefetch: Callable[[], None]) -> "Block":
+        """This block, numbered by when it started, as look-back needs. Costs one barrier.
 
-        def park_and_run(*leaves: Array) -> list[Array]:
-            limbs = [limb for leaf in leaves for limb in to_limbs(leaf)]
-            cells = [scratch + k * WARP for k in range(len(limbs))]
-            for cell, limb in zip(cells, limbs, strict=True):
-                cell.store(self.lane, limb)
-            run()
-            return join_limbs([cell.load(self.lane) for cell in cells], like=leaves)
-
-        is_first, keep = as_scalar(self.warp) == 0, lambda *leaves: list(leaves)
-        restored = lax.cond(is_first, park_and_run, keep, *map(spread, leaves))
-        return jax.tree.unflatten(tree, restored)
+        Blocks start nearly in the order of the grid. So `prefetch` asks for the tile that the
+        block's place in the grid names, and the ticket's latency overlaps with that of the memory.
+        """
+        assert self.chain is not None
+        prefetch()
+        return dataclasses.replace(self, index=self.chain.take_ticket(self.thread))
 
     def look_back(
         self, combine: Combine, total: Element, at: TileOfSlice, shared: Sequence[Pointer]
     ) -> None:
-        """Called by one warp. Stores the earlier tiles' total in `shared`, or zeros for tile 0.
+        """Stores the earlier tiles' total in `shared`, or zeros in tile 0. Add a barrier after."""
 
-        The block needs a barrier before it reads `shared`.
-        """
-        assert self.chain is not None
-        for pointer, leaf in zip(shared, total, strict=True):
-            pointer.store(0, leaf, self.lane == 0)
-        load_total = lambda: [pointer.load(0, self.lane == 0) for pointer in shared]
-        before = self.chain.look_back(combine, load_total, at, self.lane)
-        for pointer, leaf in zip(shared, before, strict=True):
-            pointer.store(0, select(spread(at.tile) > 0, leaf, 0), self.lane == 0)
+        def climb() -> None:
+            assert self.chain is not None
+            before = self.chain.look_back(combine, total, at, self.lane)
+            for pointer, leaf in zip(shared, before, strict=True):
+                pointer.store(0, select(spread(at.tile) > 0, leaf, 0), self.lane == 0)
+
+        self.in_first_warp(climb)
 
     def sweep(
         self, start: ArrayLike, stop: ArrayLike, items: int, body: Callable[[list[Array]], None]

@@ -1,6 +1,6 @@
 """Launches a Mosaic GPU kernel whose body is written per thread."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,8 @@ from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.lookback import Chain, Trees
 from jaxcompact._backends.gpu.thread.intrinsics import thread_index
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP
+from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, WARP, WARPGROUP
+from jaxcompact._core.types import round_up
 
 _PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -39,33 +40,29 @@ def launch(
 
     `inputs` is a pytree of arrays, and `outputs` a pytree of `jax.ShapeDtypeStruct`s that
     describes the result. `shared` maps each shared-memory array to its length and dtype. With
-    `trees`, blocks are numbered in the order in which they start, and can use look-back.
+    `trees`, a block can use look-back, once it has called `Block.in_starting_order`.
     """
     arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
+    shared = {**shared, "ticket": (1, jnp.int32)} if trees else shared
+    shared_bytes, layout = _lay_out(shared)
 
-    def run(buffers: Sequence[Any], **scratch: Any) -> None:
+    def run(buffers: Sequence[Any], *allocation: Any) -> None:
         # Enable x64 for int64 offsets into large buffers. Kernels spell out all other dtypes.
         with jax.enable_x64(True):
-            block = Block(lax.axis_index("block"), thread_index(), threads // WARP)
             pointers = list(map(Pointer, buffers))
-            named = {key: Pointer(ref) for key, ref in scratch.items()}
-            if trees:
-                chain = Chain(pointers.pop(0), trees)
-                ticket = chain.take_ticket(block.thread, named.pop("ticket"))
-                block = dataclasses.replace(block, index=ticket, chain=chain)
+            named = {key: Pointer(*allocation, *place) for key, place in layout.items()}
+            chain = Chain(pointers.pop(0), trees, named.pop("ticket")) if trees else None
+            block = Block(lax.axis_index("block"), thread_index(), threads // WARP, chain)
             tree = jax.tree.structure((inputs, outputs))
             body(block, *jax.tree.unflatten(tree, pointers), **named)
-
-    if trees:
-        shared = {**shared, "ticket": (1, jnp.int32)}
 
     # Allocate shared memory with `run_scoped`, as `pl.kernel` takes no scratch after JAX 0.10.
     # `plgpu.kernel` can't replace it: on JAX 0.10 it rejects the mutable ref that look-back needs.
     def entry(*buffers: Any) -> None:
-        scratch = {k: plgpu.SMEM((length,), dtype) for k, (length, dtype) in shared.items()}
-        if not scratch:  # Skip `run_scoped`, since it costs a barrier.
+        if not shared:  # Skip `run_scoped`, since it costs a barrier.
             return run(buffers)
-        pl.run_scoped(lambda **refs: run(buffers, **refs), collective_axes="warpgroup", **scratch)
+        allocation = plgpu.SMEM((shared_bytes,), jnp.uint8)
+        pl.run_scoped(functools.partial(run, buffers), allocation, collective_axes="warpgroup")
 
     name = f"jaxcompact_{name}"
     mesh = plgpu.Mesh(
@@ -85,6 +82,19 @@ def launch(
     else:
         results = kernel(*arrays)
     return jax.tree.unflatten(jax.tree.structure(outputs), _in_own_buffers(results))
+
+
+def _lay_out(shared: Mapping[str, tuple[int, DTypeLike]]) -> tuple[int, dict[str, Any]]:
+    """The bytes of one allocation for all shared arrays, and each one's first element and dtype.
+
+    Mosaic GPU would round each array of its own up to 1 KiB, so that fewer blocks could run.
+    """
+    size, layout = 0, {}
+    for name, (length, kind) in shared.items():
+        dtype = jnp.dtype(kind)
+        layout[name] = size // dtype.itemsize, dtype
+        size += round_up(length * dtype.itemsize, CACHE_LINE_BYTES)  # so each starts at bank 0
+    return size, layout
 
 
 def _with_state(

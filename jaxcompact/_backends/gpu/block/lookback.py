@@ -9,13 +9,13 @@ for bit. docs/internals/lookback.md explains why this is correct.
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcompact._backends.gpu.block.warp import prepend, select_element, shuffle_element, warp_scan
+from jaxcompact._backends.gpu.block.warp import select_element, shuffle_element, warp_scan
 from jaxcompact._backends.gpu.thread.integers import join_limbs, to_int64, to_limbs
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, sleep
 from jaxcompact._backends.gpu.thread.mlir import spread
@@ -28,7 +28,6 @@ from jaxcompact._core.types import log2
 # bits of a total, so one atomic store publishes both, with no memory fence.
 _WRITTEN = 1 << 32
 _FIRST_PAUSE_NS = 32  # the sleep after `_wait` first polls in vain; each later sleep doubles
-Total = Callable[[], Element]  # a function that loads a tile's total, to save holding registers
 _Sum = Callable[[Array, Array, Element], Element]  # (first node, count, zeros) -> the nodes' total
 _Poll = tuple[Array, Array, list[Array]]  # (ballot of waiting lanes, next pause, values read)
 
@@ -72,48 +71,48 @@ class Chain:
 
     state: Pointer
     trees: Trees
+    ticket: Pointer  # an int32 in shared memory
 
-    def take_ticket(self, thread: Array, shared: Pointer) -> Array:
+    def take_ticket(self, thread: Array) -> Array:
         """Numbers blocks as they start, so none waits for an unstarted one. Costs one barrier."""
         ticket = self.state.fetch_and_increment(0, thread == 0)
-        shared.store(0, ticket.astype(jnp.int32), thread == 0)
+        self.ticket.store(0, ticket.astype(jnp.int32), thread == 0)
         barrier()
-        return as_scalar(shared.load(0))
+        return as_scalar(self.ticket.load(0))
 
-    def look_back(self, combine: Combine, total: Total, at: TileOfSlice, lane: Array) -> Element:
+    def look_back(self, combine: Combine, total: Element, at: TileOfSlice, lane: Array) -> Element:
         """Looks back along one slice. Each lane reads one node, so the radix must be 32."""
 
         def sum_nodes(first: Array, count: Array, zeros: Element) -> Element:
-            nodes = self._wait(at, first + lane, lane < count, zeros)
+            (nodes,) = self._wait(at, first + lane, [lane < count], zeros)
             return shuffle_element("idx", warp_scan(combine, nodes, lane), count - 1)
 
         return self._climb(combine, total, at, sum_nodes, publishes=lane == 0)
 
     def look_back_by_lane(
-        self, combine: Combine, total: Total, at: TileOfSlice, has_slice: Array
+        self, combine: Combine, total: Element, at: TileOfSlice, has_slice: Array
     ) -> Element:
-        """Looks back along a different slice in each lane, reading the nodes one by one."""
+        """Looks back along a different slice in each lane, which reads all of a level's nodes."""
 
         def sum_nodes(first: Array, count: Array, zeros: Element) -> Element:
-            def add_node(k: Array, so_far: Element) -> Element:
-                node = self._wait(at, first + k, has_slice, zeros)
-                return prepend(combine, so_far, node, spread(k) > 0)
-
-            return lax.fori_loop(jnp.int32(0), count, add_node, zeros)
+            needed = [has_slice & (spread(count) > k) for k in range(self.trees.radix - 1)]
+            so_far, *others = self._wait(at, first, needed, zeros)
+            for node, is_needed in zip(others, needed[1:], strict=True):
+                so_far = select_element(is_needed, combine(so_far, node), so_far)
+            return so_far
 
         return self._climb(combine, total, at, sum_nodes, publishes=has_slice)
 
     def _climb(
-        self, combine: Combine, total: Total, at: TileOfSlice, sum_nodes: _Sum, publishes: Array
+        self, combine: Combine, total: Element, at: TileOfSlice, sum_nodes: _Sum, publishes: Array
     ) -> Element:
         """Returns the total of all earlier tiles, going up the tree from the tile's own leaf.
 
         Each node is published before the wait on the next level, so no wait spans many tiles.
         """
         tile, radix = at.tile, self.trees.radix
-        own = total()
-        self._publish(at, tile, own, publishes)
-        zeros: Element = [spread(jnp.zeros((), leaf.dtype)) for leaf in own]
+        self._publish(at, tile, total, publishes)
+        zeros: Element = [spread(jnp.zeros((), leaf.dtype)) for leaf in total]
 
         def next_level(state: tuple[Array, Array, Element]) -> tuple[Array, Array, Element]:
             shift, level_start, before = state  # A node on this level covers 2**shift tiles.
@@ -129,7 +128,7 @@ class Chain:
             parent = tile >> shift
             is_last_leaf = spread((tile + 1) >> shift != parent)
             place = level_start + parent
-            self._publish(at, place, combine(before, total()), publishes & is_last_leaf)
+            self._publish(at, place, combine(before, total), publishes & is_last_leaf)
             return shift, level_start, before
 
         start = jnp.int32(0), jnp.int32(0), zeros
@@ -147,22 +146,25 @@ class Chain:
         for cell, limb in zip(self._cells(at, node), limbs, strict=True):
             cell.store_relaxed(0, limb.astype(jnp.uint64) | _WRITTEN, where)
 
-    def _wait(self, at: TileOfSlice, node: Array, needed: Array, like: Element) -> Element:
-        """Each lane polls its node until all of that node's cells are written."""
-        cells = self._cells(at, node)
+    def _wait(
+        self, at: TileOfSlice, first: Array, needed: Sequence[Array], like: Element
+    ) -> list[Element]:
+        """Each lane polls the `needed` nodes from `first` on, until all their cells are written."""
+        of_first, stride = self._cells(at, first), 2 * self.trees.columns
+        cells = [
+            (cell + k * stride, wanted) for k, wanted in enumerate(needed) for cell in of_first
+        ]
 
         def poll(state: _Poll) -> _Poll:
             _, pause, _ = state
-            seen = [cell.load_relaxed(0, needed) for cell in cells]
-            waiting_lanes = as_scalar(ballot(needed & ~_all_written(seen)))
+            seen = [(cell.load_relaxed(0, is_needed), is_needed) for cell, is_needed in cells]
+            missing = (is_needed & (value < _WRITTEN) for value, is_needed in seen)
+            waiting_lanes = as_scalar(ballot(functools.reduce(operator.or_, missing)))
             if self.trees.longest_pause_ns:
                 sleep(pause, waiting_lanes != 0)
             pause = jnp.minimum(2 * pause, self.trees.longest_pause_ns)
-            return waiting_lanes, pause, [cell.astype(jnp.uint32) for cell in seen]
+            return waiting_lanes, pause, [value.astype(jnp.uint32) for value, _ in seen]
 
         start = jnp.uint32(1), jnp.int32(_FIRST_PAUSE_NS), [spread(jnp.uint32(0))] * len(cells)
-        return join_limbs(lax.while_loop(lambda state: state[0] != 0, poll, start)[2], like)
-
-
-def _all_written(cells: list[Array]) -> Array:
-    return functools.reduce(operator.and_, cells) >= _WRITTEN
+        limbs = iter(lax.while_loop(lambda state: state[0] != 0, poll, start)[2])
+        return [join_limbs(limbs, like) for _ in needed]

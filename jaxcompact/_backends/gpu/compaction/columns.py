@@ -111,6 +111,9 @@ def _launch(
         (mask_in, fills_in, values_in), (outs, total_out) = inputs, outputs
         totals, ranks, offset = map(scratch.pop, ("totals", "ranks", "offset"))
         bits, staged = scratch.pop("bits", None), scratch.pop("staged", None)
+        if plan.counting is Counting.LOOK_BACK:
+            assert reader is not None
+            block = block.in_starting_order(lambda: reader.prefetch(block, tiling, mask_in))
         extent = tiling.extent(block)
         if reader and bits:
             words = reader.load_words(block, tiling, extent, mask_in, bits, staged)
@@ -123,7 +126,7 @@ def _launch(
         word_ends, count = rank_words(block, words, totals)
         if plan.counting is Counting.LOOK_BACK:
             at = TileOfSlice(extent.row, extent.tile)
-            block.in_first_warp(lambda: block.look_back(add, [count.astype(dtype)], at, [offset]))
+            block.look_back(add, [count.astype(dtype)], at, [offset])
 
         def from_first_row(k: int) -> ColumnPointers:
             source, length = values_in[k], 0

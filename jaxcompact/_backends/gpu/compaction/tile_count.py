@@ -19,7 +19,7 @@ from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, fro
 from jaxcompact._backends.gpu.thread.intrinsics import ballot, barrier, rolled_loop, select, shuffle
 from jaxcompact._backends.gpu.thread.operators import holds, load_leaf, widen_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import VECTOR_BYTES, GpuTuning
+from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, VECTOR_BYTES, GpuTuning
 from jaxcompact._compaction.tile_count import WORD, Flags, word_count
 from jaxcompact._core.types import ceil_div, log2
 
@@ -102,6 +102,20 @@ class FlagReader:
             return jnp.int32(0)
         return ((extent.row * self.flags.x.shape[-1]) & (_HALF - 1)).astype(jnp.int32)
 
+    def prefetch(self, block: Block, tiling: Tiling, buffers: Sequence[Pointer]) -> None:
+        """Starts to bring the block's elements into the L2 cache."""
+        x, (first, count) = buffers[0], self._elements(tiling, tiling.extent(block))
+        step = CACHE_LINE_BYTES // x.dtype.itemsize
+        for offset in range(0, tiling.tile, block.threads * step):
+            index = block.thread * step + offset
+            (x + first).prefetch(index, index < count)
+
+    def _elements(self, tiling: Tiling, extent: BlockExtent) -> tuple[Array, Array]:
+        """The index of the block's first element in the buffer, and the number of its elements."""
+        length, skipped = self.flags.x.shape[-1], to_int64(extent.tile) * tiling.tile
+        count = clamp_to_int32(to_int64(extent.rows) * length - skipped, tiling.tile)
+        return extent.row * length + skipped, count
+
     def load_words(
         self,
         block: Block,
@@ -116,9 +130,7 @@ class FlagReader:
         A row may start anywhere. So the block packs the aligned vectors that cover its elements
         into a string of bits in shared memory, and each thread then extracts its words from it.
         """
-        length, skipped = self.flags.x.shape[-1], to_int64(extent.tile) * tiling.tile
-        first = extent.row * length + skipped
-        count = clamp_to_int32(to_int64(extent.rows) * length - skipped, tiling.tile)
+        length, (first, count) = self.flags.x.shape[-1], self._elements(tiling, extent)
         aligned, skew = self._is_aligned(tiling), self._skew(tiling, extent)
         most_flags = min(tiling.tile, tiling.rows_per_block * length)
         halves = ceil_div(most_flags, _HALF) + (0 if aligned else 1)

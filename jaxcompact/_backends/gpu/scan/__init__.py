@@ -68,7 +68,7 @@ def _run_pass(
         name="block_scan_totals" if kept is None else "block_scan",
         blocks=plan.blocks,
         threads=plan.threads,
-        shared=shared_arrays(plan, dtypes),
+        shared=shared_arrays(plan, scan.scanner.added_dtypes, [x.dtype for x in leaves]),
         trees=Trees(*plan.totals_shape, limbs, *plan.looks_back) if plan.looks_back else None,
     )
     return jax.tree.leaves(results)

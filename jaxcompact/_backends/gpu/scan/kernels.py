@@ -1,5 +1,6 @@
 """The five ways in which a block's threads can scan slices."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -10,35 +11,41 @@ from jax.typing import DTypeLike
 from jaxcompact._backends.gpu.block import warp
 from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
-from jaxcompact._backends.gpu.block.transpose import Transposer, shared_limbs
 from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
+from jaxcompact._backends.gpu.scan.staging import StagedPiece
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import WARP, registers_for
+from jaxcompact._backends.gpu.tuning import WARP
 
 
-def shared_arrays(plan: ScanPlan, dtypes: Sequence[np.dtype]) -> dict[str, tuple[int, DTypeLike]]:
+def shared_arrays(
+    plan: ScanPlan, added: Sequence[np.dtype], dtypes: Sequence[np.dtype]
+) -> dict[str, tuple[int, DTypeLike]]:
     """The length and dtype of each of a kernel's shared-memory arrays.
 
-    Each leaf has an array for the totals of the warps or runs, then the carries. `scratch` is for
-    the transpose, and for the registers that look-back's warp spills.
+    Each leaf has a staged tile. Each leaf of a total, which has the `added` ones too, has an array
+    for the totals of the warps or spans, and then the carries.
     """
-    limbs = sum(map(registers_for, dtypes))
-    scratch = WARP * (plan.items + 1) * limbs if plan.looks_back else 0
+    if plan.staging is None:
+        return {}
     if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
         totals = plan.threads + plan.pieces_per_block
-    elif plan.kernel is ScanKernel.BLOCK_PER_TILE:
-        totals = plan.threads // WARP * 2  # a total per warp, then a carry or a vote per warp
-        scratch = max(shared_limbs(plan.threads, plan.items), scratch)
     else:
-        return {}
-    of_leaves = {f"totals_{k}": (totals, leaf_dtype(dtype)) for k, dtype in enumerate(dtypes)}
-    return {**of_leaves, "scratch": (scratch, jnp.uint32)}
+        totals = plan.threads // WARP * 2  # a total per warp, then a carry or a vote per warp
+    staged = plan.staging.length * plan.pieces_per_block
+    return {
+        **{f"staged_{k}": (staged, leaf_dtype(d)) for k, d in enumerate(dtypes)},
+        **{f"totals_{k}": (totals, leaf_dtype(d)) for k, d in enumerate([*added, *dtypes])},
+    }
+
+
+def _named(prefix: str, shared: dict[str, Pointer]) -> list[Pointer]:
+    return [pointer for name, pointer in shared.items() if name.startswith(prefix)]
 
 
 def _piece(block: Block, scan: Scan, buffers: ScanBuffers, k: Array | int) -> Piece:
@@ -76,107 +83,104 @@ def _scan_in_warp(
 ) -> list[Element]:
     """Scans rows within a warp by shuffles, treating each element as a run of length 1."""
 
-    def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
-        totals = [scanner.start([x])[1] for x in elements]
-        return list(map(scanner.lower, by_shuffles(scanner.combine_totals, totals)))
+    held = [list(map(spread, x)) for x in elements]
 
-    return scan.scanner.scan_whole_rows(scan_held, elements, warp.any_in_warp)
+    def scan_held(scanner: RunScanner) -> list[Element]:
+        totals = [scanner.start([x])[1] for x in held]
+        return [list(scanner.lower(x)) for x in by_shuffles(scanner.combine_totals, totals)]
+
+    vote = lambda test: warp.any_in_warp(functools.reduce(jnp.logical_or, map(test, held)))
+    return scan.scanner.scan_whole_rows(scan_held, vote)
 
 
 def _block_per_tile(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Pointer) -> None:
-    """Scans a row, or a tile of a long row. Costs one barrier, and another to look back or vote."""
-    piece = _piece(block, scan, buffers, 0)
-    scratch, by_leaf = shared.pop("scratch"), list(shared.values())
+    """Scans a row, or a tile of a long row. Costs three barriers, and more to look back or vote."""
+    if scan.plan.looks_back:
+        block = block.in_starting_order(lambda: _piece(block, scan, buffers, 0).prefetch(block))
+    piece, by_leaf = _piece(block, scan, buffers, 0), _named("totals", shared)
+    staged = StagedPiece(piece, _named("staged", shared), block.thread)
 
-    def scan_held(scanner: RunScanner, elements: Sequence[Element]) -> list[Element]:
-        run, of_run = scanner.start(elements)
+    def scan_staged(scanner: RunScanner) -> None:
+        carry, of_span = piece.carry(), staged.total(scanner)
         # For a product, `by_leaf` starts with an extra array for the totals' exponents. Take the
         # arrays from the end, so that a scanner in plain floats skips that extra array.
-        carry, totals = piece.carry(), by_leaf[-len(of_run) :]
-        before, total = block.exclusive_scan(scanner.combine_totals, of_run, totals)
+        totals = by_leaf[-len(of_span) :]
+        before, total = block.exclusive_scan(scanner.combine_totals, of_span, totals)
         piece.store_total(total, block.thread == 0)
         if scan.plan.looks_back:
             carries = [pointer + block.warps for pointer in totals]
-            look_back = lambda: block.look_back(scanner.combine_totals, total, piece.at, carries)
-            before, *run = block.in_first_warp_with_spill(look_back, [before, *run], scratch)
+            block.look_back(scanner.combine_totals, total, piece.at, carries)
             barrier()
             carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
-        return _apply_prefixes(scanner, carry, Prefix(before, block.thread > 0), run)
+        if piece.outs:
+            staged.scan(scanner, carry, before)
 
-    transposer = Transposer(block, scan.plan.items, scratch)
-    elements = piece.load_run(transposer)
+    staged.load()
     if scan.plan.has_whole_rows:
-        vote = lambda flag: block.any(flag, by_leaf[0] + block.warps)
-        piece.store_run(transposer, scan.scanner.scan_whole_rows(scan_held, elements, vote))
+        vote = lambda test: block.any(staged.any(test), by_leaf[0] + block.warps)
+        scan.scanner.scan_whole_rows(scan_staged, vote)
     else:
-        piece.store_run(transposer, scan_held(scan.scanner, elements))
-
-
-def _apply_prefixes(
-    scanner: RunScanner, carry: Prefix | None, in_tile: Prefix, run: Sequence[Element]
-) -> list[Element]:
-    """A run's results, given the totals of earlier tiles and of this tile's earlier runs."""
-    before, has_before = in_tile
-    if carry:
-        with_carry = warp.prepend(scanner.combine_totals, carry.total, before, carry.exists)
-        before = warp.select_element(has_before, with_carry, carry.total)
-        has_before |= carry.exists
-    return scanner.finish(Prefix(before, has_before), run)
+        scan_staged(scan.scanner)
+    if piece.outs:
+        staged.store()
 
 
 def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Pointer) -> None:
-    """Scans one tile of several adjacent slices, with look-back. Costs two barriers.
+    """Scans one tile of several adjacent slices, with any look-back. Costs four barriers.
 
-    Neighbouring threads own neighbouring slices, and each scans one run of its tile.
+    Neighbouring threads own neighbouring slices, and each scans one span of its tile.
     """
-    plan, width, scratch = scan.plan, scan.plan.pieces_per_block, shared.pop("scratch")
-    row_and_tile, panel = divide(block.index, plan.panels)
-    run_number, place = divide(block.thread, width)
-    column = panel * width + place
-    number = select(column < plan.inner, row_and_tile * plan.inner + column, plan.pieces)
-    piece, positions = Piece(scan, buffers, number), (run_number * plan.items, range(plan.items))
-    run, of_run = scan.scanner.start(piece.load(*positions))
-    at = TileOfSlice(*divide(row_and_tile, plan.tiles), column)
-    is_leader = run_number == 0  # A slice's first thread scans the totals of that slice's runs.
+    plan, width, totals = scan.plan, scan.plan.pieces_per_block, _named("totals", shared)
+    span_number, place = divide(block.thread, width)
+    is_leader = span_number == 0  # A slice's first thread scans the totals of that slice's spans.
+
+    def locate(block: Block, place: Array | int) -> tuple[Piece, TileOfSlice]:
+        row_and_tile, panel = divide(block.index, plan.panels)
+        column = spread(panel * width + place)
+        number = select(column < plan.inner, row_and_tile * plan.inner + column, plan.pieces)
+        return Piece(scan, buffers, number), TileOfSlice(*divide(row_and_tile, plan.tiles), column)
+
+    if plan.looks_back:
+        block = block.in_starting_order(lambda: locate(block, 0)[0].prefetch(block))
+    piece, at = locate(block, place)
+    staged = StagedPiece(piece, [x + place for x in _named("staged", shared)], span_number)
 
     def load(index: Array, where: Array) -> Element:
-        return [pointer.load(index, where) for pointer in shared.values()]
+        return [pointer.load(index, where) for pointer in totals]
 
     def store(index: Array, element: Element, where: Array | bool) -> None:
-        for pointer, leaf in zip(shared.values(), element, strict=True):
+        for pointer, leaf in zip(totals, element, strict=True):
             pointer.store(index, leaf, where)
 
-    def add_run(earlier: Array, total: Element) -> Element:
+    def add_span(earlier: Array, total: Element) -> Element:
         index = (earlier + 1) * width + place
         total = scan.scanner.combine_totals(total, load(index, is_leader))
         store(index, total, is_leader)
         return total
 
-    def look_back() -> None:
-        assert block.chain is not None
-        rolled_loop(block.threads // width - 1, add_run, load(place, is_leader))
-        total = lambda: load(block.threads - width + place, is_leader)
-        combine = scan.scanner.combine_totals
-        before = block.chain.look_back_by_lane(combine, total, at, is_leader & piece.exists)
-        store(block.threads + place, before, is_leader)
+    def scan_totals() -> None:
+        total = rolled_loop(block.threads // width - 1, add_span, load(place, is_leader))
+        if block.chain:
+            combine = scan.scanner.combine_totals
+            before = block.chain.look_back_by_lane(combine, total, at, is_leader & piece.exists)
+            store(block.threads + place, before, is_leader)
 
-    store(block.thread, of_run, True)
+    staged.load()
+    store(block.thread, staged.total(scan.scanner), True)
     barrier()
-    run = block.in_first_warp_with_spill(look_back, run, scratch)
+    block.in_first_warp(scan_totals)
     barrier()
     has_carry = spread(at.tile) > 0
-    carry = Prefix(load(block.threads + place, has_carry), has_carry)
-    in_tile = Prefix(load(block.thread - width, ~is_leader), ~is_leader)
-    piece.store(*positions, _apply_prefixes(scan.scanner, carry, in_tile, run))
+    carry = Prefix(load(block.threads + place, has_carry), has_carry) if plan.looks_back else None
+    staged.scan(scan.scanner, carry, load(block.thread - width, ~is_leader))
+    staged.store()
 
 
 def _thread_per_slice(block: Block, scan: Scan, buffers: ScanBuffers) -> None:
     """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
     items = scan.plan.items
     piece = _piece(block, scan, buffers, block.thread)
-    dtypes = [*scan.scanner.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
-    zeros = [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
-    start, has_start = piece.carry() or (zeros, False)
+    start, has_start = piece.carry() or (piece.blank_total(scan.scanner), False)
 
     def scan_run(number: Array, carry: Element) -> Element:
         positions = number * items, range(items)

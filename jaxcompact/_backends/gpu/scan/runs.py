@@ -1,25 +1,21 @@
 """How a thread scans its run of consecutive elements, and what it passes on as their total."""
 
-import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.gpu.block.warp import prepend
 from jaxcompact._backends.gpu.thread import operators
-from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element, Lifting
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import EXPONENT
 
-# A function that scans the elements in a warp's or a block's registers, with the given scanner.
-ScanHeld = Callable[["RunScanner", Sequence[Element]], list[Element]]
-# A function that returns whether its argument is true in any thread of a warp or a block.
-Vote = Callable[[Array], Array]
+Result = TypeVar("Result")
+# A function that returns whether a test holds for any element of the rows in a warp or a block.
+Vote = Callable[[Callable[[Element], Array]], Array]
 
 
 class Prefix(NamedTuple):
@@ -54,11 +50,9 @@ class RunScanner:
         """Converts a total to an ordinary element, without the extra leaves."""
         return total
 
-    def scan_whole_rows(
-        self, scan: ScanHeld, elements: Sequence[Element], vote: Vote
-    ) -> list[Element]:
+    def scan_whole_rows(self, scan: Callable[["RunScanner"], Result], vote: Vote) -> Result:
         """Calls `scan` on rows that fit one warp or block, whose threads can therefore `vote`."""
-        return scan(self, elements)
+        return scan(self)
 
 
 class ProductScanner(RunScanner):
@@ -82,18 +76,10 @@ class ProductScanner(RunScanner):
     def lower(self, total: Element) -> Element:
         return self._lifting.lower(total)
 
-    def scan_whole_rows(
-        self, scan: ScanHeld, elements: Sequence[Element], vote: Vote
-    ) -> list[Element]:
+    def scan_whole_rows(self, scan: Callable[[RunScanner], Result], vote: Vote) -> Result:
         """Skips the separate exponents if the threads vote that no element needs one."""
-
-        def branch(scanner: RunScanner) -> Callable[[Sequence[Element]], list[list[Array]]]:
-            return lambda elements: list(map(list, scan(scanner, elements)))
-
-        are_plain = map(self._lifting.suits_plain_floats, elements)
-        needs_exponents = vote(~functools.reduce(jnp.logical_and, are_plain))
-        held = [list(map(spread, x)) for x in elements]
-        return lax.cond(needs_exponents, branch(self), branch(RunScanner(self.combine)), held)
+        needs_exponents = vote(lambda element: ~self._lifting.suits_plain_floats(element))
+        return lax.cond(needs_exponents, lambda: scan(self), lambda: scan(RunScanner(self.combine)))
 
 
 def scanner_for(operator: Operator) -> RunScanner:

@@ -8,18 +8,19 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
+from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
-from jaxcompact._backends.gpu.block.transpose import Transposer
 from jaxcompact._backends.gpu.block.warp import prepend, select_element
 from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import Element, load_leaf, store_leaf
+from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype, load_leaf, store_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH
+from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, VECTOR_LENGTH
 from jaxcompact._core.broadcasts import own_index
 
 
@@ -33,14 +34,28 @@ class StridedView(NamedTuple):
 
 
 class Positions(NamedTuple):
-    """The positions `first + offset`. With static offsets, they share one address and one bound."""
+    """The positions `first + offset`. With static offsets, they share one address and one bound.
+
+    An access moves `width` elements from each position: 1, or a 16-byte vector of 4.
+    """
 
     first: Array
     offsets: range
-    left: Array  # the number of positions from `first` to the end of the tile
+    left: Array | int  # the number of positions from `first` to the end of the tile
 
-    def load(
-        self, line: StridedView, shift: int = 0, skips_first: Array | None = None
+    def load(self, line: StridedView, width: int = 1) -> list[Array]:
+        if width == 1:
+            return self.load_shifted(line, 0)
+        values = []
+        for pointer, is_whole, is_ragged in self._vectors(line):
+            vector = [limb.astype(jnp.int32) for limb in pointer.load_vector(0, is_whole)]
+            for k in range(line.ragged or 0):
+                vector[k] |= pointer.load(k, is_ragged).astype(jnp.int32)
+            values += vector[:: line.stride]
+        return values
+
+    def load_shifted(
+        self, line: StridedView, shift: int, skips_first: Array | None = None
     ) -> list[Array]:
         """Loads, for each position, the element `shift` positions earlier."""
         wanted = [offset < self.left for offset in self.offsets]
@@ -49,26 +64,20 @@ class Positions(NamedTuple):
         places = self._places(line, -shift)
         return [load_leaf(*place, where) for place, where in zip(places, wanted, strict=True)]
 
-    def store(self, line: StridedView, values: Sequence[Array]) -> None:
-        for offset, place, value in zip(self.offsets, self._places(line), values, strict=True):
-            store_leaf(*place, value, offset < self.left)
-
-    def load_vectors(self, line: StridedView) -> list[Array]:
-        """Loads the 16-byte vector that starts at each position."""
-        values = []
-        for pointer, is_whole, is_ragged in self._vectors(line):
-            vector = pointer.load_vector(0, is_whole)
-            for k in range(line.ragged or 0):
-                vector[k] |= pointer.load(k, is_ragged).astype(jnp.uint32)
-            values += vector[:: line.stride]
-        return values
-
-    def store_vectors(self, line: StridedView, values: Sequence[Array]) -> None:
+    def store(self, line: StridedView, values: Sequence[Array], width: int = 1) -> None:
+        if width == 1:
+            for offset, place, value in zip(self.offsets, self._places(line), values, strict=True):
+                store_leaf(*place, value, offset < self.left)
+            return
         for number, (pointer, is_whole, is_ragged) in enumerate(self._vectors(line)):
             vector = values[number * VECTOR_LENGTH :][:VECTOR_LENGTH][:: line.stride]
             pointer.store_vector(0, vector, is_whole)
             for k in range(line.ragged or 0):
                 pointer.store(k, vector[k], is_ragged)
+
+    def prefetch(self, line: StridedView) -> None:
+        for offset, (pointer, index) in zip(self.offsets, self._places(line), strict=True):
+            pointer.prefetch(index, offset < self.left)
 
     def _places(self, line: StridedView, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
         """A pointer and index per position. Short rows save registers by sharing an index."""
@@ -80,12 +89,12 @@ class Positions(NamedTuple):
         start = line.origin + to_int64(self.first) * line.stride
         return [start + (offset + shift) * line.stride for offset in self.offsets]
 
-    def _vectors(self, line: StridedView) -> Iterator[tuple[Pointer, Array, Array]]:
+    def _vectors(self, line: StridedView) -> Iterator[tuple[Pointer, ArrayLike, ArrayLike]]:
         """Yields each vector's lowest address, whether it is whole, and whether it is partial."""
         lowest = self._pointers(line, VECTOR_LENGTH - 1 if line.stride < 0 else 0)
         for offset, pointer in zip(self.offsets, lowest, strict=True):
             is_whole = offset + VECTOR_LENGTH <= self.left
-            yield pointer, is_whole, (offset < self.left) & ~is_whole
+            yield pointer, is_whole, (offset < self.left) & (offset + VECTOR_LENGTH > self.left)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,33 +161,31 @@ class Piece:
             return _Place(number, origin + to_int64(own_column), stride, is_aligned)
 
         self._slices = [place_in(x.ref.shape).slice for x in buffers.leaves]
-        self._leaves = [place_in(x.ref.shape).line(x, plan.length) for x in buffers.leaves]
+        self.leaves = [place_in(x.ref.shape).line(x, plan.length) for x in buffers.leaves]
         in_result = lambda out: place_in(scan.shape).line(out, plan.length)
-        self._outs = [in_result(out) if out else None for out in buffers.outs]
+        self.outs = [in_result(out) if out else None for out in buffers.outs]
+
+    def prefetch(self, block: Block) -> None:
+        """Starts to bring the piece into the L2 cache, with each thread asking for other lines."""
+        for line in (line for line in self.leaves if line.stride):
+            step = max(1, CACHE_LINE_BYTES // (abs(line.stride) * line.origin.dtype.itemsize))
+            offsets = range(0, self.scan.plan.tile, block.threads * step)
+            self.positions(block.thread * step, offsets).prefetch(line)
 
     def load(self, first: Array, offsets: range) -> list[Element]:
         """The elements at `first + offset`."""
-        positions = self._positions(first, offsets)
-        return self._elements([self._load_leaf(line, positions) for line in self._leaves], first)
+        return self.elements([self.load_leaf(line, first, offsets) for line in self.leaves], first)
 
-    def load_run(self, transposer: Transposer) -> list[Element]:
-        """Each thread's consecutive elements of the tile."""
-        loaded = []  # Load every leaf before transposing any, so that the loads overlap.
-        for line in self._leaves:
-            width = 1 if self.scan.exclusive else _stripe_width(line, transposer)
-            at = self._positions(*transposer.stripes(width))
-            striped = self._load_leaf(line, at) if width == 1 else at.load_vectors(line)
-            loaded.append((striped, width))
-        leaves = [transposer.to_runs(*each) for each in loaded]
-        return self._elements(leaves, transposer.block.thread * transposer.items)
-
-    def _load_leaf(self, line: StridedView, positions: Positions) -> list[Array]:
+    def load_leaf(
+        self, line: StridedView, first: Array, offsets: range, width: int = 1
+    ) -> list[Array]:
         """An exclusive scan is the inclusive one of the elements moved up by one, after `init`."""
+        positions = self.positions(first, offsets)
         if self.scan.exclusive:
-            return positions.load(line, shift=1, skips_first=self._is_first(positions.first))
-        return positions.load(line)
+            return positions.load_shifted(line, 1, skips_first=self._is_first(first))
+        return positions.load(line, width)
 
-    def _elements(self, leaves: Sequence[Sequence[Array]], position: Array) -> list[Element]:
+    def elements(self, leaves: Sequence[Sequence[Array]], position: Array) -> list[Element]:
         """Zips leaves into elements, and folds any `init` into the first one, at `position`."""
         first, *others = zip(*leaves, strict=True)
         if not self.buffers.inits:
@@ -197,31 +204,23 @@ class Piece:
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.plan.inner
         return Prefix([load_leaf(x, previous, where) for x in self.buffers.carries], where)
 
-    def store(self, first: Array, offsets: range, elements: Sequence[Element]) -> None:
-        for line, values in self._kept(elements):
-            self._positions(first, offsets).store(line, values)
+    def blank_total(self, scanner: RunScanner) -> Element:
+        """Zeros in the form of a total, for a loop to start from."""
+        dtypes = [*scanner.added_dtypes, *(x.dtype for x in self.buffers.leaves)]
+        return [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
 
-    def store_run(self, transposer: Transposer, elements: Sequence[Element]) -> None:
-        for line, run in self._kept(elements):
-            width = _stripe_width(line, transposer)
-            at = self._positions(*transposer.stripes(width))
-            (at.store if width == 1 else at.store_vectors)(line, transposer.to_stripes(run, width))
+    def store(self, first: Array, offsets: range, elements: Sequence[Element]) -> None:
+        for line, values in zip(self.outs, zip(*elements, strict=True), strict=False):
+            if line:
+                self.positions(first, offsets).store(line, values)
 
     def store_total(self, total: Element, where: Array | bool = True) -> None:
         """Stores the tile's total. A slice's last total includes padding, but is never used."""
         for out, value in zip(self.buffers.totals, total, strict=False):
             store_leaf(out, self.number, value, self.exists & where)
 
-    def _kept(self, elements: Sequence[Element]) -> list[tuple[StridedView, Sequence[Array]]]:
-        leaves = zip(self._outs, zip(*elements, strict=True), strict=False)
-        return [(line, values) for line, values in leaves if line]
-
-    def _positions(self, first: Array, offsets: range) -> Positions:
+    def positions(self, first: Array, offsets: range) -> Positions:
         return Positions(first, offsets, select(spread(self.exists), self._count - first, 0))
 
     def _is_first(self, position: Array) -> Array:
         return (self.tile == 0) & (position == 0)
-
-
-def _stripe_width(line: StridedView, transposer: Transposer) -> int:
-    return 1 if line.ragged is None or transposer.items == 1 else VECTOR_LENGTH

@@ -139,3 +139,14 @@ def ballot(condition: Array) -> Array:
     """A word whose bit i is `condition` in lane i of the warp."""
     emit = lambda value: [nvvm.vote_sync(mgpu.c(-1, integer(32)), value, nvvm.VoteSyncKind.ballot)]
     return per_thread(emit, [condition], [jnp.uint32])[0]
+
+
+def lanes_with_same_bit(x: Array, bit: int) -> Array:
+    """A word whose bit i says whether lane i's `x` agrees with this lane's at that `bit`."""
+    # From the same steps in jax.numpy, LLVM makes twice as many machine instructions.
+    text = (
+        f"and.b32 $0, $2, {1 << bit}; setp.ne.u32 $1, $0, 0; "
+        "vote.sync.ballot.b32 $0, $1, -1; @!$1 not.b32 $0, $0;"
+    )
+    emit = lambda value: assembly(text, "=&r,=&b,r", [value], [32, 1])[:1]
+    return per_thread(emit, [x], [jnp.uint32])[0]

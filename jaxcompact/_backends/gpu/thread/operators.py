@@ -48,7 +48,7 @@ def widen_leaf(stored: Array, dtype: np.dtype) -> Array:
     return stored.astype(f"int{8 * stored.dtype.itemsize}")
 
 
-def store_leaf(pointer: Pointer, index: ArrayLike, leaf: Array, where: Array) -> None:
+def store_leaf(pointer: Pointer, index: ArrayLike, leaf: Array, where: ArrayLike) -> None:
     stored = narrow_float(leaf, pointer.dtype) if pointer.dtype in _HALVES else leaf
     pointer.store(index, stored, where)
 

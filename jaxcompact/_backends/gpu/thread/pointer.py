@@ -24,10 +24,11 @@ class Pointer:
 
     ref: Any
     start: ArrayLike = 0
+    viewed_as: jnp.dtype | None = None  # the elements' dtype, if it is not the buffer's
 
     def __add__(self, elements: ArrayLike) -> "Pointer":
         start, more = (jnp.asarray(x, jnp.int64) for x in (self.start, elements))
-        return Pointer(self.ref, start + more)
+        return dataclasses.replace(self, start=start + more)
 
     def at_row(self, row: ArrayLike) -> "Pointer":
         """Points at a row's value, in a buffer with one value per row or one for all rows."""
@@ -39,7 +40,7 @@ class Pointer:
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.ref.dtype
+        return self.ref.dtype if self.viewed_as is None else self.viewed_as
 
     @property
     def register_dtype(self) -> jnp.dtype:
@@ -67,6 +68,16 @@ class Pointer:
     def store_vector(self, index: ArrayLike, limbs: Sequence[Array], where: ArrayLike) -> None:
         """Stores four 32-bit values in the 16 aligned bytes at `index`, if `where` is true."""
         self._store(index, limbs, where, "st.{}.v4.b32")
+
+    def prefetch(self, index: ArrayLike, where: ArrayLike) -> None:
+        """Starts to bring the cache line at `index` into the L2 cache, if `where` is true."""
+        text = "@$1 prefetch.global.L2 [$0];"
+        emit = lambda _, *operands: assembly(text, "l,b", operands, [])
+        self._access(emit, index, [where], [], writes=False)
+
+    def add_atomically(self, index: ArrayLike, value: Array, where: ArrayLike) -> None:
+        """Adds a 32-bit integer to the one at `index` in shared memory, if `where` is true."""
+        self._store(index, [value], where, "red.{}.add.u32")
 
     # Concurrent blocks communicate through the next three methods. Each is one atomic access to
     # the 64 aligned bits at `index`, and orders no other access.
