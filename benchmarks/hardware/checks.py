@@ -7,6 +7,8 @@ from devtools.device_checks import gradients, in_loops, on_slices, roundings
 from jaxcompact._explain import choices_of
 from jaxcompact._selfcheck.operations import checks
 
+_LEFT_TO_XLA = {"sort", "argsort", "sort_by", "lexsort", "top_k"}
+
 
 def failure(name, error):
     text = " ".join(str(error).split())
@@ -31,7 +33,8 @@ def run_check(name, check):
     problem = check.problem()
     detail = problem or _paths(check)
     # A pass on the portable path would say nothing about the kernels.
-    passed = problem is None and ("gpu" in detail or not on_gpu())
+    has_kernels = on_gpu() and check.name not in _LEFT_TO_XLA
+    passed = problem is None and ("gpu" in detail or not has_kernels)
     return [{"check": name, "passed": passed, "detail": detail}]
 
 

@@ -29,6 +29,7 @@ from jaxcompact._compaction.gathering import (
 )
 from jaxcompact._compaction.tile_count import WORD, Counted
 from jaxcompact._core.broadcasts import over_batch
+from jaxcompact._core.histogram import count_each
 from jaxcompact._core.jax_compat import ad
 from jaxcompact._core.plans import Decomposition, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
@@ -128,7 +129,7 @@ def _find_in_row(words: Array, ends: Array, fill: Array, size: int) -> Array:
     # the slot. That word's index is the prefix sum of a histogram of the running counts. The
     # histogram has one extra bin, so that a symbolic length is never 0, and so that XLA doesn't
     # share its zeros with a zero fill, which would cost a copy.
-    closings = jnp.zeros(size + 1, dtype).at[word_ends].add(1, mode="drop", indices_are_sorted=True)
+    closings = count_each(word_ends, size + 1)
     owner = prefix_sum(closings)[:size]
     take = lambda x: x.at[owner].get(mode="clip", wrap_negative_indices=False)
     slot = lax.iota(dtype, size)

@@ -97,8 +97,9 @@ def count_flags(flags: Flags) -> Counted:
         none = jnp.zeros_like(flags.x, bool)
         flags = Flags(jnp.pad(none, [(0, 0)] * (none.ndim - 1) + [(0, 1)]))
     dtype = index_dtype()
-    words, counts = tile_count_p.apply(flags.x, *flags.scalars, test=flags.test, dtype=dtype)
-    return Counted(words, sum_counts(counts), flags)
+    params = {"test": flags.test, "is_moved": flags.is_moved, "dtype": dtype}
+    words, counts = tile_count_p.apply(flags.x, *flags.scalars, **params)
+    return Counted(words, sum_counts(counts, flags.is_moved), flags)
 
 
 def count_separately(flags: Flags, options: Options | None = None) -> Counted:
@@ -107,12 +108,14 @@ def count_separately(flags: Flags, options: Options | None = None) -> Counted:
         return count_flags(flags)._replace(flags=None)
 
 
-def _make_call(x: Array, *scalars: Array, test: Program | None, **params: Any) -> TileCount:
-    return TileCount(Flags(x, scalars, test), **params)
+def _make_call(
+    x: Array, *scalars: Array, test: Program | None, is_moved: bool, **params: Any
+) -> TileCount:
+    return TileCount(Flags(x, scalars, test, is_moved), **params)
 
 
 def _abstract_eval(
-    x: ShapedArray, *_scalars: Any, test: Program | None, dtype: np.dtype, options: Options
+    x: ShapedArray, *_scalars: Any, dtype: np.dtype, options: Options, **_: Any
 ) -> list[ShapedArray]:
     length = x.shape[-1]
     return [

@@ -229,7 +229,7 @@ def _updates_few(flags: Array, rows: Array, old: Array) -> bool:
 def _store_rows(places: Array, rows: Array, old: Array) -> Array:
     """Stores the rows in `old`. XLA does so in place if `old` has no other use, as in a loop."""
     flat = old.reshape(math.prod(old.shape[: old.ndim - rows.ndim + 1]), *rows.shape[1:])
-    return flat.at[places].set(rows, mode="drop", indices_are_sorted=True).reshape(old.shape)
+    return flat.at[places].set(rows, mode="drop").reshape(old.shape)
 
 
 def _choose(is_new: Array, new: Array, old: Array) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._core.broadcasts import over_batch
+from jaxcompact._core.histogram import count_each
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._core.primitive import ComposedPrimitive
 from jaxcompact._core.rules import batch_on_leading_axes
@@ -43,11 +44,7 @@ def ends_of_slices(counts: Array) -> Array:
 def _number_the_copies(counts: Array, *, total: int) -> list[Array]:
     """Output i's source index is the number of cumulative counts that are at most i."""
     dtype, axis = counts.dtype, counts.ndim - 1
-
-    def count_endings(ends: Array) -> Array:
-        return jnp.zeros(total, dtype).at[ends].add(1, mode="drop", indices_are_sorted=True)
-
-    endings = over_batch(count_endings, axis)(ends_of_slices(counts))
+    endings = over_batch(lambda ends: count_each(ends, total), axis)(ends_of_slices(counts))
     cumsum = named_operator(NamedScan.CUMSUM, dtype)
     return block_scan(cumsum, [endings], [], Direction(axis))
 

@@ -237,7 +237,7 @@ def reduce_by_scan(
         leaves = where_flagged(goes_on, leaves, combined)
     # Find each segment's last row. An empty segment reads any valid row, and gets its init below.
     lasts = stops - (stops > 0).astype(stops.dtype)
-    totals = [take(y, lasts, indices_are_sorted=True) for y in scan(leaves, resets)]
+    totals = [take(y, lasts) for y in scan(leaves, resets)]
     combine = (lambda _, totals: list(totals)) if starts_from_inits else combine
     return where_flagged(is_empty, *_combine_with_inits(combine, inits, totals, is_empty))
 

@@ -47,16 +47,17 @@ class SumCounts(Call):
     """Returns the running sums of the tiles' counts, along the last axis."""
 
     counts: Array
+    moves_tested: bool = False  # whether the compaction moves the array that its predicate tests
 
     def portable_plan(self) -> Plan["SumCounts"]:
         return Plan(lambda call: [prefix_sum(call.counts)], "XLA's scan")
 
 
-def sum_counts(counts: Array) -> Array:
+def sum_counts(counts: Array, moves_tested: bool = False) -> Array:
     """The running sums of the tiles' counts, which is the second stage of a compaction."""
     add = Operator((counts.dtype,) * 2, (Step(counts.dtype, lax.add_p, (0, 1)),), results=(2,))
     params = {"operator": add, "direction": Direction(-1), "kept": (0,)}
-    return block_scan_p.apply(counts, **params, of_tile_counts=True)[0]
+    return block_scan_p.apply(counts, **params, of_tile_counts=True, moves_tested=moves_tested)[0]
 
 
 def prefix_sum(x: Array) -> Array:
@@ -110,7 +111,11 @@ def _unpack(*operands: Any, operator: Operator, direction: Direction, **params: 
 
 
 def _describe(*operands: Any, of_tile_counts: bool = False, **params: Any) -> Call:
-    return SumCounts(*operands) if of_tile_counts else _unpack(*operands, **params)
+    return (
+        SumCounts(operands[0], params["moves_tested"])
+        if of_tile_counts
+        else _unpack(*operands, **params)
+    )
 
 
 def _abstract_eval(*avals: ShapedArray, kept: tuple[int, ...], **_: Any) -> list[ShapedArray]:

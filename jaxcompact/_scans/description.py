@@ -69,8 +69,20 @@ class BlockScan(Call):
     def by_tree(self) -> list[Array]:
         """The scan by `lax.associative_scan`, which every JAX transformation supports."""
         if not self.is_scalar:
-            return self.only_kept(scan_by_tree(self.by_body, self.leaves, [], self.direction))
+            return self.only_kept(self._by_tree_of_bodies())
         return self.by_widened(lambda wide, *arguments: scan_by_tree(wide.combine, *arguments))
+
+    def _by_tree_of_bodies(self) -> list[Array]:
+        """Moves the positions to the front once, where `by_body` would do so on every level.
+
+        On a GPU, JAX 0.11 aborts on a matrix product whose operands were both moved like that.
+        """
+        axis = self.direction.axis
+        in_front = [jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis + 1) for x in self.leaves]
+        scanned = scan_by_tree(
+            jax.vmap(self.by_body), in_front, [], self.direction._replace(axis=0)
+        )
+        return [jnp.moveaxis(y.squeeze(axis + 1), 0, axis) for y in scanned]
 
     def by_widened(self, scan: Callable[..., list[Array]]) -> list[Array]:
         """The kept leaves of `scan(operator, leaves, inits, direction)`, by `scan_widened`."""

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcompact
+from tests.support.backends import runs_on_a_gpu
 from tests.support.choices import choices_of
 from tests.support.reference import assert_same, assert_same_bits, random_bits
 from tests.support.sort_reference import comparable, order_of, varied_keys
@@ -32,13 +33,19 @@ def sorts(x, axis=-1):
     return jaxcompact.sort(x, axis), jaxcompact.argsort(x, axis), *together
 
 
+def flushes_subnormals(build):
+    """Whether XLA's sort takes subnormal numbers for 0. On a real GPU it doesn't."""
+    return not runs_on_a_gpu(build)
+
+
 def check(build, shape, dtype, axis=-1):
     with jax.enable_x64(np.dtype(dtype).itemsize == 8):
         run, index = None, jax.dtypes.canonicalize_dtype(int)
         for x in varied_keys(shape, dtype):
             run = run or build(functools.partial(sorts, axis=axis), x)
             found = run(x)
-            orders = [order_of(x, axis, flushes).astype(index) for flushes in (True, False)]
+            flushes = flushes_subnormals(build), False  # `sort_by` never does
+            orders = [order_of(x, axis, each).astype(index) for each in flushes]
             expected = [y for order in orders for y in (np.take_along_axis(x, order, axis), order)]
             assert_same_bits(found, tuple(expected[: len(found)]))
 
@@ -66,7 +73,9 @@ def test_other_dtypes_along_a_middle_axis(build, dtype):
     if dtype in ("float16", jnp.bfloat16) and build.__name__ in ("build_portable", "build_gpu"):
         # XLA's own sort may widen half floats, which quiets a signalling NaN.
         x = next(varied_keys((3, 700, 2), dtype))
-        assert_same(build(sorts_along_one, x)(x)[1], np.int32(order_of(x, 1)))
+        assert_same(
+            build(sorts_along_one, x)(x)[1], np.int32(order_of(x, 1, flushes_subnormals(build)))
+        )
     else:
         check(build, (3, 700, 2), dtype, axis=1)
 

@@ -13,7 +13,7 @@ from jax.experimental import checkify, jet
 import jaxcompact
 from devtools.hlo import collectives
 from devtools.stock_calls import installed
-from tests.support.backends import forcing
+from tests.support.backends import forcing, runs_on_a_gpu
 from tests.support.choices import choices_of
 from tests.support.cpu_executables import compile_on_cpu
 from tests.support.meshes import mesh_named, shard
@@ -29,13 +29,16 @@ DTYPES = ["float32", "int32", "bfloat16", "uint8", "bool", "float16", "float64",
 def check(build, shape, dtype, ks, axis=-1):
     each_k = lambda x: [jaxcompact.top_k(x, k, axis=axis) for k in ks]
     alone = lambda x: [jaxcompact.top_k(x, k, axis=axis)[number % 2] for number, k in enumerate(ks)]
+    # XLA's top-k for a GPU has its own order of NaNs and zeros, which a drop-in must keep.
+    by_lax = lambda x, k, axis: list(lax.top_k(x, k, axis=axis))
+    reference = by_lax if runs_on_a_gpu(build) else top_k_of
     with jax.enable_x64(jnp.dtype(dtype).itemsize == 8):
         run = None
         for x in varied_keys(shape, dtype):
             if dtype == "bfloat16":  # XLA's own top-k keeps only the sign of such a NaN.
                 x = np.where(x != x, np.copysign(np.nan, x).astype(dtype), x)
             run = run or build(lambda x: (each_k(x), alone(x)), x)
-            expected = [top_k_of(x, k, axis) for k in ks]
+            expected = [reference(x, k, axis) for k in ks]
             one_each = [pair[number % 2] for number, pair in enumerate(expected)]
             assert_same_bits(run(x), (expected, one_each))
 

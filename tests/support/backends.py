@@ -74,6 +74,10 @@ build_lookback = functools.partial(build_gpu, algorithm="lookback")
 build_three_steps = functools.partial(build_gpu, algorithm="scan_scatter")
 
 
+def runs_on_a_gpu(build):
+    return has_gpu() and build in (build_portable, build_gpu)
+
+
 def build_tpu(fn, *args):
     if jax.default_backend() == "tpu":
         return _build(lambda: forcing("auto"), jax.devices()[0], fn)

@@ -2,7 +2,7 @@
 
 This file and the `*_plans` decide what runs. A plan imports its kernel only when it runs, so that a
 change in Pallas can't break `import jaxcompact`. The kernels are built in layers: `thread`,
-`block`, and then `compaction`, `scan` and `counting_sort`.
+`block`, and then `compaction`, `scan`, `counting_sort` and `segment_reduce`.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxcompact._backends.gpu import compaction_plans, scan_plans, support
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting, folds_the_count
-from jaxcompact._backends.gpu.grouping_plans import check_keys, plan_group
+from jaxcompact._backends.gpu.grouping_plans import check_keys, plan_group, plan_segments
 from jaxcompact._backends.gpu.tuning import ALIGNMENT, GpuTuning
 from jaxcompact._backends.pallas import PallasBackend
 from jaxcompact._compaction.scatter import Expand, OnlyTotal, Scatter
@@ -24,6 +24,7 @@ from jaxcompact._compaction.tile_count import Counted, Flags, TileCount
 from jaxcompact._core.plans import Backend, Call, LeftToXla, Plan, Planners, Refusal, with_tuning
 from jaxcompact._core.types import ceil_div
 from jaxcompact._grouping.group_by import Group
+from jaxcompact._grouping.segments import SegmentReduce
 from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.operator import NamedScan
 from jaxcompact._operators.reader import named_operator
@@ -44,7 +45,8 @@ def _kernel(path: str, *first: Any) -> Callable[..., list[Array]]:
 
 
 def _plan_tile_count(call: TileCount, tuning: GpuTuning) -> Plan[TileCount]:
-    if folds_the_count(call, ceil_div(call.flags.x.shape[-1], call.tile), tuning):
+    tiles = ceil_div(call.flags.x.shape[-1], call.tile)
+    if folds_the_count(call, tiles, call.flags.is_moved, tuning):
         return Plan(call.portable_plan().run, _FOLDED)
     plan = CompactionPlan(tuning, call.tile, why_mask_first=support.predicate_obstacle(call.flags))
     count = _kernel("compaction.tile_count:tile_count", plan)
@@ -52,7 +54,7 @@ def _plan_tile_count(call: TileCount, tuning: GpuTuning) -> Plan[TileCount]:
 
 
 def _plan_sum_counts(call: SumCounts, tuning: GpuTuning) -> Plan[SumCounts] | Refusal:
-    if folds_the_count(call, call.counts.shape[-1], tuning):
+    if folds_the_count(call, call.counts.shape[-1], call.moves_tested, tuning):
         return Plan(call.portable_plan().run, _FOLDED)
     scan = _plan_cumsum(call, call.counts.shape, call.counts.dtype, tuning)
     if isinstance(scan, Refusal):
@@ -131,6 +133,12 @@ def _plan_partition(call: Group, tuning: GpuTuning) -> Plan[Group] | Refusal:
     return Plan(run, "tile count, block scan and a partition")
 
 
+def _plan_segment_reduce(call: SegmentReduce, tuning: GpuTuning) -> Plan[SegmentReduce] | Refusal:
+    if isinstance(plan := plan_segments(call, tuning), Refusal):
+        return plan
+    return Plan(_kernel("segment_reduce:segment_reduce", plan), "equal shares of rows and offsets")
+
+
 _PLANNERS: Planners = {
     TileCount: _plan_tile_count,
     SumCounts: _plan_sum_counts,
@@ -139,6 +147,7 @@ _PLANNERS: Planners = {
     Expand: _plan_move,
     BlockScan: _plan_scan,
     Group: _plan_group,
+    SegmentReduce: _plan_segment_reduce,
     Sort: lambda call, tuning: LeftToXla("XLA hands a sort to CUB"),
     TopK: lambda call, tuning: LeftToXla("XLA has its own kernels for a top-k"),
 }

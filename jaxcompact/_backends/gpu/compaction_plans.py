@@ -37,23 +37,28 @@ class CompactionPlan(NamedTuple):
         return Flags(flags.as_bytes()) if self.why_mask_first else flags
 
 
-def folds_the_count(call: Call, tiles: int, tuning: GpuTuning) -> bool:
+def folds_the_count(call: Call, tiles: int, moves_tested: bool, tuning: GpuTuning) -> bool:
     """Whether scatter and expand replace tile count and block scan, for rows of `tiles` tiles."""
     is_short = call.algorithm == "auto" and tiles <= max(tuning.most_tiles_to_sum, 1)
-    return is_short or call.algorithm == "lookback"
+    return is_short or _may_look_back(call, moves_tested)
+
+
+def _may_look_back(call: Call, moves_tested: bool) -> bool:
+    """A second pass reads only packed flags, so "auto" looks back only to read the values once."""
+    return call.algorithm == "lookback" or (call.algorithm == "auto" and moves_tested)
 
 
 def plan_move(call: ColumnCall, tuning: GpuTuning) -> CompactionPlan:
     flags, tiles = call.counted.flags, call.counted.ends.shape[-1]
-    if flags is None or not folds_the_count(call, tiles, tuning):
+    if flags is None or not folds_the_count(call, tiles, call.moves_tested, tuning):
         return CompactionPlan(tuning, call.tile)
-    looks_back = call.algorithm == "lookback" and tiles > 1
+    looks_back = _may_look_back(call, call.moves_tested) and tiles > 1
     obstacle = predicate_obstacle(flags)
     # Staging keeps a tile's tested elements in shared memory, to move them without a second read.
     # Stage only elements of up to 4 bytes, since wider ones would let few blocks run at once.
     can_stage = looks_back and not obstacle and flags.x.dtype.itemsize <= 4
     has_values = call.moves_tested and any(c.values is not None for c in call.columns)
-    if can_stage and has_values and tuning.lookback_staged_tile:
+    if can_stage and has_values:
         return CompactionPlan(tuning, tuning.lookback_staged_tile, Counting.LOOK_BACK, None, True)
     tile = tuning.lookback_tile if looks_back else call.tile
     if flags.x.shape[-1] <= tile:

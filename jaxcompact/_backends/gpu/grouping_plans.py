@@ -1,16 +1,20 @@
-"""Plans the GPU's counting sort: which calls it serves, and how their keys are cut into tiles."""
+"""Plans the GPU's counting sort and segment reduction: which calls they serve, and their tiles."""
 
 import dataclasses
 import math
 
 import numpy as np
 
-from jaxcompact._backends.gpu.tuning import GpuTuning
-from jaxcompact._core.plans import Refusal
+from jaxcompact._backends.gpu.scan_plans import LookBack, panel_width, plan_look_back
+from jaxcompact._backends.gpu.support import check_scan
+from jaxcompact._backends.gpu.tuning import GpuTuning, registers_for
+from jaxcompact._compaction.tile_count import WORD
+from jaxcompact._core.plans import NextIsBest, Refusal
 from jaxcompact._core.types import ceil_div, round_up
 from jaxcompact._grouping.group_by import Group
+from jaxcompact._grouping.segments import SegmentReduce
 
-_MOST_KEYS = np.iinfo(np.int32).max  # `check_keys` refuses longer rows, as indices are int32.
+_MOST_KEYS = np.iinfo(np.int32).max  # These kernels' indices are int32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,3 +67,75 @@ def plan_group(call: Group, tuning: GpuTuning) -> GroupPlan | Refusal:
     threads, at_once = tuning.group_threads, tuning.group_keys_at_once
     items = min(tuning.group_keys_per_thread, round_up(ceil_div(length, threads), at_once))
     return GroupPlan(math.prod(batch), length, call.num_groups, threads, items, at_once)
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentPlan:
+    """The rows and offsets of all `members` of a batch are items. A thread takes `span` of them."""
+
+    members: int
+    members_per_offsets: int  # the number of neighbouring members that share their offsets
+    length: int
+    segments: int
+    inits_per_member: int  # 1, or `segments`
+    inner: int  # the elements of a row, which are reduced apart from each other
+    width: int  # the number of those that one block takes
+    threads: int
+    span: int
+    rows_in_flight: int  # the rows that a thread loads before it stores any
+    looks_back: LookBack
+
+    @property
+    def markers(self) -> int:
+        return self.members * (self.segments + 1)
+
+    @property
+    def items(self) -> int:
+        return self.members * self.length + self.markers
+
+    @property
+    def panels(self) -> int:
+        return ceil_div(self.inner, self.width)
+
+    @property
+    def spans(self) -> int:
+        return self.threads // self.width
+
+    @property
+    def tile(self) -> int:
+        return self.spans * self.span
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.items, self.tile)
+
+
+def plan_segments(call: SegmentReduce, tuning: GpuTuning) -> SegmentPlan | Refusal:
+    """A refused call is a scan with resets, which says for itself why it misses a kernel."""
+    shape, operator = call.leaves[0].shape, call.operator
+    if call.algorithm == "scan_scatter":
+        return NextIsBest("the kernel looks back")
+    if operator.is_product:
+        return NextIsBest("the kernel has no separate exponents")
+    if refusal := check_scan(operator, (call.length,), 0):
+        return NextIsBest(refusal.reason)
+    limbs, inner = sum(map(registers_for, operator.dtypes)), math.prod(shape[call.axis + 1 :])
+    # A span has a bit for each item in one word. An odd length avoids bank conflicts.
+    span = (min(WORD, tuning.segment_values_per_thread // limbs) - 1) | 1
+    rounds = ceil_div(span * limbs, tuning.segment_registers_in_flight)
+    plan = SegmentPlan(
+        members=math.prod(shape[: call.axis]),
+        members_per_offsets=math.prod(shape[call.offsets.ndim - 1 : call.axis]),
+        length=call.length,
+        segments=call.offsets.shape[-1] - 1,
+        inits_per_member=call.inits[0].shape[call.axis],
+        inner=inner,
+        width=panel_width(inner),
+        threads=tuning.segment_threads,
+        span=span,
+        rows_in_flight=ceil_div(span, rounds),
+        looks_back=plan_look_back(panel_width(inner), limbs + 1, tuning),
+    )
+    if plan.tiles * plan.tile * round_up(inner, plan.width) > _MOST_KEYS:
+        return NextIsBest(f"the kernel numbers up to {_MOST_KEYS} elements and results")
+    return plan

@@ -111,8 +111,7 @@ class ScanPlan:
     @property
     def has_whole_rows(self) -> bool:
         """Whether a warp or a block holds all of a row's elements at once."""
-        along_slices = ScanKernel.THREAD_PER_SLICE, ScanKernel.BLOCK_PER_PANEL
-        return self.tiles == 1 and self.kernel not in along_slices
+        return self.tiles == 1 and self.kernel is not ScanKernel.THREAD_PER_SLICE
 
     @property
     def passes(self) -> int:
@@ -134,14 +133,25 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
         # Double the runs, since each run's total has a costly exponent.
         plan = _in_serial_tiles(shape, 2 * plan.items, tuning)
     total = element.with_exponent() if call.operator.is_product else element
-    if plan.tiles == 1 or call.algorithm == "scan_scatter":
+    # On an H100, look-back loses to three passes where a thread's span holds only a few elements.
+    is_large = call.algorithm == "auto" and element.limbs > tuning.scan_most_lookback_values
+    if plan.tiles == 1 or call.algorithm == "scan_scatter" or is_large:
         return _with_totals(plan, total, tuning)
-    radix = WARP
     if plan.inner > 1:
         plan = _in_panels(shape, element, tuning)
-        radix = max(2, 1 << log2(tuning.scan_polled_values // total.limbs + 1))
-    looks_back = LookBack(tuning.longest_pause_ns, radix) if plan.tiles > 1 else None
-    return dataclasses.replace(plan, looks_back=looks_back)
+    looks_back = plan_look_back(plan.pieces_per_block, total.limbs, tuning)
+    return dataclasses.replace(plan, looks_back=looks_back if plan.tiles > 1 else None)
+
+
+def plan_look_back(width: int, limbs: int, tuning: GpuTuning) -> LookBack:
+    """For one slice, each lane polls a node. For several, a lane polls all of its own slice's."""
+    radix = WARP if width == 1 else max(2, 1 << log2(tuning.scan_polled_values // limbs + 1))
+    return LookBack(tuning.longest_pause_ns, radix)
+
+
+def panel_width(inner: int) -> int:
+    """The adjacent slices that one block takes."""
+    return min(WARP, 1 << (inner - 1).bit_length())
 
 
 def _element_size(call: BlockScan) -> _ElementSize:
@@ -201,7 +211,7 @@ def _in_tiles(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPl
 
 def _in_panels(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
     """A panel is one tile of several adjacent slices."""
-    width, threads = min(WARP, 1 << (shape[2] - 1).bit_length()), tuning.scan_tile_threads
+    width, threads = panel_width(shape[2]), tuning.scan_tile_threads
     items = (
         _PANEL_RUN if _PANEL_RUN * element.registers <= 2 * tuning.scan_registers_per_thread else 1
     )

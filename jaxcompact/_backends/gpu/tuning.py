@@ -33,8 +33,11 @@ class GpuTuning:
     # The flags per block in a compaction with look-back. Other algorithms have their own tile size.
     lookback_tile: int = 8192
     # The flags per block when a compaction with look-back moves the array that it tests. The block
-    # keeps those elements in shared memory. With 0 it doesn't, and reads the array twice.
-    lookback_staged_tile: int = 4096
+    # keeps those elements in shared memory, where an H100's multiprocessor has room for 9 tiles.
+    lookback_staged_tile: int = 5120
+    # The elements of such a tile that a thread loads, or stores, at once. Each divides its share.
+    staged_loads_in_flight: int = 40
+    staged_stores_at_once: int = 8
     # The longest that a warp sleeps between polls while look-back waits for an earlier tile's
     # total. The value is a guess that has not been benchmarked. With 0, a warp never sleeps.
     longest_pause_ns: int = 256
@@ -47,13 +50,14 @@ class GpuTuning:
     # The 32-bit registers per thread that hold elements, when a warp or a thread scans a slice.
     scan_registers_per_thread: int = 8
     # The 32-bit values that a thread of a scan copies to or from shared memory at once.
-    scan_registers_in_flight: int = 24
+    scan_registers_in_flight: int = 32
     scan_tile_threads: int = 128
     # The most 32-bit values of a tile per thread. With 128 threads they take 30 KiB of shared
     # memory, so that an H100's multiprocessor holds seven blocks, and a T4's two.
     scan_values_per_thread: int = 60
     # A scan shortens its tiles to have this many blocks, which is about what an H100 runs at once.
     scan_blocks_wanted: int = 900
+    scan_most_lookback_values: int = 4  # "auto" looks back for elements of up to this many
     scan_most_row_threads: int = 512  # the most threads of a block that scans a whole row
     # With at least this many adjacent slices, a scan gives each slice its own thread, since the
     # threads' reads then fill 32-byte memory sectors.
@@ -63,7 +67,11 @@ class GpuTuning:
     # The thread count that a scan with one thread per tile aims for. An H100 runs 270,336 at once.
     scan_threads_wanted: int = 1 << 18
     # The most 32-bit values that a lane polls at once, in look-back along an outer axis.
-    scan_polled_values: int = 9
+    scan_polled_values: int = 3
+
+    segment_threads: int = 256
+    segment_registers_in_flight: int = 32  # the 32-bit values of rows that a thread loads at once
+    segment_values_per_thread: int = 31  # the most 32-bit values of a tile per thread
 
     # The counting sort refuses more groups than this. With more, a tile's keys of one group would
     # fill too few memory sectors, and its counts would rival the keys in size.

@@ -10,11 +10,12 @@ from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.block import warp
 from jaxcompact._backends.gpu.block.lookback import Chain, TileOfSlice
+from jaxcompact._backends.gpu.thread.integers import to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, ballot, barrier, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import WARP
+from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, WARP
 from jaxcompact._core.types import log2
 
 
@@ -88,7 +89,16 @@ class Block:
     def in_first_warp(self, run: Callable[[], None]) -> None:
         pl.when(as_scalar(self.warp) == 0)(run)
 
-    def in_starting_order(self, prefetch: Callable[[], None]) -> "Block":
+    def prefetch(self, origin: Pointer, count: Array, most: int, stride: int = 1) -> None:
+        """Starts to bring `count` elements, which is at most `most`, into the L2 cache."""
+        if stride == 0:
+            return
+        step = max(1, CACHE_LINE_BYTES // (abs(stride) * origin.dtype.itemsize))
+        for offset in range(0, most, self.threads * step):
+            position = self.thread * step + offset
+            (origin + to_int64(position) * stride).prefetch(0, position < count)
+
+    def in_starting_order(self, prefetch: Callable[[], None] = lambda: None) -> "Block":
         """This block, numbered by when it started, as look-back needs. Costs one barrier.
 
         Blocks start nearly in the order of the grid. So `prefetch` asks for the tile that the

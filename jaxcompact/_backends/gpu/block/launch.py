@@ -18,6 +18,9 @@ from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, WARP, WARPGROUP
 from jaxcompact._core.types import round_up
 
+_SharedArray = tuple[int, DTypeLike]  # its length and dtype
+Shared = Mapping[str, _SharedArray | list[_SharedArray]]
+
 _PARAMS = plgpu.CompilerParams(
     lowering_semantics=plgpu.LoweringSemantics.Lane,
     unsafe_no_auto_barriers=True,
@@ -33,13 +36,13 @@ def launch(
     name: str,
     blocks: int,
     threads: int = WARPGROUP,
-    shared: Mapping[str, tuple[int, DTypeLike]],
+    shared: Shared,
     trees: Trees | None = None,
 ) -> Any:
     """Runs `body(block, inputs, outputs, **shared)`, with a `Pointer` in place of each buffer.
 
     `inputs` is a pytree of arrays, and `outputs` a pytree of `jax.ShapeDtypeStruct`s that
-    describes the result. `shared` maps each shared-memory array to its length and dtype. With
+    describes the result. `shared` has the length and dtype of each shared-memory array. With
     `trees`, a block can use look-back, once it has called `Block.in_starting_order`.
     """
     arrays, out_types = jax.tree.leaves(inputs), jax.tree.leaves(outputs)
@@ -50,7 +53,7 @@ def launch(
         # Enable x64 for int64 offsets into large buffers. Kernels spell out all other dtypes.
         with jax.enable_x64(True):
             pointers = list(map(Pointer, buffers))
-            named = {key: Pointer(*allocation, *place) for key, place in layout.items()}
+            named = _each_array(lambda *place: Pointer(*allocation, *place), layout)
             chain = Chain(pointers.pop(0), trees, named.pop("ticket")) if trees else None
             block = Block(lax.axis_index("block"), thread_index(), threads // WARP, chain)
             tree = jax.tree.structure((inputs, outputs))
@@ -84,17 +87,26 @@ def launch(
     return jax.tree.unflatten(jax.tree.structure(outputs), _in_own_buffers(results))
 
 
-def _lay_out(shared: Mapping[str, tuple[int, DTypeLike]]) -> tuple[int, dict[str, Any]]:
+def _lay_out(shared: Shared) -> tuple[int, dict[str, Any]]:
     """The bytes of one allocation for all shared arrays, and each one's first element and dtype.
 
     Mosaic GPU would round each array of its own up to 1 KiB, so that fewer blocks could run.
     """
-    size, layout = 0, {}
-    for name, (length, kind) in shared.items():
-        dtype = jnp.dtype(kind)
-        layout[name] = size // dtype.itemsize, dtype
+    size = 0
+
+    def place(length: int, kind: DTypeLike) -> tuple[int, jnp.dtype]:
+        nonlocal size
+        start, dtype = size, jnp.dtype(kind)
         size += round_up(length * dtype.itemsize, CACHE_LINE_BYTES)  # so each starts at bank 0
+        return start // dtype.itemsize, dtype
+
+    layout = _each_array(place, shared)
     return size, layout
+
+
+def _each_array(fn: Callable[..., Any], shared: Mapping[str, Any]) -> dict[str, Any]:
+    is_array = lambda x: isinstance(x, tuple)
+    return jax.tree.map(lambda array: fn(*array), dict(shared), is_leaf=is_array)
 
 
 def _with_state(

@@ -1,22 +1,27 @@
 """Launches a kernel that moves columns, with each block's words loaded and ranked."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.collectives import Block
-from jaxcompact._backends.gpu.block.launch import launch
+from jaxcompact._backends.gpu.block.launch import Shared, launch
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice, Trees
 from jaxcompact._backends.gpu.block.warp import add, warp_scan
 from jaxcompact._backends.gpu.compaction.ranked_block import ColumnPointers, RankedBlock
-from jaxcompact._backends.gpu.compaction.tile_count import FlagReader, per_row, tile_count
+from jaxcompact._backends.gpu.compaction.tile_count import (
+    FlagReader,
+    StagingReader,
+    per_row,
+    tile_count,
+)
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan, Counting
+from jaxcompact._backends.gpu.thread.integers import to_int64
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP, registers_for
 from jaxcompact._compaction.columns import Column
@@ -33,7 +38,7 @@ class MoveKernel:
     # The kernel's code, called with a `RankedBlock` and the arrays of `shared`. If the block has
     # several rows, `body` must call `ranks.publish`, since the rows' totals are read from `ranks`.
     body: Callable[..., None]
-    shared: Mapping[str, tuple[int, DTypeLike]]
+    shared: Shared
     size: int  # the length of an output row
     most_rows: int  # the most rows that may share a block
     least_blocks: int = 1  # the fewest blocks per output row, so that they share its padding work
@@ -54,7 +59,8 @@ def move_columns(
         mask = tile_count(plan, counted.flags, jnp.uint16)
     elif plan.counting is not Counting.SEPARATE:
         assert counted.flags is not None
-        reader = FlagReader(plan.flags_to_read(counted.flags), plan.tuning, plan.stages_values)
+        reader_type = StagingReader if plan.stages_values else FlagReader
+        reader = reader_type(plan.flags_to_read(counted.flags), plan.tuning)
         mask = reader.buffers
     direct = [column for column in columns if _fits_a_register(column, batch_axes)]
     gathers = len(direct) < len(columns)
@@ -109,14 +115,13 @@ def _launch(
     def body(block: Block, inputs: Any, outputs: Any, **scratch: Pointer) -> None:
         # `mask_in` has the FlagReader's buffers, or else the words and any tile ends or counts.
         (mask_in, fills_in, values_in), (outs, total_out) = inputs, outputs
-        totals, ranks, offset = map(scratch.pop, ("totals", "ranks", "offset"))
-        bits, staged = scratch.pop("bits", None), scratch.pop("staged", None)
+        totals, ranks, offset = map(scratch.__getitem__, ("totals", "ranks", "offset"))
         if plan.counting is Counting.LOOK_BACK:
             assert reader is not None
             block = block.in_starting_order(lambda: reader.prefetch(block, tiling, mask_in))
         extent = tiling.extent(block)
-        if reader and bits:
-            words = reader.load_words(block, tiling, extent, mask_in, bits, staged)
+        if reader:
+            words = reader.load_words(block, tiling, extent, mask_in, scratch)
         else:
             mine = mask_in[0] + extent.first_word
             words = [mine.load(place, place < extent.words) for place in tiling.positions(block)]
@@ -133,7 +138,8 @@ def _launch(
             if source is not None:
                 length = columns[k].rows(len(batch))
                 source += extent.row * length
-                source = reader.staged_row(tiling, extent, staged) if reader and staged else source
+                if plan.stages_values:  # Index the staged tile by position in the row.
+                    source = scratch["staged"] + -to_int64(extent.tile) * tiling.tile
             out = outs[k] + extent.row * kernel.size
             return ColumnPointers(source, length, fills_in[k].at_row(extent.row), out)
 
@@ -150,7 +156,7 @@ def _launch(
             offset_terms=[offset + k for k in range(offset_terms)],
             columns=[from_first_row(k) for k in range(len(columns))],
         )
-        kernel.body(ranked, **scratch)
+        kernel.body(ranked, **{name: scratch[name] for name in kernel.shared})
         if total_out is not None:
             _store_total(ranked, total_out)
 

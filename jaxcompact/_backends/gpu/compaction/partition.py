@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
-from jaxcompact._backends.gpu.compaction.expand import publish_words
+from jaxcompact._backends.gpu.compaction.expand import publish_words, words_to_publish
 from jaxcompact._backends.gpu.compaction.ranked_block import Hits, RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, to_int64
@@ -26,7 +26,7 @@ def partition(plan: CompactionPlan, counted: Counted, call: Group) -> list[Array
     results = {"counts": jnp.diff(offsets), "offsets": offsets}
     kernels = {
         "indices": (_write_indices, {"hits": (plan.tile, jnp.uint16)}),
-        "positions": (_write_positions, {"shared_words": (plan.tile // WORD, jnp.uint32)}),
+        "positions": (_write_positions, words_to_publish(plan.tile)),
     }
     for name, (body, shared) in kernels.items():
         if name in call.wanted:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxcompact._backends.gpu.block.collectives import Block
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
-from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, highest_bit, select
+from jaxcompact._backends.gpu.thread.intrinsics import as_scalar, highest_bit, rolled_loop, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, GpuTuning, registers_for
@@ -95,6 +95,26 @@ class RankedBlock:
         together = self.tuning.columns_per_sweep
         for start in range(0, len(self.columns), together):
             sweep(self.columns[start : start + together])
+
+    def write_hits(
+        self, first: Array, count: Array, rank: Callable[..., tuple[Array, Array]]
+    ) -> None:
+        """Writes the tile's first `count` hits from slot `first` on, by a walk over its flags."""
+        origin, threads = to_int64(self.extent.tile) * self.tiling.tile, self.block.threads
+        offsets = range(0, self.tuning.staged_stores_at_once * threads, threads)
+        movers = [_mover(column, origin, count, may_run_out=False) for column in self.columns]
+
+        def write_some(number: Array, _: None) -> None:
+            start = number * offsets.stop + self.block.thread
+            slots, flags = zip(*(rank(start, True, offset) for offset in offsets), strict=True)
+            kept = [flag & (slot < count) for slot, flag in zip(slots, flags, strict=True)]
+            sources = [Source(start + offset, real=True) for offset in offsets]
+            fetched = [list(map(fetch, sources, kept)) for fetch in movers]
+            for column, values in zip(self.columns, fetched, strict=True):
+                for slot, value, where in zip(slots, values, kept, strict=True):
+                    (column.out + first).store(slot, value, where)
+
+        rolled_loop(self.tiling.tile // offsets.stop, write_some, None)
 
     def _slots_in_flight(self, columns: Sequence[ColumnPointers]) -> int:
         """Fewer slots for more or wider columns, since each slot needs registers per column."""

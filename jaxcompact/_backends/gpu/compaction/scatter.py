@@ -5,6 +5,8 @@ side by side, so that stores coalesce whatever the mask looks like. The outputs 
 rows are adjacent, so one sweep writes them all.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from jax import Array
 
 from jaxcompact._backends.gpu.block.warp import select_element
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
+from jaxcompact._backends.gpu.compaction.expand import publish_words, words_to_publish
 from jaxcompact._backends.gpu.compaction.ranked_block import Hits, RankedBlock, Source
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
@@ -30,7 +33,17 @@ def scatter(plan: CompactionPlan, call: Scatter) -> list[Array]:
     slots, shared = plan.tuning.slots_per_block, {"hits": (plan.tile, jnp.uint16)}
     most_rows, least_blocks = slots // call.size, ceil_div(call.size, slots)
     kernel = MoveKernel("scatter", _scatter, shared, call.size, most_rows, least_blocks)
+    if plan.stages_values:
+        kernel = dataclasses.replace(
+            kernel, body=_scatter_staged, shared=words_to_publish(plan.tile)
+        )
     return move_columns(kernel, plan, call.counted, call.columns, call.with_total)
+
+
+def _scatter_staged(ranked: RankedBlock, shared_words: Pointer) -> None:
+    """For values in shared memory. It makes no list of hits, which would take room from them."""
+    rank = publish_words(ranked, shared_words)
+    _write_tile(ranked, lambda offset, kept, _: ranked.write_hits(offset, kept, rank))
 
 
 def _scatter(ranked: RankedBlock, hits: Pointer) -> None:
@@ -42,14 +55,16 @@ def _scatter(ranked: RankedBlock, hits: Pointer) -> None:
         _write_rows(ranked, listed)
     else:
         barrier()
-        _write_tile(ranked, listed)
+        locate = lambda k, where: Source(listed.at(k, where), real=True)
+        _write_tile(ranked, lambda offset, kept, origin: ranked.write(offset, kept, locate, origin))
 
 
-def _write_tile(ranked: RankedBlock, hits: Hits) -> None:
+def _write_tile(ranked: RankedBlock, write_hits: Callable[[Array, Array, Array], None]) -> None:
+    """`write_hits` takes the first slot, the number of hits that fit, and the tile's position."""
     tiling, offset = ranked.tiling, ranked.offset()
     count, origin = as_scalar(ranked.count), to_int64(ranked.extent.tile) * tiling.tile
     kept = jnp.minimum(count, clamp_to_int32(ranked.size - offset, tiling.tile))
-    ranked.write(offset, kept, lambda k, where: Source(hits.at(k, where), real=True), origin)
+    write_hits(offset, kept, origin)
 
     # Each tile writes one slot of padding for each of its unset flags. Tiles take those slots from
     # the index `length` downwards, so a tile can find its own without knowing the row's total.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,14 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block.collectives import Block
-from jaxcompact._backends.gpu.block.launch import launch
+from jaxcompact._backends.gpu.block.launch import Shared, launch
 from jaxcompact._backends.gpu.compaction.tiles import BlockExtent, RowRanks, Tiling, rank_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, from_limbs, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import ballot, barrier, rolled_loop, select, shuffle
 from jaxcompact._backends.gpu.thread.operators import holds, load_leaf, widen_leaf
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, VECTOR_BYTES, GpuTuning
+from jaxcompact._backends.gpu.tuning import VECTOR_BYTES, GpuTuning
 from jaxcompact._compaction.tile_count import WORD, Flags, word_count
 from jaxcompact._core.types import ceil_div, log2
 
@@ -42,7 +42,7 @@ def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Arr
     def body(block: Block, inputs: Any, outputs: Any, **shared: Pointer) -> None:
         words_out, counts = outputs
         extent, positions = tiling.extent(block), tiling.positions(block)
-        words = reader.load_words(block, tiling, extent, inputs, shared["bits"])
+        words = reader.load_words(block, tiling, extent, inputs, shared)
         for position, word in zip(positions, words, strict=True):
             (words_out + extent.first_word).store(position, word, position < extent.words)
         word_ends, total = rank_words(block, words, shared["totals"])
@@ -60,7 +60,7 @@ def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Arr
         [words_type, counts_type],
         name="tile_count",
         blocks=tiling.blocks,
-        shared=reader.shared(tiling) | tiling.shared,
+        shared={**reader.shared(tiling), **tiling.shared},
     )
 
 
@@ -68,7 +68,6 @@ def tile_count(plan: CompactionPlan, flags: Flags, dtype: DTypeLike) -> list[Arr
 class FlagReader:
     flags: Flags
     tuning: GpuTuning
-    stages: bool = False  # whether to keep the block's elements in shared memory
 
     @property
     def buffers(self) -> list[Array]:
@@ -80,18 +79,9 @@ class FlagReader:
         """The most rows per block: 1 if each row has its own scalars for the predicate."""
         return 1 if any(scalar.size > 1 for scalar in self.flags.scalars) else self.flags.x.size
 
-    def shared(self, tiling: Tiling) -> dict[str, tuple[int, DTypeLike]]:
-        arrays: dict[str, tuple[int, DTypeLike]]
-        arrays = {"bits": (tiling.tile // _HALF + _SPARE_HALVES, jnp.uint16)}
-        if self.stages:
-            room = tiling.tile + (0 if self._is_aligned(tiling) else _HALF)
-            arrays["staged"] = room, f"int{8 * self.flags.x.dtype.itemsize}"
-        return arrays
-
-    def staged_row(self, tiling: Tiling, extent: BlockExtent, staged: Pointer) -> Pointer:
-        """Lets `staged` be indexed by position in the row. Only the block's own tile is valid."""
-        skipped = to_int64(extent.tile) * tiling.tile
-        return staged + (to_int64(self._skew(tiling, extent)) - skipped)
+    def shared(self, tiling: Tiling) -> Shared:
+        """The arrays that `load_words` takes."""
+        return {"bits": (tiling.tile // _HALF + _SPARE_HALVES, jnp.uint16)}
 
     def _is_aligned(self, tiling: Tiling) -> bool:
         return tiling.rows == 1 or tiling.rows_per_block * self.flags.x.shape[-1] % _HALF == 0
@@ -104,11 +94,8 @@ class FlagReader:
 
     def prefetch(self, block: Block, tiling: Tiling, buffers: Sequence[Pointer]) -> None:
         """Starts to bring the block's elements into the L2 cache."""
-        x, (first, count) = buffers[0], self._elements(tiling, tiling.extent(block))
-        step = CACHE_LINE_BYTES // x.dtype.itemsize
-        for offset in range(0, tiling.tile, block.threads * step):
-            index = block.thread * step + offset
-            (x + first).prefetch(index, index < count)
+        first, count = self._elements(tiling, tiling.extent(block))
+        block.prefetch(buffers[0] + first, count, tiling.tile)
 
     def _elements(self, tiling: Tiling, extent: BlockExtent) -> tuple[Array, Array]:
         """The index of the block's first element in the buffer, and the number of its elements."""
@@ -122,8 +109,7 @@ class FlagReader:
         tiling: Tiling,
         extent: BlockExtent,
         buffers: Sequence[Pointer],
-        bits: Pointer,
-        staged: Pointer | None = None,
+        shared: Mapping[str, Pointer],
     ) -> list[Array]:
         """Returns the block's words at `tiling.positions`. Costs one barrier.
 
@@ -134,10 +120,10 @@ class FlagReader:
         aligned, skew = self._is_aligned(tiling), self._skew(tiling, extent)
         most_flags = min(tiling.tile, tiling.rows_per_block * length)
         halves = ceil_div(most_flags, _HALF) + (0 if aligned else 1)
-        x, *scalars = buffers
+        (x, *scalars), bits = buffers, shared["bits"]
         test = self._test(scalars, extent)
         start = first - to_int64(skew)
-        _pack_halves(block, x, start, skew + count, halves, test, bits, staged, self.tuning)
+        _pack_halves(block, x, start, skew + count, halves, test, bits, self.tuning)
         barrier()
 
         words = []
@@ -168,6 +154,44 @@ def per_row(scalars: Array, batch: tuple[int, ...]) -> Array:
     return (scalars if scalars.size == 1 else jnp.broadcast_to(scalars, batch)).reshape(-1)
 
 
+class StagingReader(FlagReader):
+    """Tests a tile of a long row, and keeps its elements in shared memory, to be moved later."""
+
+    def shared(self, tiling: Tiling) -> Shared:
+        as_integers = f"int{8 * self.flags.x.dtype.itemsize}"
+        return {"bits": (tiling.tile_words, jnp.uint32), "staged": (tiling.tile, as_integers)}
+
+    def load_words(
+        self,
+        block: Block,
+        tiling: Tiling,
+        extent: BlockExtent,
+        buffers: Sequence[Pointer],
+        shared: Mapping[str, Pointer],
+    ) -> list[Array]:
+        """A warp loads 32 adjacent elements, so its ballot is their word. Costs one barrier."""
+        (x, *scalars), (first, count) = buffers, self._elements(tiling, extent)
+        test = self._test(scalars, extent) or (lambda element: element != 0)
+        offsets = range(0, self.tuning.staged_loads_in_flight * block.threads, block.threads)
+
+        def load_some(number: Array, _: None) -> None:
+            position = number * offsets.stop + block.thread
+            source, left = x + first + position, count - position
+            staged, bits = shared["staged"] + position, shared["bits"] + (position >> log2(WORD))
+            elements = [(source + offset).load(0, offset < left) for offset in offsets]
+            for offset, element in zip(offsets, elements, strict=True):
+                staged.store(offset, element)
+                bits.store(offset // WORD, ballot(test(element)), block.lane == 0)
+
+        rolled_loop(tiling.tile // offsets.stop, load_some, None)
+        barrier()
+        words = []
+        for position in tiling.positions(block):
+            width = jnp.minimum(count - position * WORD, WORD)
+            words.append(_low_bits(shared["bits"].load(position, width > 0), width))
+        return words
+
+
 def _pack_halves(
     block: Block,
     x: Pointer,
@@ -176,7 +200,6 @@ def _pack_halves(
     halves: int,
     test: Callable[[Array], Array] | None,
     bits: Pointer,
-    staged: Pointer | None,
     tuning: GpuTuning,
 ) -> None:
     """Packs the `count` flags from index `first` on into at most `halves` uint16s of `bits`."""
@@ -198,8 +221,6 @@ def _pack_halves(
         pairs = list(zip(indices, wanted, strict=True))
         vectors = [(x + first).load_vector(index * per_vector, where) for index, where in pairs]
         for (index, where), vector in zip(pairs, vectors, strict=True):
-            if staged:
-                staged.store_vector(index * per_vector, vector, where)
             half = _pack_bytes(vector) if test is None else _pack_tested(vector, itemsize, test)
             half <<= (place * per_vector).astype(jnp.uint32)
             for level in range(log2(itemsize)):
@@ -210,8 +231,6 @@ def _pack_halves(
     if whole < size:  # The last few elements load one by one, as a vector would overrun the buffer.
         mine = (block.thread < size - whole) & (ragged < count)
         element = (x + whole).load(block.thread, mine)
-        if staged:
-            staged.store(ragged + block.thread, element, mine)
         tail = ballot(element != 0 if test is None else test(element))
         bits.store(ragged >> log2(_HALF), tail, mine & (block.thread == 0))
 
@@ -249,5 +268,10 @@ def _cut_word(bits: Pointer, start: Array, width: Array, whole_halves: bool) -> 
         shift_by = shift.astype(jnp.uint32)
         # Shift `half(2)` left in two steps, since one shift by a full 32 bits is undefined.
         word = (word >> shift_by) | ((half(2) << _HALF) << (_HALF - shift_by))
+    return _low_bits(word, width)
+
+
+def _low_bits(word: Array, width: Array) -> Array:
+    """Clears all but the lowest `width` bits. It keeps one, so a word of no width must be 0."""
     spare = (WORD - jnp.maximum(width, 1)).astype(jnp.uint32)
     return (word << spare) >> spare

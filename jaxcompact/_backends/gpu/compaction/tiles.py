@@ -15,7 +15,7 @@ from jaxcompact._backends.gpu.thread.intrinsics import popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP, WARPGROUP
 from jaxcompact._compaction.tile_count import WORD
-from jaxcompact._core.types import ceil_div
+from jaxcompact._core.types import ceil_div, round_up
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +56,11 @@ class Tiling:
         return self.tile_words * WORD
 
     @property
+    def held_words(self) -> int:
+        """The words that a block's threads hold. Those past the tile's end are zero."""
+        return round_up(self.tile_words, WARPGROUP)
+
+    @property
     def tiles(self) -> int:
         """The number of tiles in a row."""
         return ceil_div(self.row_words, self.tile_words)
@@ -63,11 +68,11 @@ class Tiling:
     @property
     def shared(self) -> dict[str, tuple[int, DTypeLike]]:
         """Shared memory for `rank_words` and `RowRanks`."""
-        return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.tile_words, jnp.int32)}
+        return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.held_words, jnp.int32)}
 
     def positions(self, block: Block) -> list[Array]:
         """The indices of each thread's words within the block's tile."""
-        return block.positions(self.tile_words // block.threads)
+        return block.positions(self.held_words // block.threads)
 
     @property
     def groups_rows(self) -> bool:

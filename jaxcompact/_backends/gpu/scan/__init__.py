@@ -13,7 +13,6 @@ from jaxcompact._backends.gpu.scan.kernels import KERNELS, shared_arrays
 from jaxcompact._backends.gpu.scan.runs import scanner_for
 from jaxcompact._backends.gpu.scan.slices import Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
-from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import registers_for
 from jaxcompact._core.types import at_least_float32
 from jaxcompact._operators.wide_range import from_real_parts, real_parts
@@ -51,7 +50,7 @@ def _run_pass(
     """Launches one kernel. Returns the `kept` leaves' results, or the tiles' totals if None."""
     plan = scan.plan
 
-    def body(block: Block, inputs: Any, outputs: list[Any], **shared: Pointer) -> None:
+    def body(block: Block, inputs: Any, outputs: list[Any], **shared: Any) -> None:
         outs, totals = ([], outputs) if kept is None else (outputs, [])
         KERNELS[plan.kernel](block, scan, ScanBuffers._make([*inputs, outs, totals]), **shared)
 

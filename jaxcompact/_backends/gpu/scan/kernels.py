@@ -1,4 +1,4 @@
-"""The five ways in which a block's threads can scan slices."""
+"""The four ways in which a block's threads can scan slices."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,46 +6,39 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxcompact._backends.gpu.block import warp
 from jaxcompact._backends.gpu.block.collectives import Block
+from jaxcompact._backends.gpu.block.launch import Shared
 from jaxcompact._backends.gpu.block.lookback import TileOfSlice
+from jaxcompact._backends.gpu.block.spans import Spans, shared_totals
 from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan.slices import Piece, Scan, ScanBuffers
 from jaxcompact._backends.gpu.scan.staging import StagedPiece
 from jaxcompact._backends.gpu.scan_plans import ScanKernel, ScanPlan
 from jaxcompact._backends.gpu.thread.integers import divide
-from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop, select
+from jaxcompact._backends.gpu.thread.intrinsics import rolled_loop, select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element, leaf_dtype
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import WARP
 
 
-def shared_arrays(
-    plan: ScanPlan, added: Sequence[np.dtype], dtypes: Sequence[np.dtype]
-) -> dict[str, tuple[int, DTypeLike]]:
+def shared_arrays(plan: ScanPlan, added: Sequence[np.dtype], dtypes: Sequence[np.dtype]) -> Shared:
     """The length and dtype of each of a kernel's shared-memory arrays.
 
     Each leaf has a staged tile. Each leaf of a total, which has the `added` ones too, has an array
-    for the totals of the warps or spans, and then the carries.
+    for `Spans.prefixes`.
     """
     if plan.staging is None:
         return {}
-    if plan.kernel is ScanKernel.BLOCK_PER_PANEL:
-        totals = plan.threads + plan.pieces_per_block
-    else:
-        totals = plan.threads // WARP * 2  # a total per warp, then a carry or a vote per warp
     staged = plan.staging.length * plan.pieces_per_block
+    totals = shared_totals(plan.threads, plan.pieces_per_block)
     return {
-        **{f"staged_{k}": (staged, leaf_dtype(d)) for k, d in enumerate(dtypes)},
-        **{f"totals_{k}": (totals, leaf_dtype(d)) for k, d in enumerate([*added, *dtypes])},
+        "staged": [(staged, leaf_dtype(dtype)) for dtype in dtypes],
+        "totals": [(totals, leaf_dtype(dtype)) for dtype in [*added, *dtypes]],
+        "votes": (plan.threads // WARP, jnp.uint32),
     }
-
-
-def _named(prefix: str, shared: dict[str, Pointer]) -> list[Pointer]:
-    return [pointer for name, pointer in shared.items() if name.startswith(prefix)]
 
 
 def _piece(block: Block, scan: Scan, buffers: ScanBuffers, k: Array | int) -> Piece:
@@ -93,87 +86,53 @@ def _scan_in_warp(
     return scan.scanner.scan_whole_rows(scan_held, vote)
 
 
-def _block_per_tile(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Pointer) -> None:
-    """Scans a row, or a tile of a long row. Costs three barriers, and more to look back or vote."""
-    if scan.plan.looks_back:
-        block = block.in_starting_order(lambda: _piece(block, scan, buffers, 0).prefetch(block))
-    piece, by_leaf = _piece(block, scan, buffers, 0), _named("totals", shared)
-    staged = StagedPiece(piece, _named("staged", shared), block.thread)
-
-    def scan_staged(scanner: RunScanner) -> None:
-        carry, of_span = piece.carry(), staged.total(scanner)
-        # For a product, `by_leaf` starts with an extra array for the totals' exponents. Take the
-        # arrays from the end, so that a scanner in plain floats skips that extra array.
-        totals = by_leaf[-len(of_span) :]
-        before, total = block.exclusive_scan(scanner.combine_totals, of_span, totals)
-        piece.store_total(total, block.thread == 0)
-        if scan.plan.looks_back:
-            carries = [pointer + block.warps for pointer in totals]
-            block.look_back(scanner.combine_totals, total, piece.at, carries)
-            barrier()
-            carry = Prefix([pointer.load(0) for pointer in carries], spread(piece.tile) > 0)
-        if piece.outs:
-            staged.scan(scanner, carry, before)
-
-    staged.load()
-    if scan.plan.has_whole_rows:
-        vote = lambda test: block.any(staged.any(test), by_leaf[0] + block.warps)
-        scan.scanner.scan_whole_rows(scan_staged, vote)
-    else:
-        scan_staged(scan.scanner)
-    if piece.outs:
-        staged.store()
-
-
-def _block_per_panel(block: Block, scan: Scan, buffers: ScanBuffers, **shared: Pointer) -> None:
-    """Scans one tile of several adjacent slices, with any look-back. Costs four barriers.
-
-    Neighbouring threads own neighbouring slices, and each scans one span of its tile.
-    """
-    plan, width, totals = scan.plan, scan.plan.pieces_per_block, _named("totals", shared)
-    span_number, place = divide(block.thread, width)
-    is_leader = span_number == 0  # A slice's first thread scans the totals of that slice's spans.
+def _block_per_tile(
+    block: Block,
+    scan: Scan,
+    buffers: ScanBuffers,
+    staged: Sequence[Pointer],
+    totals: Sequence[Pointer],
+    votes: Pointer,
+) -> None:
+    """Scans one tile of a slice, or of several adjacent slices. Costs up to five barriers."""
+    plan, width = scan.plan, scan.plan.pieces_per_block
 
     def locate(block: Block, place: Array | int) -> tuple[Piece, TileOfSlice]:
         row_and_tile, panel = divide(block.index, plan.panels)
-        column = spread(panel * width + place)
-        number = select(column < plan.inner, row_and_tile * plan.inner + column, plan.pieces)
+        column = panel * width + place
+        number = row_and_tile * plan.inner + column
+        if plan.inner % width:
+            number = select(spread(column) < plan.inner, number, plan.pieces)
         return Piece(scan, buffers, number), TileOfSlice(*divide(row_and_tile, plan.tiles), column)
 
     if plan.looks_back:
         block = block.in_starting_order(lambda: locate(block, 0)[0].prefetch(block))
-    piece, at = locate(block, place)
-    staged = StagedPiece(piece, [x + place for x in _named("staged", shared)], span_number)
+    spans = Spans(block, width)
+    piece, at = locate(block, spans.place)
+    in_shared = StagedPiece(piece, [array + spans.place for array in staged], spans.number)
 
-    def load(index: Array, where: Array) -> Element:
-        return [pointer.load(index, where) for pointer in totals]
+    def scan_staged(scanner: RunScanner) -> None:
+        carry, of_span = piece.carry(), in_shared.total(scanner)
+        # For a product, `totals` starts with an extra array for the exponents. Take the arrays from
+        # the end, so that a scanner in plain floats skips that extra array.
+        combine, own_totals = scanner.combine_totals, totals[-len(of_span) :]
+        before, earlier_tiles = spans.prefixes(combine, of_span, own_totals, at, piece.exists)
+        if earlier_tiles:
+            carry = Prefix(earlier_tiles, spread(at.tile) > 0)
+        if piece.outs:
+            in_shared.scan(scanner, carry, before)
+        else:
+            piece.store_total(combine(before, of_span), spans.number == block.threads // width - 1)
 
-    def store(index: Array, element: Element, where: Array | bool) -> None:
-        for pointer, leaf in zip(totals, element, strict=True):
-            pointer.store(index, leaf, where)
-
-    def add_span(earlier: Array, total: Element) -> Element:
-        index = (earlier + 1) * width + place
-        total = scan.scanner.combine_totals(total, load(index, is_leader))
-        store(index, total, is_leader)
-        return total
-
-    def scan_totals() -> None:
-        total = rolled_loop(block.threads // width - 1, add_span, load(place, is_leader))
-        if block.chain:
-            combine = scan.scanner.combine_totals
-            before = block.chain.look_back_by_lane(combine, total, at, is_leader & piece.exists)
-            store(block.threads + place, before, is_leader)
-
-    staged.load()
-    store(block.thread, staged.total(scan.scanner), True)
-    barrier()
-    block.in_first_warp(scan_totals)
-    barrier()
-    has_carry = spread(at.tile) > 0
-    carry = Prefix(load(block.threads + place, has_carry), has_carry) if plan.looks_back else None
-    staged.scan(scan.scanner, carry, load(block.thread - width, ~is_leader))
-    staged.store()
+    in_shared.load()
+    if plan.has_whole_rows:
+        scan.scanner.scan_whole_rows(
+            scan_staged, lambda test: block.any(in_shared.any(test), votes)
+        )
+    else:
+        scan_staged(scan.scanner)
+    if piece.outs:
+        in_shared.store()
 
 
 def _thread_per_slice(block: Block, scan: Scan, buffers: ScanBuffers) -> None:
@@ -196,6 +155,6 @@ KERNELS: dict[ScanKernel, Callable[..., None]] = {
     ScanKernel.ROWS_IN_A_STRIPE: _rows_in_a_stripe,
     ScanKernel.WARP_PER_ROW: _warp_per_row,
     ScanKernel.BLOCK_PER_TILE: _block_per_tile,
-    ScanKernel.BLOCK_PER_PANEL: _block_per_panel,
+    ScanKernel.BLOCK_PER_PANEL: _block_per_tile,
     ScanKernel.THREAD_PER_SLICE: _thread_per_slice,
 }

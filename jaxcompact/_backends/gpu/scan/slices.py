@@ -11,16 +11,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcompact._backends.gpu.block.collectives import Block
-from jaxcompact._backends.gpu.block.lookback import TileOfSlice
 from jaxcompact._backends.gpu.block.warp import prepend, select_element
 from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
 from jaxcompact._backends.gpu.scan_plans import ScanPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
-from jaxcompact._backends.gpu.thread.operators import Element, leaf_dtype, load_leaf, store_leaf
+from jaxcompact._backends.gpu.thread.operators import (
+    Element,
+    leaf_dtype,
+    load_element,
+    load_leaf,
+    store_leaf,
+)
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import CACHE_LINE_BYTES, VECTOR_LENGTH
+from jaxcompact._backends.gpu.tuning import VECTOR_LENGTH
 from jaxcompact._core.broadcasts import own_index
 
 
@@ -74,10 +79,6 @@ class Positions(NamedTuple):
             pointer.store_vector(0, vector, is_whole)
             for k in range(line.ragged or 0):
                 pointer.store(k, vector[k], is_ragged)
-
-    def prefetch(self, line: StridedView) -> None:
-        for offset, (pointer, index) in zip(self.offsets, self._places(line), strict=True):
-            pointer.prefetch(index, offset < self.left)
 
     def _places(self, line: StridedView, shift: int = 0) -> list[tuple[Pointer, Array | int]]:
         """A pointer and index per position. Short rows save registers by sharing an index."""
@@ -141,7 +142,6 @@ class Piece:
         self.exists = number < plan.pieces
         rest, column = divide(number, plan.inner)
         row, self.tile = divide(rest, plan.tiles)
-        self.at = TileOfSlice(row, self.tile, column)
         start = to_int64(self.tile) * plan.tile
         self._count = clamp_to_int32(plan.length - start, plan.tile)
         position = plan.length - 1 - start if scan.reverse else start
@@ -166,11 +166,8 @@ class Piece:
         self.outs = [in_result(out) if out else None for out in buffers.outs]
 
     def prefetch(self, block: Block) -> None:
-        """Starts to bring the piece into the L2 cache, with each thread asking for other lines."""
-        for line in (line for line in self.leaves if line.stride):
-            step = max(1, CACHE_LINE_BYTES // (abs(line.stride) * line.origin.dtype.itemsize))
-            offsets = range(0, self.scan.plan.tile, block.threads * step)
-            self.positions(block.thread * step, offsets).prefetch(line)
+        for line in self.leaves:
+            block.prefetch(line.origin, self._count, self.scan.plan.tile, line.stride)
 
     def load(self, first: Array, offsets: range) -> list[Element]:
         """The elements at `first + offset`."""
@@ -202,7 +199,7 @@ class Piece:
         if not self.buffers.carries:
             return None
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.plan.inner
-        return Prefix([load_leaf(x, previous, where) for x in self.buffers.carries], where)
+        return Prefix(load_element(self.buffers.carries, previous, where), where)
 
     def blank_total(self, scanner: RunScanner) -> Element:
         """Zeros in the form of a total, for a loop to start from."""

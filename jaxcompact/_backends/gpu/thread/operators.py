@@ -53,6 +53,17 @@ def store_leaf(pointer: Pointer, index: ArrayLike, leaf: Array, where: ArrayLike
     pointer.store(index, stored, where)
 
 
+def load_element(arrays: Sequence[Pointer], index: ArrayLike, where: ArrayLike) -> Element:
+    return [load_leaf(array, index, where) for array in arrays]
+
+
+def store_element(
+    arrays: Sequence[Pointer], index: ArrayLike, element: Element, where: ArrayLike
+) -> None:
+    for array, leaf in zip(arrays, element, strict=True):
+        store_leaf(array, index, leaf, where)
+
+
 def holds(test: Program, arguments: Element) -> Array:
     """Evaluates a predicate. Unlike in a scan, half floats are rounded after every step."""
 

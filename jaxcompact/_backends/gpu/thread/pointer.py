@@ -13,20 +13,25 @@ from jaxlib.mlir.dialects import arith, llvm
 from jaxcompact._backends.gpu.thread.mlir import assembly, integer, per_thread
 
 _SHARED_ADDRESS_SPACE = 3
+_LARGEST_OFFSET = 1 << 27  # in elements of up to 8 bytes, since PTX takes a signed 32-bit offset
 
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """A flat view of a buffer in global or shared memory, from element `start` on.
+    """A flat view of a buffer in global or shared memory, from element `start + offset` on.
 
-    `start` may be an int64 scalar, so buffers can be of any size while indices stay int32.
+    `start` may be an int64 scalar, so buffers can be of any size while indices stay int32. The
+    static `offset` goes into the instruction, so accesses that differ only in it share an address.
     """
 
     ref: Any
-    start: ArrayLike = 0
+    offset: int = 0
     viewed_as: jnp.dtype | None = None  # the elements' dtype, if it is not the buffer's
+    start: ArrayLike = 0
 
     def __add__(self, elements: ArrayLike) -> "Pointer":
+        if isinstance(elements, int) and abs(self.offset + elements) <= _LARGEST_OFFSET:
+            return dataclasses.replace(self, offset=self.offset + elements)
         start, more = (jnp.asarray(x, jnp.int64) for x in (self.start, elements))
         return dataclasses.replace(self, start=start + more)
 
@@ -71,8 +76,10 @@ class Pointer:
 
     def prefetch(self, index: ArrayLike, where: ArrayLike) -> None:
         """Starts to bring the cache line at `index` into the L2 cache, if `where` is true."""
-        text = "@$1 prefetch.global.L2 [$0];"
-        emit = lambda _, *operands: assembly(text, "l,b", operands, [])
+
+        def emit(space: str, offset: int, *operands: Any) -> list[Any]:
+            return assembly(f"@$1 prefetch.{space}.L2 [$0+{offset}];", "l,b", operands, [])
+
         self._access(emit, index, [where], [], writes=False)
 
     def add_atomically(self, index: ArrayLike, value: Array, where: ArrayLike) -> None:
@@ -97,8 +104,8 @@ class Pointer:
         source = _operand([f"${k + 2}" for k in range(len(values))])
         registers = ",".join(_constraint(8 * value.dtype.itemsize) for value in values)
 
-        def emit(space: str, address: Any, where: Any, *values: Any) -> list[Any]:
-            text = f"@$1 {opcode.format(space)} [$0], {source};"
+        def emit(space: str, offset: int, address: Any, where: Any, *values: Any) -> list[Any]:
+            text = f"@$1 {opcode.format(space)} [$0+{offset}], {source};"
             constraints = f"{_constraint(address.type.width)},b,{registers}"
             return assembly(text, constraints, [address, where, *values], [])
 
@@ -112,9 +119,9 @@ class Pointer:
         registers = [f"${k}" for k in range(count)]
         target = _operand(registers)
 
-        def emit(space: str, address: Any, where: Any) -> list[Any]:
+        def emit(space: str, offset: int, address: Any, where: Any) -> list[Any]:
             text = "".join(f"mov.b{bits} {register}, 0; " for register in registers)
-            text += f"@${count + 1} {opcode.format(space)} {target}, [${count}]{addend};"
+            text += f"@${count + 1} {opcode.format(space)} {target}, [${count}+{offset}]{addend};"
             constraints = f"=&{_constraint(bits)}," * count + f"{_constraint(address.type.width)},b"
             return assembly(text, constraints, [address, where], [bits] * count, pure)
 
@@ -128,6 +135,9 @@ class Pointer:
         dtypes: Sequence[DTypeLike],
         writes: bool,
     ) -> list[Array]:
+        if isinstance(index, int) and index:
+            return (self + index)._access(emit, 0, args, dtypes, writes)
+
         def locate(pointer: Any, start: Any, index: Any, *rest: Any) -> list[Any]:
             shared = llvm.PointerType(pointer.type).address_space == _SHARED_ADDRESS_SPACE
             kind = integer(32 if shared else 64)
@@ -141,7 +151,8 @@ class Pointer:
             for elements in start, index:
                 offset = arith.muli(elements, mgpu.c(self.dtype.itemsize, kind))
                 address = arith.addi(address, offset)
-            return emit("shared" if shared else "global", address, *rest)
+            space = "shared" if shared else "global"
+            return emit(space, self.offset * self.dtype.itemsize, address, *rest)
 
         place = [self.ref, jnp.asarray(self.start, jnp.int64), jnp.asarray(index, jnp.int32)]
         return per_thread(locate, [*place, *args], dtypes, writes=writes)
