@@ -11,16 +11,18 @@ from jaxcompact._core.options import Options
 # For each number, a call in the cost report that it steers, and the values to try.
 SWEEP = {
     "most_tiles_to_sum": ("mask, auto, 0.5", (0, 1024)),
-    "scan_tile_threads": ("scan, auto", (128, 256, 512)),
-    "scan_registers_per_run": ("scan, auto", (8, 16)),
-    "scan_threads_wanted": ("scan, outer axis", (1 << 16, 1 << 18, 1 << 19)),
+    "scan_tile_threads": ("scan, long row", (128, 256)),
+    "scan_values_per_thread": ("scan, long row", (28, 44, 60)),
+    "scan_registers_in_flight": ("scan, long row", (20, 32)),
     "short_rows_in_vectors": ("rows of 1,000, 0.5", (False, True)),
     "columns_per_sweep": ("values and indices, 0.5", (1, 2)),
     "tile": ("mask, auto, 0.5", (4096, 8192, 16384)),
     "lookback_tile": ("mask, lookback, 0.5", (4096, 8192, 16384)),
-    "lookback_staged_tile": ("compact by a predicate, lookback, 0.5", (0, 4096, 8192)),
-    "longest_pause_ns": ("scan, lookback, float32", (0, 256, 1024)),
-    "scan_panel_radix": ("scan, lookback, outer axis", (2, 4, 8)),
+    "lookback_staged_tile": ("compact by a predicate, 0.5", (2304, 4608, 6912)),
+    "longest_pause_ns": ("scan, long row", (0, 256, 1024)),
+    "scan_polled_values": ("scan, outer axis", (1, 3, 7)),
+    "group_keys_per_thread": ("group_by, 64 groups", (8, 16)),
+    "segment_threads": ("segment_reduce", (128, 256)),
 }
 
 # So that small inputs reach the vector kernels too, and cross the edges of their tasks.

@@ -68,6 +68,13 @@ def compiling_quickly_if_slow(request):
 
 
 @pytest.fixture
+def on_the_cpu():
+    """For a test whose expectations would not hold where the default device is a GPU."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def checking_leaks():
     with jax.checking_leaks():
         yield

@@ -28,7 +28,7 @@ ONE_OF_EACH = [
 ]
 _SPARSE_AND_DENSE = [
     (workload, share)
-    for workload in (workloads.mask, workloads.predicate, workloads.values)
+    for workload in (workloads.mask, workloads.predicate, workloads.values, workloads.values_below)
     for share in (0.1, 0.9)
 ]
 _OTHER_SHAPES = [
@@ -43,6 +43,7 @@ _OTHER_SHAPES = [
     (workloads.matrix_products, 3),
     (workloads.cumsum_along, (-1, 32), 1),
     (workloads.cumsum_along, (16, -1, 1024), 1),
+    (workloads.recurrence, "float32"),
 ]
 _GROUPINGS = [
     (workloads.group_by, 64),
@@ -51,25 +52,22 @@ _GROUPINGS = [
     (workloads.segment_sums, "even"),
     (workloads.segment_sums, "short"),
     (workloads.segment_sums, "skewed"),
+    (workloads.segment_sums_of_rows, 64),
     (workloads.repeat, 4),
     (workloads.group_by, 256),
 ]
-_WITH_LOOKBACK = [
-    *ONE_OF_EACH,
-    (workloads.cumsum_along, (-1, 64), 0),
-    (workloads.recurrence, "float32"),
-]
+_BY_EACH_ALGORITHM = [*ONE_OF_EACH, (workloads.cumsum_along, (-1, 64), 0)]
 # For each call that a tuning steers, the workload that is timed.
 _STEERED = {
     "mask, auto, 0.5": (workloads.mask, 0.5),
     "mask, lookback, 0.5": (workloads.mask, 0.5),
-    "compact by a predicate, lookback, 0.5": (workloads.values_below, 0.5),
+    "compact by a predicate, 0.5": (workloads.values_below, 0.5),
     "rows of 1,000, 0.5": (workloads.rows, 1000),
     "values and indices, 0.5": (workloads.values_and_indices, 0.5),
-    "scan, auto": (workloads.cumsum, "float32"),
-    "scan, lookback, float32": (workloads.cumsum, "float32"),
+    "scan, long row": (workloads.cumsum, "float32"),
     "scan, outer axis": (workloads.cumsum_along, (-1, 64), 0),
-    "scan, lookback, outer axis": (workloads.cumsum_along, (-1, 64), 0),
+    "group_by, 64 groups": (workloads.group_by, 64),
+    "segment_reduce": (workloads.segment_sums, "even"),
 }
 
 
@@ -90,35 +88,36 @@ def groupings(settings):
     return _jobs(settings, [max(settings.lengths)], _GROUPINGS)
 
 
-def lookback(settings):
-    """Apart from the headline, which a hang in it would cost."""
-    return _jobs(settings, [max(settings.lengths)], _WITH_LOOKBACK, single_pass())
+def algorithms(settings):
+    """Shows whether "auto" picks the faster of look-back and the three steps."""
+    names = sorted({"scan_scatter", single_pass()})
+    return _jobs(settings, [max(settings.lengths)], _BY_EACH_ALGORITHM, names)
 
 
 def other_lengths(settings):
     return _jobs(settings, [n for n in settings.lengths if n < max(settings.lengths)], ONE_OF_EACH)
 
 
-def _jobs(settings, lengths, cases, algorithm=None):
+def _jobs(settings, lengths, cases, algorithms=()):
     jobs = {}
     for n in lengths:
         for make, *arguments in cases:
-            group = make.__name__.replace("_", " ") + (f", with {algorithm}" if algorithm else "")
+            group = make.__name__.replace("_", " ") + (", by algorithm" if algorithms else "")
             label = ", ".join([f"n={n:,}", *map(str, arguments)])
             workload = functools.partial(make, n, *arguments)
             jobs[f"{group}, {label}"] = functools.partial(
-                _race_peers, settings, group, label, workload, algorithm
+                _race_peers, settings, group, label, workload, algorithms
             )
     return jobs
 
 
-def _race_peers(settings, group, label, make_workload, algorithm):
+def _race_peers(settings, group, label, make_workload, algorithms):
     workload = make_workload()
     builders = {OURS: lambda: jitted(workload.ours, *workload.args)}
-    if algorithm:
-        options = Options(algorithm=algorithm)
-        builders[algorithm] = lambda: jitted(workload.ours, *workload.args, options=options)
-    else:
+    for name in algorithms:
+        options = Options(algorithm=name)
+        builders[name] = functools.partial(jitted, workload.ours, *workload.args, options=options)
+    if not algorithms:
         builders["jnp"] = lambda: jitted(workload.with_jnp, *workload.args)
     library = pathlib.Path(settings.output) / cub.LIBRARY
     if workload.in_cub and on_gpu() and library.exists():

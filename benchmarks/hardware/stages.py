@@ -27,7 +27,7 @@ STAGES = {
     "defaults": Stage(checks.jobs, 1, 110, processes=8),
     "headline": Stage(races.headline, 1, 180, times=True, races_cub=True, processes=_RACERS),
     "repeats": Stage(stress.repeat_jobs, 1, 80, processes=9),
-    "lookback": Stage(races.lookback, 1, 140, times=True, races_cub=True, processes=_RACERS),
+    "algorithms": Stage(races.algorithms, 1, 140, times=True, races_cub=True, processes=_RACERS),
     "views": Stage(stress.view_jobs, 2, 50, processes=4),
     "suite": Stage(programs.suite_jobs, 2, 240, processes=2, job_seconds=600),
     "grouping": Stage(races.groupings, 2, 110, times=True, races_cub=True, processes=_RACERS),

@@ -16,6 +16,9 @@ _REPEATED = {
     "indices and values": lambda x: jaxcompact.compact(x < 0, x, size=x.size // 2 + 99),
     "by a predicate": lambda x: jaxcompact.compact(lambda v: v < 0, x, size=x.size // 2).values,
     "scan": jaxcompact.cumsum,
+    "segments": lambda x: jaxcompact.segment_reduce(
+        jnp.add, x, x.size // 99 * jnp.sort(x[:999]), init=0
+    ),
     # Sums of these small integers are exact, so they equal the three steps' too.
     "floats along an outer axis": lambda x: jaxcompact.cumsum(
         x[: x.size // 64 * 64].reshape(-1, 64).astype(float), axis=0
@@ -65,7 +68,8 @@ def _count_wrong(call, x, first):
         data = jnp.roll(x, (first + k) * 7919, axis=1)
         with jaxcompact.options(algorithm=single_pass()):
             found = call(data)
-        expected = call(data)
+        with jaxcompact.options(algorithm="scan_scatter"):
+            expected = call(data)
         same = jax.tree.leaves(jax.tree.map(jnp.array_equal, found, expected))
         return wrong + jnp.where(jnp.stack(same).all(), 0, 1)
 

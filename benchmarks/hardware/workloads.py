@@ -196,11 +196,22 @@ def repeat(n, mean_count):
 
 
 def segment_sums(n, kind):
-    x, offsets = _steps(n, "float32"), draw_offsets(np.random.default_rng(n), kind, n)
-    count, sums = offsets.size - 1, np.diff(np.insert(x.cumsum(), 0, 0)[offsets])
+    offsets = draw_offsets(np.random.default_rng(n), kind, n)
+    return _segment_sums(_steps(n, "float32"), offsets)._replace(in_cub="segmented_sum")
+
+
+def segment_sums_of_rows(n, columns):
+    """With 16 rows to a segment on average, as a graph network has edges to a node."""
+    x = _steps(n - n % columns, "float32").reshape(-1, columns)
+    return _segment_sums(x, draw_offsets(np.random.default_rng(n), "short", len(x), len(x) // 16))
+
+
+def _segment_sums(x, offsets):
+    count, sums = offsets.size - 1, np.diff(np.insert(x.cumsum(0), 0, 0, 0)[offsets], axis=0)
 
     def with_jnp(x, offsets):
-        ids = jnp.repeat(jnp.arange(count), jnp.diff(offsets), total_repeat_length=n)
-        return jax.ops.segment_sum(x, ids, count, indices_are_sorted=True)
+        ids = jnp.repeat(jnp.arange(count), jnp.diff(offsets), total_repeat_length=len(x))
+        # On a GPU, declaring the ids sorted would slow XLA's scatter down.
+        return jax.ops.segment_sum(x, ids, count)
 
-    return Workload((x, offsets), sums, sum_segments, with_jnp, "segmented_sum")
+    return Workload((x, offsets), sums, sum_segments, with_jnp)

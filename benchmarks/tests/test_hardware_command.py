@@ -1,4 +1,4 @@
-"""The hardware command's logic, on whatever device is here."""
+"""The hardware command's logic, on a CPU."""
 
 import concurrent.futures
 import itertools
@@ -19,19 +19,29 @@ from benchmarks.hardware import checks, programs, races, stress, supervisor, wor
 from benchmarks.hardware.stages import STAGES, Stage
 from benchmarks.hardware.turns import turn
 from benchmarks.harness import race
+from benchmarks.harness.peers import on_gpu
 from devtools.device_checks import gradients, in_loops, on_slices
 from devtools.processes import put_on_path, python
 from devtools.tunings import SWEEP
 from jaxcompact._selfcheck.operations import Check
 
-pytestmark = pytest.mark.posix
+pytestmark = [pytest.mark.posix, pytest.mark.skipif(on_gpu(), reason="run the command itself")]
 SETTINGS = types.SimpleNamespace(lengths=[20_000], rounds=1, output="nowhere")
 
 
 @pytest.mark.slow
 def test_it_checks_times_and_writes_json(tmp_path):
     small = ["--lengths", "20000", "9000", "--repeats", "1", "--rounds", "1", "--output", tmp_path]
-    small += ["--stages", "defaults", "headline", "repeats", "lookback", "views", "suite", "tiles"]
+    small += [
+        "--stages",
+        "defaults",
+        "headline",
+        "repeats",
+        "algorithms",
+        "views",
+        "suite",
+        "tiles",
+    ]
     small += ["--only", r"machine|cumsum of|^mask.*0\.5|suite|bool.*numpy|scan, \(1|back_tile$"]
     table = python("-m", "benchmarks.hardware", *small, "--tests", "test_prng_keys")
     summary = json.loads((tmp_path / "hardware.json").read_text())
@@ -39,13 +49,13 @@ def test_it_checks_times_and_writes_json(tmp_path):
     passed = [check["check"] for check in summary["checks"] if check["passed"]]
     assert passed[0].startswith("cumsum of") and any("DLPack" in name for name in passed)
     speedups = summary["speedups"]["wall_ms"]
-    assert {"mask", f"mask, with {races.single_pass()}", "lookback_tile"} == speedups.keys()
+    assert {"mask", "mask, by algorithm", "lookback_tile"} == speedups.keys()
     assert {"jnp", "copy"} <= speedups["mask"].keys()
 
 
 def test_three_runs_fit_half_an_hour_and_the_first_decides_the_defaults():
     runs = [command.parse_arguments(["--run", number]) for number in "123"]
-    assert runs[0].stages == ["defaults", "headline", "repeats", "lookback"]
+    assert runs[0].stages == ["defaults", "headline", "repeats", "algorithms"]
     assert [stage for run in runs for stage in run.stages] == list(STAGES)
     assert max(run.seconds for run in runs) < 570 and sum(run.seconds for run in runs) <= 24 * 60
     assert len({run.report for run in runs}) == 3
@@ -61,8 +71,8 @@ def test_every_contender_of_every_workload_is_right(stage):
 
 
 @pytest.mark.sweep
-def test_the_stages_of_look_back_and_of_tunings():
-    for name, job in (races.lookback(SETTINGS) | races.tunings(SETTINGS)).items():
+def test_the_stages_of_algorithms_and_of_tunings():
+    for name, job in (races.algorithms(SETTINGS) | races.tunings(SETTINGS)).items():
         (result,) = job()
         assert race.OURS in result["wall_ms"], name
     for job in stress.repeat_jobs(types.SimpleNamespace(lengths=[80_000], repeats=2)).values():

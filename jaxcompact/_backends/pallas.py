@@ -25,9 +25,9 @@ from jaxcompact._core.jax_compat import NEWEST_TESTED_WITH_PALLAS, dotted, has_u
 from jaxcompact._core.plans import TILE, Backend, Call, Hazard, Plan, Refusal, Switches
 from jaxcompact._scans.block_scan import SumCounts
 
-# The mask length with which `_check` tests each algorithm. Several tiles run the separate count,
-# scan and scatter kernels, and one tile runs the kernel that both counts and scatters.
-_LENGTHS = {"scan_scatter": 3 * TILE + 1, "auto": TILE - 1}
+# The mask length with which `_check` tests each algorithm. It takes the first two that the backend
+# has. The first runs the separate count, scan and scatter kernels, and the others a fused kernel.
+_LENGTHS = {"scan_scatter": 3 * TILE + 1, "lookback": 2 * TILE + 1, "auto": TILE - 1}
 _INDEX, _PADDING = np.dtype(np.int32), -1
 _OUT_OF_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)
 _checking = threading.Lock()
@@ -121,7 +121,8 @@ def _verdict(backend_type: Any) -> Refusal | None:
 def _check(backend: Backend, device: Any | None) -> None:
     """Compares the kernels' `findall` with NumPy's. Without a device, only traces or lowers it."""
     program = functools.partial(_find_indices, backend)
-    masks = {name: np.random.default_rng(0).random(n) < 0.5 for name, n in _LENGTHS.items()}
+    algorithms = [name for name in _LENGTHS if name in backend.algorithms][:2]
+    masks = {name: np.random.default_rng(0).random(_LENGTHS[name]) < 0.5 for name in algorithms}
     if device is None:
         traced = jax.jit(program).trace(masks)
         if has_untested_pallas():

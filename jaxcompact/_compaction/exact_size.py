@@ -50,8 +50,10 @@ def at_exact_size(
     if known.is_known(mask) and not known.is_known(total):
         with known.computing_known(mask):
             _, total = _count(mask, (), axis, length)
-    # Move concrete counts to the host, since shard_map can't close over arrays on a mesh.
-    if known.inside_shard_map() and known.is_known(selection):
+    # Move concrete counts to the host, since shard_map can't close over arrays on a mesh. jit would
+    # fetch them itself, to make constants of them, but on a GPU a transfer guard forbids that.
+    becomes_a_constant = known.inside_shard_map() or (under_jit() and not is_sharded)
+    if becomes_a_constant and known.is_known(selection):
         selection, total = jax.device_get((selection, total))
     run = functools.partial(scatter_at, selection)
     return _run_and_trim(name, run, total, selection.length, row_bytes, axis), total

@@ -109,7 +109,7 @@ def count_separately(flags: Flags, options: Options | None = None) -> Counted:
 
 
 def _make_call(
-    x: Array, *scalars: Array, test: Program | None, is_moved: bool, **params: Any
+    x: Array, *scalars: Array, test: Program | None, is_moved: bool = False, **params: Any
 ) -> TileCount:
     return TileCount(Flags(x, scalars, test, is_moved), **params)
 

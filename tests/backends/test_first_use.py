@@ -126,7 +126,7 @@ def test_it_runs_on_the_callers_default_device(untried_kernels, monkeypatch):
     seen, last = [], jax.devices("cpu")[-1]
 
     def compile_and_note(program, masks):
-        seen.extend([jax_compat.get_default_device(), masks["auto"].device])
+        seen.extend([jax_compat.get_default_device(), masks["scan_scatter"].device])
         return jax.jit(program)
 
     monkeypatch.setattr(pallas, "_compile", compile_and_note)

@@ -13,12 +13,7 @@ from tests.support.backends import forcing
 from tests.support.reference import assert_same
 
 MASK = np.arange(20_000) % 3 == 0
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def find(mask):

@@ -109,8 +109,8 @@ def test_the_plan_is_made_for_one_devices_shard():
     [
         ((9, 1), "auto", "nothing to scan", 0),
         ((9, 20), "auto", "several rows in a warp, one pass", 1),
-        ((1, 20_000), "auto", "a block for each row or tile, 3 passes", 3),
-        ((1, 20_000), "lookback", "a block for each row or tile, one pass with look-back", 1),
+        ((1, 20_000), "scan_scatter", "a block for each row or tile, 3 passes", 3),
+        ((1, 20_000), "auto", "a block for each row or tile, one pass with look-back", 1),
         ((1, 2000), "lookback", "a block for each row or tile, one pass", 1),
     ],
     ids=str,

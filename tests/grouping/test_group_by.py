@@ -46,6 +46,7 @@ def test_no_keys_or_a_scalar(shape, dtype):
     assert_same(jaxcompact.group_by(keys, values, num_groups=3), grouped(keys, values, 3))
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_a_mask_too_long_to_number_twice_is_sorted():
     for length, sorts in (2**30 - 1, False), (2**30, True):
         mask = jax.ShapeDtypeStruct((length,), bool)

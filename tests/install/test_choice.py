@@ -22,12 +22,7 @@ from tests.support.emulator.program import SM, EmulatedProgram
 from tests.support.reference import assert_same, flat_indices, random_mask
 
 X = np.random.default_rng(0).random(100_000, np.float32)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def each_kind(x):
@@ -59,12 +54,12 @@ def test_both_switches_reach_compiled_functions_and_may_be_called_twice():
 
 
 def test_it_holds_for_every_thread():
-    found = []
+    found, x = [], jax.device_put(X, jax.devices("cpu")[0])
     with installed():
-        thread = threading.Thread(target=lambda: found.append(text_of(jnp.sort, X)))
+        thread = threading.Thread(target=lambda: found.append(text_of(jnp.sort, x)))
         thread.start()
         thread.join()
-    assert found != [text_of(jnp.sort, X)]
+    assert found != [text_of(jnp.sort, x)]
 
 
 def test_explain_lists_jaxs_calls_before_and_after():
@@ -110,7 +105,7 @@ def test_an_export_has_the_same_text(platforms):
 def test_a_symbolic_shape_is_left():
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     with installed():
-        exported = jax.export.export(jax.jit(each_kind))(spec)
+        exported = jax.export.export(jax.jit(each_kind), platforms=["cpu"])(spec)
     assert_same(exported.call(X[:99]), each_kind(X[:99]))
 
 

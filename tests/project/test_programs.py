@@ -55,6 +55,7 @@ def check_examples(text, name, names):
 
 
 @pytest.mark.parametrize("name", jaxcompact.__all__)
+@pytest.mark.usefixtures("on_the_cpu")
 def test_docstring_examples(name):
     names = {"jax": jax, "jnp": jnp, "jaxcompact": jaxcompact}
     check_examples(getattr(jaxcompact, name).__doc__, name, names)

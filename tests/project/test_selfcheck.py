@@ -110,6 +110,7 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 
 
 @pytest.mark.simd
+@pytest.mark.usefixtures("on_the_cpu")
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
     faulty = off_by_one(compaction.scatter_in_one_pass)
     monkeypatch.setattr(compaction, "scatter_in_one_pass", faulty)

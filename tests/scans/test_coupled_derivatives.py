@@ -65,7 +65,9 @@ def test_gradients_are_those_of_lax(case, length):
     fn, draw = CASES[case]
     elems = draw(length)
     scan = lambda module: functools.partial(module.associative_scan, fn, reverse=length == 6)
-    assert_close(*(jax.jit(gradient_of(scan(module)))(elems) for module in (jaxcompact, lax)))
+    with jax.default_device(jax.devices("cpu")[0]):  # On a GPU, lax's can abort JAX 0.11.2.
+        expected = jax.jit(gradient_of(scan(lax)))(elems)
+    assert_close(jax.jit(gradient_of(scan(jaxcompact)))(elems), expected)
 
 
 @pytest.mark.slow

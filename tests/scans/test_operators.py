@@ -214,6 +214,7 @@ def test_a_matrix_operator_may_close_over_a_key():
     assert_close(found, lax.associative_scan(fn, x))
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_a_constant_that_varies_along_the_axis_is_no_scalar():
     add = lambda a, b: a + b + 0 * np.ones(len(a), np.float32)
     assert "closes over" in misses_of(jaxcompact.associative_scan, add, X[0])

@@ -16,7 +16,8 @@ from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same
 from tests.support.scan_reference import compose, first_argmax, latest, segmented_sum
 
-pytestmark = pytest.mark.optimised
+# On a GPU, XLA skips a cast to bfloat16 and back, here as in any jitted call of the operator.
+pytestmark = [pytest.mark.optimised, pytest.mark.usefixtures("on_the_cpu")]
 
 
 def as_bfloat16(x):

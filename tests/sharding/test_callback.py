@@ -118,12 +118,14 @@ def test_the_code_for_a_shard_has_no_stack_frames_for_xla_to_lose(monkeypatch):
 def test_a_saved_executable():
     saved = serialize_executable.serialize(new_sums().lower(sharded()).compile())
     devices = list(auto_mesh(2).devices)
-    loaded = serialize_executable.deserialize_and_load(*saved, execution_devices=devices)
+    loaded = serialize_executable.deserialize_and_load(
+        *saved, backend="cpu", execution_devices=devices
+    )
     assert_same(loaded(sharded()), SUMS)
 
 
 def test_an_export_takes_the_portable_path():
-    exported = jax.export.export(new_sums())(sharded())
+    exported = jax.export.export(new_sums(), platforms=["cpu"])(sharded())
     assert "custom_call @CustomSPMD" not in exported.mlir_module()
     assert_same(exported.call(sharded()), SUMS)
 

@@ -48,7 +48,7 @@ def test_a_sharded_axis_on_four_gpus(emulate, kind):
 
     types = [jax.ShapeDtypeStruct((400_000,), dtype) for dtype in (bool, np.float32)]
     compiled, backends = on_four_gpus(kind, program, *types)
-    assert backends == {"gpu"} and compiled.as_text().count('"mosaic_gpu_v2"') >= 6
+    assert backends == {"gpu"} and compiled.as_text().count('"mosaic_gpu_v2"') >= 4
     assert 20_000 <= sum(collectives(compiled)) <= 20_100
 
 

@@ -73,11 +73,11 @@ def partition():
     return Workload(lambda mask: jaxcompact.group_by(mask, num_groups=2).indices, (mask,))
 
 
-def segment_sums(algorithm, mean_length):
+def segment_sums(mean_length):
     x, rng = _uniform(SCAN_LENGTH), np.random.default_rng(0)
     offsets = np.sort(rng.integers(0, x.size, x.size // mean_length + 1, np.int32))
     add_up = functools.partial(jaxcompact.segment_reduce, jax.numpy.add, init=0)
-    return Workload(add_up, (x, offsets), algorithm)
+    return Workload(add_up, (x, offsets))
 
 
 def tested_values(algorithm):
@@ -98,23 +98,21 @@ WORKLOADS = {
         for selectivity in (0.1, 0.5, 0.9)
     },
     "values and indices, 0.5": functools.partial(values_and_indices, 0.5),
-    "compact by a predicate, auto, 0.5": functools.partial(tested_values, "auto"),
-    "compact by a predicate, lookback, 0.5": functools.partial(tested_values, "lookback"),
+    "compact by a predicate, 3 steps, 0.5": functools.partial(tested_values, "scan_scatter"),
+    "compact by a predicate, 0.5": functools.partial(tested_values, "auto"),
     "expand, 0.5": functools.partial(expansion, 0.5),
     "rows of 1,000, 0.5": functools.partial(indices, 0.5, shape=(512, 1000)),
     "rows of 32, 0.5": functools.partial(indices, 0.5, shape=(8192, 32)),
-    "scan, auto": functools.partial(scan, (1, SCAN_LENGTH)),
-    "scan, lookback": functools.partial(scan, (1, SCAN_LENGTH), "lookback"),
-    "scan, lookback, float32": functools.partial(scan, (1, SCAN_LENGTH), "lookback", np.float32),
-    "scan, lookback, outer axis": functools.partial(scan, (1, 4096, 64), "lookback", np.float32),
-    "scan, outer axis": functools.partial(scan, (1, 4096, 64)),
+    "scan, 3 passes": functools.partial(scan, (1, SCAN_LENGTH), "scan_scatter"),
+    "scan, long row": functools.partial(scan, (1, SCAN_LENGTH), "auto", np.float32),
+    "scan, outer axis, 3 passes": functools.partial(scan, (1, 4096, 64), "scan_scatter"),
+    "scan, outer axis": functools.partial(scan, (1, 4096, 64), "auto", np.float32),
     "scan, rows of 32": functools.partial(scan, (2048, 32)),
     "scan, rows of 1,024": functools.partial(scan, (64, 1024)),
     "scan, middle axis": functools.partial(scan, (16, 64, 64)),
     **{f"group_by, {n} groups": functools.partial(grouping, n) for n in (4, 64, 256)},
     "partition, 0.5": partition,
-    "segment_reduce, auto": functools.partial(segment_sums, "auto", 256),
-    "segment_reduce, lookback": functools.partial(segment_sums, "lookback", 256),
+    "segment_reduce": functools.partial(segment_sums, 256),
 }
 
 
@@ -169,8 +167,8 @@ def render(names, options=None):
 
 # The algorithm and the shape that reach each kernel. The scan is along the second axis.
 RECURRENCES = {
-    "long row": ("auto", (1, 1 << 15)),
-    "look-back": ("lookback", (1, 1 << 15)),
+    "3 passes": ("scan_scatter", (1, 1 << 15)),
+    "look-back": ("auto", (1, 1 << 15)),
     "a block per row": ("auto", (8, 1000)),
     "a warp per row": ("auto", (64, 100)),
     "rows in a warp": ("auto", (256, 32)),

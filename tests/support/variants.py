@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import jaxcompact
 from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
-from tests.support.scan_reference import affine_maps
+from tests.support.scan_reference import affine_maps, first_argmax
 
 # The algorithm and the shape for each form. Most lengths are odd, which takes more code.
 _MASKS = {
@@ -27,17 +27,17 @@ _SCANS = {
     "rows in a warp": ("auto", (9999, 21)),
     "a warp per row": ("auto", (999, 251)),
     "a block per row": ("auto", (99, 8189)),
-    "long row": ("auto", (3, 100_003)),
-    "long row in vectors": ("auto", (1, 100_003)),
-    "outer axis": ("auto", (3, 9999, 65)),
-    "look-back": ("lookback", (3, 100_003)),
-    "look-back in vectors": ("lookback", (3, 1 << 17)),
-    "outer axis, look-back": ("lookback", (3, 9999, 64)),
+    "3 passes": ("scan_scatter", (3, 10_000_003)),
+    "outer axis, 3 passes": ("scan_scatter", (3, 9999, 65)),
+    "look-back": ("lookback", (3, 10_000_003)),
+    "look-back in vectors": ("lookback", (3, 1 << 23)),
+    "outer axis, look-back": ("lookback", (3, 99_999, 65)),
 }
 _SCANS_OF_ARRAYS = {
-    "a block per row": ("auto", (99, 1021)),
-    **{form: _SCANS[form] for form in ("long row", "outer axis", "look-back")},
+    "a block per row": ("auto", (99, 511)),
+    **{form: _SCANS[form] for form in ("3 passes", "outer axis, 3 passes", "look-back")},
 }
+_SEGMENTS = {"scalars": ("auto", (3, 100_003)), "rows": ("auto", (3, 9999, 65))}
 
 
 def _size(mask):
@@ -80,6 +80,13 @@ def _affine_states(*pair):
     return jaxcompact.associative_scan(affine_maps, pair)[1]
 
 
+def _by_segments(fn):
+    def reduce(*leaves):
+        return jaxcompact.segment_reduce(fn, leaves, leaves[0].ravel()[:999].astype(int), init=0)
+
+    return reduce
+
+
 def _group_by(num_groups):
     return functools.partial(jaxcompact.group_by, num_groups=num_groups)
 
@@ -120,14 +127,18 @@ SMALL_ARRAYS = {
     "3 x 3": (_products, [(3, 3)]),
     "3 x 3 with a vector": (_affine_states, [(3, 3), (3,)]),
 }
+_REDUCTIONS = {
+    "segment sums": (_by_segments(lambda f, g: (f[0] + g[0],)), ["float32"]),
+    "64-bit segment argmax": (_by_segments(first_argmax), ["float64", "int64"]),
+}
 _GROUPINGS = {
     "partition": (_group_by(2), ["bool"]),
     "group_by, 7 groups": (_group_by(7), ["int32"]),
-    "group_by, 31 groups": (_group_by(31), ["int32"]),
     "group_by, 127 groups": (_group_by(127), ["int32"]),
     "64-bit group_by, 256 groups": (_group_by(256), ["int64"]),
 }
 
+SCANS = {*_OPERATORS, *SMALL_ARRAYS}
 VARIANTS = {
     (call, form): (*calls[call], *forms[form])
     for calls, forms in (
@@ -135,6 +146,7 @@ VARIANTS = {
         (_OPERATORS, _SCANS),
         (SMALL_ARRAYS, _SCANS_OF_ARRAYS),
         (_GROUPINGS, _KEYS),
+        (_REDUCTIONS, _SEGMENTS),
     )
     for call in calls
     for form in forms

@@ -49,12 +49,12 @@ class Staging(NamedTuple):
         return self.span * self.spans
 
 
-class _ElementSize(NamedTuple):
+class _Footprint(NamedTuple):
     limbs: int  # the element's 32-bit values
     registers: int  # its limbs, doubled if the operator needs about as many temporaries
     has_wide_leaves: bool  # whether any leaf has 64 bits
 
-    def with_exponent(self) -> "_ElementSize":
+    def with_exponent(self) -> "_Footprint":
         return self._replace(limbs=self.limbs + 1, registers=self.registers + 1)
 
 
@@ -126,7 +126,7 @@ class ScanPlan:
 def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
     axis = call.direction.axis
     shape = math.prod(call.shape[:axis]), call.shape[axis], math.prod(call.shape[axis + 1 :])
-    element = _element_size(call)
+    element = _footprint(call)
     plan = _choose_kernel(shape, element, tuning)
     is_recurrence = call.operator.is_product and call.operator.is_recurrence
     if is_recurrence and plan.kernel is ScanKernel.THREAD_PER_SLICE:
@@ -154,22 +154,22 @@ def panel_width(inner: int) -> int:
     return min(WARP, 1 << (inner - 1).bit_length())
 
 
-def _element_size(call: BlockScan) -> _ElementSize:
+def _footprint(call: BlockScan) -> _Footprint:
     steps, dtypes = call.operator.steps, call.operator.dtypes
     is_costly = any(step.name in ("div", "sqrt", "exp", "log", "log1p") for step in steps)
     limbs = sum(map(registers_for, dtypes))
     has_wide_leaves = any(d.itemsize // (2 if d.kind == "c" else 1) == 8 for d in dtypes)
-    return _ElementSize(limbs, limbs * (2 if is_costly else 1), has_wide_leaves)
+    return _Footprint(limbs, limbs * (2 if is_costly else 1), has_wide_leaves)
 
 
-def _with_totals(plan: ScanPlan, total: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+def _with_totals(plan: ScanPlan, total: _Footprint, tuning: GpuTuning) -> ScanPlan:
     if plan.tiles == 1:
         return plan
     totals_plan = _choose_kernel(plan.totals_shape, total, tuning)
     return dataclasses.replace(plan, totals_plan=_with_totals(totals_plan, total, tuning))
 
 
-def _choose_kernel(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+def _choose_kernel(shape: _Shape, element: _Footprint, tuning: GpuTuning) -> ScanPlan:
     _, length, inner = shape
     most_items = max(1, tuning.scan_registers_per_thread // element.registers)
     if inner >= tuning.scan_least_columns or (inner > 1 and length <= WARP):
@@ -193,7 +193,7 @@ def _in_serial_tiles(shape: _Shape, most_items: int, tuning: GpuTuning) -> ScanP
     return ScanPlan(shape, ScanKernel.THREAD_PER_SLICE, round_up(tile, items), items, WARPGROUP)
 
 
-def _in_tiles(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+def _in_tiles(shape: _Shape, element: _Footprint, tuning: GpuTuning) -> ScanPlan:
     # A run is one 16-byte vector of each leaf, or a single element if that would be too large.
     fits_vectors = element.registers <= VECTOR_LENGTH and not element.has_wide_leaves
     length, items = shape[1], VECTOR_LENGTH if fits_vectors else 1
@@ -209,7 +209,7 @@ def _in_tiles(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPl
     return ScanPlan(shape, ScanKernel.BLOCK_PER_TILE, tile, items, 1, threads, staging)
 
 
-def _in_panels(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanPlan:
+def _in_panels(shape: _Shape, element: _Footprint, tuning: GpuTuning) -> ScanPlan:
     """A panel is one tile of several adjacent slices."""
     width, threads = panel_width(shape[2]), tuning.scan_tile_threads
     items = (
@@ -222,7 +222,7 @@ def _in_panels(shape: _Shape, element: _ElementSize, tuning: GpuTuning) -> ScanP
 
 
 def _span_in_tiles(
-    shape: _Shape, spans: int, items: int, element: _ElementSize, tuning: GpuTuning
+    shape: _Shape, spans: int, items: int, element: _Footprint, tuning: GpuTuning
 ) -> int:
     """As long as shared memory allows, unless that leaves few blocks or a last tile half empty."""
     wanted = math.prod(shape) // (tuning.scan_blocks_wanted * tuning.scan_tile_threads)
@@ -240,7 +240,7 @@ def _odd_runs_covering(elements: int, items: int) -> int:
     return (ceil_div(elements, items) | 1) * items
 
 
-def _staging(span: int, spans: int, element: _ElementSize, tuning: GpuTuning) -> Staging:
+def _staging(span: int, spans: int, element: _Footprint, tuning: GpuTuning) -> Staging:
     most = max(1, tuning.scan_registers_in_flight // element.limbs)
     width = VECTOR_LENGTH if min(most, span) >= VECTOR_LENGTH else 1
     rounds = ceil_div(span, most - most % width)

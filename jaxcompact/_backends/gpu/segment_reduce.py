@@ -60,7 +60,7 @@ def segment_reduce(plan: SegmentPlan, call: SegmentReduce) -> list[Array]:
     def body(block: Block, inputs: Any, outs: list[Pointer], **shared: Any) -> None:
         leaves, inits, offsets, bounds = inputs
         block = block.in_starting_order() if block.chain else block
-        tile = _Tile(plan, block, bounds, shared["staged"])
+        tile = _ItemTile(plan, block, bounds, shared["staged"])
         tile.prefetch(leaves, offsets)
         tile.load_rows(leaves)
         word = tile.load_markers(offsets, inits, shared["words"])
@@ -119,7 +119,7 @@ def _markers_before_tiles(plan: SegmentPlan, offsets: Array) -> Array:
     return launch(body, offsets, bounds, name="segment_bounds", blocks=blocks, shared={})
 
 
-class _Tile:
+class _ItemTile:
     """One block's items. Each thread scans a span of them, and has a bit for each in one word.
 
     For each leaf, `staged` has the tile's rows, and then a cell for each of its markers. That cell

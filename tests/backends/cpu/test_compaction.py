@@ -43,6 +43,7 @@ def test_no_loop_where_xla_would_interpret_it(no_native_loops):
     assert jax.__version__ in misses_of(find, mask)
 
 
+@pytest.mark.usefixtures("on_the_cpu")
 def test_only_a_mask_of_three_axes_or_more_is_flattened_before_it_is_packed():
     find = jax.jit(lambda x: jaxcompact.flatnonzero(x > 0.99, size=999))
     x = np.random.default_rng(0).random((80, 40, 25), np.float32)

@@ -18,13 +18,7 @@ from tests.support.reference import assert_same
 from tests.support.scan_reference import affine_maps, compose, odd_maps, serial_scan, three_leaves
 from tests.support.tiers import quick_first
 
-pytestmark = [pytest.mark.cpu, pytest.mark.optimised]
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = [pytest.mark.cpu, pytest.mark.optimised, pytest.mark.usefixtures("on_the_cpu")]
 
 
 FORMS = {

@@ -2,6 +2,7 @@
 
 import re
 import types
+from typing import NamedTuple
 
 import pytest
 
@@ -17,56 +18,57 @@ BUDGETS = {
     "values, auto": (2, 1.15, {0.1: 15, 0.5: 30, 0.9: 43}),
     "values, lookback": (2, 1.1, {0.1: 15, 0.5: 30, 0.9: 44}),
     "values and indices": (2, 1.1, {0.5: 32}),
-    "compact by a predicate, auto": (2, 1.8, {0.5: 35}),
-    "compact by a predicate, lookback": (2, 1.05, {0.5: 38}),
+    "compact by a predicate, 3 steps": (3, 1.8, {0.5: 35}),
+    "compact by a predicate": (2, 1.2, {0.5: 35}),
     "expand": (2, 1.2, {0.5: 33}),
     "rows of 1,000": (1, 1.05, {0.5: 30}),
     "rows of 32": (1, 1.05, {0.5: 33}),
-    "scan, auto": (3, 1.55, {None: 26}),
-    "scan, lookback": (2, 1.05, {None: 19}),
-    "scan, lookback, float32": (2, 1.05, {None: 20}),
-    "scan, lookback, outer axis": (2, 1.05, {None: 22}),
-    "scan, outer axis": (3, 1.55, {None: 18}),
+    "scan, 3 passes": (3, 1.55, {None: 26}),
+    "scan, long row": (2, 1.05, {None: 22}),
+    "scan, outer axis, 3 passes": (3, 1.55, {None: 13}),
+    "scan, outer axis": (2, 1.1, {None: 30}),
     "scan, rows of 32": (1, 1.05, {None: 28}),
-    "scan, rows of 1,024": (1, 1.05, {None: 20}),
-    "scan, middle axis": (1, 1.05, {None: 9}),
-    "group_by, 4 groups": (3, 1.7, {None: 135}),
-    "group_by, 64 groups": (3, 1.9, {None: 220}),
-    "group_by, 256 groups": (5, 2.5, {None: 340}),
+    "scan, rows of 1,024": (1, 1.05, {None: 30}),
+    "scan, middle axis": (1, 1.05, {None: 8}),
+    "group_by, 4 groups": (3, 1.7, {None: 95}),
+    "group_by, 64 groups": (3, 1.9, {None: 115}),
+    "group_by, 256 groups": (4, 2.5, {None: 135}),
     "partition": (4, 1.1, {0.5: 45}),
-    "segment_reduce, auto": (8, 3.6, {None: 80}),
-    "segment_reduce, lookback": (7, 2.35, {None: 54}),
+    "segment_reduce": (5, 1.3, {None: 37}),
 }
 BY_NAME = {
     f"{name}, {selectivity}" if selectivity else name: (launches, traffic, instructions)
     for name, (launches, traffic, by_selectivity) in BUDGETS.items()
     for selectivity, instructions in by_selectivity.items()
 }
-# The registers and the occupancy of the variants that need more than the others.
-LARGER = {
-    # Each lane of the first warp holds and polls several totals of 32 bytes.
-    ("8 sums", "outer axis, look-back"): (80, 0.375),
-    # Its tile of values in shared memory leaves room for 7 blocks. JAX 0.12.2's code leaves 6.
-    ("compact by a predicate", "look-back"): (80, 0.375),
-    # A thread holds 16 pairs in place of 8, so more loads are in flight though fewer threads are.
-    ("linear_recurrence", "long row"): (72, 7 / 16),
-    ("linear_recurrence", "long row in vectors"): (80, 0.375),
-    ("linear_recurrence", "look-back"): (96, 5 / 16),
-    ("linear_recurrence", "look-back in vectors"): (80, 0.375),
-    # A thread holds three elements of 12 words.
-    ("3 x 3 with a vector", "long row"): (72, 0.25),
-    ("3 x 3 with a vector", "look-back"): (72, 0.25),
-}
 
 
-def stages_values(*names):
-    """Whether the kernel keeps a tile of values in shared memory, to read them only once."""
-    return bool(re.match(r"compact by a predicate, look-?back", ", ".join(names)))
+class Room(NamedTuple):
+    registers: int
+    occupancy: float
+    shared_kib: int
 
 
-def most_shared_bytes(*names):
-    """A counting sort holds its tile twice."""
-    return 1024 * (44 if "group_by" in names[0] else 30 if stages_values(*names) else 22)
+# 64 registers let a multiprocessor hold half of its threads, which hides memory's latency.
+USUAL = Room(64, 0.5, 22)
+LARGE_TILES = Room(64, 0.5, 44)  # A counting sort holds its tile twice, and a row is held whole.
+# A scan's tiles fill the shared memory with six or seven blocks, and registers must allow as many.
+SCAN_TILES = Room(72, 6 / 16, 34)
+# "auto" doesn't look back for such large elements, whose polls take many registers.
+WIDE_LOOK_BACK = Room(128, 0.25, 34)
+
+
+def room_for(call, form=""):
+    if call.startswith("scan") or (call in variants.SCANS and form != "a block per row"):
+        is_wide = "look-back" in form and call.startswith(("8 sums", "3 x 3"))
+        has_tiles = "look-back" in form or form == "3 passes" or not form
+        return WIDE_LOOK_BACK if is_wide else SCAN_TILES if has_tiles else USUAL
+    return LARGE_TILES if call in variants.SCANS or re.search("group_by|segment", call) else USUAL
+
+
+def check_room(figures, room):
+    assert figures["registers"] <= room.registers and figures["occupancy"] >= room.occupancy
+    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= 1024 * room.shared_kib
 
 
 def speed(name):
@@ -89,28 +91,22 @@ def test_a_call_keeps_to_its_budget(emulate, name):
     assert totals["launches"] == launches and totals["traffic"] <= traffic
     assert sum(kernel["instructions per element"] for kernel in kernels) <= instructions
     for kernel in kernels:
-        assert kernel["spilled bytes"] == 0 and kernel["registers"] <= 64
-        assert kernel["occupancy"] >= (7 / 16 if stages_values(name) else 0.5)
+        check_room(kernel, room_for(name))
         if kernel["loaded"] >= 0.2:  # It streams, so it must hide the latency of memory.
             # Beside a column of indices, 8 loads of values would take 96 registers.
             assert kernel["loads in flight"] >= (4 if name.startswith("values and") else 8)
-        assert kernel["shared bytes"] <= most_shared_bytes(name)
-        if name.startswith(("scan, auto", "scan, lookback", "scan, rows of 1,024")):  # in tiles
+        if name.startswith(("scan, 3 passes", "scan, long row", "scan, rows of 1,024")):  # in tiles
             assert kernel["shuffles per element"] <= 2
-        assert kernel["barriers"] <= 6 and kernel["bank conflicts per request"] <= 1.2
+        assert kernel["barriers"] <= (9 if name == "segment_reduce" else 7)
+        # A histogram's random keys meet in the banks.
+        assert kernel["bank conflicts per request"] <= (2 if "256 groups" in name else 1.2)
 
 
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("call, form", variants.VARIANTS)
 def test_a_variant_keeps_to_its_budget(emulate, call, form):
-    """64 registers let a multiprocessor hold half of its threads, which hides memory's latency."""
-    figures = costs.footprint(call, form)
-    registers, occupancy = LARGER.get((call, form), (64, 0.5))
-    assert figures["registers"] <= registers and figures["occupancy"] >= occupancy
-    assert figures["spilled bytes"] == 0 and figures["shared bytes"] <= most_shared_bytes(
-        call, form
-    )
+    check_room(costs.footprint(call, form), room_for(call, form))
 
 
 @pytest.mark.gpu
@@ -131,7 +127,7 @@ def test_the_report_lists_variants(emulate):
 @pytest.mark.slow
 def test_the_report_follows_the_tile_size(emulate):
     table = costs.render(["mask, auto, 0.5"], costs.tuned("tile", 4096))
-    assert "| scatter |" in table and "| 11264 |" in table  # half of the list of hits
+    assert "| scatter |" in table and "| 10240 |" in table  # half of the list of hits
 
 
 @pytest.mark.parametrize(

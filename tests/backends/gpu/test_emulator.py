@@ -63,16 +63,44 @@ def test_a_removed_barrier_in_a_scan(emulate):
         emulate(jaxcompact.cumsum, x)(x, edit=lambda k: k.ptx.replace("bar.sync", "// bar.sync"))
 
 
-@pytest.mark.parametrize("which", [0, 2])
-def test_a_removed_barrier_of_a_warp(emulate, which):
-    def edit(kernel):
-        parts = kernel.ptx.split("bar.warp.sync")
-        parts[which] += "// "
-        return "bar.warp.sync".join(parts)
+@functools.cache
+def _counting_sort(emulate):
+    keys = np.random.default_rng(0).integers(0, 9, 1001, np.int32)
+    program = emulate(lambda keys: jaxcompact.group_by(keys, num_groups=9).indices, keys)
+    return functools.partial(program, keys)
 
-    x = np.ones(1001, np.int32)
+
+def _without(text, name, which):
+    """An edit that removes occurrence number `which` of `text` from one kernel."""
+
+    def edit(kernel):
+        if kernel.name != f"jaxcompact_{name}":
+            return kernel.ptx
+        start = [match.start() for match in re.finditer(re.escape(text), kernel.ptx)][which]
+        return f"{kernel.ptx[:start]}// {kernel.ptx[start:]}"
+
+    return edit
+
+
+@pytest.mark.parametrize("which", [0, 1, 2])
+def test_a_removed_barrier_of_a_warp(emulate, which):
     with pytest.raises(Fault, match="race"):
-        emulate(jaxcompact.cumsum, x)(x, edit=edit)
+        _counting_sort(emulate)(edit=_without("bar.warp.sync", "group_scatter", which))
+
+
+@pytest.mark.parametrize("which", [-1, -2])
+def test_a_removed_barrier_around_atomic_additions(emulate, which):
+    with pytest.raises(Fault, match="race"):
+        _counting_sort(emulate)(edit=_without("bar.sync", "group_count", which))
+
+
+def test_a_prefetch_out_of_bounds(emulate):
+    x, further = (
+        np.ones(20_001, np.int32),
+        lambda k: re.sub(r"(prefetch.*)\+0\]", r"\1+128]", k.ptx),
+    )
+    with pytest.raises(Fault, match="out of bounds"):
+        emulate(jaxcompact.cumsum, x)(x, edit=further)
 
 
 def test_a_warps_barrier_does_not_order_other_warps(emulate):
@@ -104,7 +132,7 @@ def test_a_dropped_store(run_edited):
 
 def test_a_misaligned_load(run_edited):
     with pytest.raises(Fault, match="misaligned"):
-        run_edited("tile_count", r"(ld\.global\.v4.*\[%rd\d+)\]", r"\1+4]", 0)
+        run_edited("tile_count", r"(ld\.global\.v4.*\[%rd\d+)\+0\]", r"\1+4]", 0)
 
 
 def test_a_warp_that_parts_before_a_shuffle(run_edited):

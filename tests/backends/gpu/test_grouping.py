@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,6 +14,7 @@ from tests.support.emulator import compiler
 from tests.support.emulator.program import SM
 from tests.support.grouping_reference import grouped, random_keys, repeated
 from tests.support.reference import assert_same, random_mask, varied_masks
+from tests.support.scan_reference import odd_maps
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 KEYS = random_keys(20_003, 64)
@@ -43,7 +45,7 @@ def test_what_the_kernels_refuse_takes_a_sort(emulate, shape, num_groups, limit)
     assert choice.form == "stable sort" and limit in choice.misses[0].reason
 
 
-@pytest.mark.parametrize("algorithm, scans", [("auto", 6), ("lookback", 2)])
+@pytest.mark.parametrize("algorithm, scans", [("scan_scatter", 6), ("auto", 2)])
 def test_repeat_runs_its_scans_under_the_options_that_it_was_traced_with(emulate, algorithm, scans):
     counts = KEYS % 3
     repeat = functools.partial(jaxcompact.repeat, total_repeat_length=19_999)
@@ -52,8 +54,60 @@ def test_repeat_runs_its_scans_under_the_options_that_it_was_traced_with(emulate
     assert len(program.launched) == scans
 
 
+def with_offsets(lengths, first=0):
+    return np.int32(first + np.cumsum([0, *lengths]))
+
+
+@pytest.mark.parametrize("row", [(), (3,), (33,)], ids=str)
+def test_segments_of_any_lengths_take_one_pass(emulate, row):
+    """A tile may hold only rows, or only empty segments, and a segment may end at its edge."""
+    tile = 31 * 256 // {(): 1, (3,): 4, (33,): 32}[row]
+    lengths = [tile - 3, *[0] * (2 * tile), 2 * tile + 5, 1, *[tile - 1] * 2, 7]
+    x, rng = odd_maps((sum(lengths) + 9, *row))[0], np.random.default_rng(0)
+    init = rng.integers(0, 99, (len(lengths), *row), np.int32)
+    reduce = lambda x, offsets, init: jaxcompact.segment_reduce(jnp.add, x, offsets, init=init)
+    program = emulate(reduce, x, with_offsets(lengths), init)
+    for offsets in with_offsets(lengths, 2), with_offsets(rng.permutation(lengths)):
+        totals = np.diff(np.insert(x.cumsum(0), 0, 0, axis=0)[offsets], axis=0)
+        assert_same(program(x, offsets, init), np.int32(init + totals))
+    assert program.launched[-2:] == ["jaxcompact_segment_bounds", "jaxcompact_segment_reduce"]
+
+
+@pytest.mark.parametrize(
+    "fn, length, algorithm",
+    [(jnp.multiply, 99, "auto"), (jnp.add, 2**31 - 9, "auto"), (jnp.add, 99, "scan_scatter")],
+)
+def test_other_segments_take_a_scan_with_resets(emulate, fn, length, algorithm):
+    reduce = functools.partial(jaxcompact.segment_reduce, fn, init=1)
+    args = jax.ShapeDtypeStruct((length,), np.float32), np.zeros(20, np.int32)
+    with compiler.target(SM) as device, jaxcompact.options(algorithm=algorithm):
+        choices = choices_of(reduce, *compiler.placed_on(device, args))
+    assert {(each.primitive, each.backend) for each in choices} == {("block_scan", "gpu")}
+
+
+def test_no_scatter_is_told_that_its_indices_are_sorted():
+    """XLA's kernel for those is several times slower."""
+
+    def program(x, counts):
+        segments = lambda x: jaxcompact.segment_reduce(
+            lambda a, b: a + b + a * b, x, counts, init=0
+        )
+        return (
+            jaxcompact.repeat(x, counts, total_repeat_length=999),
+            jaxcompact.flatnonzero(x, size=99),
+            jaxcompact.expand(x > 0, x[:3], into=x),
+            jax.grad(lambda x: segments(x).sum())(x),
+        )
+
+    with jaxcompact.options("xla"):
+        traced = jax.jit(program).trace(np.float32(KEYS), KEYS)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    scatters = [line for line in text.splitlines() if "stablehlo.scatter" in line]
+    assert len(scatters) >= 3 and not any("indices_are_sorted = true" in x for x in scatters)
+
+
 def test_lookback_scans_the_histograms(emulate):
-    keys = random_keys(33 * 4096, 256)  # Their counts are more than one block scans.
+    keys = random_keys(57 * 4096, 256)  # Their counts are more than one block scans.
     group = functools.partial(jaxcompact.group_by, num_groups=256)
     program = emulate(group, keys, algorithm="lookback")
     assert_same(program(keys), grouped(keys, None, 256))

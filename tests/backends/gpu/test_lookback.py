@@ -19,6 +19,7 @@ from tests.support.backends import build_lookback
 from tests.support.emulator.program import EmulatedProgram
 from tests.support.emulator.ptx import Fault
 from tests.support.emulator.schedule import Schedule
+from tests.support.grouping_reference import reduced
 from tests.support.reference import (
     assert_same,
     assert_same_bits,
@@ -122,7 +123,7 @@ def test_taylor_terms_move_by_the_predicate_on_the_values():
 
 
 # Their tiles make trees of two levels, and of three.
-FLOAT_SHAPES = {"floats": (34 * 4096 + 5,), "panels": (18 * 192 + 5, 20)}
+FLOAT_SHAPES = {"floats": (34 * 3584 + 5,), "panels": (18 * 108 + 5, 20)}
 
 
 @functools.cache
@@ -134,6 +135,12 @@ def prepared(emulate, name):
         in_step = program(arg)
         np.testing.assert_allclose(in_step, arg.cumsum(0, np.float64), atol=1e-3)
         return program, arg, in_step
+    if name == "segments":  # Of rows of 20 floats, and some of them longer than several tiles.
+        offsets = np.int32([3, 5, 5, 900, 901, 1400])
+        arg = np.random.default_rng(0).normal(size=(1403, 20)).astype(np.float32)
+        program = emulate(lambda x: jaxcompact.segment_reduce(jnp.add, x, offsets, init=0), arg)
+        np.testing.assert_allclose(program(arg), reduced(np.add, arg, offsets, 0), atol=1e-3)
+        return program, arg, program(arg)
     if name == "pairs":  # Two cells to an element, and an operator that doesn't commute.
         arg = odd_maps((9 * 2048 + 5,))
         call, expected = (
@@ -162,6 +169,7 @@ def schedules(seeds, residents):
         pytest.param("pairs", (2, 4, None, None), range(24), marks=pytest.mark.slow),
         pytest.param("floats", (3, 9, None, None), range(12), marks=pytest.mark.slow),
         pytest.param("panels", (2, 9, None, None), range(12), marks=pytest.mark.slow),
+        pytest.param("segments", (2, 4, None, None), range(12), marks=pytest.mark.slow),
         pytest.param("floats", (1, 3, 9, None), range(12, 100), marks=pytest.mark.sweep),
         pytest.param("panels", (1, 3, 9, None), range(12, 100), marks=pytest.mark.sweep),
         pytest.param("two levels", (40, None), range(20), marks=pytest.mark.slow),
@@ -182,7 +190,7 @@ def test_interleavings(emulate, name, residents, seeds):
 def test_a_tree_of_three_levels(emulate):
     """Small tiles keep 1,060 of them cheap."""
     x = odd_maps((1060 * 512 + 5,))[0]
-    with current_options(tuned_gpu(scan_tile_threads=128, scan_registers_per_run=4)):
+    with current_options(tuned_gpu(scan_values_per_thread=4)):
         program = EmulatedProgram(jaxcompact.cumsum, x)
     assert_same(program(x, schedule=Schedule(0, most_delay=3)), x.cumsum(dtype=x.dtype))
     assert program.compiled.kernels[0].blocks > 32 * 32
@@ -191,11 +199,22 @@ def test_a_tree_of_three_levels(emulate):
 @pytest.mark.slow
 @pytest.mark.parametrize("pause", [0, 256])
 def test_polls_back_off_unless_that_is_tuned_away(emulate, pause):
-    x = odd_maps((9001,))[0]
+    x = odd_maps((20_001,))[0]
     with current_options(tuned_gpu(longest_pause_ns=pause)):
         program = EmulatedProgram(jaxcompact.cumsum, x)
     assert_same(program(x, schedule=Schedule(0, most_delay=3)), x.cumsum(dtype=x.dtype))
     assert ("nanosleep" in program.compiled.kernels[0].ptx) == (pause > 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(23_003,), (701, 33), (9001, 3)], ids=str)
+def test_the_longest_tiles(emulate, shape):
+    """By default only arrays of millions of elements get them."""
+    x = odd_maps(shape)[0]
+    with current_options(tuned_gpu(scan_blocks_wanted=1)):
+        program = EmulatedProgram(functools.partial(jaxcompact.cumsum, axis=0), x)
+    assert_same(program(x), x.cumsum(0, x.dtype))
+    assert program.compiled.kernels[0].shared_bytes > 28 * 1024
 
 
 def tuned_gpu(**knobs):
@@ -233,7 +252,8 @@ def test_trusting_one_cell_for_another_would_show(emulate, monkeypatch):
     """Only stores that arrive late can reveal that a second cell's mark goes unread."""
     from jaxcompact._backends.gpu.block import lookback
 
-    monkeypatch.setattr(lookback, "_all_written", lambda cells: cells[0] >= lookback._WRITTEN)
+    any_missing = lookback._any_missing
+    monkeypatch.setattr(lookback, "_any_missing", lambda seen: any_missing(seen[:1]))
     jax.clear_caches()
     program, arg, expected = prepared.__wrapped__(emulate, "pairs")
     jax.clear_caches()

@@ -27,16 +27,16 @@ def own_barriers(kernel):
     "shape, axis, launches, barriers, most_traffic",
     [
         ((2048, 32), 1, 1, 0, 1.05),
-        ((128, 512), 1, 1, 1, 1.05),
-        ((64, 1024), 1, 1, 1, 1.05),
+        ((128, 512), 1, 1, 3, 1.05),
+        ((64, 1024), 1, 1, 3, 1.05),
         ((16, 64, 64), 1, 1, 0, 1.05),
-        ((2, 80_000), 1, 3, 1, 1.55),
+        ((2, 80_000), 1, 3, 3, 1.55),
     ],
     ids=str,
 )
 def test_launches_barriers_and_traffic(emulate, shape, axis, launches, barriers, most_traffic):
     x = np.random.default_rng(0).integers(-99, 99, shape).astype(np.float32)
-    program = emulate(functools.partial(jaxcompact.cumsum, axis=axis), x)
+    program = emulate(functools.partial(jaxcompact.cumsum, axis=axis), x, algorithm="scan_scatter")
     assert_same(program(x), x.cumsum(axis))
     # XLA adds no kernel of its own, such as a transpose.
     assert len(program.launched) == program.compiled.launches == launches
@@ -46,7 +46,7 @@ def test_launches_barriers_and_traffic(emulate, shape, axis, launches, barriers,
     assert 1 <= ratio <= most_traffic
 
 
-# A block takes rows of up to 2,048 pairs in one round of its transposition, and of 4,096 in two.
+# One block takes a row of up to 6,144 pairs.
 @pytest.mark.parametrize("reverse, exclusive", [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(
     "shape", [(3, 300), (1, 1001), (1, 2502), (2, 4096), (1, 9003), (2, 9004), (3, 5001)], ids=str
@@ -83,7 +83,9 @@ def test_an_operator_without_a_kernel_takes_the_portable_path(emulate, fn, dtype
 
 def test_more_elements_than_int32_can_number_compile_without_spills(emulate):
     program = emulate(jaxcompact.cummax, jax.ShapeDtypeStruct((2**31 + 5,), np.int8))
-    assert max(kernel.blocks for kernel in program.compiled.kernels) == 2**19 + 1
+    assert max(kernel.blocks for kernel in program.compiled.kernels) == -(
+        -(2**31 + 5) // (128 * 60)
+    )
     assert not any(kernel.spill_bytes for kernel in program.compiled.kernels)
 
 
@@ -119,6 +121,13 @@ def test_a_derivative_looks_back_too(emulate):
     program = emulate(gradient, x, algorithm="lookback")
     assert_same(program(x), np.float32(x == x.max()))
     assert program.launched == ["jaxcompact_block_scan"] * 2
+
+
+def test_a_tree_of_large_matrices_transposes_them_only_at_its_ends(emulate):
+    """With a transpose before each product, XLA aborts on JAX 0.11.2."""
+    scan = functools.partial(jaxcompact.associative_scan, jnp.matmul, axis=2)
+    compiled = compiler.compile_for(SM, scan, np.ones((5, 3, 16, 8, 8), np.float32))
+    assert compiled.lowered.as_text().count("stablehlo.transpose") == 2
 
 
 def test_only_a_derivative_may_do_without_look_back():

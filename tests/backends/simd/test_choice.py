@@ -21,16 +21,10 @@ from tests.support.reference import (
 )
 from tests.support.tiers import quick_first
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.usefixtures("on_the_cpu")]
 
 MASK, X = random_mask(20_011, 0.5), random_bits((20_011,), "float32")
 find = functools.partial(jaxcompact.findall, size=9000)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def kernel_calls(fn, *args):
@@ -77,7 +71,7 @@ def test_a_value_that_is_no_bool(value):
 def test_an_export_never_uses_them():
     with jaxcompact.options(simd=True):
         jax.jit(find)(MASK)  # It must not take this call's lowering from a cache.
-        exported = jax.export.export(jax.jit(find))(MASK)
+        exported = jax.export.export(jax.jit(find), platforms=["cpu"])(MASK)
     assert "jaxcompact_simd" not in exported.mlir_module()
     assert_same(exported.call(MASK), flat_indices(MASK, 9000))
 

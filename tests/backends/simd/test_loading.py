@@ -25,16 +25,10 @@ from tests.support.choices import backends_of, misses_of
 from tests.support.reference import assert_same, flat_indices, random_mask
 from tests.support.simd.catalogue import KERNELS
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.usefixtures("on_the_cpu")]
 
 MASK = random_mask(20_011, 0.5)
 find = functools.partial(jaxcompact.findall, size=9000)
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def _break_the_library(patch):

@@ -20,13 +20,7 @@ from tests.support.choices import backends_of
 from tests.support.meshes import make_mesh, shard
 from tests.support.reference import assert_same, compacted, flat_indices, random_mask
 
-pytestmark = [pytest.mark.simd, pytest.mark.optimised]
-
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = [pytest.mark.simd, pytest.mark.optimised, pytest.mark.usefixtures("on_the_cpu")]
 
 
 def test_new_shapes_compile_no_more_kernels(monkeypatch):

@@ -85,6 +85,7 @@ def test_a_large_frame_is_seen(cpu, triple):
 
 
 @pytest.mark.parametrize("dtype", quick_first(["float32", "float64"], ["float32"]))
+@pytest.mark.usefixtures("on_the_cpu")
 def test_sorts(dtype):
     both = lambda *rows: [jaxcompact.sort_by(x, x) for x in rows]
     rows = Array((300,), dtype), Array((99_999,), dtype)

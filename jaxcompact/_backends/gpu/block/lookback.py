@@ -158,8 +158,7 @@ class Chain:
         def poll(state: _Poll) -> _Poll:
             _, pause, _ = state
             seen = [(cell.load_relaxed(0, is_needed), is_needed) for cell, is_needed in cells]
-            missing = (is_needed & (value < _WRITTEN) for value, is_needed in seen)
-            waiting_lanes = as_scalar(ballot(functools.reduce(operator.or_, missing)))
+            waiting_lanes = as_scalar(ballot(_any_missing(seen)))
             if self.trees.longest_pause_ns:
                 sleep(pause, waiting_lanes != 0)
             pause = jnp.minimum(2 * pause, self.trees.longest_pause_ns)
@@ -168,3 +167,8 @@ class Chain:
         start = jnp.uint32(1), jnp.int32(_FIRST_PAUSE_NS), [spread(jnp.uint32(0))] * len(cells)
         limbs = iter(lax.while_loop(lambda state: state[0] != 0, poll, start)[2])
         return [join_limbs(limbs, like) for _ in needed]
+
+
+def _any_missing(seen: Sequence[tuple[Array, Array]]) -> Array:
+    """Whether any needed cell lacks its mark. `seen` pairs each cell with whether it is needed."""
+    return functools.reduce(operator.or_, (needed & (cell < _WRITTEN) for cell, needed in seen))

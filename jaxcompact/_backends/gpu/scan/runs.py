@@ -7,8 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from jax import Array, lax
 
-from jaxcompact._backends.gpu.block.warp import prepend
+from jaxcompact._backends.gpu.block.warp import prepend, select_element
 from jaxcompact._backends.gpu.thread import operators
+from jaxcompact._backends.gpu.thread.intrinsics import rolled_loop
+from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import Combine, Element, Lifting
 from jaxcompact._operators.operator import Operator
 from jaxcompact._operators.wide_range import EXPONENT
@@ -21,6 +23,14 @@ Vote = Callable[[Callable[[Element], Array]], Array]
 class Prefix(NamedTuple):
     total: Element  # the total of all earlier elements
     exists: Array  # false if there are no earlier elements
+
+
+class Span(NamedTuple):
+    """A thread's consecutive runs, which it loads and stores by their number."""
+
+    runs: int
+    load: Callable[[Array], list[Element]]
+    store: Callable[[Array, Sequence[Element]], None]
 
 
 class RunScanner:
@@ -46,6 +56,24 @@ class RunScanner:
         """The run's results. Applying the prefix last shortens dependency and rounding chains."""
         return [prepend(self.combine, prefix.total, x, prefix.exists) for x in held]
 
+    def finish_span(self, span: Span, carry: Prefix | None, in_tile: Prefix) -> None:
+        """Stores a span's results, given the totals of the earlier tiles and the earlier spans."""
+
+        def scan_run(number: Array, total: Element) -> Element:
+            held, of_run = self.start(span.load(number))
+            before = Prefix(total, in_tile.exists | (spread(number) > 0))
+            span.store(number, self.finish(self._joined(carry, before), held))
+            return prepend(self.combine_totals, total, of_run, before.exists)
+
+        rolled_loop(span.runs, scan_run, in_tile.total)
+
+    def _joined(self, carry: Prefix | None, in_tile: Prefix) -> Prefix:
+        if carry is None:
+            return in_tile
+        both = prepend(self.combine_totals, carry.total, in_tile.total, carry.exists)
+        total = select_element(in_tile.exists, both, carry.total)
+        return Prefix(total, in_tile.exists | carry.exists)
+
     def lower(self, total: Element) -> Element:
         """Converts a total to an ordinary element, without the extra leaves."""
         return total
@@ -70,8 +98,22 @@ class ProductScanner(RunScanner):
         return list(elements), self._lifting.total(elements)
 
     def finish(self, prefix: Prefix, held: Sequence[Element]) -> list[Element]:
-        first = prepend(self.combine, self.lower(prefix.total), held[0], prefix.exists)
-        return list(itertools.accumulate(held[1:], self.combine, initial=first))
+        return self._serially(Prefix(self.lower(prefix.total), prefix.exists), held)
+
+    def finish_span(self, span: Span, carry: Prefix | None, in_tile: Prefix) -> None:
+        """The serial loop goes on through the whole span, so no run's total is needed."""
+        start, has_start = self._joined(carry, in_tile)
+
+        def scan_run(number: Array, last: Element) -> Element:
+            before = Prefix(last, has_start | (spread(number) > 0))
+            span.store(number, results := self._serially(before, span.load(number)))
+            return list(results[-1])
+
+        rolled_loop(span.runs, scan_run, self.lower(start))
+
+    def _serially(self, before: Prefix, elements: Sequence[Element]) -> list[Element]:
+        first = prepend(self.combine, before.total, elements[0], before.exists)
+        return list(itertools.accumulate(elements[1:], self.combine, initial=first))
 
     def lower(self, total: Element) -> Element:
         return self._lifting.lower(total)

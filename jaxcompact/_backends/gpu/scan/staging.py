@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.gpu.block.warp import prepend, select_element
-from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner
+from jaxcompact._backends.gpu.block.warp import prepend
+from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner, Span
 from jaxcompact._backends.gpu.scan.slices import Piece, Positions, StridedView
 from jaxcompact._backends.gpu.scan_plans import Staging
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop
@@ -84,14 +84,8 @@ class StagedPiece:
 
     def scan(self, scanner: RunScanner, carry: Prefix | None, earlier_spans: Element) -> None:
         """Replaces the thread's span by its results. `carry` is the total of the earlier tiles."""
-
-        def scan_run(number: Array, before: Element) -> Element:
-            held, of_run = scanner.start(self._load_run(number))
-            in_tile = Prefix(before, self._first_of_run(number) > 0)
-            self._store_run(number, scanner.finish(_with_carry(scanner, carry, in_tile), held))
-            return prepend(scanner.combine_totals, before, of_run, in_tile.exists)
-
-        rolled_loop(self._runs, scan_run, earlier_spans)
+        span = Span(self._runs, self._load_run, self._store_run)
+        scanner.finish_span(span, carry, Prefix(earlier_spans, self.span_number > 0))
 
     @property
     def _staging(self) -> Staging:
@@ -146,10 +140,3 @@ class StagedPiece:
         for line, values, out in zip(self._lines, by_leaf, self.piece.outs, strict=True):
             if out:
                 run.store(line, values, width)
-
-
-def _with_carry(scanner: RunScanner, carry: Prefix | None, in_tile: Prefix) -> Prefix:
-    if carry is None:
-        return in_tile
-    both = prepend(scanner.combine_totals, carry.total, in_tile.total, carry.exists)
-    return Prefix(select_element(in_tile.exists, both, carry.total), in_tile.exists | carry.exists)
