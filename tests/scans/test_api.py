@@ -86,6 +86,7 @@ NOT_SCALAR = {
 
 @pytest.mark.parametrize("name", NOT_SCALAR)
 @pytest.mark.slow
+@pytest.mark.usefixtures("on_the_cpu")  # A GPU unrolls some of them.
 def test_operators_that_are_no_function_of_scalars(name):
     fn, elems, init, reason = NOT_SCALAR[name]
     for mode in {}, {"reverse": True, "exclusive": True, "init": init}:

@@ -38,6 +38,16 @@ def test_more_elements_than_int32_can_number():
         assert_same(running[hits], np.uint8([1, 2, 3, 4]))
 
 
+@pytest.mark.parametrize("shape", [(100_001,), (5, 3165), (300, 77)], ids=str)
+def test_the_largest_magnitude_of_integers(shape):
+    """ptxas 13.0 gets this wrong, unless the kernels hide their negations from it."""
+    x = np.random.default_rng(0).integers(-(10**6), 10**6, shape, np.int32)
+    for sign, pick in (1, jnp.maximum), (-1, jnp.minimum):
+        fn = lambda a, b, sign=sign, pick=pick: pick(sign * abs(a), sign * abs(b))
+        expected = sign * np.maximum.accumulate(abs(x))
+        assert_same(jaxcompact.associative_scan(fn, x)[1:], expected[1:])
+
+
 def test_a_hundred_million_float32_values_stay_accurate():
     x = np.full(10**8, 0.1, np.float32)
     found = np.asarray(jaxcompact.cumsum(x))[::1009]

@@ -1,6 +1,7 @@
 """What the scan kernels cost, and which operators they refuse."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,26 @@ def test_a_derivative_looks_back_too(emulate):
     program = emulate(gradient, x, algorithm="lookback")
     assert_same(program(x), np.float32(x == x.max()))
     assert program.launched == ["jaxcompact_block_scan"] * 2
+
+
+@pytest.mark.parametrize(
+    "magnitude",
+    [
+        abs,
+        lambda x: jnp.maximum(x, -x),
+        lambda x: jnp.where(x > 0, x, 0 - x),
+        lambda x: jnp.maximum(x, x * -1),
+    ],
+)
+def test_no_maximum_of_integers_sees_a_negation(emulate, magnitude):
+    """ptxas 13.0 would drop it. The emulator runs the PTX, so it can't show that."""
+    x = np.random.default_rng(0).integers(-99, 100, (5, 256), np.int32)
+    largest = lambda a, b: jnp.maximum(magnitude(a), magnitude(b))
+    program = emulate(functools.partial(jaxcompact.associative_scan, largest), x)
+    assert_same(program(x)[1:], np.maximum.accumulate(abs(x))[1:])
+    (kernel,) = program.compiled.kernels
+    negated = re.findall(r"neg\.s32\s+(%r\d+)", kernel.ptx)
+    assert not any(re.search(rf"max\.s32.*{name}\b", kernel.ptx) for name in negated)
 
 
 def test_a_tree_of_large_matrices_transposes_them_only_at_its_ends(emulate):

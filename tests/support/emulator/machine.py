@@ -39,6 +39,7 @@ class Machine:
         count = len(blocks) * kernel.threads
         self.registers = collections.defaultdict(lambda: np.full(count, _POISON, np.uint64))
         self.registers["%ctaid.x"] = self._spread(blocks.astype(np.uint64))
+        self.registers["%ctaid.z"] = np.zeros(count, np.uint64)
         self.registers["%tid.x"] = np.arange(count, dtype=np.uint64) % kernel.threads
         self.position = np.zeros(count, np.int32)
         self.at_barrier, self.awaits_warp, self.awaits_turn = np.zeros((3, count), bool)

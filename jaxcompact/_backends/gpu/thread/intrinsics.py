@@ -71,6 +71,13 @@ def rolled_loop(count: int, body: Callable[[Array, State], State], state: State)
     return lax.fori_loop(jnp.int32(0), bound, iteration, state)
 
 
+def opaque(x: Array) -> Array:
+    """A 32-bit integer unchanged, but with its origin hidden from both LLVM and ptxas."""
+    text = "mov.u32 $0, %ctaid.z; xor.b32 $0, $0, $1;"  # Every grid has one axis, so that is 0.
+    emit = lambda value: assembly(text, "=&r,r", [value], [32], pure=True)
+    return per_thread(emit, [x], [x.dtype])[0]
+
+
 def popcount(x: Array) -> Array:
     return per_thread(lambda value: [llvm.intr_ctpop(value)], [x], [jnp.int32])[0]
 

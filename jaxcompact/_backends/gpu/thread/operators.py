@@ -15,7 +15,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcompact._backends.gpu.thread.intrinsics import narrow_float, rounded, select, widen_float
+from jaxcompact._backends.gpu.thread.intrinsics import (
+    narrow_float,
+    opaque,
+    rounded,
+    select,
+    widen_float,
+)
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.pointer import Pointer
 from jaxcompact._backends.gpu.tuning import registers_for
@@ -30,6 +36,7 @@ Element = Sequence[Array]
 Combine = Callable[[Element, Element], Element]
 
 _HALVES = (jnp.float16, jnp.bfloat16)
+_MAY_NEGATE = ("neg", "sub", "mul", "not")  # the integer steps that LLVM may turn into a negation
 
 
 def leaf_dtype(dtype: np.dtype) -> np.dtype:
@@ -185,7 +192,8 @@ def _run(
     if name == "not" and dtype.kind == "b":
         return inputs[0] ^ 1
     if not jnp.issubdtype(dtype, jnp.floating):
-        return _wrap(_REAL[name](*inputs), dtype)
+        result = _REAL[name](*inputs)
+        return _wrap(_hide_negation(result) if name in _MAY_NEGATE else result, dtype)
     if name == "mul" and (side := side_with_flag(program, step)) is not None:
         # As in XLA, compute a float times a boolean as a select, so that false times infinity is 0
         # and not NaN. Segmented sums rely on that 0.
@@ -196,6 +204,11 @@ def _run(
 def _extreme(beats: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
     """A maximum or minimum that propagates NaN. PTX has that for float32 on sm_80 and up only."""
     return lambda a, b: select(beats(a, b) | ~(a == a), a, b)
+
+
+def _hide_negation(x: Array) -> Array:
+    """ptxas 13.0 drops a negation when it fuses two 32-bit integer maxima, or minima, into one."""
+    return opaque(x) if x.dtype.itemsize == 4 else x
 
 
 def _negate(x: Array) -> Array:
@@ -253,7 +266,7 @@ _REAL: dict[str, Callable[..., Array]] = {
     "rem": _remainder,
     "square": lambda x: x * x,
     "integer_pow": lambda x: x * x,  # support.py refuses every exponent but 2.
-    "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, 0 - x, x),
+    "abs": lambda x: lax.abs(x) if x.dtype.kind == "f" else select(x < 0, _hide_negation(0 - x), x),
     "max": _extreme(python.gt),
     "min": _extreme(python.lt),
     "sqrt": functools.partial(rounded, "sqrt"),
