@@ -24,7 +24,16 @@ _CONFORMANCE = [
 ]
 _MOST_TEST_PROCESSES = 12
 # These launch each default kernel. More would take minutes under the sanitizer.
-_SANITIZED = ("compress", "expand", "findall (vmap)", "cumsum", "group_by", "group_by (booleans)")
+_SANITIZED = (
+    "compress",
+    "expand",
+    "findall (vmap)",
+    "cumsum",
+    "group_by",
+    "group_by (booleans)",
+    "compact",
+    "segment_reduce",
+)
 
 
 def suite_jobs(settings):

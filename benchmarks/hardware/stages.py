@@ -20,7 +20,7 @@ class Stage(NamedTuple):
     job_seconds: float = 60  # A job that takes longer is taken to hang.
 
 
-_RACERS = 6  # Each holds a few GB on the GPU.
+_RACERS = 10  # Each holds a few GB on the GPU.
 
 # Together the runs leave room in half an hour for starting a machine.
 STAGES = {

@@ -25,8 +25,8 @@ from jaxcompact._core.jax_compat import NEWEST_TESTED_WITH_PALLAS, dotted, has_u
 from jaxcompact._core.plans import TILE, Backend, Call, Hazard, Plan, Refusal, Switches
 from jaxcompact._scans.block_scan import SumCounts
 
-# The mask length with which `_check` tests each algorithm. It takes the first two that the backend
-# has. The first runs the separate count, scan and scatter kernels, and the others a fused kernel.
+# The mask length with which `_check` tests each algorithm. "scan_scatter" runs the separate count,
+# scan and scatter kernels. "lookback" runs a fused kernel, as does "auto" on a backend without it.
 _LENGTHS = {"scan_scatter": 3 * TILE + 1, "lookback": 2 * TILE + 1, "auto": TILE - 1}
 _INDEX, _PADDING = np.dtype(np.int32), -1
 _OUT_OF_MEMORY = re.compile("resource.exhausted|out.of.memory", re.IGNORECASE)

@@ -52,7 +52,7 @@ register_batching(exact_p, _batch)
 
 
 def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
-    """A bit-exact gather. `unique_indices` or `indices_are_sorted` speed up its gradient."""
+    """A bit-exact gather. `promises`, such as `unique_indices`, also reach its gradient."""
 
     def gather(x: Array, indices: Array) -> Array:
         chosen = batched_like(indices, x).at[(*[slice(None)] * axis, indices)]

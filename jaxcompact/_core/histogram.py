@@ -11,5 +11,5 @@ def count_each(rising: Array, length: int) -> Array:
         zeros = jnp.zeros(length, rising.dtype)
         return zeros.at[rising].add(1, mode="drop", indices_are_sorted=is_declared_sorted)
 
-    # Keep the order from a GPU. On an H100, XLA's scatter for sorted indices takes 7 times as long.
+    # Don't tell a GPU that the indices are sorted: on an H100, XLA then takes 7 times as long.
     return lax.platform_dependent(tpu=lambda: count(True), default=lambda: count(False))

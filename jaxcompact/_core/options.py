@@ -92,8 +92,8 @@ def options(
     Args:
         backend: "auto" picks the fastest path that works, "pallas" insists on the kernels
             and "xla" rules them out.
-        algorithm: "scan_scatter" counts, scans and scatters. "auto" does too, but in fewer launches
-            where a row is short enough. "lookback" takes a single pass on NVIDIA GPUs.
+        algorithm: "scan_scatter" counts, scans and scatters. "lookback" takes a single pass,
+            on NVIDIA GPUs only. "auto" picks between them, and saves launches on short rows.
         simd: False turns the vector kernels off, and None leaves them as they are. True demands
             them, and raises an ImportError if they can't load. They start on where the extra
             "simd" is installed on x86-64 Linux, or as `JAXCOMPACT_SIMD` (1 or 0) says when

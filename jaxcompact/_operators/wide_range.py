@@ -51,17 +51,18 @@ class WideRange(NamedTuple):
         decay = functools.partial(self._apply, exponent, mantissa)
         return self._renormalised(self._multiplied(left, right, decay))
 
-    def total(self, run: Sequence[Sequence[Array]]) -> list[Array]:
+    def total(self, run: Sequence[Sequence[Array]], before: Sequence[Array] = ()) -> list[Array]:
         """The lifted combination of up to 32 plain elements, for a fraction of `combine`'s cost.
 
         The state is multiplied by one factor at a time, as in a serial loop, and so needs no
         exponent. A product of 32 mantissas can't overflow, so it is renormalised only at the end.
+        `before` is the lifted total of any earlier elements.
         """
-        total = self.lift(run[0])
-        for element in run[1:]:
+        total, rest = (list(before), run) if before else (self.lift(run[0]), run[1:])
+        for element in rest:
             decay = functools.partial(self._times, element[: self._width])
             total = self._multiplied(total, self.lift(element), decay)
-        return self._renormalised(total) if len(run) > 1 else total
+        return self._renormalised(total) if rest else total
 
     def suits_plain_floats(self, plain: Sequence[Array]) -> Array:
         """Whether the factor is at most 1 in magnitude, and any state is finite.

@@ -75,7 +75,7 @@ class BlockScan(Call):
     def _by_tree_of_bodies(self) -> list[Array]:
         """Moves the positions to the front once, where `by_body` would do so on every level.
 
-        On a GPU, JAX 0.11 aborts on a matrix product whose operands were both moved like that.
+        For a GPU, JAX 0.11.2 aborts on a matrix product whose operands vmap has both transposed.
         """
         axis = self.direction.axis
         in_front = [jnp.expand_dims(jnp.moveaxis(x, axis, 0), axis + 1) for x in self.leaves]

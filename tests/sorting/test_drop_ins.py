@@ -36,6 +36,7 @@ DTYPES = ["complex64", "int4", "float8_e4m3fn", "float8_e4m3fnuz", "bfloat16", "
 
 
 @pytest.mark.parametrize("dtype", quick_first(DTYPES, ["complex64"]))
+@pytest.mark.usefixtures("on_the_cpu")  # On a GPU, XLA fails on a stable sort of int4.
 def test_dtypes(dtype):
     x = random_bits((600,), jnp.dtype(dtype))
     check("argsort", x)

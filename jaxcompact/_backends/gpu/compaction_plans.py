@@ -44,7 +44,10 @@ def folds_the_count(call: Call, tiles: int, moves_tested: bool, tuning: GpuTunin
 
 
 def _may_look_back(call: Call, moves_tested: bool) -> bool:
-    """A second pass reads only packed flags, so "auto" looks back only to read the values once."""
+    """Under "auto", only where three steps would read the tested array twice, to count and to move.
+
+    Tile count is planned without knowing the columns, so this can't ask whether any is used.
+    """
     return call.algorithm == "lookback" or (call.algorithm == "auto" and moves_tested)
 
 

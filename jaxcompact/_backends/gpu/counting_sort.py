@@ -180,7 +180,7 @@ class _TileSorter:
         rolled_loop(plan.items // plan.items_at_once, visit_some, None)
 
     def _rank_key(self, own_counts: Pointer, position: Array, bucket: Array) -> None:
-        bits = range(self.tile.plan.num_groups.bit_length())
+        bits = range(max(1, self.tile.plan.num_groups.bit_length()))
         alike = functools.reduce(operator.and_, (lanes_with_same_bit(bucket, bit) for bit in bits))
         own_bit = jnp.uint32(1) << self.tile.block.lane.astype(jnp.uint32)
         rank = own_counts.load(bucket) + popcount(alike & (own_bit - 1))

@@ -14,7 +14,7 @@ from jaxcompact._core.types import ceil_div, round_up
 from jaxcompact._grouping.group_by import Group
 from jaxcompact._grouping.segments import SegmentReduce
 
-_MOST_KEYS = np.iinfo(np.int32).max  # These kernels' indices are int32.
+_MOST_INDICES = np.iinfo(np.int32).max  # These kernels' indices are int32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,8 +51,8 @@ class GroupPlan:
 
 def check_keys(call: Group, tuning: GpuTuning) -> Refusal | None:
     *batch, length = call.keys.shape
-    if length > _MOST_KEYS:
-        return Refusal(f"the kernels sort up to {_MOST_KEYS} keys")
+    if length > _MOST_INDICES:
+        return Refusal(f"the kernels sort up to {_MOST_INDICES} keys")
     if length < tuning.group_threads and math.prod(batch) > tuning.most_short_group_rows:
         return Refusal("the kernels take a block for each row, which these rows would not fill")
     return None
@@ -90,7 +90,7 @@ class SegmentPlan:
         return self.members * (self.segments + 1)
 
     @property
-    def items(self) -> int:
+    def all_items(self) -> int:
         return self.members * self.length + self.markers
 
     @property
@@ -107,11 +107,11 @@ class SegmentPlan:
 
     @property
     def tiles(self) -> int:
-        return ceil_div(self.items, self.tile)
+        return ceil_div(self.all_items, self.tile)
 
 
 def plan_segments(call: SegmentReduce, tuning: GpuTuning) -> SegmentPlan | Refusal:
-    """A refused call is a scan with resets, which says for itself why it misses a kernel."""
+    """A refused call falls back to a scan with resets, which reports its own refusals."""
     shape, operator = call.leaves[0].shape, call.operator
     if call.algorithm == "scan_scatter":
         return NextIsBest("the kernel looks back")
@@ -136,6 +136,6 @@ def plan_segments(call: SegmentReduce, tuning: GpuTuning) -> SegmentPlan | Refus
         rows_in_flight=ceil_div(span, rounds),
         looks_back=plan_look_back(panel_width(inner), limbs + 1, tuning),
     )
-    if plan.tiles * plan.tile * round_up(inner, plan.width) > _MOST_KEYS:
-        return NextIsBest(f"the kernel numbers up to {_MOST_KEYS} elements and results")
+    if plan.tiles * plan.tile * round_up(inner, plan.width) > _MOST_INDICES:
+        return NextIsBest(f"the kernel numbers up to {_MOST_INDICES} elements and results")
     return plan

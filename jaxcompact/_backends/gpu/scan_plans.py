@@ -40,13 +40,14 @@ class LookBack(NamedTuple):
 class Staging(NamedTuple):
     """How a block keeps a piece in shared memory, with a span of it for each of some threads."""
 
-    span: int  # an odd number of runs, so that neighbouring threads read different banks
-    spans: int
+    # The elements per thread. They are an odd number of runs, so neighbours read different banks.
+    span: int
+    threads: int  # the number that share the piece
     copied_at_once: int  # the elements that a thread loads before it stores any
 
     @property
     def length(self) -> int:
-        return self.span * self.spans
+        return self.span * self.threads
 
 
 class _Footprint(NamedTuple):
@@ -133,7 +134,6 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
         # Double the runs, since each run's total has a costly exponent.
         plan = _in_serial_tiles(shape, 2 * plan.items, tuning)
     total = element.with_exponent() if call.operator.is_product else element
-    # On an H100, look-back loses to three passes where a thread's span holds only a few elements.
     is_large = call.algorithm == "auto" and element.limbs > tuning.scan_most_lookback_values
     if plan.tiles == 1 or call.algorithm == "scan_scatter" or is_large:
         return _with_totals(plan, total, tuning)
@@ -144,7 +144,7 @@ def plan_scan(call: BlockScan, tuning: GpuTuning) -> ScanPlan:
 
 
 def plan_look_back(width: int, limbs: int, tuning: GpuTuning) -> LookBack:
-    """For one slice, each lane polls a node. For several, a lane polls all of its own slice's."""
+    """Picks the tree's radix. One slice has a lane for each sibling, and several have one each."""
     radix = WARP if width == 1 else max(2, 1 << log2(tuning.scan_polled_values // limbs + 1))
     return LookBack(tuning.longest_pause_ns, radix)
 
@@ -224,7 +224,7 @@ def _in_panels(shape: _Shape, element: _Footprint, tuning: GpuTuning) -> ScanPla
 def _span_in_tiles(
     shape: _Shape, spans: int, items: int, element: _Footprint, tuning: GpuTuning
 ) -> int:
-    """As long as shared memory allows, unless that leaves few blocks or a last tile half empty."""
+    """The longest span that fits, shortened to have enough blocks and tiles of equal length."""
     wanted = math.prod(shape) // (tuning.scan_blocks_wanted * tuning.scan_tile_threads)
     wanted = max(wanted, tuning.scan_registers_in_flight // element.limbs)
     longest = _odd_runs_within(min(wanted, tuning.scan_values_per_thread // element.limbs), items)
@@ -233,10 +233,12 @@ def _span_in_tiles(
 
 
 def _odd_runs_within(elements: int, items: int) -> int:
+    """Rounds `elements` down to an odd multiple of `items`, or up to one run."""
     return (max(elements // items - 1, 0) | 1) * items
 
 
 def _odd_runs_covering(elements: int, items: int) -> int:
+    """Rounds `elements` up to an odd multiple of `items`."""
     return (ceil_div(elements, items) | 1) * items
 
 

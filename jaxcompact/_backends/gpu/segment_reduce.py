@@ -87,7 +87,7 @@ def segment_reduce(plan: SegmentPlan, call: SegmentReduce) -> list[Array]:
     return from_real_parts(results, call.operator.dtypes)
 
 
-def _place_of(plan: SegmentPlan, marker: Array) -> tuple[Array, Array]:
+def _locate_marker(plan: SegmentPlan, marker: Array) -> tuple[Array, Array]:
     """The marker's member of the batch, and its index in the buffer of offsets."""
     member, number = divide(marker, plan.segments + 1)
     return member, divide(member, plan.members_per_offsets)[0] * (plan.segments + 1) + number
@@ -95,7 +95,7 @@ def _place_of(plan: SegmentPlan, marker: Array) -> tuple[Array, Array]:
 
 def _position_of(plan: SegmentPlan, offsets: Pointer, marker: Array, where: Array) -> Array:
     """The marker's index among the items."""
-    member, index = _place_of(plan, marker)
+    member, index = _locate_marker(plan, marker)
     return member * plan.length + offsets.load(index, where).astype(jnp.int32) + marker
 
 
@@ -136,13 +136,13 @@ class _ItemTile:
         self.has_column = spread(self.column) < plan.inner
         self.first_marker, end = (as_scalar(bounds.load(self.number + k)) for k in range(2))
         self.first_item, self.markers = self.number * plan.tile, end - self.first_marker
-        self.rows = jnp.minimum(plan.items - self.first_item, plan.tile) - self.markers
+        self.rows = jnp.minimum(plan.all_items - self.first_item, plan.tile) - self.markers
         self.staged = [array + self.spans.place for array in staged]
 
     def prefetch(self, leaves: Sequence[Pointer], offsets: Pointer) -> None:
         """Starts to bring the rows and the offsets into the L2 cache, all at once."""
         k = self.block.thread * (CACHE_LINE_BYTES // offsets.dtype.itemsize)
-        offsets.prefetch(_place_of(self.plan, self.first_marker + k)[1], k < self.markers)
+        offsets.prefetch(_locate_marker(self.plan, self.first_marker + k)[1], k < self.markers)
         for leaf in leaves:
             origin = self._own_rows(leaf, self.first_column).origin
             self.block.prefetch(origin, self.rows, self.plan.tile, self.plan.inner)
@@ -170,8 +170,8 @@ class _ItemTile:
             wanted = [(k, self.first_marker + k, k < self.markers) for k in numbers]
             positions = [_position_of(self.plan, offsets, *each[1:]) for each in wanted]
             for (k, marker, exists), position in zip(wanted, positions, strict=True):
-                span, place = divide(position - self.first_item, self.plan.span)
-                bit = jnp.uint32(1) << place.astype(jnp.uint32)
+                span, in_span = divide(position - self.first_item, self.plan.span)
+                bit = jnp.uint32(1) << in_span.astype(jnp.uint32)
                 words.add_atomically(span, bit, exists & (self.spans.place == 0))
                 self._store(self.rows + k, self._init_after(inits, marker, exists), exists)
 

@@ -35,7 +35,7 @@ class GpuTuning:
     # The flags per block when a compaction with look-back moves the array that it tests. The block
     # keeps those elements in shared memory, where an H100's multiprocessor has room for 10 tiles.
     lookback_staged_tile: int = 4608
-    # The elements of such a tile that a thread loads, or stores, at once. Each divides its share.
+    # The elements of that tile that a thread loads, or stores, at once.
     staged_loads_in_flight: int = 18
     staged_stores_at_once: int = 9
     # The longest that a warp sleeps between polls while look-back waits for an earlier tile's
@@ -57,7 +57,9 @@ class GpuTuning:
     scan_values_per_thread: int = 60
     # A scan shortens its tiles to have this many blocks, which is about what an H100 runs at once.
     scan_blocks_wanted: int = 900
-    scan_most_lookback_values: int = 4  # "auto" looks back for elements of up to this many
+    # "auto" looks back only if an element has at most this many 32-bit values. With 9, an H100 took
+    # 13% longer than in three passes.
+    scan_most_lookback_values: int = 4
     scan_most_row_threads: int = 512  # the most threads of a block that scans a whole row
     # With at least this many adjacent slices, a scan gives each slice its own thread, since the
     # threads' reads then fill 32-byte memory sectors.
@@ -69,7 +71,7 @@ class GpuTuning:
     # The most 32-bit values that a lane polls at once, in look-back along an outer axis.
     scan_polled_values: int = 3
 
-    segment_threads: int = 256
+    segment_threads: int = 256  # per block, in a reduction of segments
     segment_registers_in_flight: int = 32  # the 32-bit values of rows that a thread loads at once
     segment_values_per_thread: int = 31  # the most 32-bit values of a tile per thread
 
@@ -84,3 +86,7 @@ class GpuTuning:
     # The counting sort refuses more rows than this if they are shorter than `group_threads`. Each
     # row would leave its block partly idle, and an H100 runs only about this many blocks at once.
     most_short_group_rows: int = 512
+
+    def __post_init__(self) -> None:
+        for at_once in self.staged_loads_in_flight, self.staged_stores_at_once:
+            assert self.lookback_staged_tile % (at_once * WARPGROUP) == 0, "a part would be skipped"

@@ -112,9 +112,10 @@ def test_a_variant_keeps_to_its_budget(emulate, call, form):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("form", costs.RECURRENCES)
-def test_exponents_at_most_double_the_instructions_of_a_recurrence(emulate, form):
+def test_exponents_about_double_the_instructions_of_a_recurrence(emulate, form):
     plain, with_exponents = costs.recurrence_instructions(form)
-    assert with_exponents <= 2 * plain
+    # Three passes, which are not the default, compute each tile's total with exponents twice.
+    assert with_exponents <= (2.2 if form == "3 passes" else 2) * plain
 
 
 @pytest.mark.gpu

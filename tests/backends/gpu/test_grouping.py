@@ -54,6 +54,11 @@ def test_repeat_runs_its_scans_under_the_options_that_it_was_traced_with(emulate
     assert len(program.launched) == scans
 
 
+def test_with_no_groups_the_keys_keep_their_order(emulate):
+    program = emulate(lambda keys: jaxcompact.group_by(keys, num_groups=0).indices, KEYS)
+    assert_same(program(KEYS), np.arange(KEYS.size, dtype=np.int32))
+
+
 def with_offsets(lengths, first=0):
     return np.int32(first + np.cumsum([0, *lengths]))
 
@@ -82,7 +87,9 @@ def test_other_segments_take_a_scan_with_resets(emulate, fn, length, algorithm):
     args = jax.ShapeDtypeStruct((length,), np.float32), np.zeros(20, np.int32)
     with compiler.target(SM) as device, jaxcompact.options(algorithm=algorithm):
         choices = choices_of(reduce, *compiler.placed_on(device, args))
-    assert {(each.primitive, each.backend) for each in choices} == {("block_scan", "gpu")}
+    assert {(each.primitive, each.backend) for each in choices} == {
+        ("jaxcompact_block_scan", "gpu")
+    }
 
 
 def test_no_scatter_is_told_that_its_indices_are_sorted():

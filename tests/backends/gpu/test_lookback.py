@@ -207,7 +207,7 @@ def test_polls_back_off_unless_that_is_tuned_away(emulate, pause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(23_003,), (701, 33), (9001, 3)], ids=str)
+@pytest.mark.parametrize("shape", [(23_003,), (681, 33), (9001, 3)], ids=str)
 def test_the_longest_tiles(emulate, shape):
     """By default only arrays of millions of elements get them."""
     x = odd_maps(shape)[0]

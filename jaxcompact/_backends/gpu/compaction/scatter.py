@@ -3,6 +3,8 @@
 Threads list their words' hits in shared memory, in order. The block then walks its output slots
 side by side, so that stores coalesce whatever the mask looks like. The outputs of a block of short
 rows are adjacent, so one sweep writes them all.
+
+If the values are in shared memory already, the block walks its flags in place of its slots.
 """
 
 import dataclasses

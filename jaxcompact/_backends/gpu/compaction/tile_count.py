@@ -171,7 +171,8 @@ class StagingReader(FlagReader):
     ) -> list[Array]:
         """A warp loads 32 adjacent elements, so its ballot is their word. Costs one barrier."""
         (x, *scalars), (first, count) = buffers, self._elements(tiling, extent)
-        test = self._test(scalars, extent) or (lambda element: element != 0)
+        test = self._test(scalars, extent)
+        assert test is not None
         offsets = range(0, self.tuning.staged_loads_in_flight * block.threads, block.threads)
 
         def load_some(number: Array, _: None) -> None:

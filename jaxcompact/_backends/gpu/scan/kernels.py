@@ -1,4 +1,4 @@
-"""The four ways in which a block's threads can scan slices."""
+"""The kernels of a scan, which differ in how a block's threads share the slices."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -112,7 +112,7 @@ def _block_per_tile(
     in_shared = StagedPiece(piece, [array + spans.place for array in staged], spans.number)
 
     def scan_staged(scanner: RunScanner) -> None:
-        carry, of_span = piece.carry(), in_shared.total(scanner)
+        carry, of_span = piece.carry(), scanner.total_of_span(in_shared.span)
         # For a product, `totals` starts with an extra array for the exponents. Take the arrays from
         # the end, so that a scanner in plain floats skips that extra array.
         combine, own_totals = scanner.combine_totals, totals[-len(of_span) :]
@@ -120,7 +120,7 @@ def _block_per_tile(
         if earlier_tiles:
             carry = Prefix(earlier_tiles, spread(at.tile) > 0)
         if piece.outs:
-            in_shared.scan(scanner, carry, before)
+            scanner.finish_span(in_shared.span, carry, Prefix(before, spans.number > 0))
         else:
             piece.store_total(combine(before, of_span), spans.number == block.threads // width - 1)
 
@@ -139,7 +139,9 @@ def _thread_per_slice(block: Block, scan: Scan, buffers: ScanBuffers) -> None:
     """Neighbouring threads walk neighbouring slices, so their accesses coalesce. No barrier."""
     items = scan.plan.items
     piece = _piece(block, scan, buffers, block.thread)
-    start, has_start = piece.carry() or (piece.blank_total(scan.scanner), False)
+    dtypes = [*scan.scanner.added_dtypes, *(x.dtype for x in piece.buffers.leaves)]
+    zeros = [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
+    start, has_start = piece.carry() or (zeros, False)
 
     def scan_run(number: Array, carry: Element) -> Element:
         positions = number * items, range(items)

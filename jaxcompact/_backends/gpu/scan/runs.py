@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -56,6 +57,16 @@ class RunScanner:
         """The run's results. Applying the prefix last shortens dependency and rounding chains."""
         return [prepend(self.combine, prefix.total, x, prefix.exists) for x in held]
 
+    def total_of_span(self, span: Span) -> Element:
+        def add_run(earlier_runs: Array, total: Element) -> Element:
+            return self._extend(total, span.load(earlier_runs + 1))
+
+        first: Element = list(self.start(span.load(jnp.int32(0)))[1])
+        return rolled_loop(span.runs - 1, add_run, first) if span.runs > 1 else first
+
+    def _extend(self, total: Element, run: Sequence[Element]) -> Element:
+        return list(self.combine_totals(total, self.start(run)[1]))
+
     def finish_span(self, span: Span, carry: Prefix | None, in_tile: Prefix) -> None:
         """Stores a span's results, given the totals of the earlier tiles and the earlier spans."""
 
@@ -95,7 +106,7 @@ class ProductScanner(RunScanner):
         self.combine, self.combine_totals, self._lifting = combine, lifting.combine, lifting
 
     def start(self, elements: Sequence[Element]) -> tuple[list[Element], Element]:
-        return list(elements), self._lifting.total(elements)
+        return list(elements), self._lifting.total((), elements)
 
     def finish(self, prefix: Prefix, held: Sequence[Element]) -> list[Element]:
         return self._serially(Prefix(self.lower(prefix.total), prefix.exists), held)
@@ -110,6 +121,9 @@ class ProductScanner(RunScanner):
             return list(results[-1])
 
         rolled_loop(span.runs, scan_run, self.lower(start))
+
+    def _extend(self, total: Element, run: Sequence[Element]) -> Element:
+        return self._lifting.total(total, run)
 
     def _serially(self, before: Prefix, elements: Sequence[Element]) -> list[Element]:
         first = prepend(self.combine, before.total, elements[0], before.exists)

@@ -19,7 +19,6 @@ from jaxcompact._backends.gpu.thread.intrinsics import select
 from jaxcompact._backends.gpu.thread.mlir import spread
 from jaxcompact._backends.gpu.thread.operators import (
     Element,
-    leaf_dtype,
     load_element,
     load_leaf,
     store_leaf,
@@ -171,12 +170,14 @@ class Piece:
 
     def load(self, first: Array, offsets: range) -> list[Element]:
         """The elements at `first + offset`."""
-        return self.elements([self.load_leaf(line, first, offsets) for line in self.leaves], first)
+        return self.elements(
+            [self.load_stripes(line, first, offsets) for line in self.leaves], first
+        )
 
-    def load_leaf(
+    def load_stripes(
         self, line: StridedView, first: Array, offsets: range, width: int = 1
     ) -> list[Array]:
-        """An exclusive scan is the inclusive one of the elements moved up by one, after `init`."""
+        """Loads one leaf. An exclusive scan is an inclusive one of the elements moved up by one."""
         positions = self.positions(first, offsets)
         if self.scan.exclusive:
             return positions.load_shifted(line, 1, skips_first=self._is_first(first))
@@ -200,11 +201,6 @@ class Piece:
             return None
         where, previous = self.exists & (self.tile > 0), self.number - self.scan.plan.inner
         return Prefix(load_element(self.buffers.carries, previous, where), where)
-
-    def blank_total(self, scanner: RunScanner) -> Element:
-        """Zeros in the form of a total, for a loop to start from."""
-        dtypes = [*scanner.added_dtypes, *(x.dtype for x in self.buffers.leaves)]
-        return [spread(jnp.zeros((), leaf_dtype(dtype))) for dtype in dtypes]
 
     def store(self, first: Array, offsets: range, elements: Sequence[Element]) -> None:
         for line, values in zip(self.outs, zip(*elements, strict=True), strict=False):

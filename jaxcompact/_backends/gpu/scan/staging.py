@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcompact._backends.gpu.block.warp import prepend
-from jaxcompact._backends.gpu.scan.runs import Prefix, RunScanner, Span
+from jaxcompact._backends.gpu.scan.runs import Span
 from jaxcompact._backends.gpu.scan.slices import Piece, Positions, StridedView
 from jaxcompact._backends.gpu.scan_plans import Staging
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, rolled_loop
@@ -43,7 +42,7 @@ class StagedPiece:
             widths = [1 if self.piece.scan.exclusive else self._width(x) for x in self.piece.leaves]
             # Load every leaf before storing any, so that the loads are in flight together.
             loaded = [
-                self.piece.load_leaf(leaf, *stripes(width), width)
+                self.piece.load_stripes(leaf, *stripes(width), width)
                 for leaf, width in zip(self.piece.leaves, widths, strict=True)
             ]
             for line, values, width in zip(self._lines, loaded, widths, strict=True):
@@ -73,19 +72,10 @@ class StagedPiece:
 
         return rolled_loop(self._runs, test_run, spread(jnp.bool_(False)))
 
-    def total(self, scanner: RunScanner) -> Element:
-        """The total of the thread's span."""
-
-        def add_run(number: Array, total: Element) -> Element:
-            _, of_run = scanner.start(self._load_run(number))
-            return prepend(scanner.combine_totals, total, of_run, spread(number) > 0)
-
-        return rolled_loop(self._runs, add_run, self.piece.blank_total(scanner))
-
-    def scan(self, scanner: RunScanner, carry: Prefix | None, earlier_spans: Element) -> None:
-        """Replaces the thread's span by its results. `carry` is the total of the earlier tiles."""
-        span = Span(self._runs, self._load_run, self._store_run)
-        scanner.finish_span(span, carry, Prefix(earlier_spans, self.span_number > 0))
+    @property
+    def span(self) -> Span:
+        """The thread's own elements, which its results replace."""
+        return Span(self._runs, self._load_run, self._store_run)
 
     @property
     def _staging(self) -> Staging:

@@ -103,7 +103,8 @@ def in_registers(operator: Operator) -> Combine:
 class Lifting(NamedTuple):
     """A product's arithmetic on totals: elements with a separate exponent as their first leaf."""
 
-    total: Callable[[Sequence[Element]], Element]  # multiplies a run of ordinary elements
+    # Multiplies a run of ordinary elements onto a total, which may be empty.
+    total: Callable[[Element, Sequence[Element]], Element]
     combine: Combine  # multiplies two totals
     lower: Callable[[Element], Element]  # applies a total's exponent, giving an ordinary element
     suits_plain_floats: Callable[[Element], Array]  # whether an element needs no exponent
@@ -121,7 +122,7 @@ def with_wide_range(operator: Operator) -> Lifting:
     lifted = lambda total: list(map(decode, total, [EXPONENT, *dtypes]))
     encoded = lambda xs: [_flag(x) if x.dtype.kind == "b" else _to_bits(x) for x in xs]
     return Lifting(
-        lambda run: encoded(wide.total(list(map(plain, run)))),
+        lambda before, run: encoded(wide.total(list(map(plain, run)), lifted(before))),
         lambda left, right: encoded(wide.combine(lifted(left), lifted(right))),
         lambda total: encoded(wide.lower(lifted(total))),
         lambda element: wide.suits_plain_floats(plain(element)),
