@@ -128,7 +128,8 @@ def _race_peers(settings, group, label, make_workload, algorithms):
 
 def _copy(workload):
     moved = workload.expected.nbytes + sum(x.nbytes for x in workload.args)
-    words = np.zeros(moved // 8, np.uint32)  # Each is read once and written once.
+    # Each word is read once and written once. XLA vectorises only whole vectors of them.
+    words = np.zeros(moved // 8 // 4 * 4, np.uint32)
     return Contender(jitted(jnp.invert, words).call, fetch=None)
 
 
