@@ -211,7 +211,7 @@ def _segment_sums(x, offsets):
 
     def with_jnp(x, offsets):
         ids = jnp.repeat(jnp.arange(count), jnp.diff(offsets), total_repeat_length=len(x))
-        # On a GPU, XLA's scatter for sorted ids is the faster one only where segments are long.
-        return jax.ops.segment_sum(x, ids, count, indices_are_sorted=len(x) >= 32 * count)
+        # On a GPU, XLA's scatter for sorted ids is the faster one for long segments and for rows.
+        return jax.ops.segment_sum(x, ids, count, indices_are_sorted=x.size >= 32 * count)
 
     return Workload((x, offsets), sums, sum_segments, with_jnp)
