@@ -38,7 +38,8 @@ def top_k(operand: ArrayLike, k: int, *, axis: int = -1, is_stable: bool = True)
     """The `k` largest elements along an axis and their indices, like `lax.top_k`.
 
     The largest comes first. Unlike in `sort`, -0.0 is less than 0.0, and a NaN is the largest of
-    all, or the least if its sign bit is set.
+    all, or the least if its sign bit is set. On a GPU, XLA's kernel for a small `k` may pass over
+    NaNs and take the zeros as equal, as it does for lax.
 
     Args:
         operand: an array of real numbers or booleans.

@@ -16,7 +16,7 @@ from jaxcompact._core import jax_compat
 from jaxcompact._core.choice import recording_choices
 from jaxcompact._install import takeover
 from jaxcompact._selfcheck import timings, try_vector_kernels
-from tests.support.backends import forcing
+from tests.support.backends import forcing, has_gpu
 
 
 @pytest.mark.sweep  # CI runs the command in each clean install.
@@ -110,7 +110,7 @@ def test_vector_kernels_that_are_off_are_checked_and_timed(only_nonzero, monkeyp
 
 
 @pytest.mark.simd
-@pytest.mark.usefixtures("on_the_cpu")
+@pytest.mark.skipif(has_gpu(), reason="the check would look for the fault in the GPU's kernels")
 def test_a_fault_in_the_vector_kernels(only_nonzero, monkeypatch, capsys):
     faulty = off_by_one(compaction.scatter_in_one_pass)
     monkeypatch.setattr(compaction, "scatter_in_one_pass", faulty)

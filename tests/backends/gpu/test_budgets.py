@@ -60,7 +60,7 @@ WIDE_LOOK_BACK = Room(128, 0.25, 34)
 
 def room_for(call, form=""):
     if call.startswith("scan") or (call in variants.SCANS and form != "a block per row"):
-        is_wide = "look-back" in form and call.startswith(("8 sums", "3 x 3"))
+        is_wide = "look-back" in form and call in ("8 sums", *variants.SMALL_ARRAYS)
         has_tiles = "look-back" in form or form == "3 passes" or not form
         return WIDE_LOOK_BACK if is_wide else SCAN_TILES if has_tiles else USUAL
     return LARGE_TILES if call in variants.SCANS or re.search("group_by|segment", call) else USUAL
@@ -128,7 +128,7 @@ def test_the_report_lists_variants(emulate):
 @pytest.mark.slow
 def test_the_report_follows_the_tile_size(emulate):
     table = costs.render(["mask, auto, 0.5"], costs.tuned("tile", 4096))
-    assert "| scatter |" in table and "| 10240 |" in table  # half of the list of hits
+    assert "| scatter |" in table and "| 9216 |" in table  # half of the list of hits
 
 
 @pytest.mark.parametrize(
