@@ -116,6 +116,10 @@ def full_position(leaf: Array, value: Any, axis: int) -> Array:
     """`value` broadcast to the type and sharding of `leaf`, but with length 1 along `axis`."""
     like = with_positions(jax.typeof(leaf), 1, axis)
     value = jnp.asarray(value, leaf.dtype)
+    # Before JAX 0.12, an eager backward pass may have no mesh set, so take the leaf's own devices.
+    if like.sharding.mesh.explicit_axes and not under_jit() and not isinstance(leaf, Tracer):
+        sharding = leaf.sharding.update(spec=like.sharding.spec)  # type: ignore[attr-defined]
+        return jax.device_put(jnp.broadcast_to(value, like.shape), sharding)
     return broadcast_sharded(value, like.shape, like.sharding.mesh, spec_of(like))
 
 

@@ -4,6 +4,9 @@ Under vmap, JAX's elementwise operations move a batch axis to the front, and a C
 back, so that XLA cancels the two transposes. But XLA can't cancel them across the shifts and the
 products of a derivative, and would copy every array. So this primitive holds a whole derivative
 until lowering, when the order in memory is known. vmap, jvp and jet inline it.
+
+A vector kernel that also shifts the decays and writes their gradient was tried. It was no faster
+than XLA's steps around the scan, and slower in a gated layer, where XLA fuses them with the gate's.
 """
 
 import functools

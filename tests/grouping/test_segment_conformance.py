@@ -106,6 +106,13 @@ def test_a_long_float32_sum_is_accurate(build):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("columns", [3, 5])
+def test_long_float64_sums_of_a_few_columns(build, columns):
+    with jax.enable_x64(True):
+        check(build, jnp.add, steps((20_011, columns), np.float64), 37, init=7)
+
+
+@pytest.mark.slow
 def test_an_operator_that_divides(build):
     values = np.abs(steps((3001,), np.float32)) + 1, steps((3001,), np.float32)
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4)

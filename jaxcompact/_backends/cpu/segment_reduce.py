@@ -33,6 +33,9 @@ from jaxcompact._operators.operator import Operator
 # Before JAX 0.12.2, XLA compiles only small loop bodies to native code. So `plan_segment_reduce`
 # tries these numbers of columns per iteration in turn, until the body is small enough.
 _NARROW_TILES = 16, 8, 4
+# A float64 sum of up to this many columns loops over each one alone. With its correction for
+# rounding, a row of several columns takes about seven times as long as a scalar.
+_MOST_COLUMNS_APART = 4
 # A segment of up to this many times the mean length is reduced in the fusion, and a longer one in
 # the loop. With random segment ends, the fusion then covers 95% of the segments.
 _COVERING_FACTOR = 3
@@ -47,8 +50,11 @@ def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
     columns = types.leaves[0].shape[2]
     fused = _choose_fused_length(call.length, types.per_matrix)
     tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
+    is_compensated = precision.needs_compensation(call.operator, call.length)
+    if WIDE_LOOPS and is_compensated and columns <= _MOST_COLUMNS_APART:
+        tiles = [1]
     is_tested = WIDE_LOOPS and len(call.leaves) == 1 and not native.why_rules_may_differ()
-    is_tested &= not precision.needs_compensation(call.operator, call.length)
+    is_tested &= not is_compensated
     for tile in tiles:
         reduction = Reduction(widened_operator(call), fused, tile)
         if is_tested or native.compiles_natively(reduction.run, types):
