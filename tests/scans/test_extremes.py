@@ -97,12 +97,8 @@ def test_complex_logarithms_are_on_the_principal_branch(live_backend, x):
 
 
 @pytest.mark.cpu
+@pytest.mark.usefixtures("on_the_cpu")
 class TestOnACpu:
-    @pytest.fixture(autouse=True)
-    def on_the_cpu(self):
-        with jax.default_device(jax.devices("cpu")[0]):
-            yield
-
     @pytest.mark.parametrize("x64, large", [(False, 1e20), (True, 1e200)])
     def test_factors_that_a_result_does_not_have_spoil_no_gradient(self, x64, large):
         with jax.enable_x64(x64):

@@ -123,6 +123,7 @@ def plan_segments(call: SegmentReduce, tuning: GpuTuning) -> SegmentPlan | Refus
     # A span has a bit for each item in one word. An odd length avoids bank conflicts.
     span = (min(WORD, tuning.segment_values_per_thread // limbs) - 1) | 1
     rounds = ceil_div(span * limbs, tuning.segment_registers_in_flight)
+    width = panel_width(inner)
     plan = SegmentPlan(
         members=math.prod(shape[: call.axis]),
         members_per_offsets=math.prod(shape[call.offsets.ndim - 1 : call.axis]),
@@ -130,11 +131,11 @@ def plan_segments(call: SegmentReduce, tuning: GpuTuning) -> SegmentPlan | Refus
         segments=call.offsets.shape[-1] - 1,
         inits_per_member=call.inits[0].shape[call.axis],
         inner=inner,
-        width=panel_width(inner),
+        width=width,
         threads=tuning.segment_threads,
         span=span,
         rows_in_flight=ceil_div(span, rounds),
-        looks_back=plan_look_back(panel_width(inner), limbs + 1, tuning),
+        looks_back=plan_look_back(width, limbs + 1, tuning),
     )
     if plan.tiles * plan.tile * round_up(inner, plan.width) > _MOST_INDICES:
         return NextIsBest(f"the kernel numbers up to {_MOST_INDICES} elements and results")

@@ -13,14 +13,14 @@ from jax.typing import ArrayLike
 from jaxcompact._backends.gpu.block.launch import Shared
 from jaxcompact._backends.gpu.compaction.columns import MoveKernel, move_columns
 from jaxcompact._backends.gpu.compaction.ranked_block import RankedBlock, Source
+from jaxcompact._backends.gpu.compaction.tiles import held_words
 from jaxcompact._backends.gpu.compaction_plans import CompactionPlan
 from jaxcompact._backends.gpu.thread.integers import clamp_to_int32, divide, to_int64
 from jaxcompact._backends.gpu.thread.intrinsics import barrier, popcount
 from jaxcompact._backends.gpu.thread.pointer import Pointer
-from jaxcompact._backends.gpu.tuning import WARPGROUP
 from jaxcompact._compaction.scatter import Expand
 from jaxcompact._compaction.tile_count import WORD
-from jaxcompact._core.types import log2, round_up
+from jaxcompact._core.types import log2
 
 
 def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
@@ -32,7 +32,7 @@ def expand(plan: CompactionPlan, call: Expand) -> list[Array]:
 
 
 def words_to_publish(tile: int) -> Shared:
-    return {"shared_words": (round_up(tile // WORD, WARPGROUP), jnp.uint32)}
+    return {"shared_words": (held_words(tile), jnp.uint32)}
 
 
 def publish_words(ranked: RankedBlock, shared_words: Pointer) -> Callable[..., tuple[Array, Array]]:

@@ -29,6 +29,11 @@ class BlockExtent:
     words: Array
 
 
+def held_words(tile: int) -> int:
+    """The number of words that a block's threads hold. Those past the tile's end are zero."""
+    return round_up(tile // WORD, WARPGROUP)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """Either `rows_per_block` or `blocks_per_row` is 1. Blocks past a row's end own no words."""
@@ -56,11 +61,6 @@ class Tiling:
         return self.tile_words * WORD
 
     @property
-    def held_words(self) -> int:
-        """The words that a block's threads hold. Those past the tile's end are zero."""
-        return round_up(self.tile_words, WARPGROUP)
-
-    @property
     def tiles(self) -> int:
         """The number of tiles in a row."""
         return ceil_div(self.row_words, self.tile_words)
@@ -68,11 +68,14 @@ class Tiling:
     @property
     def shared(self) -> dict[str, tuple[int, DTypeLike]]:
         """Shared memory for `rank_words` and `RowRanks`."""
-        return {"totals": (WARPGROUP // WARP, jnp.int32), "ranks": (self.held_words, jnp.int32)}
+        return {
+            "totals": (WARPGROUP // WARP, jnp.int32),
+            "ranks": (held_words(self.tile), jnp.int32),
+        }
 
     def positions(self, block: Block) -> list[Array]:
         """The indices of each thread's words within the block's tile."""
-        return block.positions(self.held_words // block.threads)
+        return block.positions(held_words(self.tile) // block.threads)
 
     @property
     def groups_rows(self) -> bool:
