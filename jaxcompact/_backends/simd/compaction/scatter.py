@@ -12,6 +12,9 @@ from jaxcompact._backends.simd.kernel import Task, processor
 from jaxcompact._backends.simd.lang import Buffer, Int, Variable
 from jaxcompact._compaction.tile_count import WORD
 
+# Values are prefetched one page ahead, since the processor's own prefetcher stops at a page's end.
+_PREFETCH_BYTES = 4096
+
 
 @dataclasses.dataclass(frozen=True)
 class IndicesKernel(WalkingKernel):
@@ -51,6 +54,9 @@ class _ColumnWalker(HitWalker):
         """The number of a row's words whose vectors load nothing out of bounds."""
         return self.mask.row_words
 
+    def prefetch(self, row: Int, position: Int, flags: int) -> None:
+        """Is called before a dense tile's `flags` flags from `position` on are appended."""
+
     def start_tile(
         self, cursor: Cursor, stop: Int, read: Callable[[int], Int], density: Density
     ) -> None:
@@ -64,6 +70,7 @@ class _ColumnWalker(HitWalker):
             last_start = lang.minimum(end - 1, self.column.result_stop - reach)
             with lang.while_(lambda: (word <= last_word) & (to <= last_start)):
                 bits, position = read(words * WORD), word * WORD
+                self.prefetch(row, position, words * WORD)
                 if processor().has_vbmi2:
                     self.append_word_pair(cursor, bits, usual_hits)
                 else:
@@ -111,6 +118,11 @@ class _ValueWalker(_ColumnWalker):
         overhang = self.column.permutes.reach(WORD) - WORD
         room = self.column.source_stop - row * self.column.record.source_length
         return (room - overhang) // WORD
+
+    def prefetch(self, row: Int, position: Int, flags: int) -> None:
+        source = self._source(row)[position:]
+        for offset in range(0, flags * source.dtype.itemsize, lang.CACHE_LINE):
+            source.view("uint8").prefetch(_PREFETCH_BYTES + offset)
 
     def _source(self, row: Int) -> Buffer:
         return self.column.source[row * self.column.record.source_length :]
