@@ -209,6 +209,12 @@ class Operator(Program):
             found |= more
         return sorted(found)
 
+    def with_tangents(self, leaves: Iterable[int], varied: Iterable[int]) -> list[int]:
+        """Those of `leaves` whose results have a tangent, if the `varied` leaves and inits do."""
+        sources = {k % len(self.results) for k in varied}
+        inexact = (k for k in leaves if jnp.issubdtype(self.dtypes[k], jnp.inexact))
+        return [k for k in inexact if not sources.isdisjoint(self.leaves_read([k]))]
+
     def restricted_to(self, leaves: Sequence[int]) -> "Operator":
         """The operator on just `leaves`, which must read no other leaf, without unused steps."""
         count = len(self.results)

@@ -31,6 +31,9 @@ _WIDENING = CHEAP | COSTLY | {
     "reduce_sum", "reshape", "rev", "slice", "squeeze", "stack", "stop_gradient", "transpose",
 }
 # fmt: on
+# Up to this axis length, a serial float32 sum has a relative error of about 1e-5. A longer one
+# could stall, so it accumulates in float64 or in chunks.
+LONGEST_SINGLE_PRECISION_LOOP = 1024
 # A longer float64 sum uses compensated summation, since its relative error could exceed 1e-12.
 _LONGEST_PLAIN_SUM = 1 << 14
 _DOUBLE = {
@@ -82,6 +85,19 @@ def in_double_precision(operator: Operator, is_long: bool) -> Operator:
         return operator
     stay_single = _functions_of_increments(operator, is_long)
     return operator.widened(lambda dtype: _DOUBLE.get(dtype, dtype), keep_narrow=stay_single)
+
+
+def with_wide_carries(operator: Operator) -> Operator:
+    """The operator with just those steps in double precision that its left argument reaches.
+
+    All other values keep their bits. That suits a backward pass, which decides on no adjoint.
+    """
+    from_left = set(range(len(operator.results)))
+    for number, step in operator.numbered_steps.items():
+        if not from_left.isdisjoint(step.inputs):
+            from_left.add(number)
+    others = operator.numbered_steps.keys() - from_left
+    return operator.widened(lambda dtype: _DOUBLE.get(dtype, dtype), keep_narrow=others)
 
 
 def _functions_of_increments(operator: Operator, is_long: bool) -> set[int]:

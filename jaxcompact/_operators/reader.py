@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxcompact._core.jax_compat import ShapedArray, Tracer, called_jaxpr, core, jaxpr_of
 from jaxcompact._core.types import NO_MESH, with_positions
@@ -139,13 +140,19 @@ def read_operator(
     return Reading(operator, constants, frozenset(() if named else reader.own_derivatives))
 
 
+def read_on_scalars(
+    combine: Combine, dtypes: Sequence[np.dtype], named: NamedScan | None = None
+) -> Reading | str:
+    leaves = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    with jax.sharding.use_abstract_mesh(NO_MESH):  # The steps are the same on any mesh.
+        return read_operator(jax.make_jaxpr(combine)(leaves, leaves), named=named)
+
+
 def operator_from(
     combine: Combine, dtypes: Sequence[np.dtype], named: NamedScan | None = None
 ) -> Operator:
     """Reads one of the package's own functions, which is known to be elementwise."""
-    leaves = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
-    with jax.sharding.use_abstract_mesh(NO_MESH):  # The steps are the same on any mesh.
-        reading = read_operator(jax.make_jaxpr(combine)(leaves, leaves), named=named)
+    reading = read_on_scalars(combine, dtypes, named)
     assert isinstance(reading, Reading), reading
     return reading.operator
 
@@ -238,7 +245,9 @@ class _Reader:
         return list(map(value_of, jaxpr.outvars))
 
     def _equation(self, eqn: Any, inputs: list[_Value]) -> list[_Value]:
-        name = eqn.primitive.name
+        # JAX's derivative rules add by a primitive of their own.
+        primitive = lax.add_p if eqn.primitive.name == "add_any" else eqn.primitive
+        name = primitive.name
         if name in OWN_DERIVATIVE:
             self.own_derivatives.add(name)
         if name in CALLS:
@@ -264,7 +273,7 @@ class _Reader:
             with np.errstate(over="ignore"):
                 step = Step(dtype, constant=constant.astype(dtype).tobytes())
             return [self._add_step(step, [], axes)]
-        step = Step(dtype, eqn.primitive, params=tuple(params.items()))
+        step = Step(dtype, primitive, params=tuple(params.items()))
         return [self._add_step(step, inputs, axes)]
 
     def _reads_all(self, value: _Value, inputs: Sequence[_Value]) -> bool:

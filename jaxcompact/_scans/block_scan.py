@@ -35,8 +35,8 @@ from jaxcompact._operators.operator import DECAY, NamedScan, Operator
 from jaxcompact._operators.precision import half_float_widening
 from jaxcompact._operators.program import CHEAP, Step
 from jaxcompact._scans.array_scan import TOO_SHORT, is_tiny, jvp_by_tree, scan_tangent_arrays
+from jaxcompact._scans.derivative import scan_tangents
 from jaxcompact._scans.description import BlockScan, scan_widened
-from jaxcompact._scans.memory_order import tangent_in_memory_order
 from jaxcompact._scans.tangents import KeptScan, has_scalar_slopes, inclusive_tangents
 
 Entry = TypeVar("Entry")
@@ -211,10 +211,19 @@ def _jvp_by_recurrences(
 
     results = scan(operator, call.leaves, call.inits)  # DCE drops the unused results.
     leaves, d_leaves = _without_init(call, rules.without_zeros(tangents))
-    apply = lambda operands: operator.combine(operands[:count], operands[count:])
-    inclusive, scans = call.direction._replace(exclusive=False), tangent_scans(options)
-    found = inclusive_tangents(operator, apply, leaves, d_leaves, results, inclusive, *scans)
+    inclusive = BlockScan(operator, leaves, [], call.direction._replace(exclusive=False), call.kept)
+    found = scan_tangents(_tangents_by_recurrences, inclusive, results, d_leaves, options)
     return call.only_kept(results), [found.get(k, rules.no_tangent(results[k])) for k in call.kept]
+
+
+def _tangents_by_recurrences(
+    call: BlockScan, results: Leaves, tangents: Tangents, options: Options
+) -> Tangents:
+    operator, count, scans = call.operator, len(call.leaves), tangent_scans(options)
+    apply = lambda operands: operator.combine(operands[:count], operands[count:])
+    return inclusive_tangents(
+        operator, apply, call.leaves, tangents, results, call.direction, *scans
+    )
 
 
 def tangent_scans(options: Options) -> tuple[KeptScan, KeptScan]:
@@ -245,42 +254,37 @@ def _jvp_of_linear_scan(
     # A recurrence's init of `a` is always 1, so its tangent is ignored.
     decay = [DECAY] if call.operator.is_recurrence else []
     nonzero = rules.without_zeros(tangents)
-    varied = tuple(k for k in (*decay, linear, count + linear) if k in nonzero)
-    tangent = _LinearScanTangent(varied, tuple(params.items()))
-    arrays = [states, *(x for k, x in enumerate(primals) if k != linear)]
-    arguments = arrays, [nonzero[k] for k in varied], call.direction.axis
+    varied = {k: nonzero[k] for k in (*decay, linear, count + linear) if k in nonzero}
+    # The states stand in for the linear leaf, so that a backward pass needn't keep that.
+    call = dataclasses.replace(call, leaves=_replacing(call.leaves, linear, states))
+    arguments = call, call.leaves, varied, params["options"]
     if call.operator.is_recurrence and DECAY in varied:  # Only then does the tangent read `states`.
-        return [states], [tangent_in_memory_order(tangent, *arguments)]
-    return [states], [tangent(*arguments)]
+        return [states], [scan_tangents(_tangent_of_linear_scan, *arguments)[linear]]
+    return [states], [_tangent_of_linear_scan(*arguments)[linear]]
 
 
-@dataclasses.dataclass(frozen=True)
-class _LinearScanTangent:
+def _tangent_of_linear_scan(
+    call: BlockScan, results: Leaves, tangents: Tangents, options: Options
+) -> Tangents:
     """dh[i] = a[i] * dh[i - 1] + (da[i] * h[i - 1] + db[i]), or the same without `a` for a sum."""
-
-    varied: tuple[int, ...]  # the indices of the scan's operands that have tangents
-    params: tuple[tuple[str, Any], ...]
-
-    def __call__(self, arrays: Sequence[Array], tangents: Sequence[Array], axis: int) -> Array:
-        """`arrays` are the scan's result, and then its operands without the linear leaf."""
-        (states, *others), params = arrays, dict(self.params)
-        params["direction"] = params["direction"]._replace(axis=axis - states.ndim)
-        (linear,), known = params["kept"], dict(zip(self.varied, tangents, strict=True))
-        call = _unpack(*others[:linear], states, *others[linear:], **params)
-        drive = known[linear] if linear in known else jnp.zeros_like(states)
-        if call.operator.is_recurrence and DECAY in known:
-            start = call.inits[linear] if call.inits else full_position(states, 0, axis)
-            (before,) = directions.shifted_in([states], [start], call.direction)
-            # Multiply in at least float32, as the transpose sums this product over broadcast axes.
-            wide = at_least_float32(before.dtype)
-            product = known[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
-            by_decay = _unless_reset(call, product.astype(before.dtype))
-            drive = by_decay + drive if linear in known else by_decay
-        leaves, inits, init = _replacing(call.leaves, linear, drive), [], len(call.leaves) + linear
-        if call.direction.exclusive or init in known:
-            start = known[init] if init in known else jnp.zeros_like(call.inits[linear])
-            inits = _replacing(call.inits, linear, start)
-        return block_scan_p.apply(*leaves, *inits, **params)[0]
+    (linear,), axis = call.kept, call.direction.axis
+    states = results[linear]
+    drive = tangents[linear] if linear in tangents else jnp.zeros_like(states)
+    if call.operator.is_recurrence and DECAY in tangents:
+        start = call.inits[linear] if call.inits else full_position(states, 0, axis)
+        (before,) = directions.shifted_in([states], [start], call.direction)
+        # Multiply in at least float32, as the transpose sums this product over broadcast axes.
+        wide = at_least_float32(before.dtype)
+        product = tangents[DECAY].astype(wide) * _unless_reset(call, before).astype(wide)
+        by_decay = _unless_reset(call, product.astype(before.dtype))
+        drive = by_decay + drive if linear in tangents else by_decay
+    leaves, inits, init = _replacing(call.leaves, linear, drive), [], len(call.leaves) + linear
+    if call.direction.exclusive or init in tangents:
+        start = tangents[init] if init in tangents else jnp.zeros_like(call.inits[linear])
+        inits = _replacing(call.inits, linear, start)
+    direction = call.direction._replace(axis=axis - states.ndim)
+    params = {"operator": call.operator, "direction": direction, "kept": call.kept}
+    return {linear: block_scan_p.apply(*leaves, *inits, **params, options=options)[0]}
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:

@@ -7,6 +7,7 @@ chooses among the forms in `serial_scan` and `wide_scans`.
 import functools
 
 from jaxcompact._backends.cpu import compaction
+from jaxcompact._backends.cpu.backward_loop import plan_backward_pass
 from jaxcompact._backends.cpu.group import beats_a_sort, counting_sort
 from jaxcompact._backends.cpu.native import why_loops_are_slow
 from jaxcompact._backends.cpu.scan import plan_scan
@@ -19,6 +20,7 @@ from jaxcompact._compaction.tile_count import TileCount
 from jaxcompact._core.plans import Backend, NextIsBest, Plan, Planners, Refusal
 from jaxcompact._grouping.group_by import Group
 from jaxcompact._grouping.segments import SegmentReduce
+from jaxcompact._scans.backward_pass import BackwardPass
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan, in_memory_order
 from jaxcompact._sorting.primitive import Sort
@@ -55,6 +57,7 @@ _PLANNERS: Planners = {
     # The portable expand compiles to fusions that run on every core, which beat a serial loop.
     Expand: Expand.portable_plan,
     BlockScan: functools.partial(in_memory_order, plan_scan),
+    BackwardPass: plan_backward_pass,
     Group: _plan_group,
     SegmentReduce: plan_segment_reduce,
     Sort: plan_sort,

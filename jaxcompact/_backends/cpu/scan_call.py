@@ -15,12 +15,12 @@ from jaxcompact._core.broadcasts import length_along
 from jaxcompact._core.jax_compat import ShapedArray
 from jaxcompact._operators.directions import Combine, Direction, start_from_init
 from jaxcompact._operators.outline import outline_of
-from jaxcompact._operators.precision import half_float_widening, why_not_widened
+from jaxcompact._operators.precision import (
+    LONGEST_SINGLE_PRECISION_LOOP,
+    half_float_widening,
+    why_not_widened,
+)
 from jaxcompact._scans.description import BlockScan
-
-# Up to this axis length, a serial float32 sum has a relative error of about 1e-5. On a longer axis
-# `could_stall` is true, and the scan accumulates in float64 or in chunks.
-_LONGEST_SINGLE_PRECISION_LOOP = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class CpuScan(BlockScan):
     @property
     def could_stall(self) -> bool:
         """Whether a serial float32 sum could grow so large that further terms round away."""
-        return self.length > _LONGEST_SINGLE_PRECISION_LOOP
+        return self.length > LONGEST_SINGLE_PRECISION_LOOP
 
     @property
     def is_float_sum(self) -> bool:

@@ -14,6 +14,7 @@ import jax
 from jaxcompact._backends.simd import loading
 from jaxcompact._backends.simd.compaction import plans as compaction
 from jaxcompact._backends.simd.scans import plans as scans
+from jaxcompact._backends.simd.scans.backward_pass import plan_backward_pass
 from jaxcompact._backends.simd.segments import plans as segments
 from jaxcompact._backends.simd.sorting import plans as sorting
 from jaxcompact._backends.simd.tuning import SimdTuning
@@ -23,6 +24,7 @@ from jaxcompact._core.jax_compat import is_newer_than_tested
 from jaxcompact._core.plans import Backend, Call, Plan, Planners, Refusal, Switches, with_tuning
 from jaxcompact._grouping.group_by import Group
 from jaxcompact._grouping.segments import SegmentReduce
+from jaxcompact._scans.backward_pass import BackwardPass
 from jaxcompact._scans.block_scan import SumCounts
 from jaxcompact._scans.description import BlockScan
 from jaxcompact._sorting.primitive import Sort
@@ -38,6 +40,7 @@ _PLANNERS: Planners = {
     Coordinates: compaction.plan_coordinates,
     Expand: compaction.plan_expand,
     BlockScan: scans.plan_scan,
+    BackwardPass: plan_backward_pass,
     SegmentReduce: segments.plan_segment_reduce,
     Sort: sorting.plan_sort,
     Group: sorting.plan_group,

@@ -45,7 +45,7 @@ def check_stack(program: Program, lanes: int, arrays: int, held_bytes: int = 0) 
 
 
 def check_predicate(test: Program) -> Refusal | None:
-    reason = _why_unknown(test) or why_xla_may_differ(test, range(1, len(test.arguments)), True)
+    reason = why_unknown(test) or why_xla_may_differ(test, range(1, len(test.arguments)), True)
     if reason:
         return Refusal(reason, "Simple comparisons run in the kernel.")
     return check_stack(test, _TESTED_LANES, len(test.arguments))
@@ -55,14 +55,15 @@ def check_operator(operator: Operator) -> Refusal | None:
     """Half floats that may be widened must be so already. Any that remain are refused."""
     if operator.has_half_floats:
         return Refusal(f"the kernels hold half floats as float32, and {why_not_widened(operator)}")
-    reason = _why_unknown(operator)
+    reason = why_unknown(operator)
     if not reason and not operator.named:
         constants = [operator.results[leaf] for leaf in operator.pass_through_leaves]
         reason = why_xla_may_differ(operator, constants, fuses_products=True)
     return Refusal(reason, "XLA's loops serve it.") if reason else None
 
 
-def _why_unknown(program: Program) -> str | None:
+def why_unknown(program: Program) -> str | None:
+    """Names a dtype or a step that the kernels don't have, if the program uses one."""
     if unknown := set(program.dtypes_used) - STEPS.keys():
         return f"the vector kernels have no arithmetic on {min(map(str, unknown))}"
     for step in program.steps:

@@ -40,7 +40,8 @@ class SimdTuning:
     tiny_axis: int = 3
     # Leave a scan of one leaf to XLA up to this axis length, or half of it if the axis isn't last.
     short_axis: int = 16
-    # Leave an outer-axis scan to XLA if its adjacent slices fill less than this share of a vector.
+    # Leave an outer-axis scan of a cheap operator to XLA if its adjacent slices fill less than this
+    # share of a vector. Half of it is enough if the operator rounds, as XLA's loop then widens it.
     least_filled_lanes: float = 1
     # Leave an outer-axis scan with a cheap operator to XLA's loop, which vectorises it too, if it
     # is too small for threads and has at least this many adjacent slices.
@@ -60,6 +61,11 @@ class SimdTuning:
     # cut it into up to `most_chunks` chunks for the threads to share.
     least_threaded_scalars: int = 1 << 19
     most_chunks: int = 128
+    # Run the backward pass of a cheap operator in the kernel only along an axis of at least this
+    # length, if its slices lie side by side. XLA's loop is faster along a shorter one.
+    least_backward_length: int = 16
+    # The same for a recurrence or a product, whose scans in reverse have few steps around them.
+    least_backward_product: int = 256
 
     # `RowScanKernel` applies the operator five times per element. Use it only for operators of up
     # to `most_steps_in_vectors` steps, on rows of at least `least_vector_row` elements.

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcompact._backends.simd import lang
+from jaxcompact._backends.simd import lang, support
 from jaxcompact._backends.simd.kernel import Kernel, Task
 from jaxcompact._backends.simd.lang import Buffer, Int, Value, Vector, VectorVariable
 from jaxcompact._backends.simd.scans.staging import Copying, Lanes, ScanBlock, StagedArray
+from jaxcompact._core.plans import Refusal
 from jaxcompact._core.types import log2
 from jaxcompact._operators.program import Program
 
@@ -101,8 +102,21 @@ class BlockScanKernel(Kernel):
         """The vectors of slices in one tile. The kernel has room for the carries of so many."""
         return 2 * self.lanes + 1
 
+    def check_stack(self) -> Refusal | None:
+        """Beside the operator's values, the kernel holds a carry and a result for each leaf."""
+        operator = self.operator
+        results = tuple(operator.results[k] for k in self.carried)
+        held_bytes = 2 * sum(operator.arguments[k].itemsize for k in self.carried)
+        emitted = Program(operator.arguments, operator.steps, results)
+        return support.check_stack(emitted, self.lanes, len(self.loaded), held_bytes)
+
     def emit(self, task: Task) -> None:
         _BlockScanner(self, task).run(task)
+
+
+def lanes_for(carried_leaves: int) -> int:
+    """More lanes hide the latency of a step, as long as the carried leaves fit in registers."""
+    return 16 if carried_leaves <= 4 else 8
 
 
 class _BlockScanner:

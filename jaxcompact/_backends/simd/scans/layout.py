@@ -14,6 +14,9 @@ from jaxcompact._core.types import ceil_div
 from jaxcompact._operators.directions import Direction
 
 _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't share cache lines
+# A shorter last axis would leave most lanes empty. The longest axis then fills the lanes instead,
+# although its elements are copied one by one.
+_LEAST_ADJACENT_LANES = 8
 _WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.
 
 
@@ -40,6 +43,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     width: int
     per_chunk: bool = False  # whether its scan axis has one entry per chunk, in the scan's order
+    skipped: int = 0  # the positions at the start of its scan axis that the pass leaves out
 
 
 class _BatchAxis(NamedTuple):
@@ -98,8 +102,8 @@ def _walk_along(view: View, direction: Direction, cut: Cut) -> _Walk:
     if view.per_chunk:
         return _Walk(0, 0, stride)
     if direction.reverse:
-        return _Walk((cut.length - 1) * stride, -stride, -stride * cut.chunk)
-    return _Walk(0, stride, stride * cut.chunk)
+        return _Walk((view.skipped + cut.length - 1) * stride, -stride, -stride * cut.chunk)
+    return _Walk(view.skipped * stride, stride, stride * cut.chunk)
 
 
 def _strides_of(view: View) -> list[int]:
@@ -121,9 +125,9 @@ def _batch_axes(views: Sequence[View], axis: int) -> list[_BatchAxis]:
 
 
 def _is_side_by_side(axis: _BatchAxis, views: Sequence[View]) -> bool:
-    """Whether the largest array has this axis as its last one."""
+    """Whether the largest array has this axis as its last one, and it isn't too short for that."""
     largest = max(range(len(views)), key=lambda k: math.prod(views[k].shape) * views[k].width)
-    return axis.length > 1 and axis.strides[largest] == views[largest].width
+    return axis.length >= _LEAST_ADJACENT_LANES and axis.strides[largest] == views[largest].width
 
 
 def _choose_axes(axes: list[_BatchAxis], views: Sequence[View]) -> list[_BatchAxis]:

@@ -21,11 +21,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.simd.launch import Launch
-from jaxcompact._backends.simd.scans.block_scan import BlockScanKernel, ElementType
-from jaxcompact._backends.simd.scans.layout import Cut, View, batch_lengths, run_pass
+from jaxcompact._backends.simd.scans.block_scan import BlockScanKernel, ElementType, lanes_for
+from jaxcompact._backends.simd.scans.layout import (
+    Cut,
+    View,
+    batch_lengths,
+    run_pass,
+)
 from jaxcompact._backends.simd.scans.row_scan import plan_row_scan
 from jaxcompact._backends.simd.scans.staging import OUTER_AXES
-from jaxcompact._backends.simd.support import TOO_SMALL, check_operator, check_stack
+from jaxcompact._backends.simd.support import TOO_SMALL, check_operator
 from jaxcompact._backends.simd.tuning import SimdTuning
 from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
@@ -39,7 +44,7 @@ from jaxcompact._operators.precision import (
     why_it_may_stall,
     why_not_widened,
 )
-from jaxcompact._operators.program import CHEAP, Program
+from jaxcompact._operators.program import CHEAP
 from jaxcompact._operators.unrolling import unroll
 from jaxcompact._scans.description import BlockScan, in_memory_order
 
@@ -122,8 +127,7 @@ class VectorScan:
         return scan
 
     def _carrying(self, scan: BlockScanKernel, carried: Sequence[int]) -> BlockScanKernel:
-        """More lanes hide the latency of a step, as long as the carried leaves fit in registers."""
-        lanes = 1 if self.has_one_lane else 16 if len(carried) <= 4 else 8
+        lanes = 1 if self.has_one_lane else lanes_for(len(carried))
         return scan.replace(carried=tuple(carried), lanes=lanes)
 
     def of_totals(self, totals: Sequence[Any]) -> "VectorScan":
@@ -169,20 +173,10 @@ def _plan_scan(call: BlockScan, tuning: SimdTuning) -> Plan[BlockScan] | Refusal
         return refusal
     is_cut = choose_cut(scan, tuning).chunks > 1
     for kernel in [scan.one_pass(), *([scan.first_pass(), scan.last_pass()] if is_cut else [])]:
-        if refusal := _check_stack_of(kernel):
+        if refusal := kernel.check_stack():
             return refusal
     run = lambda call: run_scan_passes(VectorScan.of(operator, shapes, call), tuning)
     return Plan(run, "kernel, in chunks" if is_cut else "kernel")
-
-
-def _check_stack_of(kernel: BlockScanKernel) -> Refusal | None:
-    """Beside the operator's values, a kernel holds a carry and a result for each carried leaf."""
-    operator, carried = kernel.operator, kernel.carried
-    emitted = Program(
-        operator.arguments, operator.steps, tuple(operator.results[k] for k in carried)
-    )
-    held_bytes = 2 * sum(operator.arguments[k].itemsize for k in carried)
-    return check_stack(emitted, kernel.lanes, len(kernel.loaded), held_bytes)
 
 
 def is_threaded(scan: VectorScan, tuning: SimdTuning) -> bool:
@@ -292,7 +286,9 @@ def check_scan_shapes(scan: VectorScan, tuning: SimdTuning) -> Refusal | None:
     if len(batch) > OUTER_AXES:
         return Refusal("the leaves broadcast along too many separate axes", "Transpose them.")
     is_last = math.prod(scan.shape[axis + 1 :]) == 1
-    if not is_last and batch[-1] < tuning.least_filled_lanes * kernel.lanes:
+    rounds = any(step.rounds for step in scan.operator.steps)
+    least_adjacent = tuning.least_filled_lanes * kernel.lanes / (2 if rounds else 1)
+    if not is_last and batch[-1] < least_adjacent and scan.operator.names <= CHEAP:
         return NextIsBest("so few slices side by side would not fill a vector")
     if len(kernel.carried) == 1 and length <= tuning.short_axis // (1 if is_last else 2):
         return NextIsBest("one fusion is faster along so short an axis")

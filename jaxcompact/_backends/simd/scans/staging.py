@@ -171,7 +171,8 @@ class StageBlock(Routine):
                     copy_lanes(k, 0, half)
                     copy_lanes(k, copy.valid_lanes - half, half)
                 lang.return_()
-        with lang.for_(0, copy.positions) as k, lang.for_(0, copy.valid_lanes) as lane:
+        # Go slice by slice, since the slices may lie so far apart that they share a cache set.
+        with lang.for_(0, copy.valid_lanes) as lane, lang.for_(0, copy.positions) as k:
             copy_lanes(k, lane, 1)
 
     def _copy_in_vectors(self, copy: _Copy, row_stride: Int, dtype: np.dtype) -> None:
