@@ -15,6 +15,7 @@ from jaxcompact._operators.directions import Direction
 from jaxcompact._operators.operator import NamedScan
 from jaxcompact._operators.outline import outline_of
 from jaxcompact._operators.reader import named_operator, operator_from
+from jaxcompact._scans.backward_pass import BackwardPass
 from jaxcompact._scans.description import BlockScan
 from tests.support.backends import SMALL_TASKS
 from tests.support.reference import assert_same
@@ -106,6 +107,26 @@ def check_rows_inside_vectors(rng, cpu):
     assert_same(run(call, rng, cpu), expected[1:])
 
 
+def check_backward_pass(rng, cpu):
+    """That of a recurrence. Small integers keep it exact."""
+    shape, axis = draw_shape(rng)
+    shape = (*shape[: axis + 1], int(rng.choice([16, 17, 70])))
+    decays, reverse = rng.choice(np.float32([-1, 0, 1]), shape), bool(rng.random() < 0.5)
+    states, cotangents = rng.integers(-9, 9, (2, *shape)).astype(np.float32)
+    operator = named_operator(NamedScan.RECURRENCE, states.dtype)
+    scan = BlockScan(operator, [decays, states], [], Direction(axis, reverse), (1,))
+    found = run(BackwardPass(scan, scan.leaves, {1: cotangents}, (0, 1), None), rng, cpu)
+    onwards = -1 if reverse else 1
+    maps = np.roll(decays, -onwards, axis), cotangents
+    adjoints, before = (
+        serial_scan(compose, maps, axis, not reverse)[1],
+        np.roll(states, onwards, axis),
+    )
+    np.moveaxis(before, axis, 0)[-1 if reverse else 0] = 0
+    for x, y in zip(found, (adjoints * before, adjoints), strict=True):
+        np.testing.assert_array_equal(x, y)
+
+
 KINDS = {
     "int32": functools.partial(check_scalars, dtype=np.int32),
     "int8": functools.partial(check_scalars, dtype=np.int8),
@@ -114,6 +135,7 @@ KINDS = {
     "inside vectors": check_rows_inside_vectors,
     "2 x 2": functools.partial(check_matrices, side=2),
     "3 x 3": functools.partial(check_matrices, side=3),
+    "backward pass": check_backward_pass,
 }
 
 

@@ -14,7 +14,7 @@ from devtools.processes import python
 from jaxcompact._backends.simd import lang
 from jaxcompact._backends.simd.runtime.compiler import Compiler
 from tests.support.backends import forcing
-from tests.support.choices import misses_of
+from tests.support.choices import misses_of, primitives_of
 from tests.support.simd.catalogue import KERNELS
 from tests.support.simd.targets import (
     ARM,
@@ -69,6 +69,7 @@ def products_of(side):
 
 # For each kind of call, the largest that the kernels take.
 LARGEST = {scan_of: 40, reduction_of: 13, predicate_of: 26, products_of: 6}
+LARGEST_RING = 15  # the most leaves of `in_a_ring` whose backward pass is one kernel
 
 
 def most_stack_bytes(cpu, fn, *args):
@@ -111,6 +112,18 @@ def test_the_largest_operators_fit_and_larger_ones_are_left_to_xla(make, cpu):
         misses = [misses_of(*make(LARGEST[make] + more)) for more in (0, 1)]
     assert ["stack" in text for text in misses] == [False, True]
     assert most_stack_bytes(cpu, *make(LARGEST[make])) <= MOST_STACK_BYTES
+
+
+@pytest.mark.parametrize("cpu", PROCESSORS)
+def test_the_largest_backward_pass_fits(cpu):
+    def gradient_of(leaves):
+        scan = functools.partial(jaxcompact.associative_scan, in_a_ring)
+        return lambda xs: jax.vjp(scan, xs)[1](xs), [Array((99, 99), "float64")] * leaves
+
+    with jax.enable_x64(True), forcing("simd"):
+        primitives = [primitives_of(*gradient_of(LARGEST_RING + more)) for more in (0, 1)]
+    assert ["scan_derivative" in each for each in primitives] == [True, False]
+    assert most_stack_bytes(cpu, *gradient_of(LARGEST_RING)) <= MOST_STACK_BYTES
 
 
 ON_A_SMALL_STACK = """

@@ -113,6 +113,21 @@ def scan(rng):
     return call, trees, resets
 
 
+def gradient(rng):
+    shape, axis = pick(rng, [((37, 301), 1), ((301, 37), 0), ((1100, 17), 0), ((17, 130, 3), 1)])
+    dtype, resets = pick(rng, ["float32", "float64"]), rng.random(shape[: axis + 1]) < 0.02
+    fn, leaves = pick(
+        rng, [(compose, 2), (first_argmax, 2), (lambda a, b: (jnp.maximum(*a, *b),), 1)]
+    )
+    keywords = {"axis": axis, "reverse": rng.random() < 0.3, "resets": resets}
+
+    def call(trees, cotangents):
+        scan = functools.partial(jaxcompact.associative_scan, fn, **keywords)
+        return jax.vjp(scan, trees)[1](cotangents)
+
+    return call, *(tuple(signs(rng, shape, dtype) for _ in range(leaves)) for _ in range(2))
+
+
 def reduction(rng):
     fn, trees = monoids(rng, (3001, *pick(rng, [(), (), (9,), (17,)])), of_scalars=True)
     offsets = np.sort(rng.integers(0, 3001, pick(rng, [9, 700]), np.int32))
@@ -163,7 +178,9 @@ def main():
     jax.config.update("jax_disable_most_optimizations", True)
     for seed in range(settings.seed, settings.seed + settings.calls):
         rng = np.random.default_rng(seed)
-        family = pick(rng, [scan] * 6 + [compaction] * 3 + [reduction] * 2 + [sort])
+        family = pick(
+            rng, [scan] * 6 + [compaction] * 3 + [reduction] * 2 + [gradient] * 2 + [sort]
+        )
         print(f"--seed {seed}: {family.__name__}", flush=True)
         totals += build_everywhere(*family(rng))
         jax.clear_caches()
