@@ -1,5 +1,7 @@
 """A CPU's backward pass in one serial pass gives the gradients of a float64 `lax.scan`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -64,7 +66,7 @@ def gradient_of(scan, varied=None, used=slice(None)):
     """The gradient in the `varied` arrays. Each used result has a cotangent of its own."""
 
     def gradient(*arrays):
-        weights = lambda y, k: np.random.default_rng(k).normal(size=y.shape).astype(np.float32)
+        weights = lambda y, k: np.random.default_rng(k).normal(size=y.shape).astype(y.dtype)
         loss = lambda *xs: sum((y * weights(y, k)).sum() for k, y in enumerate(scan(*xs)[used]))
         return jax.grad(loss, varied or range(len(arrays)))(*arrays)
 
@@ -114,10 +116,12 @@ def test_the_kernel_takes_any_axis(shape, axis):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [(), (1, 300)], ids=["a scalar", "a row"])
+@pytest.mark.parametrize("shape", [(), (300,)], ids=["a scalar", "a row"])
 def test_what_the_operator_closes_over(form, shape):
     def gradient(scan):
-        soft = lambda scale: lambda a, b: [a[0] + b[0] + a[0] * b[0] / scale]
+        soft = lambda scale: (
+            lambda a, b: [a[0] + b[0] + a[0] * b[0] / jnp.broadcast_to(scale, b[0].shape)]
+        )
         return gradient_of(lambda x, scale: scan(soft(scale), [x]))
 
     (x,), (scale,) = (near(m)(np.random.default_rng(0), s) for m, s in [(0, (9, 300)), (2, shape)])
