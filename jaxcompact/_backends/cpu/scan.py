@@ -3,15 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxcompact._backends.cpu import native
 from jaxcompact._backends.cpu.scan_call import CpuScan
-from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
+from jaxcompact._backends.cpu.serial_scan import Loop
 from jaxcompact._backends.cpu.wide_scans import LONGEST_CHUNK, Chunks, OneFusion
 from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
@@ -20,12 +21,29 @@ from jaxcompact._operators.precision import needs_compensation, why_it_may_stall
 from jaxcompact._operators.program import CHEAP, TRANSCENDENTAL
 from jaxcompact._scans.description import BlockScan, not_scalar
 
+
+class Transposed(NamedTuple):
+    """Scans along the first axis of a copy whose slices are adjacent, for XLA to vectorise."""
+
+    form: Loop | OneFusion
+
+    @property
+    def description(self) -> str:
+        return f"{self.form.description} on a transposed copy"
+
+    def run(self, scan: CpuScan) -> list[Array]:
+        axis, results = scan.direction.axis, self.form.run(scan.as_columns())
+        shape = scan.length, *(scan.shape[k] for k in scan.batch_axes)
+        return [jnp.moveaxis(y.reshape(shape), 0, axis) for y in results]
+
+
 ScanForm = Loop | Transposed | Chunks | OneFusion
 
 # These thresholds choose a scan's form. Each is roughly a break-even point, measured on two cores
 # of an AMD EPYC with AVX2. `python -m benchmarks.hunt` draws cases on both sides of each.
 _TINY_AXIS = 4  # Up to this length, associative_scan beats a loop, which must pre-fill its outputs.
 _SHORT_AXIS = 16  # Up to this length, one fusion beats a loop for a cheap operator on a last axis.
+_NARROW_ROW = 3  # Up to this many adjacent slices, that fusion is faster on a transposed copy.
 _OVERLAPPING_SLICES = 4  # A loop scans this many slices at once, to hide the operator's latency.
 _VECTOR_SLICES = 16  # From this many slices on, XLA vectorises a transcendental function.
 _LONGEST_TRANSCENDENTAL_LOOP = 512  # On a longer axis, chunks beat a loop of exp, log and the like.
@@ -105,13 +123,14 @@ def _suits_one_fusion(scan: CpuScan) -> bool:
 
 
 def _choose_form(scan: CpuScan, needs_vectors: bool = True) -> ScanForm:
+    contiguous = math.prod(scan.shape[k] for k in scan.batch_axes if k > scan.direction.axis)
     if _suits_one_fusion(scan):
-        return OneFusion()
+        is_narrow = 1 < contiguous <= _NARROW_ROW and scan.length > 2
+        return Transposed(OneFusion()) if is_narrow and scan.has_columns() else OneFusion()
     if scan.could_stall and (why := why_it_may_stall(scan.operator)):
         return Chunks(_scan_within_chunks, Refusal(f"a float32 loop could stall, and {why}"))
     wide_loop = Loop(_WIDE_ITERATION * len(scan.carried))
     most_elements = wide_loop.elements_per_iteration(scan)
-    contiguous = math.prod(scan.shape[k] for k in scan.batch_axes if k > scan.direction.axis)
     best = Loop(max(contiguous, _OVERLAPPING_SLICES))
     if scan.operator.names & TRANSCENDENTAL:
         is_long = scan.length > _LONGEST_TRANSCENDENTAL_LOOP

@@ -49,6 +49,9 @@ def plan_segment_reduce(call: SegmentReduce) -> Plan[SegmentReduce] | Refusal:
     types = types_of_segments(call)
     columns = types.leaves[0].shape[2]
     fused = _choose_fused_length(call.length, types.per_matrix)
+    # Each leaf's result is a fusion of its own, so XLA stores the gathered rows that they share.
+    if len(call.leaves) > 1 and columns > 1 and call.length > fused:
+        fused = 0
     tiles = [columns] if WIDE_LOOPS else [columns, *(n for n in _NARROW_TILES if n < columns)]
     is_compensated = precision.needs_compensation(call.operator, call.length)
     if WIDE_LOOPS and is_compensated and columns <= _MOST_COLUMNS_APART:

@@ -46,18 +46,6 @@ class Loop(NamedTuple):
             return _scan(self, scan)
 
 
-class Transposed(NamedTuple):
-    """A loop along the first axis of a copy whose slices are adjacent, for XLA to vectorise."""
-
-    loop: Loop
-    description: str = "loop on a transposed copy"
-
-    def run(self, scan: CpuScan) -> list[Array]:
-        axis, results = scan.direction.axis, self.loop.run(scan.as_columns())
-        shape = scan.length, *(scan.shape[k] for k in scan.batch_axes)
-        return [jnp.moveaxis(y.reshape(shape), 0, axis) for y in results]
-
-
 class _Carry(NamedTuple):
     """How a loop's carry represents the previous position's results."""
 

@@ -9,7 +9,8 @@ import pytest
 
 import jaxcompact
 from jaxcompact._backends.cpu import scan as planning
-from jaxcompact._backends.cpu.serial_scan import Loop, Transposed
+from jaxcompact._backends.cpu.scan import Transposed
+from jaxcompact._backends.cpu.serial_scan import Loop
 from jaxcompact._backends.cpu.wide_scans import Chunks, OneFusion
 from jaxcompact._explain import choices_of
 from tests.support.choices import misses_of
@@ -28,6 +29,7 @@ FORMS = {
     "a transposed copy": Transposed(Loop(99)),
     "chunks": Chunks(Loop(256).run),
     "one fusion": OneFusion(),
+    "one fusion on a transposed copy": Transposed(OneFusion()),
 }
 
 
@@ -48,7 +50,7 @@ def test_each_form_gives_a_serial_scans_results(form, mode):
     # The float leaves hold small integers, so they are exact too.
     fn = lambda f, g: (*compose(f[:2], g[:2]), *compose(f[2:], g[2:]))
     # The tiles and the chunks divide some of these lengths, and not the others.
-    lengths = [5, 7, 16] if isinstance(form, OneFusion) else [5, 64, 203]
+    lengths = [5, 7, 16] if "one fusion" in form.description else [5, 64, 203]
     for shape in zip([3, 1, 5], lengths, [2, 11, 3], strict=True):
         a, b = odd_maps(shape)
         elems = a, b, np.float32(np.sign(a)), np.float32(b % 99)
@@ -104,6 +106,15 @@ def test_the_choice_of_a_form(fn, leaves, shape, expected):
     compiled = compile_on_cpu(scan, elems)
     assert has_loop(compiled) == (shape[0] > 4)
     np.testing.assert_allclose(compiled(elems), serial_scan(fn, elems), 1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adjacent, is_transposed", [(3, True), (4, False)])
+def test_a_short_axis_is_moved_past_a_few_adjacent_slices(adjacent, is_transposed):
+    x = np.random.default_rng(0).integers(99, size=(3000, 4, adjacent), dtype=np.int32)
+    (choice,) = choices_of(jaxcompact.cumsum, x, 1)
+    assert choice.form == "one fusion" + " on a transposed copy" * is_transposed
+    assert_same(jaxcompact.cumsum(x, 1), x.cumsum(1, np.int32))
 
 
 def test_cumlogsumexp_takes_no_loop_along_a_short_axis():
