@@ -125,6 +125,6 @@ class SimdTuning:
     least_shared_bytes: int = 3 << 20
     # Setting up a row costs about as much as moving this many bytes.
     row_cost_bytes: int = 64
-    # Ask for huge pages for a result of at least this many bytes. glibc maps fresh memory for such
-    # a result in each call, and huge pages take fewer page faults.
-    least_huge_page_bytes: int = 32 << 20
+    # Ask for huge pages for a result of at least this many bytes, as NumPy does. glibc often gives
+    # such memory back to the system between calls, and huge pages then take fewer page faults.
+    least_huge_page_bytes: int = 4 << 20

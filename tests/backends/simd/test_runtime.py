@@ -135,7 +135,7 @@ def test_large_results_are_on_huge_pages():
     """In a new process, since NumPy's own advice stays with memory that is used again."""
     code = f"""import runpy, numpy as np, jaxcompact
 is_advised = runpy.run_path({__file__!r})["is_advised"]
-for size in 2_000_000, 9_000_000:
+for size in 1_000_000, 2_000_000:
     print(is_advised(jaxcompact.findall(np.ones(999, bool), size=size).block_until_ready()))"""
     assert python("-c", code, JAXCOMPACT_SIMD="1", JAX_PLATFORMS="cpu") == "False\nTrue\n"
 

@@ -164,6 +164,7 @@ class _BlockScanner:
                         column=column,
                         position=position,
                         positions=positions,
+                        length=record.length,
                         valid_lanes=valid_lanes,
                         next_column=lang.select(is_last & goes_on, first_column, column + lanes),
                         next_position=lang.select(is_last, after, position),

@@ -21,6 +21,8 @@ from jaxcompact._core.types import log2
 OUTER_AXES = 3  # the most batch axes that a kernel loops over, besides the axis in its lanes
 Lanes = Annotated[int, (16, 8, 1)]  # the number of slices in one vector, one in each lane
 _SQUARE_SIDES = 16, 8, 4  # the sizes of the square blocks that are transposed in registers
+# Slices of up to this many bytes are prefetched as one stream. That was slower for 4 KiB and more.
+_LONGEST_STREAMED_BYTES = 2048
 
 
 class Strides(lang.Record):
@@ -40,6 +42,7 @@ class ScanBlock(lang.Record):
     column: Int
     position: Int
     positions: Int
+    length: Int  # the positions in a whole slice
     valid_lanes: Int
     # The column and the position at which the next block starts, so that it can be prefetched.
     next_column: Int
@@ -128,10 +131,16 @@ class StageBlock(Routine):
         is_adjacent = (strides.column == self.width) | (self.lanes == 1)
         in_place = is_adjacent & (block.valid_lanes == self.lanes)
         is_broadcast = strides.position == 0  # A broadcast array has only one position to copy.
-        # Prefetch the next block by rows if it is in place or contiguous, and otherwise by slices.
-        is_contiguous = strides.column == block.positions * self.width
+        # Prefetch the next block by rows if it is in place, and otherwise by slices. But short
+        # slices that follow each other are one stream, which is prefetched a vector of them ahead.
+        is_short = strides.column <= _LONGEST_STREAMED_BYTES
+        is_contiguous = is_short & (strides.column == block.length * self.width)
         row_stride = lang.select(is_contiguous, row_bytes, strides.position)
-        next_offset = block.next_column * strides.column + block.next_position * strides.position
+        next_offset = lang.select(
+            is_contiguous,
+            (block.column + self.lanes) * strides.column + block.position * row_bytes,
+            block.next_column * strides.column + block.next_position * strides.position,
+        )
         BlockRows(
             first=start.if_else(in_place, area),
             stride=lang.select(in_place | is_broadcast, strides.position, row_bytes),
