@@ -88,13 +88,11 @@ class BackwardPass(Call):
     def step(self) -> BackwardStep | None:
         """None if the pass has no serial form."""
         operator = self.scan.operator
-        # Half floats would be rounded at every step. And JAX's derivative of a cut recurrence is 0
-        # wherever the decay is.
-        if (
-            self.length < 2
-            or operator.has_half_floats
-            or operator.named is NamedScan.CUT_RECURRENCE
-        ):
+        if self.length < 2 or min(self.varied) >= len(self.scan.leaves):
+            return None  # No step has a gradient to write.
+        # Half floats would be rounded at every step. And JAX would differentiate the select in a
+        # cut recurrence, which gives a decay of 0 no gradient.
+        if operator.has_half_floats or operator.named is NamedScan.CUT_RECURRENCE:
             return None
         return _backward_step(operator, self.scan.kept, self.varied)
 

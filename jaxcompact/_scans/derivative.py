@@ -2,7 +2,7 @@
 
 The platform and the producers are known only then, and they decide two things on a CPU:
 
-- The backward pass may be one serial loop, in place of scans and the elementwise steps around them.
+- The backward pass may be one serial pass, in place of scans and the elementwise steps around them.
 - The axes are taken in their order in memory. Under vmap, JAX's elementwise operations move a batch
   axis to the front, and a CPU's scan moves it back, so that XLA cancels the two transposes. But XLA
   can't cancel them across the shifts and the products of a derivative, and would copy every array.
@@ -143,23 +143,25 @@ def _run_in_order(
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, derivative: _Derivative) -> list[Any]:
-    own_linear = derivative.kept if derivative.is_transposed else derivative.varied
-    primals = len(operands) - len(own_linear)
+    scan, results, linear = derivative.split(operands)
+    primals = [*scan.leaves, *results, *scan.inits]
     if derivative.is_transposed:
-        opposite, arrays = derivative._replace(is_transposed=False), operands
-        cotangents, given = list(map(ad.instantiate_zeros, cotangents)), derivative.kept
+        forward, tangents = (
+            derivative._replace(is_transposed=False),
+            map(ad.instantiate_zeros, cotangents),
+        )
+        found = _derivative_p.bind(*primals, *tangents, derivative=forward)
+    elif nonzero := rules.without_zeros(cotangents):
+        smaller, needed = derivative.only_for([derivative.kept[k] for k in nonzero], operands)
+        backward = smaller._replace(is_transposed=True)
+        gradients = _derivative_p.bind(
+            *needed[: len(primals)], *nonzero.values(), derivative=backward
+        )
+        found = list(map(dict(zip(backward.varied, gradients, strict=True)).get, derivative.varied))
     else:
-        if not (nonzero := rules.without_zeros(cotangents)):
-            return [None for _ in operands]
-        opposite, arrays = derivative.only_for([derivative.kept[k] for k in nonzero], operands)
-        opposite = opposite._replace(is_transposed=True)
-        cotangents, given = list(nonzero.values()), opposite.varied
-    outputs = _derivative_p.bind(*arrays[:primals], *cotangents, derivative=opposite)
-    found = dict(zip(given, outputs, strict=True))
-    pairs = zip(own_linear, operands[primals:], strict=True)
-    return [None] * primals + [
-        found.get(k) if ad.is_undefined_primal(x) else None for k, x in pairs
-    ]
+        found = [None for _ in linear]
+    pairs = zip(linear, found, strict=True)
+    return [*(None for _ in primals), *(y if ad.is_undefined_primal(x) else None for x, y in pairs)]
 
 
 def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:
@@ -177,7 +179,10 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, derivative: _Deri
 
 
 def _batch(operands: Sequence[Array], dims: Sequence[Any], *, derivative: _Derivative) -> Any:
-    """Only a backward pass of batched results stays whole, as a loop needs one shape for all."""
+    """Keeps the primitive for a backward pass of a batch of scans, as in `vmap(grad(f))`.
+
+    If the batch shares one scan, as in a Jacobian, inlining computes that scan's slopes only once.
+    """
     batch_axis, (_, result_dims, _) = max(d for d in dims if d is not None), derivative.split(dims)
     has_batched_results = all(result_dims[k] is not None for k in derivative.kept)
     if derivative.is_transposed and has_batched_results and not is_on_a_mesh(*operands):

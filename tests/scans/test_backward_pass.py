@@ -139,6 +139,14 @@ def test_a_recurrence_with_an_init(form, reverse):
 
 
 @pytest.mark.slow
+def test_only_the_gradient_in_the_init_is_used(form):
+    a, b, inits = near(0.9, 0, 1)(np.random.default_rng(0), (9, 300))
+    gradient = gradient_of(lambda a, b, init: [jaxcompact.linear_recurrence(a, b, init=init)])
+    alone = jax.jit(lambda *xs: gradient(*xs)[2])(a, b, inits[0])
+    np.testing.assert_allclose(alone, jax.jit(gradient)(a, b, inits[0])[2], atol=1e-5)
+
+
+@pytest.mark.slow
 def test_no_nan_crosses_a_reset(form):
     resets = np.arange(9) == 4
     ours = gradient_of(lambda *xs: jaxcompact.associative_scan(weighted_mean, xs, resets=resets))

@@ -185,7 +185,13 @@ def run(case, scan, operands, mesh=None):
 
 
 _FOUND_FAULTS = 67, 83, 193, 235
-SEEDS = [(range(1, 4), DEFAULT), ([*range(4, 45), *_FOUND_FAULTS], SLOW), (range(240, 500), SWEEP)]
+# JAX's own second derivative fails on this seed's leaves of mixed shardings, in lax's tree too.
+_FAILS_IN_JAX = 364
+SEEDS = [
+    (range(1, 4), DEFAULT),
+    ([*range(4, 45), *_FOUND_FAULTS], SLOW),
+    ([seed for seed in range(240, 500) if seed != _FAILS_IN_JAX], SWEEP),
+]
 
 
 @pytest.mark.parametrize("seed", [pytest.param(k, marks=tier) for ks, tier in SEEDS for k in ks])

@@ -46,11 +46,8 @@ def _xla_is_as_fast(call: BackwardPass, batch: Sequence[int], tuning: SimdTuning
     is_side_by_side = not is_last and batch[-1] >= lanes_for(1)
     if "mul" in scan.operator.names:
         # XLA sums the gradient of a shared factor as it computes that, and stores none of it.
-        return (
-            call.sums_a_gradient
-            or not is_side_by_side
-            or call.length < tuning.least_backward_product
-        )
+        is_short = call.length < tuning.least_backward_product
+        return call.sums_a_gradient or is_short or not is_side_by_side
     return is_side_by_side and call.length < tuning.least_backward_length
 
 
@@ -85,15 +82,15 @@ def _run(
         views = [view(launch.operand(arrays[k]), arrays[k].shape, k) for k in kernel.loaded]
         views += [view(launch.result(shape, dtypes[k]), shape, k) for k in kernel.stored]
         for dtype in kernel.dtypes_of_ends:
-            views.append(
-                View(launch.result(one_position, dtype), one_position, dtype.itemsize, True)
-            )
+            ends = launch.result(one_position, dtype)
+            views.append(View(ends, one_position, dtype.itemsize, per_chunk=True))
+        # The kernel wants a carry for each leaf that it computes. No step reads a gradient's.
         starts = [*call.last_adjoints(step), *(jnp.zeros(ones) for _ in step.gradients)]
-        carries = map(jnp.astype, starts, kernel.dtypes_of_ends)
-        for x in *carries, jnp.full(ones, True):
+        has_carry = jnp.full(ones, True)
+        for x in *map(jnp.astype, starts, kernel.dtypes_of_ends), has_carry:
             views.append(View(launch.operand(x), x.shape, x.dtype.itemsize, per_chunk=True))
         uncut = Cut(call.length - 1, call.length - 1, 1)
         outputs = run_pass(launch, kernel, views, call.scan.direction.opposite, uncut)
-        gradients, ends = outputs[: len(kernel.stored)], outputs[len(kernel.stored) :]
-        adjoints = [ends[k].astype(dtypes[k]) for k in range(len(step.carried))]
+        gradients, finals = outputs[: len(kernel.stored)], outputs[len(kernel.stored) :]
+        adjoints = [finals[k].astype(dtypes[k]) for k in range(len(step.carried))]
     return call.finish(step, adjoints, gradients)
