@@ -39,6 +39,7 @@ SMALL_TASKS = SimdTuning(
     tiny_axis=1,
     short_axis=0,
     least_filled_lanes=0,
+    few_backward_elements=0,
     least_backward_length=0,
     least_backward_product=0,
     many_slices=0,

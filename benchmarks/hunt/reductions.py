@@ -13,6 +13,7 @@ from benchmarks.hunt.jobs import Job, log_uniform, pick
 from benchmarks.hunt.scans import KINDS, SERIAL
 
 SPREADS = "even", "short", "skewed"
+_REFERENCE = "lax.scan, on mended offsets"
 _IN_JAX_OPS = {"cumsum": jax.ops.segment_sum, "cummax": jax.ops.segment_max}
 
 
@@ -54,9 +55,11 @@ def draw_reduction(rng, elements):
         return [jnp.maximum(found, jnp.asarray(init[0], dtype)) if name == "cummax" else found]
 
     spellings = {OURS: ours, SERIAL: functools.partial(_serially, kind)}
+    # If a batch shares only half of the ends, they may decrease. Ours then raises them like this.
+    spellings[_REFERENCE] = lambda *xs: _serially(kind, *xs[:-1], lax.cummax(xs[-1]))
     spellings |= {"jax.ops": by_ids} if name in _IN_JAX_OPS else {}
     label = f"segment_reduce, as {name}, of {dtype}{[rows, *row]} in {count} {spread} segments"
-    return Job(label, spellings, arrays, SERIAL, rounds=True)
+    return Job(label, spellings, arrays, _REFERENCE, rounds=True)
 
 
 def _offsets(ends):

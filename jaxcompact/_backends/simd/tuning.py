@@ -38,7 +38,8 @@ class SimdTuning:
     few_scanned_elements: int = 8192
     # Leave a scan along an axis of up to this length to XLA, which fuses it with its neighbours.
     tiny_axis: int = 3
-    # Leave a scan of one leaf to XLA up to this axis length, or half of it if the axis isn't last.
+    # Leave a scan of one leaf to XLA up to half this axis length, or up to all of it if the axis is
+    # the last one and the scan is large enough for threads.
     short_axis: int = 16
     # Leave an outer-axis scan of a cheap operator to XLA if its adjacent slices fill less than this
     # share of a vector. Half of it is enough if the operator rounds, as XLA's loop then widens it.
@@ -61,6 +62,9 @@ class SimdTuning:
     # cut it into up to `most_chunks` chunks for the threads to share.
     least_threaded_scalars: int = 1 << 19
     most_chunks: int = 128
+    # Leave a backward pass of up to this many elements to XLA. It takes several loops and fusions
+    # there, so the kernel pays sooner than for a scan.
+    few_backward_elements: int = 1024
     # Run the backward pass of a cheap operator in the kernel only along an axis of at least this
     # length, if its slices lie side by side. XLA's loop is faster along a shorter one.
     least_backward_length: int = 16

@@ -23,7 +23,7 @@ from jaxcompact._scans.tangents import has_scalar_slopes
 
 def plan_backward_pass(call: BackwardPass, tuning: SimdTuning) -> Plan[BackwardPass] | Refusal:
     scan, axis = call.scan, call.scan.direction.axis
-    if math.prod(scan.shape) <= tuning.few_scanned_elements:
+    if math.prod(scan.shape) <= tuning.few_backward_elements:
         return TOO_SMALL
     batch = batch_lengths([x.shape for x in (*scan.leaves, *call.results)], axis)
     if max(batch, default=1) < lanes_for(1) or len(batch) > OUTER_AXES:

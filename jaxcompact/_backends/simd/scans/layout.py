@@ -17,6 +17,9 @@ _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't shar
 # A shorter last axis would leave most lanes empty. The longest axis then fills the lanes instead,
 # although its elements are copied one by one.
 _LEAST_ADJACENT_LANES = 8
+# Positions that lie a multiple of this many bytes apart share a few sets of the L2 cache. A block of
+# them must then be this short, or it would evict the next one, which is being prefetched.
+_ALIASING_STRIDE, _ALIASED_BLOCK = 8192, 32
 _WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.
 
 
@@ -148,8 +151,11 @@ def _scan_record(
     vectors = max(columns // scan.lanes, 1)
     most, block = scan.most_vectors - 1, scan.longest_block
     if side_by_side:
-        least = ceil_div(_LEAST_TILE_BYTES, scan.lanes * max(each.width for each in scan.arrays))
+        width = max(each.width for each in scan.arrays)
+        least = ceil_div(_LEAST_TILE_BYTES, scan.lanes * width)
         most = min(most, max(least, vectors * math.prod(outer) // _WANTED_TILES))
+        if columns * width % _ALIASING_STRIDE == 0:
+            block = min(block, _ALIASED_BLOCK)
     elif length > block:  # Use one vector per tile, so that each slice is read from start to end.
         most = 1
     tiles = ceil_div(vectors, most)

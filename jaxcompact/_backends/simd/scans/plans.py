@@ -290,7 +290,8 @@ def check_scan_shapes(scan: VectorScan, tuning: SimdTuning) -> Refusal | None:
     least_adjacent = tuning.least_filled_lanes * kernel.lanes / (2 if rounds else 1)
     if not is_last and batch[-1] < least_adjacent and scan.operator.names <= CHEAP:
         return NextIsBest("so few slices side by side would not fill a vector")
-    if len(kernel.carried) == 1 and length <= tuning.short_axis // (1 if is_last else 2):
+    longest_fused = tuning.short_axis // (1 if is_last and is_threaded(scan, tuning) else 2)
+    if len(kernel.carried) == 1 and length <= longest_fused:
         return NextIsBest("one fusion is faster along so short an axis")
     carried, slices = len(kernel.carried), math.prod(batch)
     if any(carried > most and slices < least for most, least in tuning.slices_for_carried):
