@@ -47,7 +47,7 @@ class NamedScan(enum.Enum):
         if not self.is_recurrence:
             return [_OPERATIONS[self](left[0], right[0])]
         (a_before, b_before), (a, b) = left, right
-        times = _cutting_product if self is NamedScan.CUT_RECURRENCE else lax.mul
+        times = cutting_product if self is NamedScan.CUT_RECURRENCE else lax.mul
         return [times(a, a_before), times(a, b_before) + b]
 
     def identity(self, dtype: np.dtype) -> np.ndarray:
@@ -66,7 +66,8 @@ class NamedScan(enum.Enum):
         return getattr(lax, self.value, None)
 
 
-def _cutting_product(factor: Array, x: Array) -> Array:
+def cutting_product(factor: Array, x: Array) -> Array:
+    """`factor * x`, but 0 for a factor of 0, even if `x` is infinite or NaN."""
     return broadcasts.choose(factor == 0, np.zeros((), x.dtype), factor * x)
 
 

@@ -90,7 +90,7 @@ def in_double_precision(operator: Operator, is_long: bool) -> Operator:
 def with_wide_carries(operator: Operator) -> Operator:
     """The operator with just those steps in double precision that its left argument reaches.
 
-    All other values keep their bits. That suits a backward pass, which decides on no adjoint.
+    All other values keep their bits. That suits a backward pass, which never compares an adjoint.
     """
     from_left = set(range(len(operator.results)))
     for number, step in operator.numbered_steps.items():

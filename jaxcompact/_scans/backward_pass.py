@@ -17,9 +17,10 @@ from jax import Array, lax
 from jaxcompact._core.plans import Call, Decomposition, Plan
 from jaxcompact._core.rules import Tangents
 from jaxcompact._operators.directions import Leaves, at_position
-from jaxcompact._operators.operator import NamedScan, Operator
+from jaxcompact._operators.operator import NamedScan, Operator, cutting_product
 from jaxcompact._operators.reader import read_on_scalars
 from jaxcompact._scans.description import BlockScan
+from jaxcompact._scans.tangents import chooses, has_scalar_slopes
 
 
 class BackwardStep(NamedTuple):
@@ -153,6 +154,10 @@ def _backward_step(
 
         primals = {k: before[k] for k in carried}, {k: elements[k] for k in with_gradients}
         to_left, to_right = jax.vjp(combine, *primals)[1](list(later[: len(carried)]))
+        if chooses(operator) and has_scalar_slopes(operator):
+            of_left = functools.partial(combine, right={})
+            adjoint_of = dict(zip(carried, later, strict=False))
+            to_left = _pull_back_by_slopes(operator, of_left, primals[0], adjoint_of)
         pairs = zip(carried, cotangents, strict=True)
         adjoints = [to_left[k] + cotangent if k in kept else to_left[k] for k, cotangent in pairs]
         return [*adjoints, *before, *(to_right.get(k, x) for k, x in enumerate(elements))]
@@ -161,3 +166,25 @@ def _backward_step(
     if isinstance(reading, str):
         return None
     return BackwardStep(reading.operator, carried, with_gradients)
+
+
+def _pull_back_by_slopes(
+    operator: Operator,
+    combine: Callable[[dict[int, Array]], list[Array]],
+    before: dict[int, Array],
+    adjoints: dict[int, Array],
+) -> dict[int, Array]:
+    """The earlier adjoints. Unlike `jax.vjp`, it lets no NaN through a slope of 0."""
+    earlier = {}
+    for leaf, x in before.items():
+        _, slopes = jax.jvp(combine, ({leaf: x},), ({leaf: jnp.ones_like(x)},))
+        pairs = zip(adjoints, slopes, strict=True)
+        readers = ((k, slope) for k, slope in pairs if leaf in operator.left_leaves_read(k))
+        terms = [_as_gradient(cutting_product(slope, adjoints[k]), x) for k, slope in readers]
+        earlier[leaf] = functools.reduce(lax.add, terms) if terms else jnp.zeros_like(x)
+    return earlier
+
+
+def _as_gradient(term: Array, x: Array) -> Array:
+    """A real `x` takes the real part of a term that comes from a complex leaf."""
+    return (term if x.dtype.kind == "c" else term.real).astype(x.dtype)

@@ -22,6 +22,7 @@ from jax import Array, lax
 
 from jaxcompact._core import jax_compat, rules
 from jaxcompact._core.auto_mesh.devices import AutoDevices
+from jaxcompact._core.checkify import keep_alive_for_checkify
 from jaxcompact._core.choice import Site, choose_plan
 from jaxcompact._core.jax_compat import ShapedArray, ad, core, mlir, xla
 from jaxcompact._core.options import Options
@@ -97,15 +98,14 @@ def scan_tangents(
     if not (kept := scan.operator.with_tangents(scan.kept, tangents)):
         return {}
     fields = scan.operator, scan.direction, bool(scan.inits), tuple(tangents), scan.kept, options
-    operands[-len(tangents) :] = map(_checked, tangents.values())
     derivative, operands = _Derivative(rule, *fields).only_for(kept, operands)
     found = _derivative_p.bind(*operands, derivative=derivative)
     return dict(zip(kept, map(_checked, found), strict=True))
 
 
 def _checked(x: Array) -> Array:
-    """checkify can't see into the primitive, but finds NaNs in this empty pad, which XLA drops."""
-    return lax.pad(x, np.zeros((), x.dtype), [(0, 0, 0)] * x.ndim)
+    """checkify can't see into the primitive, but finds its NaNs in an addition, which XLA drops."""
+    return keep_alive_for_checkify(x, lax.add(x, x))
 
 
 def _abstract_eval(*avals: ShapedArray, derivative: _Derivative) -> list[ShapedArray]:
@@ -161,7 +161,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, derivative: _Derivativ
     else:
         found = [None for _ in linear]
     pairs = zip(linear, found, strict=True)
-    return [*(None for _ in primals), *(y if ad.is_undefined_primal(x) else None for x, y in pairs)]
+    wanted = lambda x, y: y is not None and ad.is_undefined_primal(x)
+    return [*(None for _ in primals), *(_checked(y) if wanted(x, y) else None for x, y in pairs)]
 
 
 def _narrow(used: Sequence[bool], indices: range, params: dict[str, Any]) -> Narrowed:

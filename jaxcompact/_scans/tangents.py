@@ -34,9 +34,7 @@ _Apply = Callable[[Sequence[Array]], list[Array]]
 
 # If an operator has one of these steps, a complex leaf's derivative needs a Jacobian, not a slope.
 _NOT_HOLOMORPHIC = frozenset({"abs", "complex", "conj", "imag", "real", "sign"})
-# Steps that select an operand, and so may discard the earlier result. For these, `_solve_by_slopes`
-# uses CUT_RECURRENCE, in which a slope of 0 discards the earlier tangent too, even if it is NaN.
-_CHOICES = frozenset({"clamp", "max", "min", "select_n"})
+_CHOICES = frozenset({"clamp", "max", "min", "select_n"})  # the steps that select an operand
 
 
 @functools.lru_cache(maxsize=256)
@@ -60,6 +58,11 @@ def has_scalar_slopes(operator: Operator) -> bool:
     """Whether each leaf of an operator on scalars has one number as its slope, not a Jacobian."""
     groups = [group for stage in _stages(operator) for group in stage]
     return _is_holomorphic(operator) and all(len(group) == 1 for group in groups)
+
+
+def chooses(operator: Operator) -> bool:
+    """Whether a step may discard the earlier result. A slope of 0 must then stop even a NaN."""
+    return not operator.names.isdisjoint(_CHOICES)
 
 
 def _is_holomorphic(operator: Operator) -> bool:
@@ -207,7 +210,7 @@ def _narrowed(slope: Array, axes_read: set[int]) -> Array:
 def _solve_by_slopes(
     operator: Operator, slope: Array, drive: Array, direction: Direction, scan: KeptScan
 ) -> Array:
-    named = NamedScan.CUT_RECURRENCE if operator.names & _CHOICES else NamedScan.RECURRENCE
+    named = NamedScan.CUT_RECURRENCE if chooses(operator) else NamedScan.RECURRENCE
     dtype = at_least_float32(drive.dtype)
     recurrence, pair = named_operator(named, dtype), [slope.astype(dtype), drive.astype(dtype)]
     (solved,) = scan(recurrence, pair, direction, [STATE])

@@ -115,9 +115,10 @@ def test_the_kernel_takes_any_axis(shape, axis):
         check_operator("mean", "kernel", shape, axis, reverse=True)
 
 
+@pytest.mark.simd
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(), (300,)], ids=["a scalar", "a row"])
-def test_what_the_operator_closes_over(form, shape):
+def test_what_the_operator_closes_over(shape):
     def gradient(scan):
         soft = lambda scale: (
             lambda a, b: [a[0] + b[0] + a[0] * b[0] / jnp.broadcast_to(scale, b[0].shape)]
@@ -125,7 +126,55 @@ def test_what_the_operator_closes_over(form, shape):
         return gradient_of(lambda x, scale: scan(soft(scale), [x]))
 
     (x,), (scale,) = (near(m)(np.random.default_rng(0), s) for m, s in [(0, (9, 300)), (2, shape)])
-    assert_matches(gradient(jaxcompact.associative_scan), gradient(by_a_loop), form, x, scale)
+    with forcing("simd"):
+        assert_matches(
+            gradient(jaxcompact.associative_scan), gradient(by_a_loop), "kernel", x, scale
+        )
+
+
+def test_the_gradient_of_a_shared_decay_is_not_stored(form):
+    a, b = np.ones(300, np.float32), np.ones((9, 300), np.float32)
+    assert not backward_forms(gradient_of(lambda a, b: [jaxcompact.linear_recurrence(a, b)]), a, b)
+
+
+@pytest.mark.slow
+def test_no_nan_crosses_a_choice_of_the_operators_own(form):
+    restarting = lambda a, b: (a[0] | b[0], jnp.where(b[0], b[1], a[1] * b[1]))
+    starts = np.indices((8, 300))[0] == 4
+    gradient = jax.grad(lambda x: jaxcompact.associative_scan(restarting, (starts, x))[1][:4].sum())
+    x = np.where(starts, np.nan, 1).astype(np.float32)
+    assert backward_forms(gradient, x) == {form}
+    np.testing.assert_array_equal(jax.jit(gradient)(x)[:4, 7], [4, 3, 2, 1])
+
+
+@pytest.mark.simd
+@pytest.mark.slow
+def test_a_real_leaf_that_a_complex_one_reads():
+    def pair_sums(f, g):
+        """The second leaf also adds the product of every two elements of the first."""
+        total = jnp.maximum(f[0], -1e9) + g[0]  # The maximum makes it an operator that chooses.
+        return total, f[1] + g[1] + f[0].astype(g[1].dtype) * g[0].astype(g[1].dtype)
+
+    def gradient(scan):
+        def parts(x, y):
+            totals, sums = scan(pair_sums, (x, lax.complex(y, x)))
+            return [totals, sums.real, sums.imag]
+
+        return gradient_of(parts)
+
+    arrays = near(0, 1)(np.random.default_rng(0), (9, 300))
+    with forcing("simd"):
+        assert_matches(
+            gradient(jaxcompact.associative_scan), gradient(by_a_loop), "kernel", *arrays
+        )
+
+
+@pytest.mark.slow
+def test_a_pull_back_of_float64_outlives_enable_x64():
+    with jax.enable_x64(True):
+        maxima, pull_back = jax.vjp(jaxcompact.cummax, jnp.arange(9.0))
+    (gradient,) = pull_back(maxima)
+    assert gradient.dtype == np.float64 and gradient.tolist() == list(range(9))
 
 
 @pytest.mark.parametrize("reverse", [pytest.param(False, marks=SLOW), True])

@@ -27,6 +27,8 @@ def plan_backward_pass(call: BackwardPass) -> Plan[BackwardPass] | Refusal:
         return NextIsBest("a loop would take too few slices at once")
     if not _LEAST_LENGTH <= call.length <= LONGEST_SINGLE_PRECISION_LOOP:
         return NextIsBest("a loop must fill its results first, and would stall on a long axis")
+    if call.sums_a_gradient:
+        return NextIsBest("XLA sums a shared leaf's gradient as it computes that, and stores none")
     if any(_is_slow(dtype) for dtype in scan.operator.dtypes) or not (step := call.step):
         return NextIsBest("XLA's loop doesn't suit the operator's dtypes")
     return Plan(functools.partial(_run_loop, step), "loop")

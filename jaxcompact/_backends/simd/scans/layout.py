@@ -17,8 +17,8 @@ _LEAST_TILE_BYTES = 256  # the least width of a tile, so that threads don't shar
 # A shorter last axis would leave most lanes empty. The longest axis then fills the lanes instead,
 # although its elements are copied one by one.
 _LEAST_ADJACENT_LANES = 8
-# Positions that lie a multiple of this many bytes apart share a few sets of the L2 cache. A block of
-# them must then be this short, or it would evict the next one, which is being prefetched.
+# Positions that lie a multiple of this many bytes apart share a few sets of the L2 cache. A block
+# of them must then be this short, or it would evict the next one, which is being prefetched.
 _ALIASING_STRIDE, _ALIASED_BLOCK = 8192, 32
 _WANTED_TILES = 8  # `_scan_record` narrows tiles until the threads have this many to share.
 
