@@ -68,7 +68,7 @@ def test_the_handler_compiles_for_aarch64():
 
 def test_the_ir_names_no_instruction_set():
     text = "".join(str(module_of(kernel, Processor(32))) for kernel in KERNELS)
-    assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy"}
+    assert set(re.findall(r'@"llvm\.(\w+)', text)) == {"ctpop", "cttz", "memcpy", "prefetch"}
 
 
 @pytest.mark.parametrize(

@@ -143,8 +143,10 @@ def _states(x):
     "scan, on_xla, on_kernels",
     [
         (jaxcompact.cumsum, (8192,), (8193,)),
-        (functools.partial(jaxcompact.cumsum, axis=0), (9999, 15), (9999, 16)),
-        (functools.partial(jaxcompact.cumsum, axis=1), (9999, 16), (9999, 17)),
+        (functools.partial(jaxcompact.cumsum, axis=0), (9999, 7), (9999, 8)),
+        (functools.partial(jaxcompact.cummax, axis=0), (9999, 15), (9999, 16)),
+        (functools.partial(jaxcompact.cumsum, axis=1), (9999, 8), (9999, 9)),
+        (functools.partial(jaxcompact.cumsum, axis=1), (39_999, 16), (39_999, 17)),
         (functools.partial(jaxcompact.cumsum, axis=1), (3, 9999), (2, 9999)),
         (scan_with(jnp.matmul), (999, 15, 4, 4), (999, 16, 4, 4)),
         (scan_with(jnp.matmul), (99, 127, 5, 5), (99, 128, 5, 5)),
@@ -154,7 +156,9 @@ def _states(x):
     ids=[
         "few elements",
         "few slices",
+        "few slices of an exact operator",
         "a short axis",
+        "a short axis and threads",
         "a few short slices",
         "4 x 4",
         "5 x 5",
