@@ -58,4 +58,5 @@ def take(x: Array, indices: Array, axis: int = 0, **promises: Any) -> Array:
         chosen = batched_like(indices, x).at[(*[slice(None)] * axis, indices)]
         return chosen.get(mode="promise_in_bounds", wrap_negative_indices=False, **promises)
 
-    return (move_exactly if promises.get("unique_indices") else copy_exactly)(gather, x, indices)
+    # Even unique indices duplicate elements, if vmap gives them a batch that shares `x`.
+    return copy_exactly(gather, x, indices)

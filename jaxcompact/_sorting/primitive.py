@@ -20,7 +20,7 @@ from jax import Array, lax
 from jaxcompact._core import jax_compat, rules
 from jaxcompact._core.auto_mesh.splits import WORKING, all_along
 from jaxcompact._core.broadcasts import batched_like
-from jaxcompact._core.exact import move_exactly
+from jaxcompact._core.exact import copy_exactly
 from jaxcompact._core.jax_compat import ShapedArray, ad
 from jaxcompact._core.plans import Call, Plan
 from jaxcompact._core.primitive import PlannedPrimitive
@@ -127,7 +127,7 @@ def take_along(x: Array, indices: Array, axis: int) -> Array:
         x = batched_like(indices, x)
         return lax.gather(x, indices[..., None], numbers, (1,) * x.ndim, **promises)
 
-    return x if 0 in x.shape else move_exactly(gather, x, indices)
+    return x if 0 in x.shape else copy_exactly(gather, x, indices)
 
 
 def _by_xla(call: Sort) -> list[Array]:

@@ -22,6 +22,11 @@ def scan_of_sums(p, **modes):
     return jaxcompact.associative_scan(jnp.add, ones(p), init=p, **modes)
 
 
+def for_a_batch_of_keys(permute):
+    keys = np.random.default_rng(0).integers(9, size=(512, 4), dtype=np.int32)
+    return lambda p: jax.vmap(permute, (0, None))(keys, jnp.pad(p[None], (0, 3)))
+
+
 # Each copies a scalar many times.
 CASES = {
     "repeat": lambda p: jaxcompact.repeat(jnp.stack([p, 0 * p]), np.array([512, 1])),
@@ -39,6 +44,11 @@ CASES = {
     "an init of segments": lambda p: scan_of_sums(p, resets=EVERY_OTHER, exclusive=True),
     "a decay": lambda p: jaxcompact.linear_recurrence(p, ones(p), resets=EVERY_OTHER),
     "a recurrence's init": lambda p: jaxcompact.linear_recurrence(ones(p), ones(p), init=p),
+    "a shared payload": for_a_batch_of_keys(lambda keys, x: jaxcompact.sort_by(keys, x)[1]),
+    "shared rows": for_a_batch_of_keys(lambda keys, x: jaxcompact.sort_by(keys, x[:, None])[1]),
+    "shared groups": for_a_batch_of_keys(
+        lambda keys, x: jaxcompact.group_by(keys, x, num_groups=9).values
+    ),
     "a closed-over scalar": lambda p: jaxcompact.associative_scan(lambda a, b: a + b + p, ones(p)),
 }
 
