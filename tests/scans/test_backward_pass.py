@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxcompact
+from jaxcompact._backends.cpu import backward_loop
 from jaxcompact._core.jax_compat import without_dead_code
 from jaxcompact._explain import choices_of
 from tests.support.backends import forcing
@@ -19,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 @pytest.fixture(params=["loop", pytest.param("kernel", marks=pytest.mark.simd)])
-def form(request):
+def form(request, monkeypatch):
+    monkeypatch.setattr(backward_loop, "_LEAST_SLICES", 256)  # An older JAX needs more.
     with forcing("xla" if request.param == "loop" else "simd"):
         yield request.param
 

@@ -9,13 +9,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcompact._backends.cpu.loops import count_up, counter_for
+from jaxcompact._core.jax_compat import WIDE_LOOPS
 from jaxcompact._core.plans import NextIsBest, Plan, Refusal
 from jaxcompact._operators.precision import LONGEST_SINGLE_PRECISION_LOOP
 from jaxcompact._scans.backward_pass import BackwardPass, BackwardStep
 
-# The loop beats the scans in reverse from these sizes on. XLA then vectorises an iteration, whose
-# work also hides the cost of an interpreted loop.
-_LEAST_ADJACENT_SLICES, _LEAST_SLICES, _LEAST_LENGTH = 64, 256, 4
+# The loop beats the scans in reverse from these sizes on, at which XLA vectorises an iteration.
+_LEAST_ADJACENT_SLICES, _LEAST_LENGTH = 64, 4
+# An older XLA interprets the loop, and an iteration must do more work to hide the cost of that.
+_LEAST_SLICES = 256 if WIDE_LOOPS else 1024
 
 _State = tuple[list[Array], list[Array]]  # the adjoints, and the gradients so far
 

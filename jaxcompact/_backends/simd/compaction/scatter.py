@@ -55,7 +55,7 @@ class _ColumnWalker(HitWalker):
         return self.mask.row_words
 
     def prefetch(self, row: Int, position: Int, flags: int) -> None:
-        """Is called before a dense tile's `flags` flags from `position` on are appended."""
+        """Prefetches what a dense tile will read, as it takes `flags` flags at `position`."""
 
     def start_tile(
         self, cursor: Cursor, stop: Int, read: Callable[[int], Int], density: Density

@@ -22,12 +22,7 @@ from jax import Array, lax
 
 from jaxcompact._backends.simd.launch import Launch
 from jaxcompact._backends.simd.scans.block_scan import BlockScanKernel, ElementType, lanes_for
-from jaxcompact._backends.simd.scans.layout import (
-    Cut,
-    View,
-    batch_lengths,
-    run_pass,
-)
+from jaxcompact._backends.simd.scans.layout import Cut, View, batch_lengths, run_pass
 from jaxcompact._backends.simd.scans.row_scan import plan_row_scan
 from jaxcompact._backends.simd.scans.staging import OUTER_AXES
 from jaxcompact._backends.simd.support import TOO_SMALL, check_operator
