@@ -111,10 +111,8 @@ class BackwardPass(Call):
         """The call's results, from the first position's adjoints and the others' gradients."""
         scan, (axis, reverse, _) = self.scan, self.scan.direction
         if scan.inits:
-            zeros, elements = (
-                map(jnp.zeros_like, adjoints),
-                at_position(scan.leaves, 0, scan.direction),
-            )
+            zeros = map(jnp.zeros_like, adjoints)
+            elements = at_position(scan.leaves, 0, scan.direction)
             adjoints, firsts = step.run(adjoints, [*zeros, *scan.inits, *elements])
         by_leaf = dict(zip(step.carried, adjoints, strict=True))
         if not scan.inits:  # The first elements are then the first results.

@@ -241,9 +241,8 @@ def _without_init(call: BlockScan, tangents: Tangents) -> tuple[Sequence[Array],
     combine, direction = operator.combine, call.direction
     start = lambda xs: directions.start_from_init(combine, xs[:count], xs[count:], direction)
     leaves, d_leaves = rules.results_and_tangents(start, [*call.leaves, *call.inits], tangents)
-    varied = {k % count for k in tangents}
-    is_reached = lambda k: not varied.isdisjoint(operator.leaves_read([k]))
-    return leaves, {k: t for k, t in rules.without_zeros(d_leaves).items() if is_reached(k)}
+    reached = operator.with_tangents(range(count), tangents)
+    return leaves, {k: t for k, t in rules.without_zeros(d_leaves).items() if k in reached}
 
 
 def _jvp_of_linear_scan(

@@ -146,10 +146,8 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, derivative: _Derivativ
     scan, results, linear = derivative.split(operands)
     primals = [*scan.leaves, *results, *scan.inits]
     if derivative.is_transposed:
-        forward, tangents = (
-            derivative._replace(is_transposed=False),
-            map(ad.instantiate_zeros, cotangents),
-        )
+        forward = derivative._replace(is_transposed=False)
+        tangents = map(ad.instantiate_zeros, cotangents)
         found = _derivative_p.bind(*primals, *tangents, derivative=forward)
     elif nonzero := rules.without_zeros(cotangents):
         smaller, needed = derivative.only_for([derivative.kept[k] for k in nonzero], operands)
